@@ -1,0 +1,1 @@
+"""Is the model better? Scores on a frozen set, with intervals."""

@@ -1,0 +1,79 @@
+"""Scoring a model's free replies to held-out problems, and comparing two such scorings problem by problem."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evaluation.intervals import paired_interval, wilson
+from judge.types import Value
+from problems.parse import parse_reply
+from problems.prompt import student_prompt
+from problems.record import Problem
+
+# From chat prompts to, for each, the reply's text and whether it ran into the length limit.
+Generate = Callable[[list[Any]], list[tuple[str, bool]]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What happened on one problem."""
+
+    id: str
+    text: str
+    answer: Value | None
+    failure: str | None
+    label: Value | None
+    judged: Value | None  # The judge's answer, if it gave one
+
+
+# Each measure for one problem, or None where it does not apply. A malformed reply is wrong, and disagrees.
+MEASURES: dict[str, Callable[[Outcome], bool | None]] = {
+    "accuracy": lambda outcome: None if outcome.label is None else outcome.answer == outcome.label,
+    "agreement": lambda outcome: None if outcome.judged is None else outcome.answer == outcome.judged,
+    "malformed_rate": lambda outcome: outcome.failure is not None,
+}
+
+
+def set_hash(problems: Sequence[Problem]) -> str:
+    return hashlib.sha256(repr(sorted((problem.id, repr(problem.label)) for problem in problems)).encode()).hexdigest()
+
+
+def evaluate(problems: Sequence[Problem], generate: Generate, judged: Sequence[Value | None]) -> list[Outcome]:
+    """Options come in an order fixed by each problem's id, so every model and seed sees the same prompts."""
+    outcomes = []
+    generated = generate([student_prompt(problem) for problem in problems])
+    for problem, (text, truncated), verdict in zip(problems, generated, judged, strict=True):
+        reply = parse_reply(text, problem.question, truncated)
+        outcomes.append(Outcome(problem.id, text, reply.answer, reply.failure, problem.label, verdict))
+    return outcomes
+
+
+def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    summary: dict[str, Any] = {"n": len(outcomes)}
+    for name, measure in MEASURES.items():
+        summary |= _rate(name, [value for value in map(measure, outcomes) if value is not None])
+    return summary | {"malformed": dict(Counter(outcome.failure for outcome in outcomes if outcome.failure))}
+
+
+def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """The judge's own accuracy, which is about as far as imitating it can take a student."""
+    marks = [outcome.judged == outcome.label for outcome in outcomes if outcome.label is not None]
+    return _rate("accuracy", marks) | {"failed": sum(outcome.judged is None for outcome in outcomes)}
+
+
+def differences(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
+    earlier, result = {outcome.id: outcome for outcome in before}, dict[str, Any]()
+    for name, measure in MEASURES.items():
+        measured = ((measure(earlier[outcome.id]), measure(outcome)) for outcome in after)
+        pairs = [(old, new) for old, new in measured if old is not None and new is not None]
+        result[name] = sum(new - old for old, new in pairs) / len(pairs) if pairs else None
+        result[f"{name}_interval"] = paired_interval(*zip(*pairs, strict=True)) if pairs else None
+    return result
+
+
+def _rate(name: str, marks: list[bool]) -> dict[str, Any]:
+    if not marks:
+        return {name: None, f"{name}_interval": None, f"{name}_n": 0}
+    return {name: sum(marks) / len(marks), f"{name}_interval": wilson(sum(marks), len(marks)), f"{name}_n": len(marks)}

@@ -1,0 +1,28 @@
+"""A GRPO trainer: prompts and reward functions in, weights out. Start reading at `grpo/trainer.py`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grpo.config import Config
+    from grpo.errors import RewardError, TrainingError
+    from grpo.group import Group, Sample
+    from grpo.trainer import Trainer
+
+__all__ = ["Config", "Group", "RewardError", "Sample", "Trainer", "TrainingError"]
+
+_HOMES = {
+    "Config": "config",
+    "Group": "group",
+    "RewardError": "errors",
+    "Sample": "group",
+    "Trainer": "trainer",
+    "TrainingError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `grpo --help` and the data commands should not pay.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'grpo' has no attribute {name!r}")
+    return getattr(import_module(f"grpo.{_HOMES[name]}"), name)

@@ -1,0 +1,53 @@
+"""LoRA and QLoRA, through peft and bitsandbytes, which are imported only when asked for."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from grpo.config import Config
+from grpo.errors import SetupError
+
+
+def quantization(config: Config, adapted: bool, bf16: bool) -> dict[str, Any]:
+    """What to add to `from_pretrained`. Called first, so it also finds a missing package before weights load."""
+    if config.load_in_4bit and not adapted:
+        raise SetupError("load_in_4bit freezes the model, so it needs an adapter to train: set lora_r")
+    for package, needed in (("peft", adapted), ("bitsandbytes", config.load_in_4bit)):
+        if needed and not find_spec(package):
+            raise SetupError(f'this run needs {package}: install the "peft" extra, or run `pip install {package}`')
+    if not config.load_in_4bit:
+        return {}
+    from transformers import BitsAndBytesConfig
+
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    return {
+        "quantization_config": BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    }
+
+
+def attach(model: Any, config: Config, saved: str | None) -> Any:
+    """`model` with the saved adapter, or with a new one."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    if saved:
+        model = PeftModel.from_pretrained(model, saved, is_trainable=True)
+    else:
+        # peft's per-architecture defaults name only attention projections, and so miss Qwen3.5's DeltaNet layers.
+        targets = list(config.lora_target_modules) if config.lora_target_modules else "all-linear"
+        alpha = config.lora_alpha or 2 * config.lora_r
+        lora = LoraConfig(r=config.lora_r, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
+        try:
+            model = get_peft_model(model, lora)
+        except ValueError as error:
+            raise SetupError(f"lora_target_modules: {error}") from error
+    if hasattr(model.get_output_embeddings(), "lora_A"):
+        raise SetupError("an adapter on the output head is not supported: leave it out of lora_target_modules")
+    return model
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model, with any adapter's layers still in it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

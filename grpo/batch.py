@@ -1,0 +1,72 @@
+"""Packing whole groups into micro-batches that fit a token budget."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from grpo.config import Config
+from grpo.group import Group, Sample
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Batch:
+    samples: list[Sample]
+    mask: Tensor  # [B, T], true on tokens that enter the loss
+    advantages: Tensor  # [B, 1]
+    teaches: bool = True  # False if its gradient is known to be zero, so that the backward pass can be skipped
+    ref_logprobs: Tensor | None = None  # [B, T]
+    first_logprobs: Tensor | None = None  # [B, T], from the first update
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], device: torch.device, teaches: bool = True) -> "Batch":
+        samples = [sample for group in groups for sample in group.samples]
+        mask = pad_sequence([torch.tensor(sample.mask) for sample in samples], batch_first=True)
+        advantages = torch.tensor([[sample.advantage] for sample in samples], device=device)
+        return cls(samples, mask.to(device), advantages, teaches)
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """The sampling policy's. The weights do not change between sampling and the first update: no extra pass."""
+        assert self.first_logprobs is not None
+        return self.first_logprobs
+
+
+def micro_batches(groups: Sequence[Group], config: Config, device: torch.device) -> list[Batch]:
+    def teaches(group: Group) -> bool:
+        return config.beta > 0 or any(sample.advantage for sample in group.samples)
+
+    return [
+        Batch.of(packed, device, kind)
+        for kind in (True, False)
+        for packed in pack_groups([group for group in groups if teaches(group) == kind], config.token_budget)
+    ]
+
+
+def pack_groups(groups: Sequence[Group], budget: int) -> list[list[Group]]:
+    def shape(group: Group) -> tuple[int, int, int]:
+        distinct = {tuple(sample.ids) for sample in group.samples}
+        return max(len(sample.prompt_ids) for sample in group.samples), len(distinct), max(map(len, distinct))
+
+    return pack(groups, shape, budget)
+
+
+def pack(items: Sequence[Item], shape: Callable[[Item], tuple[int, int, int]], budget: int) -> list[list[Item]]:
+    """Runs of items of similar length, each within `budget` tokens once padded; an item over it runs alone.
+
+    `shape` gives an item's prompt length, number of completions and completion length.
+    """
+    runs: list[list[Item]] = []
+    prompt = rows = length = 0
+    for own, item in sorted(((shape(item), item) for item in items), key=lambda pair: pair[0]):
+        prompt, rows, length = max(prompt, own[0]), rows + own[1], max(length, own[2])
+        if not runs or (len(runs[-1]) + 1) * prompt + rows * length > budget:
+            runs.append([])
+            prompt, rows, length = own
+        runs[-1].append(item)
+    return runs

@@ -1,0 +1,132 @@
+"""Every setting of the trainer. One that has TRL's name means what it means there."""
+
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic.dataclasses import dataclass
+
+Count = Annotated[int, Field(ge=0)]
+PositiveCount = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+PositiveAmount = Annotated[float, Field(gt=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
+class Config:
+    """See docs/settings.md for what each setting does."""
+
+    model: str  # A Hugging Face name, or the folder of a model or adapter
+    output_dir: str = "runs/grpo"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
+    trust_remote_code: bool = False
+
+    # Prompts
+    max_steps: int = -1  # Updates; -1 leaves it to num_train_epochs
+    num_train_epochs: PositiveAmount = 3.0
+    prompts_per_step: PositiveCount = 4  # Over all processes
+    shuffle_dataset: bool = True
+    chat_template_kwargs: dict[str, JsonValue] = field(default_factory=dict)
+
+    # Sampling
+    num_generations: Annotated[int, Field(ge=2)] = 8
+    max_completion_length: PositiveCount = 512
+    temperature: PositiveAmount = 1.0
+    top_k: Count = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    max_redraws: Count = 0  # Rounds of replacing flat groups with fresh prompts
+
+    # Rewards
+    reward_weights: tuple[float, ...] | None = None
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    reward_timeout: PositiveAmount | None = None  # Seconds for one call of one function
+
+    # Loss
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = "dapo"
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    epsilon: Amount = 0.2
+    epsilon_high: Amount | None = None  # Becomes epsilon, or 5 for cispo
+    beta: Amount = 0.0
+    use_bias_correction_kl: bool = True
+    mask_truncated_completions: bool = False
+    num_iterations: PositiveCount = 1
+
+    # Optimiser
+    optim: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: Amount = 1e-6
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    warmup_steps: Count = 0
+    adam_beta1: Decay = 0.9
+    adam_beta2: Decay = 0.999
+    adam_epsilon: PositiveAmount = 1e-8
+    weight_decay: Amount = 0.0
+    max_grad_norm: Amount = 1.0  # 0 is off
+
+    # Supervised warm-up, when the trainer is given an sft_dataset
+    sft_steps: Count = 8
+    sft_learning_rate: Amount = 5e-5
+
+    # Adapters
+    lora_r: Count = 0  # 0 trains every weight
+    lora_alpha: PositiveAmount | None = None  # Becomes twice lora_r
+    lora_target_modules: tuple[str, ...] | None = None  # By default every linear layer but the output head
+    load_in_4bit: bool = False
+
+    # Memory and precision
+    bf16: bool = True  # On a GPU; a CPU always computes in fp32
+    token_budget: PositiveCount = 4096  # Tokens in one forward and backward pass
+    activation_checkpointing: bool = False
+
+    # Records
+    save_steps: PositiveCount = 50
+    save_total_limit: PositiveCount = 2
+    log_completions: bool = True
+    report_to: tuple[str, ...] = ()
+    ddp_timeout: PositiveAmount = 1800.0  # Seconds to wait for another process
+
+    @field_validator("model", "output_dir", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _accept_booleans(cls, value: Any) -> Any:
+        return ("group" if value else "none") if isinstance(value, bool) else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _accept_one_tracker(cls, value: Any) -> Any:
+        return () if value in (None, "none") else (value,) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_max_steps(self) -> "Config":
+        if self.max_steps < 1 and self.max_steps != -1:
+            raise ValueError("max_steps must be at least 1, or -1 to train for num_train_epochs")
+        return self
+
+    @property
+    def clip_high(self) -> float:
+        """`epsilon_high`, or what it defaults to."""
+        if self.epsilon_high is not None:
+            return self.epsilon_high
+        return 5.0 if self.loss_type == "cispo" else self.epsilon
+
+
+# Settings that leave the trained weights as they are, up to rounding, so that a run may resume with them changed.
+INCIDENTAL = frozenset(
+    {
+        "activation_checkpointing",
+        "ddp_timeout",
+        "log_completions",
+        "output_dir",
+        "report_to",
+        "reward_timeout",
+        "save_steps",
+        "save_total_limit",
+        "token_budget",
+        "trust_remote_code",
+    }
+)

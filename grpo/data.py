@@ -1,0 +1,67 @@
+"""The dataset as an endless stream of prompts, in which one number, the position, says where a run stands."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from grpo.config import Config
+from grpo.errors import SetupError
+from grpo.group import Group
+
+Row = Mapping[str, Any]
+Rows = Sequence[Row]
+
+
+class Prompts:
+    def __init__(self, rows: Rows, config: Config, name: str = "train_dataset") -> None:
+        if isinstance(rows, str | Mapping) or not hasattr(rows, "__len__"):
+            raise SetupError(f"{name} must be a list of dicts or a datasets.Dataset, not a {type(rows).__name__}")
+        if len(rows) == 0:
+            raise SetupError(f"{name} has no rows")
+        self.fingerprint = fingerprint(rows, name)
+        self._rows, self._config = rows, config
+        # As in TRL, an epoch leaves out the rows that would not fill its last step.
+        self.epoch_size = len(rows) - len(rows) % config.prompts_per_step or len(rows)
+        self._generator = torch.Generator().manual_seed(config.seed)
+        self._epoch, self._order = -1, list(range(len(rows)))
+
+    @property
+    def max_steps(self) -> int:
+        config = self._config
+        steps_per_epoch = math.ceil(self.epoch_size / config.prompts_per_step) * config.num_iterations
+        return config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
+
+    def at(self, positions: Sequence[int]) -> tuple[list[Group], list[Row]]:
+        """A group, still without samples, and its row for each position."""
+        indices = [self._index(position) for position in positions]
+        rows = [self._rows[index] for index in indices]
+        return [Group(index, row["prompt"], []) for index, row in zip(indices, rows, strict=True)], rows
+
+    def _index(self, position: int) -> int:
+        epoch, offset = divmod(position, self.epoch_size)
+        if epoch < self._epoch:
+            self._epoch = -1
+            self._generator.manual_seed(self._config.seed)
+        while self._config.shuffle_dataset and self._epoch < epoch:
+            self._order = torch.randperm(len(self._rows), generator=self._generator).tolist()
+            self._epoch += 1
+        return self._order[offset]
+
+
+def fingerprint(rows: Rows, name: str) -> str:
+    """A hash of the rows, each of which is checked on the way. A value that is not JSON counts by its type alone."""
+    digest = hashlib.sha256()
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping) or "prompt" not in row:
+            raise SetupError(f'{name}[{number}] must be a dict with a "prompt"')
+        prompt = row["prompt"]
+        is_chat = isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in prompt)
+        if not prompt or not (isinstance(prompt, str) or is_chat):
+            raise SetupError(f'{name}[{number}]: the prompt must be text or a list of messages with a "role"')
+        columns = sorted(row.items(), key=lambda column: str(column[0]))
+        digest.update(json.dumps(columns, skipkeys=True, default=lambda value: type(value).__name__).encode())
+    return digest.hexdigest()

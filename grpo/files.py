@@ -1,0 +1,77 @@
+"""Writing so that a crash or a full disk leaves the old contents or the new, never a mixture."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from grpo.errors import SetupError, TrainingError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields a path beside `target` at which to build a file or folder, then moves that into place."""
+    partial = target.with_name(target.name + PARTIAL)
+    try:
+        _delete(partial)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            _sync(path)
+        if target.is_dir():
+            discard(target)
+        partial.replace(target)
+        _sync(target.parent)
+    except Exception as error:  # torch and safetensors each report a full disk by an error of their own.
+        _delete(partial)
+        raise unwritable(target, error) from error
+
+
+def unwritable(path: Path, error: Exception) -> TrainingError:
+    return TrainingError(f"cannot write {path}: {error}. Earlier checkpoints are intact. Is the disk full?")
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
+    doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
+    _delete(doomed)
+    _delete(folder.replace(doomed))
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """One of our own files, of this format version or an earlier one."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error
+    if not isinstance(value, dict) or not isinstance(value.get("version"), int):
+        raise SetupError(f"{path} was not written by typed-grpo. Choose another output folder.")
+    if value["version"] > version:
+        raise SetupError(f"{path} has format version {value['version']}, from a newer typed-grpo. Upgrade to open it.")
+    return value
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":  # Windows can open neither a folder nor a read-only file for this.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,45 @@
+"""Saying in plain words when a run has stopped learning."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from grpo.errors import TrainingError
+
+# Steps for which a symptom must last. One flat step is luck.
+PATIENCE = 5
+
+
+def symptoms(history: Sequence[Mapping[str, Any]], rewards: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """A key and a message for each thing that is wrong, given the metrics of the steps so far."""
+    last, recent = history[-1], history[-PATIENCE:]
+    if last["grad_norm"] is None:
+        if len(recent) == PATIENCE and all(step["grad_norm"] is None for step in recent):
+            raise TrainingError(f"the gradient was not finite for {PATIENCE} steps in a row. Lower the learning rate.")
+        yield f"gradient {last['step']}", "the gradient was not finite, so this update was skipped."
+    for name in rewards:
+        if last.get(f"rewards/{name}/timed_out"):
+            yield f"timeout {name}", f"the reward {name} ran past reward_timeout, so it scored none of those replies."
+    if len(recent) < PATIENCE:
+        return
+    lately = f"for {PATIENCE} steps"
+    if all(step["frac_reward_zero_std"] == 1 for step in recent):
+        yield (
+            "flat",
+            (
+                f"every group has been flat {lately}: all replies to a prompt earn the same, so nothing is being learned. "
+                "If the reward is high, the prompts are solved. If not, the model has collapsed onto one reply or never "
+                "finds a good one: lower the learning rate, reward exploration, or add a supervised warm-up."
+            ),
+        )
+    if all(step["completions/clipped_ratio"] == 1 for step in recent):
+        yield "cut off", f"every reply has been cut off {lately}. Raise max_completion_length if they should end."
+    for name in rewards:
+        means = {step[f"rewards/{name}/mean"] for step in recent}
+        if means == {None}:
+            yield f"unscored {name}", f"the reward {name} has given no score at all {lately}."
+        elif len(means) == 1 and not any(step[f"rewards/{name}/std"] for step in recent):
+            value = means.pop()
+            yield (
+                f"constant {name}",
+                f"the reward {name} has never varied {lately} (always {value:g}), so it teaches nothing.",
+            )

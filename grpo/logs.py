@@ -1,0 +1,73 @@
+"""metrics.jsonl and completions.jsonl: appended to at every step, and cut back to the checkpoint on resume."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo.files import unwritable
+from grpo.group import Group
+
+VERSION = 1
+
+
+def append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    lines = "".join(json.dumps({"version": VERSION, **_plain(record)}) + "\n" for record in records)
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(lines)
+            file.flush()
+            os.fsync(file.fileno())  # A checkpoint must never be ahead of the log.
+    except OSError as error:
+        raise unwritable(path, error) from error
+
+
+def read_until(path: Path, step: int) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each record up to `step`, with the offset at which it ends."""
+    if path.exists():
+        with path.open("rb") as file:
+            while (line := file.readline()).endswith(b"\n"):
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                if record["step"] > step:
+                    return
+                yield record, file.tell()
+
+
+def rewind(path: Path, step: int) -> None:
+    """Drop what was logged after `step`, as those steps are about to be done again."""
+    if path.exists():
+        os.truncate(path, max((end for _, end in read_until(path, step)), default=0))
+
+
+def completion_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for group in groups:
+        for sample in group.samples:
+            yield {
+                "step": step,
+                "row": group.index,
+                "prompt": group.prompt,
+                "completion": sample.text,
+                "truncated": sample.truncated,
+                "rewards": sample.rewards,
+                "reward": sample.reward,
+                "advantage": sample.advantage,
+                "columns": sample.columns,
+            }
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON from whatever a user's function logged."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else repr(value)

@@ -1,0 +1,98 @@
+"""Working as one of several processes under Accelerate. With one process, all of this does next to nothing.
+
+The model is not wrapped in DistributedDataParallel, which expects every process to run the same passes. Here each
+runs however many micro-batches its groups need, or none, and the gradients are summed once a step.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, InitProcessGroupKwargs
+from torch import Tensor
+from tqdm import tqdm
+
+from grpo.config import Config
+from grpo.errors import SetupError, TrainingError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Processes:
+    def __init__(self, config: Config) -> None:
+        cuda = torch.cuda.is_available()
+        patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout))
+        try:
+            self.accelerator = Accelerator(
+                cpu=not cuda, kwargs_handlers=[patience], log_with=list(config.report_to), project_dir=config.output_dir
+            )
+        except ValueError as error:
+            raise SetupError(f"Accelerate cannot start (check report_to): {error}") from error
+        if len(self.accelerator.log_with) < len(set(config.report_to)):
+            raise SetupError(
+                f"report_to names a tracker that is not installed: pip install {' '.join(config.report_to)}"
+            )
+        if self.accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+            raise SetupError("each process holds the whole model: launch without DeepSpeed, FSDP or Megatron")
+        self.rank: int = self.accelerator.process_index
+        self.count: int = self.accelerator.num_processes
+        self.is_main = self.rank == 0
+
+    def say(self, message: str) -> None:
+        if self.is_main:
+            tqdm.write(message, file=sys.stderr)
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.count]
+
+    def gather(self, value: Item) -> list[Item]:
+        """Every process's value, on every process."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        with _contact():
+            dist.all_gather_object(values, value)
+        return values
+
+    def together(self, work: Callable[[], Result]) -> list[Result]:
+        """Run `work` everywhere and gather the results. If it fails with a message anywhere, it does everywhere."""
+        result, failure = None, None
+        try:
+            result = work()
+        except (SetupError, TrainingError) as error:
+            failure = error
+        outcomes = self.gather((result, failure))
+        for rank, (_, error) in enumerate(outcomes):
+            if error:
+                raise failure if rank == self.rank and failure else error
+        return [result for result, _ in outcomes]  # type: ignore[misc]
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        return self.together(lambda: work() if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def map(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+        """Each process does its share of `items`, and all get all the results, in the items' order."""
+        own = self.share(items)
+        shares = self.together(lambda: work(own) if own else [])
+        return [shares[number % self.count][number // self.count] for number in range(len(items))]
+
+    def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
+        if self.count > 1:
+            with _contact():
+                for request in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                    request.wait()
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TrainingError(
+            "another process died or stopped answering. Run the same command again to resume from the last checkpoint."
+        ) from error

@@ -1,0 +1,89 @@
+"""Filling groups with completions, from our sampler or from the user's rollout function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.batch import pack
+from grpo.config import Config
+from grpo.errors import SetupError
+from grpo.group import Group, Prompt, Sample
+from grpo.policy import Policy
+from grpo.text import Text
+from grpo_kernels.decode import Sampling
+
+RolloutFunc = Callable[[list[Prompt], Any], Mapping[str, Any]]
+
+# Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.
+SAMPLING_HEADROOM = 16
+
+
+def sample_groups(policy: Policy, groups: Sequence[Group], positions: Sequence[int], config: Config) -> None:
+    """A group's randomness depends only on the seed and its position in the stream, never on process or batch."""
+    shape = config.num_generations, config.max_completion_length
+    noise = [torch.from_numpy(np.random.default_rng([config.seed, position]).random(shape)) for position in positions]
+    _fill(policy, groups, noise, config, config.top_k, config.top_p)
+
+
+def greedy_replies(policy: Policy, prompts: Sequence[Prompt], config: Config) -> list[Sample]:
+    """The likeliest token at every position, with nothing constrained."""
+    groups = [Group(index, prompt, []) for index, prompt in enumerate(prompts)]
+    noise = torch.zeros(1, config.max_completion_length, dtype=torch.float64)
+    _fill(policy, groups, [noise] * len(groups), config, top_k=1, top_p=1.0)
+    return [group.samples[0] for group in groups]
+
+
+def _fill(
+    policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], config: Config, top_k: int, top_p: float
+) -> None:
+    text = policy.text
+    prompts = [text.encode(group.prompt) for group in groups]
+
+    def shape(number: int) -> tuple[int, int, int]:
+        # A prompt's activations count in full, its completions by their cache alone.
+        rows, length = noise[number].shape
+        return len(prompts[number]) * SAMPLING_HEADROOM // 2, rows, len(prompts[number]) + length
+
+    for stop_ids in dict.fromkeys(text.stop_ids(group.prompt) for group in groups):  # Text and chat prompts differ.
+        sampling = Sampling(stop_ids, config.temperature, top_k, top_p)
+        numbers = [number for number, group in enumerate(groups) if text.stop_ids(group.prompt) == stop_ids]
+        for packed in pack(numbers, shape, config.token_budget * SAMPLING_HEADROOM):
+            owners = [number for number in packed for _ in noise[number]]
+            draws = policy.sample([prompts[n] for n in owners], torch.cat([noise[n] for n in packed]), sampling)
+            for number, draw in zip(owners, draws, strict=True):
+                _add_sample(groups[number], prompts[number], draw.ids, text, config).logprobs = draw.logprobs
+
+
+def from_rollout_func(func: RolloutFunc, trainer: Any, groups: Sequence[Group], text: Text) -> None:
+    """TRL's protocol: each prompt goes out `num_generations` times, and one row comes back for each."""
+    config = trainer.config
+    owners = [group for group in groups for _ in range(config.num_generations)]
+    result = func([group.prompt for group in owners], trainer)
+    if not isinstance(result, Mapping) or any(result.get(key) is None for key in ("prompt_ids", "completion_ids")):
+        raise SetupError('rollout_func must return a dict with "prompt_ids" and "completion_ids"')
+    columns = {key: values for key, values in result.items() if values is not None}
+    for key, values in columns.items():
+        if not hasattr(values, "__len__") or len(values) != len(owners):
+            raise SetupError(f'rollout_func must return one "{key}" for each of its {len(owners)} prompts')
+    for number, group in enumerate(owners):
+        row = {key: values[number] for key, values in columns.items()}
+        prompt_ids, ids = ([int(id_) for id_ in row.pop(key)] for key in ("prompt_ids", "completion_ids"))
+        if not ids:
+            raise SetupError(f"rollout_func, row {number}: the completion is empty")
+        text.check_fits(len(prompt_ids), len(ids), f"rollout_func, row {number}")
+        logprobs, env_mask = row.pop("logprobs", None), row.pop("env_mask", [1] * len(ids))
+        if len(env_mask) != len(ids):
+            raise SetupError(f"rollout_func, row {number}: env_mask has {len(env_mask)} entries for {len(ids)} tokens")
+        sample = _add_sample(group, prompt_ids, ids, text, config)
+        sample.mask = [kept and bool(own) for kept, own in zip(sample.mask, env_mask, strict=True)]
+        sample.logprobs, sample.columns = None if logprobs is None else list(logprobs), row
+
+
+def _add_sample(group: Group, prompt_ids: list[int], ids: list[int], text: Text, config: Config) -> Sample:
+    truncated = ids[-1] not in text.stop_ids(group.prompt)
+    mask = [not (truncated and config.mask_truncated_completions)] * len(ids)
+    group.samples.append(Sample(prompt_ids, ids, mask, text.decode(ids, group.prompt), truncated))
+    return group.samples[-1]

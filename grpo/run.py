@@ -1,0 +1,175 @@
+"""All that surrounds the loop: opening or resuming a run, then logging, saving and stopping it."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from grpo import checkpoint, logs
+from grpo.config import Config
+from grpo.data import Prompts, Rows, fingerprint
+from grpo.errors import RewardError, SetupError
+from grpo.files import replacing
+from grpo.folder import claim
+from grpo.group import Group
+from grpo.health import symptoms
+from grpo.metrics import Metrics, sampling_metrics, update_metrics
+from grpo.policy import Policy
+from grpo.processes import Processes
+from grpo.sft import demonstrations
+from grpo.signals import deferred_signals, obey
+from grpo.update import Update, Updater
+
+StepHook = Callable[[dict[str, Any]], str | None]
+
+
+class Run:
+    def __init__(
+        self,
+        config: Config,
+        processes: Processes,
+        prompts: Prompts,
+        sft_dataset: Rows,
+        rewards: Sequence[str],
+        metadata: Mapping[str, Any] | None,
+    ) -> None:
+        self.config, self.processes, self.folder = config, processes, Path(config.output_dir)
+        self.epoch_size, self.rewards = prompts.epoch_size, rewards
+        identity = {
+            "train_dataset": prompts.fingerprint,
+            "sft_dataset": fingerprint(sft_dataset, "sft_dataset"),
+            "reward_funcs": list(rewards),
+        }
+        for number, row in enumerate(sft_dataset):
+            demonstrations(row, number)
+        metadata = {**(metadata or {}), "identity": identity | (metadata or {}).get("identity", {})}
+
+        def open_folder() -> None:
+            self._lock = claim(config, prompts.max_steps, metadata)
+
+        processes.on_main(open_folder)
+        self.checkpoint = next(reversed(checkpoint.checkpoints(self.folder)), None)
+        if len(set(processes.gather(self.checkpoint and self.checkpoint.name))) > 1:
+            raise SetupError(f"to resume, every machine must see {self.folder}: put it on shared storage")
+        self.state = checkpoint.State(prompts.max_steps)
+        if self.checkpoint:
+            self.state = checkpoint.read_state(self.checkpoint, prompts.max_steps)
+            history = logs.read_until(self.folder / "metrics.jsonl", self.state.global_step)
+            self.state.log_history = [record for record, _ in history]
+        self._restored = False
+
+    @contextmanager
+    def recording(
+        self, policy: Policy, reference: Policy | None, updater: Updater, on_step: StepHook | None
+    ) -> Iterator["Recorder"]:
+        state, processes, accelerator = self.state, self.processes, self.processes.accelerator
+        if self.checkpoint and not self._restored:
+            checkpoint.restore(self.checkpoint, reference, updater.optimizer, processes.rank)
+            processes.say(f"Resuming from {self.checkpoint}, at step {state.global_step} of {state.max_steps}.")
+        self._restored, state.stop_reason = True, None
+        if processes.is_main:
+            for name in ("metrics.jsonl", "completions.jsonl"):
+                logs.rewind(self.folder / name, state.global_step)
+        if self.config.report_to:
+            accelerator.init_trackers("typed-grpo", {key: str(value) for key, value in asdict(self.config).items()})
+
+        def save() -> None:
+            if self.checkpoint is None or self.checkpoint.name != f"step-{state.global_step:06d}":
+                parts = policy, reference, updater.optimizer, processes.gather(checkpoint.random_state())
+                processes.on_main(lambda: checkpoint.save(self.folder, state, *parts, self.config.save_total_limit))
+                self.checkpoint = self.folder / "checkpoints" / f"step-{state.global_step:06d}"
+
+        def publish() -> None:
+            with replacing(self.folder / "model") as partial:
+                policy.save(partial)
+
+        hidden = None if processes.is_main else True  # None shows the bar only on a terminal.
+        bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", disable=hidden, leave=False)
+        try:
+            with bar, deferred_signals() as signals:
+                recorder = Recorder(self, save, on_step, signals, bar)
+                try:
+                    yield recorder
+                except RewardError:
+                    if state.global_step:  # Rewards come before the update, so the last step is still whole.
+                        save()
+                    raise
+                save()
+                if recorder.signal and state.global_step < state.max_steps:
+                    processes.say(f"Saved at step {state.global_step}. Run the same command again to resume.")
+                    obey(recorder.signal)
+                processes.on_main(publish)
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()
+            if processes.is_main:
+                self._lock.release(force=True)
+
+
+class Recorder:
+    def __init__(
+        self, run: Run, save: Callable[[], None], on_step: StepHook | None, signals: list[int], bar: tqdm
+    ) -> None:
+        self._run, self._save, self._on_step, self._signals, self._bar = run, save, on_step, signals, bar
+        self._step_at_last_round = run.state.global_step
+        self._sampling: Metrics | None = None
+        self._clock = time.perf_counter()
+        self.signal: int | None = None
+
+    def next_round(self) -> bool:
+        """Whether to sample again. Only here is nothing half done, so only here does a run save or stop."""
+        state, every = self._run.state, self._run.config.save_steps
+        signals, reasons = zip(*self._run.processes.gather((self._signals[:1], state.stop_reason)), strict=True)
+        self.signal = next((received[0] for received in signals if received), None)
+        state.stop_reason = next(filter(None, reasons), None)
+        if state.stop_reason:
+            self._run.processes.say(f"Stopping at step {state.global_step}: {state.stop_reason}")
+        if state.global_step // every > self._step_at_last_round // every:
+            self._save()
+        self._step_at_last_round, self._sampling, self._clock = state.global_step, None, time.perf_counter()
+        return state.global_step < state.max_steps and not self.signal and not state.stop_reason
+
+    def step(self, groups: Sequence[Group], update: Update, logged: list[tuple[str, float]]) -> None:
+        run, state, processes = self._run, self._run.state, self._run.processes
+        state.global_step += 1
+        state.epoch = state.prompts_drawn / run.epoch_size
+        fresh = self._sampling is None
+        if self._sampling is None:
+            self._sampling = sampling_metrics(groups, (pair for pairs in processes.gather(logged) for pair in pairs))
+            samples = (sample for group in groups for sample in group.samples)
+            state.num_input_tokens_seen += sum(len(sample.prompt_ids) + len(sample.ids) for sample in samples)
+        metrics: dict[str, Any] = self._sampling | update_metrics(update, run.config)
+        metrics = {"step": state.global_step, **metrics, "epoch": state.epoch}
+        metrics |= {"num_tokens": state.num_input_tokens_seen, "step_time": time.perf_counter() - self._clock}
+        state.log_history.append(metrics)
+        if self._on_step:
+            state.stop_reason = self._on_step(metrics) or state.stop_reason
+
+        def write() -> None:
+            if fresh and run.config.log_completions:
+                logs.append(run.folder / "completions.jsonl", logs.completion_records(state.global_step, groups))
+            logs.append(run.folder / "metrics.jsonl", [metrics])
+            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+            processes.accelerator.log(numbers, step=state.global_step)
+
+        processes.on_main(write)
+        self._bar.update()
+        processes.say(_progress_line(state))
+        for key, message in symptoms(state.log_history, run.rewards):
+            if key not in state.warnings:
+                state.warnings[key] = f"At step {state.global_step}, {message}"
+                processes.say(f"Warning: {message}")
+        self._clock = time.perf_counter()
+
+
+def _progress_line(state: checkpoint.State) -> str:
+    metrics, recent = state.log_history[-1], state.log_history[-10:]
+    shown = {"reward": "reward", "flat groups": "frac_reward_zero_std", "entropy": "entropy", "kl": "kl"}
+    figures = "  ".join(f"{label} {metrics[key]:.3f}" for label, key in shown.items() if metrics.get(key) is not None)
+    left = (state.max_steps - state.global_step) * sum(step["step_time"] for step in recent) / len(recent)
+    timing = f"{metrics['step_time']:.1f} s, {tqdm.format_interval(left)} left"
+    return f"step {state.global_step}/{state.max_steps}  {figures}  {timing}"

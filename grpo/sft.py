@@ -1,0 +1,51 @@
+"""The supervised warm-up: a few steps of imitation, so that GRPO starts from a model that sometimes earns a reward."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from grpo.batch import Batch, pack_groups
+from grpo.config import Config
+from grpo.data import Prompts, Row, Rows
+from grpo.errors import SetupError
+from grpo.group import Sample
+from grpo.policy import Policy
+from grpo.processes import Processes
+from grpo.update import Updater
+
+
+def supervised_warm_up(policy: Policy, rows: Rows, config: Config, processes: Processes) -> None:
+    """A row's `completion` may be a list of texts. All are taught equally, as one group that shares the prompt."""
+    if len(rows) == 0 or not config.sft_steps:
+        return
+    config = replace(config, learning_rate=config.sft_learning_rate, lr_scheduler_type="constant", temperature=1.0)
+    prompts, text = Prompts(rows, config, "sft_dataset"), policy.text
+    updater = Updater(policy, config, processes, config.sft_steps)
+    for step in range(config.sft_steps):
+        groups, drawn = prompts.at(range(step * config.prompts_per_step, (step + 1) * config.prompts_per_step))
+        for group, row in zip(groups, drawn, strict=True):
+            prompt_ids = text.encode(group.prompt)
+            for completion in demonstrations(row, group.index):
+                ids = [*text.encode_bare(completion), text.closing_id(group.prompt)]
+                text.check_fits(len(prompt_ids), len(ids), f"sft_dataset[{group.index}]")
+                group.samples.append(Sample(prompt_ids, ids, [True] * len(ids)))
+        tokens = sum(len(sample.ids) for group in groups for sample in group.samples)
+        batches = [Batch.of(some, policy.device) for some in pack_groups(processes.share(groups), config.token_budget)]
+        update = updater.update(batches, partial(imitation_loss, tokens=tokens), step)
+        processes.say(f"warm-up {step + 1}/{config.sft_steps}  loss {update.loss:.3f}")
+    policy.model.zero_grad()
+
+
+def imitation_loss(logprobs: Tensor, batch: Batch, tokens: int) -> tuple[Tensor, dict[str, Tensor]]:
+    return -logprobs.where(batch.mask, 0).sum() / tokens, {}
+
+
+def demonstrations(row: Row, number: int) -> list[str]:
+    given = row.get("completion")
+    listed = given if isinstance(given, list) else [given]
+    texts = [item.get("content") if isinstance(item, dict) else item for item in listed]
+    several_turns = len(listed) > 1 and any(isinstance(item, dict) for item in listed)
+    if not texts or several_turns or not all(isinstance(text, str) for text in texts):
+        raise SetupError(f'sft_dataset[{number}]: "completion" must be text, a list of texts, or one assistant message')
+    return [str(text) for text in texts]

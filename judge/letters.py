@@ -1,0 +1,37 @@
+"""A question as a lettered list, so that one token's probabilities answer it."""
+
+from string import ascii_uppercase
+
+from judge.types import Decision, JudgeError, Probabilities, Question, State, as_text
+
+PROMPT_VERSION = 1
+LETTERS = ascii_uppercase
+
+
+def rotations(question: Question, orders: int, letters: int = len(LETTERS)) -> list[list[str]]:
+    """Up to `orders` evenly spaced rotations of the options. With all of them, each option takes each place once."""
+    keys = list(question.options())
+    if len(keys) > letters:
+        raise JudgeError(f"this judge takes at most {letters} options, not {len(keys)}")
+    count = min(orders, len(keys))
+    starts = (number * len(keys) // count for number in range(count))
+    return [keys[start:] + keys[:start] for start in starts]
+
+
+def lettered_prompt(state: State, question: Question, order: list[str]) -> str:
+    options = "\n".join(f"{letter}. {option_text(question, key)}" for letter, key in zip(LETTERS, order, strict=False))
+    return f"{as_text(state)}\n\n{as_text(question.instructions)}\n{options}\n\nAnswer with one letter."
+
+
+def option_text(question: Question, key: str) -> str:
+    description = as_text(question.options()[key])
+    if question.type == "score":
+        return description or key
+    name = {"true": "Yes", "false": "No"}[key] if isinstance(question, Decision) else key
+    return f"{name}: {description}" if description else name
+
+
+def average(orders: list[list[str]], readings: list[list[float]]) -> Probabilities:
+    """The mean over the orders, which takes out a liking for a place or a letter."""
+    tables = [dict(zip(order, reading, strict=True)) for order, reading in zip(orders, readings, strict=True)]
+    return {key: sum(table[key] for table in tables) / len(tables) for key in orders[0]}

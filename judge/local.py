@@ -1,0 +1,110 @@
+"""`local:MODEL`: a causal or encoder-decoder Hugging Face model, read by the logits of its options' letters."""
+
+import asyncio
+import hashlib
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from judge.batcher import Batcher
+from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, rotations
+from judge.types import JudgeError, JudgeUnusable, Questions, State, Verdict, validated
+
+
+class LocalJudge:
+    def __init__(self, model: str, orders: int) -> None:
+        """Reads the tokenizer now, so that a wrong name fails early, and the weights at the first question."""
+        try:
+            self._config = AutoConfig.from_pretrained(model)
+            self._tokenizer = AutoTokenizer.from_pretrained(model)
+        except (OSError, ValueError) as error:
+            raise JudgeUnusable(f"cannot load the judge {model!r}: {str(error).strip().splitlines()[0]}") from error
+        self._source, self._orders = model, orders
+        self._version = f"{model}@{revision(model)}"
+        self.name = f"local:{self._version} prompt={PROMPT_VERSION} orders={orders}"
+        positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        self._context = positions or self._tokenizer.model_max_length
+        self._letter_ids = list(takewhile(bool, map(self._spellings, LETTERS)))  # T5 has no token for a lone X.
+        if len(self._letter_ids) < 2:
+            raise JudgeUnusable(f"the judge {model!r} has no single tokens for the letters A and B")
+        self._batcher = Batcher(self._letter_logits, len)
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        orders = {name: rotations(question, self._orders, len(self._letter_ids)) for name, question in questions.items()}
+        rows = [
+            self._encode(lettered_prompt(state, questions[name], order)) for name in orders for order in orders[name]
+        ]
+        logits = iter(await asyncio.gather(*map(self._batcher.submit, rows)))
+        answers = {
+            name: average(orders[name], [next(logits)[: len(order)].softmax(0).tolist() for order in orders[name]])
+            for name in orders
+        }
+        return Verdict(validated(questions, answers), self._version)
+
+    async def close(self) -> None:
+        vars(self).pop("_model", None)
+
+    def _spellings(self, letter: str) -> list[int]:
+        """The single tokens that spell a letter, with or without a space before it."""
+        spelt = (self._tokenizer(text, add_special_tokens=False)["input_ids"] for text in (letter, f" {letter}"))
+        return sorted({ids[0] for ids in spelt if len(ids) == 1} - {self._tokenizer.unk_token_id})
+
+    def _encode(self, prompt: str) -> list[int]:
+        tokenizer, chat = self._tokenizer, self._tokenizer.chat_template and not self._config.is_encoder_decoder
+        if chat:
+            turn = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(
+                turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        elif not self._config.is_encoder_decoder:
+            prompt += "\nAnswer:"
+        ids: list[int] = tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]
+        if len(ids) > self._context:
+            raise JudgeError(f"the request has {len(ids)} tokens and this judge reads at most {self._context}")
+        return ids
+
+    @cached_property
+    def _model(self) -> Any:
+        kind = AutoModelForSeq2SeqLM if self._config.is_encoder_decoder else AutoModelForCausalLM
+        return load_for_inference(kind, self._source)
+
+    @torch.inference_mode()
+    def _letter_logits(self, rows: list[list[int]]) -> list[torch.Tensor]:
+        model, seq2seq = self._model, self._config.is_encoder_decoder
+        side = "right" if seq2seq else "left"
+        tensors = [torch.tensor(row, device=model.device) for row in rows]
+        ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)  # [B, T]
+        mask = torch.nn.utils.rnn.pad_sequence([*map(torch.ones_like, tensors)], batch_first=True, padding_side=side)
+        extra: dict[str, Any] = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
+        if seq2seq:
+            extra = {"decoder_input_ids": torch.full_like(ids[:, :1], self._config.decoder_start_token_id)}
+        logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
+        return list(torch.stack([logits[:, ids].logsumexp(1) for ids in self._letter_ids], dim=1).cpu())  # B of [letters]
+
+
+def load_for_inference(kind: Any, source: str) -> Any:
+    cuda = torch.cuda.is_available()
+    try:
+        model = kind.from_pretrained(source, dtype=torch.bfloat16 if cuda else torch.float32)
+    except (OSError, ValueError) as error:
+        raise JudgeUnusable(f"cannot load {source!r}: {str(error).strip().splitlines()[0]}") from error
+    return model.to(torch.cuda.current_device() if cuda else "cpu").eval().requires_grad_(False)
+
+
+def revision(model: str) -> str:
+    """Tells apart the models that have had one name: a hub commit, or for a folder, samples from its files."""
+    if not Path(model).is_dir():
+        return Path(cached_file(model, "config.json")).parent.name[:12]
+    digest = hashlib.sha256()
+    for path in sorted(path for path in Path(model).iterdir() if path.is_file()):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(4096, size // 256)):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:12]

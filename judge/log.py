@@ -1,0 +1,85 @@
+"""An append-only JSON Lines file that several processes can share, and that outlives any of them being killed.
+
+A record is acknowledged when `append` returns. Bytes once written are never changed: a line that a killed writer left
+unfinished is closed off by the next writer, and readers skip it.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+from filelock import FileLock
+
+# Ends a torn line, and tells readers that it was an interrupted write rather than damage to a whole record.
+TORN = b" <torn>\n"
+REPORTED_LINES = 5
+
+logger = logging.getLogger(__name__)
+
+
+class Log:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damaged: list[int] = []  # Numbers of the lines that could not be read
+        self._lock = FileLock(f"{path}.lock")
+        self._offset = self._lines = 0
+
+    def append(self, record: dict[str, Any]) -> None:
+        line = orjson.dumps(record) + b"\n"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._lock, self.path.open("ab+") as file:
+            if end := file.seek(0, os.SEEK_END):
+                file.seek(end - 1)
+                if file.read(1) != b"\n":
+                    file.seek(self._start_of_last_line(file, end))
+                    line = (b"\n" if _parse(file.read()) is not None else TORN) + line
+            file.write(line)
+
+    def read_new(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each record that this object has not yet yielded, with its offset."""
+        if not self.path.exists() or self.path.stat().st_size == self._offset:
+            return
+        known = len(self.damaged)
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                offset, record = self._offset, _parse(line)
+                if record is None and not line.endswith(b"\n"):
+                    break  # Torn, or still being written.
+                self._offset += len(line)
+                self._lines += line.endswith(b"\n")
+                if record is not None:
+                    yield offset, record
+                elif line.strip() and not line.rstrip().endswith(TORN.strip()):
+                    self.damaged.append(self._lines)
+        if found := self.damaged[known:]:
+            shown = ", ".join(map(str, found[:REPORTED_LINES])) + (", ..." if found[REPORTED_LINES:] else "")
+            logger.warning(
+                "Warning: %s: skipped %d damaged lines (%s). The rest was read.", self.path, len(found), shown
+            )
+
+    def read_at(self, offset: int) -> dict[str, Any]:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return _parse(file.readline()) or {}
+
+    @staticmethod
+    def _start_of_last_line(file: Any, end: int) -> int:
+        while end:
+            start = max(0, end - 65536)
+            file.seek(start)
+            if (newline := file.read(end - start).rfind(b"\n")) >= 0:
+                return int(start + newline + 1)
+            end = start
+        return 0
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError:
+        return None
+    return record if isinstance(record, dict) else None

@@ -1,0 +1,125 @@
+"""The three kinds of question, a judge's verdict, and the interface that every judge has.
+
+An answer has two forms. Its *key* is text: an option's name, "true" or "false", or a level's number. Probabilities are
+listed by key. Its *value* is what stands in a label or a reply: the name, a boolean or an integer.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+State = str | dict[str, JsonValue] | list[JsonValue]
+Value = str | bool | int
+Probabilities = dict[str, float]
+
+
+class JudgeError(Exception):
+    """One request has no answer. Others may well succeed."""
+
+
+class JudgeUnusable(Exception):
+    """No request can succeed until the user changes something."""
+
+
+class _Question(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    instructions: JsonValue = None
+
+
+class Choice(_Question):
+    type: Literal["choice"] = "choice"
+    criteria: Annotated[dict[Annotated[str, Field(min_length=1)], JsonValue], Field(min_length=2, max_length=255)]
+
+    def options(self) -> dict[str, JsonValue]:
+        """Each answer's key and description, in the order in which they are shown."""
+        return self.criteria
+
+    def value(self, key: str) -> Value:
+        return key
+
+
+class Decision(_Question):
+    type: Literal["decision"] = "decision"
+    criteria: dict[Literal["true", "false"], JsonValue] | None = None
+
+    def options(self) -> dict[str, JsonValue]:
+        described = self.criteria or {}
+        return {"true": described.get("true"), "false": described.get("false")}
+
+    def value(self, key: str) -> Value:
+        return key == "true"
+
+
+class Score(_Question):
+    type: Literal["score"] = "score"
+    criteria: Annotated[list[JsonValue], Field(min_length=2, max_length=10)]  # The levels, lowest first
+
+    def options(self) -> dict[str, JsonValue]:
+        return {str(level): description for level, description in enumerate(self.criteria)}
+
+    def value(self, key: str) -> Value:
+        return int(key)
+
+
+def _accept_wire_name(question: Any) -> Any:
+    return (
+        {**question, "type": "decision"} if isinstance(question, dict) and question.get("type") == "noul" else question
+    )
+
+
+Question = Annotated[Choice | Decision | Score, Field(discriminator="type"), BeforeValidator(_accept_wire_name)]
+Questions = Mapping[str, Question]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    answers: dict[str, Probabilities]  # By question name
+    model: str  # The version that answered
+
+
+class Judge(Protocol):
+    name: str  # Says all that determines the answers, for the cache is keyed by it
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        """Raises JudgeError if this request has no answer, and JudgeUnusable if no request will."""
+        ...
+
+    async def close(self) -> None: ...
+
+
+def key_of(value: Value) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def likeliest(probabilities: Probabilities) -> str:
+    """A tie goes by the keys' alphabetical order, so that the order in which options were shown cannot decide it."""
+    return max(sorted(probabilities), key=probabilities.__getitem__)
+
+
+def as_text(value: JsonValue | State) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def validated(questions: Questions, answers: Any) -> dict[str, Probabilities]:
+    """For each question, a probability for each of its options, summing to exactly 1; or JudgeError."""
+    if not isinstance(answers, dict):
+        raise JudgeError("the reply has no answers")
+    checked = {}
+    for name, question in questions.items():
+        given, options = answers.get(name), question.options()
+        if not isinstance(given, dict):
+            raise JudgeError(f"the question {name!r} was not answered")
+        if unknown := given.keys() - options.keys():
+            raise JudgeError(f"the answer to {name!r} has an option that was not offered: {min(unknown)[:80]!r}")
+        if not all(type(p) in (int, float) and 0 <= p <= 1 + 1e-6 for p in given.values()):
+            raise JudgeError(f"the answer to {name!r} has a probability that is not a number from 0 to 1")
+        total = math.fsum(given.values())
+        # Services round each probability to two decimals.
+        if abs(total - 1) > min(0.005 * len(options), 0.25) + 1e-6:
+            raise JudgeError(f"the probabilities for {name!r} sum to {total:.3f}")
+        checked[name] = {key: given.get(key, 0) / total for key in options}
+    return checked

@@ -1,0 +1,66 @@
+"""Text that the model has read, held as a cache, so that many continuations can start from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_kernels.cache import fork, new_cache, tolerates_gaps
+
+Ids = Sequence[int]
+
+# A shorter common opening saves less than the extra pass over the weights costs.
+MIN_SHARED_OPENING = 16
+
+
+@dataclass(frozen=True)
+class Prefix:
+    cache: Any
+    mask: Tensor  # [B, S], false on padding
+
+    def fork(self, rows: Sequence[int]) -> "Prefix":
+        """Row i of the result continues row `rows[i]`; a row may be repeated or left out."""
+        index = torch.tensor(rows, device=self.mask.device)
+        return Prefix(fork(self.cache, index), self.mask[index])
+
+    def extend(self, model: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, "Prefix"]:
+        """Read `ids` [B, T]; return their hidden states [B, T, D] and the longer prefix. This one is used up."""
+        mask = torch.cat([self.mask, mask], dim=1)  # [B, S + T]
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # [B, T]
+        output = model.base_model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True
+        )
+        return output.last_hidden_state, Prefix(self.cache, mask)
+
+
+def prefill(model: Any, rows: Sequence[Ids], keep: int = 1) -> tuple[Tensor, Prefix]:
+    """Read each row, padded on the left; return the hidden states of the last `keep` tokens [B, keep, D]."""
+    cache, device = new_cache(model.config), model.device
+    shared = min(common_length(rows), min(map(len, rows)) - keep)
+    if len(rows) > 1 and shared >= MIN_SHARED_OPENING and tolerates_gaps(model.config, cache):
+        # The opening that all rows have (a system prompt, instructions) is read once.
+        empty = Prefix(cache, torch.ones(1, 0, dtype=torch.bool, device=device))
+        prefix = empty.extend(model, *pad([rows[0][:shared]], device))[1].fork([0] * len(rows))
+        rows = [row[shared:] for row in rows]
+    else:
+        prefix = Prefix(cache, torch.ones(len(rows), 0, dtype=torch.bool, device=device))
+    hidden, prefix = prefix.extend(model, *pad(rows, device, left=True))
+    return hidden[:, -keep:], prefix
+
+
+def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:
+    """Ids and mask, both [B, T]. T is at least 2: one token would take decoding kernels, which have no backward."""
+    width = max(2, *map(len, rows))
+    ids = [[0] * (width - len(row)) + list(row) if left else list(row) + [0] * (width - len(row)) for row in rows]
+    mask = torch.arange(width, device=device) < torch.tensor([len(row) for row in rows], device=device)[:, None]
+    return torch.tensor(ids, device=device), mask.flip(1) if left else mask
+
+
+def common_length(rows: Sequence[Ids]) -> int:
+    """The length of the longest opening that all rows have."""
+    for length, column in enumerate(zip(*rows, strict=False)):
+        if len(set(column)) > 1:
+            return length
+    return min(map(len, rows))

@@ -1,0 +1,75 @@
+"""The log-probabilities of completions, with each prompt computed once in both directions.
+
+Rows with the same prompt form a tree. Its trunk is the prompt and whatever opening all their completions have, and
+its branches are the distinct remainders. Trunks are read first, then branches from the trunks' forked cache.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
+from grpo_kernels.prefix import Ids, common_length, pad, prefill
+
+
+def plain_score(
+    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Each completion token's log-probability and entropy, both [B, T] and 0 on padding, one whole row at a time."""
+    logprobs, entropies = [], []
+    for prompt, completion in zip(prompts, completions, strict=True):
+        ids = torch.tensor([*prompt, *completion], device=model.device)
+        logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0, len(prompt) - 1 :]  # [T, V]
+        logprob, entropy = plain_token_logprobs(logits, ids[len(prompt) :], temperature)
+        logprobs.append(logprob)
+        entropies.append(entropy)
+    return pad_sequence(logprobs, batch_first=True), pad_sequence(entropies, batch_first=True)
+
+
+def score(model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float) -> tuple[Tensor, Tensor]:
+    """`plain_score`, with nothing that rows have in common computed twice."""
+    hidden, places = _tree_hidden_states(model, prompts, completions)  # [N, D]
+    distinct: dict[tuple[int, int], int] = {}  # (place of a hidden state, the token that it predicts) -> its number
+    numbers = [
+        [distinct.setdefault(pair, len(distinct)) for pair in zip(row_places, completion, strict=True)]
+        for row_places, completion in zip(places, completions, strict=True)
+    ]
+    sources, targets = torch.tensor(list(distinct), device=model.device).T  # [N]
+    logprobs, entropy = token_logprobs(hidden.index_select(0, sources), Head.of(model), targets, temperature)  # [N]
+    index, real = (padded[:, : max(map(len, completions))] for padded in pad(numbers, model.device))  # [B, T]
+    # index_select, unlike indexing, adds up a repeated entry's gradients in a fixed order on a CPU.
+    return logprobs.index_select(0, index.flatten()).view_as(index).where(real, 0), entropy[index].where(real, 0)
+
+
+def _tree_hidden_states(
+    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids]
+) -> tuple[Tensor, list[list[int]]]:
+    """Hidden states [N, D], and for each row the places among them of the states that predict its tokens."""
+    inputs = [tuple(completion[:-1]) for completion in completions]  # The last token predicts nothing.
+    trees: dict[tuple[int, ...], list[int]] = {}
+    for row, prompt in enumerate(prompts):
+        trees.setdefault(tuple(prompt), []).append(row)
+    openings = [common_length([inputs[row] for row in rows]) for rows in trees.values()]
+    trunks = [
+        prompt + inputs[rows[0]][:opening] for (prompt, rows), opening in zip(trees.items(), openings, strict=True)
+    ]
+    keep = max(openings) + 1  # The prompt's last state predicts the first token.
+    trunk_hidden, prefix = prefill(model, trunks, keep)  # [P, keep, D]
+
+    width = max(2, *(len(inputs[row]) - openings[tree] for tree, rows in enumerate(trees.values()) for row in rows))
+    branches: dict[tuple[int, tuple[int, ...]], int] = {}  # (tree, remainder) -> its number
+    places: list[list[int]] = [[] for _ in prompts]
+    for tree, rows in enumerate(trees.values()):
+        for row in rows:
+            places[row] += range((tree + 1) * keep - openings[tree] - 1, (tree + 1) * keep)
+            if rest := inputs[row][openings[tree] :]:
+                start = len(trunks) * keep + branches.setdefault((tree, rest), len(branches)) * width
+                places[row] += range(start, start + len(rest))
+    if not branches:
+        return trunk_hidden.flatten(0, 1), places
+    parents, rests = zip(*branches, strict=True)
+    branch_hidden, _ = prefix.fork(parents).extend(model, *pad(rests, model.device))  # [B, width, D]
+    return torch.cat([trunk_hidden.flatten(0, 1), branch_hidden.flatten(0, 1)]), places

@@ -1,0 +1,1 @@
+"""Wires a run together: the settings file, the command line and the bundled recipes."""

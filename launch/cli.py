@@ -1,0 +1,99 @@
+"""The `grpo` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    from grpo.errors import SetupError, TrainingError
+    from judge.types import JudgeUnusable
+    from problems.record import ProblemError
+
+    module, _, function = args.run.partition(":")
+    try:
+        return getattr(import_module(module), function)(args) or 0
+    except (SetupError, ProblemError, JudgeUnusable, TrainingError) as error:
+        print(f"grpo: {error}", file=sys.stderr)
+        return 1 if isinstance(error, TrainingError) else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def run_train(args: argparse.Namespace) -> None:
+    from launch.data import load_data
+    from launch.settings import load_settings
+
+    settings = load_settings(args.recipe, args.set, args.out)
+    data = load_data(settings.problems)
+    from launch.train import train  # Only now torch, so that a mistake is reported at once.
+
+    train(settings, data)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="grpo", description="Train a small language model against a typed judge.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(group: argparse._SubParsersAction, name: str, run: str, about: str) -> Callable[..., object]:
+        sub = group.add_parser(name, help=about, description=about)
+        sub.set_defaults(run=run)
+        return sub.add_argument  # type: ignore[no-any-return]
+
+    add = command(commands, "train", "launch.cli:run_train", "train a model; run it again to resume")
+    add("recipe", metavar="RECIPE_OR_TOML", help="a bundled recipe, such as quickstart, or a settings file")
+    add("--out", metavar="DIR", help="the run's folder (default: runs/NAME)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
+
+    problems = commands.add_parser("problems", help="import, check and split problems")
+    tools = problems.add_subparsers(required=True, metavar="COMMAND")
+    many = {"action": "extend", "nargs": "+", "default": []}
+
+    add = command(tools, "import", "launch.prepare:run_import", "turn a CSV, TSV or JSON Lines table into problems")
+    add("table", type=Path, metavar="TABLE")
+    add("--state", action="append", required=True, metavar="COL", help="the column to ask about; repeat for several")
+    add("--label", metavar="COL", help="the column with the true answer, if there is one")
+    add("--question", required=True, metavar="TEXT", help="what to ask about each row")
+    add("--out", type=Path, required=True, metavar="FILE")
+    add("--type", dest="kind", choices=("choice", "decision", "score"), help="default: decision if yes/no, else choice")
+    add("--options", **many, metavar="NAME", help="every option, or a score's levels from lowest to highest")
+    add("--keep", **many, metavar="LABEL", help="take only the rows with these labels")
+    add("--rename", **many, metavar="OLD=NEW", help="rename labels; giving two the same name merges them")
+    add(
+        "--wrong-options", type=_positive(int), metavar="N", help="offer the right option and N others, drawn at random"
+    )
+    add("--family", metavar="COL", help="rows that agree in this column stay on one side of a split")
+    add("--task", metavar="NAME", help="a name to record with each problem")
+    add("--seed", type=int, default=0, help="for --wrong-options")
+    add("--skip-bad", action="store_true", help="list bad rows and write the rest, instead of stopping")
+    add("--force", action="store_true", help="overwrite FILE")
+
+    add = command(tools, "check", "launch.prepare:run_check", "validate files of problems and count their labels")
+    add("files", type=Path, nargs="+", metavar="FILE")
+
+    add = command(
+        tools, "split", "launch.prepare:run_split", "split NAME.jsonl into NAME.train.jsonl and NAME.test.jsonl"
+    )
+    add("file", type=Path, metavar="FILE")
+    add("--test-size", type=_positive(float), default=0.2, metavar="N", help="a fraction or a count (default: 0.2)")
+    add("--out", type=Path, metavar="DIR", help="default: beside FILE")
+    add("--seed", type=int, default=0)
+    add("--force", action="store_true", help="overwrite the two files")
+    return parser
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return kind(text)
+
+    return number

@@ -1,0 +1,72 @@
+"""`grpo problems import`, `check` and `split`."""
+
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from judge.types import as_text
+from problems.files import SHOWN_FAULTS, read_numbered, read_problems, write_problems, write_together
+from problems.importer import Import, import_table
+from problems.record import Problem, ProblemError, listing
+from problems.split import split_problems
+
+
+def run_import(args: Namespace) -> None:
+    if args.out.resolve() == args.table.resolve():
+        raise ProblemError("--out is the table itself. Choose another file.")
+    if not args.question.strip():
+        raise ProblemError("--question is empty")
+    pairs = [item.rpartition("=") for item in args.rename]
+    if not all(old.strip() and new.strip() for old, _, new in pairs):
+        raise ProblemError("--rename takes OLD=NEW")
+    names = ("state", "question", "label", "kind", "options", "keep", "wrong_options", "family", "task", "seed")
+    how = Import(rename={old: new for old, _, new in pairs}, **{name: getattr(args, name) for name in names})
+    result = import_table(args.table, how)
+    if result.faults and (not args.skip_bad or not result.problems):
+        advice = f"Nothing was written. Fix the bad rows ({len(result.faults)} in all), or pass --skip-bad."
+        raise ProblemError("\n".join([*result.faults[:SHOWN_FAULTS], advice]))
+    write_problems(args.out, result.problems, args.force)
+    _tell([*result.notes, *(f"{fault} (skipped)" for fault in result.faults)])
+    print(f"{args.out}: {describe(result.problems)}")
+
+
+def run_check(args: Namespace) -> None:
+    for path in args.files:
+        notes: list[str] = []
+        numbered = read_numbered(path, notes)
+        first_seen: dict[str, tuple[int, Problem]] = {}
+        for line, problem in numbered:
+            first_line, first = first_seen.setdefault(problem.id, (line, problem))
+            if None not in (first.label, problem.label) and first.label != problem.label:
+                raise ProblemError(f"{path}, line {line}: repeats line {first_line} with a different label")
+            if first is not problem:
+                notes.append(f"{path}, line {line}: repeats line {first_line}")
+        _tell(notes)
+        print(f"{path}: {describe([problem for _, problem in numbered])}")
+
+
+def run_split(args: Namespace) -> None:
+    notes: list[str] = []
+    parts = split_problems(read_problems(args.file, notes), args.test_size, args.seed)
+    paths = [(args.out or args.file.parent) / f"{args.file.stem}.{side}.jsonl" for side in ("train", "test")]
+    write_together(list(zip(paths, parts, strict=True)), args.force)
+    _tell(notes)
+    for path, problems in zip(paths, parts, strict=True):
+        print(f"{path}: {describe(problems)}")
+
+
+def describe(problems: Sequence[Problem]) -> str:
+    def counted(values: Iterable[str]) -> str:
+        return listing(f"{value} {count}" for value, count in sorted(Counter(values).items()))
+
+    labels = [as_text(problem.label) for problem in problems if problem.label is not None]
+    summary = (
+        f"{len(problems)} problems ({counted(problem.question.type for problem in problems)}), {len(labels)} labelled"
+    )
+    return f"{summary} ({counted(labels)})" if labels else summary
+
+
+def _tell(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(note, file=sys.stderr)

@@ -1,0 +1,107 @@
+"""A run's settings: a TOML file or a bundled recipe, with overrides from the command line."""
+
+import dataclasses
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from grpo.config import Config
+from grpo.errors import SetupError
+from judge.settings import JudgeSettings
+from problems.record import suggestion
+from problems.rewards import RewardSettings
+from problems.text import read_text
+
+RECIPES = Path(__file__).parent / "recipes"
+PATHS = (("problems", "train"), ("problems", "eval"), ("problems", "answers"), ("judge", "cache"))
+
+
+class ProblemSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    train: Path
+    eval: Path | None = None  # By default a fifth of `train` is held out
+    answers: Path | None = None  # Labelled problems for the warm-up, which otherwise teaches only the format
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    train: Config
+    problems: ProblemSettings
+    judge: JudgeSettings
+    reward: RewardSettings = RewardSettings()
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+
+
+def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = None) -> Settings:
+    path = Path(source) if Path(source).is_file() or source not in recipe_names() else RECIPES / f"{source}.toml"
+    if not path.is_file():
+        hint = suggestion(source, recipe_names()) or f" The recipes: {', '.join(recipe_names())}."
+        raise SetupError(f"{source!r} is neither a recipe nor a file.{hint}")
+    try:
+        tables = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid TOML: {error}") from error
+    for name in Settings.model_fields:
+        if not isinstance(tables.setdefault(name, {}), dict):
+            raise SetupError(f"{path}: {name} must be a table, written [{name}]")
+    for table, key in PATHS:
+        if isinstance(tables[table].get(key), str):
+            tables[table][key] = path.parent / Path(tables[table][key]).expanduser()
+
+    keys = [_override(tables, override) for override in overrides]
+    if "problems.train" in keys and "problems.eval" not in keys:
+        tables["problems"].pop("eval", None)  # The file's held-out set belongs to the file's task.
+    tables["train"]["output_dir"] = out or tables["train"].get("output_dir", f"runs/{path.stem}")
+    if "reward_weights" in tables["train"]:
+        raise SetupError("train.reward_weights: weights for typed problems go in the table [reward]")
+    try:
+        return Settings.model_validate(tables)
+    except ValidationError as error:
+        raise SetupError(explain_settings(error, str(path) if path.parent != RECIPES else source, keys)) from error
+
+
+def _override(tables: dict[str, Any], override: str) -> str:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or "." not in key:
+        raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
+    *parents, last = key.split(".")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        value = {"True": True, "False": False}.get(text, text)  # Text needs no quotes.
+    table = tables
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise SetupError(f"--set {override}: {parent} is not a table")
+    table[last] = Path(str(value)).expanduser() if (*parents, last) in PATHS else value
+    return key
+
+
+def explain_settings(error: ValidationError, source: str, overridden: Sequence[str] = ()) -> str:
+    unknown = ("extra_forbidden", "unexpected_keyword_argument")
+    first = min(error.errors(), key=lambda fault: fault["type"] not in unknown)
+    key = ".".join(map(str, first["loc"][:2]))
+    where = "--set" if any(other == key or other.startswith(f"{key}.") for other in overridden) else source
+    if first["type"] in unknown:
+        return f"{where}: there is no setting {key}.{_suggest(key)}"
+    if first["type"] == "missing":
+        return f"{where}: {key} must be set"
+    given = "" if first["type"] == "value_error" else f", not {first['input']!r}"
+    return f"{where}: {key}: {first['msg'].removeprefix('Value error, ')}{given}"
+
+
+def _suggest(key: str) -> str:
+    known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
+    for table, model in (("problems", ProblemSettings), ("judge", JudgeSettings), ("reward", RewardSettings)):
+        known += [f"{table}.{name}" for name in model.model_fields]
+    misplaced = [name for name in known if name.split(".")[1] == key.split(".")[-1]]
+    return f" Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, [*known, *Settings.model_fields])

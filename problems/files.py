@@ -1,0 +1,79 @@
+"""Files of problems: JSON Lines, one problem a line."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from problems.record import Problem, ProblemError, suggestion
+from problems.text import json_rows, read_text
+
+SHOWN_FAULTS = 20
+
+
+def read_problems(path: Path | str, notes: list[str] | None = None) -> list[Problem]:
+    """Every problem in the file, or one ProblemError that lists the bad lines."""
+    return [problem for _, problem in read_numbered(Path(path), notes)]
+
+
+def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int, Problem]]:
+    problems, faults = [], []
+    for line, value in json_rows(read_text(path, notes)):
+        try:
+            if not isinstance(value, dict):
+                raise value if isinstance(value, ValueError) else ValueError("not a JSON object")
+            problems.append((line, Problem.model_validate(value)))
+        except ValueError as error:
+            faults.append(f"{path}, line {line}: {explain(error)}")
+        if len(faults) > SHOWN_FAULTS:
+            break
+    if faults:
+        if not problems and path.suffix.lower() in (".csv", ".tsv"):
+            raise ProblemError(f"{path} is a table. Turn it into problems with `grpo problems import`.")
+        raise ProblemError("\n".join(faults[:SHOWN_FAULTS] + ["Reading stopped there."] * (len(faults) > SHOWN_FAULTS)))
+    if not problems:
+        raise ProblemError(f"{path} holds no problems")
+    return problems
+
+
+def write_problems(path: Path | str, problems: Iterable[Problem], overwrite: bool = False) -> None:
+    write_together([(Path(path), problems)], overwrite)
+
+
+def write_together(files: Sequence[tuple[Path, Iterable[Problem]]], overwrite: bool) -> None:
+    """Writes nothing if any of the files exists with other contents, unless told to overwrite."""
+    contents = {
+        path: "".join(json.dumps(problem.record(), ensure_ascii=False) + "\n" for problem in problems).encode()
+        for path, problems in files
+    }
+    try:
+        for path, data in contents.items():
+            if not overwrite and path.is_file() and path.read_bytes() not in (data, b""):
+                raise ProblemError(f"{path} exists and holds something else. Choose another name, or pass --force.")
+        for path, data in contents.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists() and not path.is_file():  # A pipe or a device must be written to, not replaced.
+                path.write_bytes(data)
+                continue
+            partial = path.with_name(f"{path.name}.partial")
+            partial.write_bytes(data)
+            partial.replace(path)
+    except OSError as error:
+        raise ProblemError(f"cannot write {path}: {error.strerror}") from error
+
+
+def explain(error: ValueError) -> str:
+    """One line for a fault in one problem."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    # A misspelt field is reported twice, as unknown and as missing. The first says more.
+    first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    place = ".".join(str(part) for part in first["loc"] if part not in ("choice", "decision", "score"))
+    if first["type"] == "extra_forbidden":
+        known = [*Problem.model_fields, "instructions", "criteria"]
+        return f'unknown field "{place}".{suggestion(str(first["loc"][-1]), known) or " Put extra fields under meta."}'
+    if first["type"].startswith("union_tag"):
+        return 'question.type must be "choice", "decision" or "score"'
+    message = first["msg"].removeprefix("Value error, ")
+    return f"{place}: {message}" if place else message

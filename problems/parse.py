@@ -1,0 +1,67 @@
+"""The strict parser for a student's reply. Nothing is repaired, and every failure has a category."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from judge.types import Question, Value
+from problems.text import DuplicateKey, decode_json
+
+FAILURES = (
+    "empty",
+    "cut_off",
+    "not_json",
+    "extra_text",
+    "duplicate_key",
+    "wrong_field",
+    "wrong_type",
+    "unknown_option",
+    "out_of_range",
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    answer: Value | None = None
+    failure: str | None = None  # One of FAILURES, exactly when there is no answer
+
+
+def parse_reply(text: str, question: Question, truncated: bool = False) -> Reply:
+    """`truncated` says that the reply ran into the length limit instead of ending."""
+    text = text.strip()
+    if not text:
+        return Reply(failure="empty")
+    # If there is an object anywhere, it is the reply, and whatever is around it is extra.
+    start = 0 if text.startswith(("[", '"')) else max(text.find("{"), 0)
+    try:
+        value, end = decode_json(text, start)
+    except DuplicateKey:
+        return Reply(failure="duplicate_key")
+    except ValueError as error:
+        unfinished = text.startswith("{") and (truncated or _ends_early(text, error))
+        return Reply(failure="cut_off" if unfinished else "not_json")
+    if start > 0 or end < len(text):
+        return Reply(failure="extra_text" if isinstance(value, dict) else "not_json")
+    if truncated:
+        return Reply(failure="cut_off")
+    if not isinstance(value, dict):
+        return Reply(failure="wrong_type")
+    if value.keys() != {question.type}:
+        return Reply(failure="wrong_field")
+    return _answer(value[question.type], question)
+
+
+def _answer(answer: Any, question: Question) -> Reply:
+    values = [question.value(key) for key in question.options()]
+    if type(answer) is not type(values[0]):  # Exactly: true is no level, and 1 no decision.
+        return Reply(failure="wrong_type")
+    if answer not in values:
+        return Reply(failure="out_of_range" if question.type == "score" else "unknown_option")
+    return Reply(answer)
+
+
+def _ends_early(text: str, error: ValueError) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    rest = text[error.pos :]
+    return error.msg.startswith("Unterminated") or any(word.startswith(rest) for word in ("true", "false", "null"))

@@ -1,0 +1,104 @@
+"""A problem: a state, a typed question about it, and perhaps the true answer."""
+
+import difflib
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    JsonValue,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
+
+from judge.types import Question, State, as_text
+
+VERSION = 1
+
+
+class ProblemError(ValueError):
+    """Input that cannot be made into problems. The message says where, and what to do."""
+
+
+class Problem(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    state: State
+    question: Question
+    label: StrictBool | StrictInt | StrictStr | None = None
+    task: str | None = None
+    family: str | None = None  # Problems of one family stay on one side of a split
+    meta: dict[str, JsonValue] = {}
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of state and question, whatever the order of their keys and of a choice's options."""
+        content = [self.state, self.question.type, self.question.instructions, self.question.options()]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+    def record(self) -> dict[str, Any]:
+        """The problem as a line of a file holds it."""
+        fields = {name: value for name, value in self.model_dump().items() if value not in (None, {})}
+        return {"version": VERSION, "id": self.id, **fields}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_record(cls, record: Any) -> Any:
+        if not isinstance(record, dict):
+            return record
+        record = dict(record)
+        if record.pop("version", VERSION) != VERSION:
+            raise ValueError(f"only format version {VERSION} can be read. Is this from a newer typed-grpo?")
+        # Our id always follows from the content. An id of the user's own is kept beside it.
+        own, meta = record.pop("id", None), record.get("meta") or {}
+        if own is not None and not re.fullmatch("[0-9a-f]{16}", str(own)) and isinstance(meta, dict):
+            meta = {"id": own, **meta}
+        return record | {"meta": meta}
+
+    @field_validator("state", mode="before")
+    @classmethod
+    def _check_state(cls, state: Any) -> Any:
+        if not isinstance(state, str | dict | list) or not (state.strip() if isinstance(state, str) else state):
+            raise ValueError("must be text, an object or a list, and not empty")
+        return state
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _check_label_type(cls, label: Any) -> Any:
+        if isinstance(label, float) and label.is_integer():
+            return int(label)  # pandas writes a column of integers that has a gap as floats.
+        if not isinstance(label, str | int | None):
+            raise ValueError("must be an option's name, true or false, or a level's number")
+        return label
+
+    @field_validator("task", "family", mode="before")
+    @classmethod
+    def _accept_numbers(cls, name: Any) -> Any:
+        return str(name) if type(name) is int else name
+
+    @model_validator(mode="after")
+    def _check_label(self) -> "Problem":
+        if not as_text(self.question.instructions).strip():
+            raise ValueError('the question needs "instructions"')
+        values = [self.question.value(key) for key in self.question.options()]
+        if self.label is not None and (type(self.label) is not type(values[0]) or self.label not in values):
+            raise ValueError(f"the label {json.dumps(self.label)} is not one of {listing(map(json.dumps, values))}")
+        return self
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
