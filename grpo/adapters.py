@@ -43,6 +43,10 @@ def attach(model: Any, config: Config, saved: str | None) -> Any:
             model = get_peft_model(model, lora)
         except ValueError as error:
             raise SetupError(f"lora_target_modules: {error}") from error
+    for module in model.modules():
+        # On some CPUs, bitsandbytes would repack the weights for a kernel that has no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     if hasattr(model.get_output_embeddings(), "lora_A"):
         raise SetupError("an adapter on the output head is not supported: leave it out of lora_target_modules")
     return model

@@ -15,11 +15,17 @@ class Sample:
     mask: list[bool]  # Which of `ids` enter the loss
     text: str = ""
     truncated: bool = False
+    inserted: int = 0  # How many of `ids` came from a tool or an environment, not from the model
     logprobs: list[float] | None = None  # The sampler's
     columns: dict[str, Any] = field(default_factory=dict)  # From a rollout function or `log_extra`
     rewards: dict[str, float | None] = field(default_factory=dict)  # By reward function
     reward: float | None = None  # Their weighted sum; None if no function could score it
     advantage: float = 0.0
+
+    @property
+    def length(self) -> int:
+        """The tokens that the model wrote."""
+        return len(self.ids) - self.inserted
 
 
 @dataclass

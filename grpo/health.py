@@ -23,14 +23,12 @@ def symptoms(history: Sequence[Mapping[str, Any]], rewards: Sequence[str]) -> It
         return
     lately = f"for {PATIENCE} steps"
     if all(step["frac_reward_zero_std"] == 1 for step in recent):
-        yield (
-            "flat",
-            (
-                f"every group has been flat {lately}: all replies to a prompt earn the same, so nothing is being learned. "
-                "If the reward is high, the prompts are solved. If not, the model has collapsed onto one reply or never "
-                "finds a good one: lower the learning rate, reward exploration, or add a supervised warm-up."
-            ),
+        message = (
+            f"every group has been flat {lately}: all replies to a prompt earn the same, so nothing is being learned. "
+            "If the reward is high, the prompts are solved. If not, the model has collapsed onto one reply or never "
+            "finds a good one: lower the learning rate, reward exploration, or add a supervised warm-up."
         )
+        yield "flat", message
     if all(step["completions/clipped_ratio"] == 1 for step in recent):
         yield "cut off", f"every reply has been cut off {lately}. Raise max_completion_length if they should end."
     for name in rewards:

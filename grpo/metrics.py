@@ -24,7 +24,7 @@ def sampling_metrics(groups: Sequence[Group], logged: Iterable[tuple[str, float]
     metrics["groups_drawn"] = len(groups)
     metrics["completions/clipped_ratio"] = fmean(sample.truncated for sample in samples)
     for kind, chosen in (("", samples), ("terminated_", [sample for sample in samples if not sample.truncated])):
-        lengths = [len(sample.ids) for sample in chosen] or [0]
+        lengths = [sample.length for sample in chosen] or [0]
         for name, value in (("mean", fmean(lengths)), ("min", min(lengths)), ("max", max(lengths))):
             metrics[f"completions/{name}_{kind}length"] = value
     series: dict[str, list[float]] = {}

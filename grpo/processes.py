@@ -25,11 +25,11 @@ Result = TypeVar("Result")
 
 class Processes:
     def __init__(self, config: Config) -> None:
-        cuda = torch.cuda.is_available()
+        cuda, trackers = torch.cuda.is_available(), list(config.report_to) or None
         patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout))
         try:
             self.accelerator = Accelerator(
-                cpu=not cuda, kwargs_handlers=[patience], log_with=list(config.report_to), project_dir=config.output_dir
+                cpu=not cuda, kwargs_handlers=[patience], log_with=trackers, project_dir=config.output_dir
             )
         except ValueError as error:
             raise SetupError(f"Accelerate cannot start (check report_to): {error}") from error

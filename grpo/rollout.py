@@ -79,6 +79,7 @@ def from_rollout_func(func: RolloutFunc, trainer: Any, groups: Sequence[Group], 
             raise SetupError(f"rollout_func, row {number}: env_mask has {len(env_mask)} entries for {len(ids)} tokens")
         sample = _add_sample(group, prompt_ids, ids, text, config)
         sample.mask = [kept and bool(own) for kept, own in zip(sample.mask, env_mask, strict=True)]
+        sample.inserted = sum(not own for own in env_mask)
         sample.logprobs, sample.columns = None if logprobs is None else list(logprobs), row
 
 

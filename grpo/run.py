@@ -141,7 +141,7 @@ class Recorder:
         if self._sampling is None:
             self._sampling = sampling_metrics(groups, (pair for pairs in processes.gather(logged) for pair in pairs))
             samples = (sample for group in groups for sample in group.samples)
-            state.num_input_tokens_seen += sum(len(sample.prompt_ids) + len(sample.ids) for sample in samples)
+            state.num_input_tokens_seen += sum(len(sample.prompt_ids) + sample.length for sample in samples)
         metrics: dict[str, Any] = self._sampling | update_metrics(update, run.config)
         metrics = {"step": state.global_step, **metrics, "epoch": state.epoch}
         metrics |= {"num_tokens": state.num_input_tokens_seen, "step_time": time.perf_counter() - self._clock}

@@ -31,7 +31,9 @@ class Updater:
         self._policy, self._config, self._processes, self._max_steps = policy, config, processes, max_steps
         weights = policy.weights()
         self._weights = list(weights.values())
-        exempt = {name for name, weight in weights.items() if weight.ndim < 2}  # Biases and norms' scales
+        # Biases and norms' scales do not decay.
+        norms = {name for name, module in policy.model.named_modules() if "Norm" in type(module).__name__}
+        exempt = {name for name in weights if name.endswith("bias") or name.rpartition(".")[0] in norms}
         decays = [
             {"params": [w for name, w in weights.items() if name not in exempt], "weight_decay": config.weight_decay},
             {"params": [w for name, w in weights.items() if name in exempt], "weight_decay": 0.0},

@@ -35,7 +35,9 @@ class LocalJudge:
         self._batcher = Batcher(self._letter_logits, len)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
-        orders = {name: rotations(question, self._orders, len(self._letter_ids)) for name, question in questions.items()}
+        orders = {
+            name: rotations(question, self._orders, len(self._letter_ids)) for name, question in questions.items()
+        }
         rows = [
             self._encode(lettered_prompt(state, questions[name], order)) for name in orders for order in orders[name]
         ]
@@ -84,7 +86,9 @@ class LocalJudge:
         if seq2seq:
             extra = {"decoder_input_ids": torch.full_like(ids[:, :1], self._config.decoder_start_token_id)}
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
-        return list(torch.stack([logits[:, ids].logsumexp(1) for ids in self._letter_ids], dim=1).cpu())  # B of [letters]
+        return list(
+            torch.stack([logits[:, ids].logsumexp(1) for ids in self._letter_ids], dim=1).cpu()
+        )  # B of [letters]
 
 
 def load_for_inference(kind: Any, source: str) -> Any:

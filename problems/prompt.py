@@ -22,17 +22,15 @@ def student_prompt(problem: Problem, seed: int = 0) -> list[dict[str, str]]:
 
 def render(state: State, question: Question, order: list[str]) -> list[dict[str, str]]:
     # What problems have in common comes first, where one pass can serve them all.
-    lines = [
-        as_text(question.instructions),
-        f'Reply with JSON only: {{"{question.type}": {_PLACEHOLDERS[question.type]}}}',
-    ]
+    form = f'Reply with JSON only: {{"{question.type}": {_PLACEHOLDERS[question.type]}}}'
+    lines = [form, as_text(question.instructions), "", as_text(state), ""]
     descriptions = {key: as_text(question.options()[key]) for key in order}
     heading = "Levels:" if question.type == "score" else "Options:"
     if any(descriptions.values()) or any("," in key for key in order):
         lines += [heading, *(f"- {key}: {text}" if text else f"- {key}" for key, text in descriptions.items())]
     elif question.type != "decision":
         lines.append(f"{heading} {', '.join(order)}")
-    return [{"role": "user", "content": "\n".join([*lines, "", as_text(state)])}]
+    return [{"role": "user", "content": "\n".join(lines).rstrip()}]
 
 
 def reply_text(question: Question, answer: Value) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_kernels.linear import linear
+
 # Logits held at once. A CPU is quickest on chunks that the allocator can reuse; a GPU wants larger products.
 CPU_CHUNK_LOGITS = 2**23
 GPU_CHUNK_LOGITS = 2**27
@@ -27,7 +29,7 @@ class Head:
         return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, hidden: Tensor) -> Tensor:  # [N, D] -> [N, V]
-        logits = torch.nn.functional.linear(hidden, self.weight, self.bias).float()
+        logits = linear(hidden, self.weight, self.bias).float()
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
@@ -35,7 +37,7 @@ class Head:
 
 def plain_token_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """The log-probability of each target, and the entropy (without gradient) of the distribution it came from."""
-    logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)  # [N, V]
+    logprobs = torch.log_softmax(_tempered(logits.float(), temperature), dim=-1)  # [N, V]
     with torch.no_grad():
         entropy = -logprobs.exp().mul_(logprobs).nansum(-1)  # [N]; a banned token gives 0 * -inf
     return logprobs.gather(-1, targets[:, None]).squeeze(-1), entropy
@@ -44,6 +46,10 @@ def plain_token_logprobs(logits: Tensor, targets: Tensor, temperature: float) ->
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """`plain_token_logprobs(head.logits(hidden), ...)` without ever holding all [N, V] logits."""
     return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, head.scale, head.softcap, temperature)
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits / temperature
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -89,15 +95,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for chunk in _chunks(hidden, weight):
             logits = head.logits(hidden[chunk])  # [N, V]
             # d log p(target) / d logits = (onehot(target) - p) / temperature
-            d_logits = torch.softmax(logits / temperature, dim=-1).neg_()
-            d_logits[torch.arange(len(logits), device=logits.device), targets[chunk]] += 1
-            d_logits *= grads[0][chunk, None] * (scale / temperature)
+            d_logits = torch.softmax(_tempered(logits, temperature), dim=-1)
+            d_logits[torch.arange(len(logits), device=logits.device), targets[chunk]] -= 1
+            d_logits *= grads[0][chunk, None] * (-scale / temperature)
             if softcap:
                 d_logits *= 1 - (logits / softcap) ** 2
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden[chunk] = d_logits @ weight
+            d_hidden[chunk] = linear(d_logits, weight.T)
             if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, hidden[chunk])
             elif d_weight is not None:

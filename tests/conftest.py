@@ -1,0 +1,35 @@
+import os
+from functools import cache
+
+# Tiny models gain nothing from threads, and tests that start processes would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+
+import pytest
+
+from grpo import Config, Trainer
+from tests import tiny
+
+PROMPTS = [{"prompt": text} for text in ("a", "Say hello.", "What is the colour of the sky?", "Count: 1, 2,", "Hm")]
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    @cache
+    def folder(architecture="llama"):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture)
+
+    return folder
+
+
+@pytest.fixture
+def make_trainer(model_folder, tmp_path):
+    """A small trainer. Keywords go to the Trainer or its Config, whichever has them."""
+
+    def make(rewards=tiny.low_ids, rows=PROMPTS, architecture="llama", out="run", **keywords):
+        hooks = {key: keywords.pop(key) for key in list(keywords) if key.endswith(("_func", "sft_dataset", "on_step"))}
+        settings = {"max_steps": 2, "prompts_per_step": 2, "num_generations": 4, "max_completion_length": 6}
+        settings |= {"learning_rate": 0.1, "optim": "sgd", "model": model_folder(architecture)}
+        return Trainer(Config(output_dir=tmp_path / out, **settings | keywords), rows, rewards, **hooks)
+
+    return make

@@ -1,0 +1,63 @@
+import random
+
+import pytest
+
+from evaluation.heldout import differences, evaluate, judge_summary, summarise
+from evaluation.intervals import paired_interval, wilson
+from evaluation.summary import closing_summary, verdict
+from problems import Problem
+
+YES, NO = '{"decision": true}', '{"decision": false}'
+
+
+def outcomes(replies, labels, judged):
+    problems = [
+        Problem(state=f"s{n}\x1b[2J", question={"type": "decision", "instructions": "Q?"}, label=label)
+        for n, label in enumerate(labels)
+    ]
+    return problems, evaluate(problems, lambda _: [(reply, False) for reply in replies], judged)
+
+
+def test_wilson_matches_a_worked_value():
+    assert wilson(45, 50) == pytest.approx((0.786, 0.957), abs=1e-3)
+
+
+@pytest.mark.parametrize(("gain", "loss"), [(0.4, 0.1), (0.1, 0.1), (0.03, 0.01)])
+def test_the_paired_interval_covers_the_truth(gain, loss):
+    rng, covered = random.Random(0), 0
+    for _ in range(2000):
+        pairs = rng.choices([(False, True), (True, False), (True, True)], [gain, loss, 1 - gain - loss], k=100)
+        low, high = paired_interval(*zip(*pairs, strict=True))
+        covered += low <= gain - loss <= high
+    assert 0.935 <= covered / 2000 <= (0.965 if gain > 0.05 else 0.995)
+
+
+def test_a_malformed_reply_is_wrong_and_a_missing_label_or_verdict_is_left_out():
+    _, rows = outcomes([YES, NO, "no", NO], [True, True, False, None], [False, None, False, False])
+    summary = summarise(rows)
+    assert (summary["n"], summary["accuracy"], summary["agreement"], summary["malformed_rate"]) == (
+        4,
+        1 / 3,
+        1 / 3,
+        0.25,
+    )
+    assert summary["malformed"] == {"not_json": 1}
+    assert (judge_summary(rows)["accuracy"], judge_summary(rows)["failed"]) == (1 / 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "label", "words"),
+    [
+        ([NO] * 20, [YES] * 20, True, "Improved: held-out accuracy changed by +100.0"),
+        ([NO] * 20, [YES] * 20, False, "Worse"),  # Although agreement with the judge rose
+        ([NO] * 20, [YES] * 2 + [NO] * 18, True, "Within noise"),
+        ([NO] * 2, [YES] * 2, True, "Within noise"),
+        ([NO] * 20, [YES] * 20, None, "whether the answers are right is unknown"),
+    ],
+)
+def test_the_verdict_goes_by_labels_and_the_interval(before, after, label, words):
+    (problems, old), (_, new) = (outcomes(side, [label] * len(side), [True] * len(side)) for side in (before, after))
+    difference = differences(old, new)
+    result = {"before": summarise(old), "after": summarise(new), "difference": difference, "judge": judge_summary(new)}
+    text = closing_summary(result | {"warnings": [], "verdict": verdict(difference)}, problems, old, new)
+    assert words in text and "\x1b" not in text

@@ -1,0 +1,61 @@
+import asyncio
+
+import pytest
+import torch
+import transformers
+
+from judge import Choice, Decision, JudgeError, JudgeUnusable, Score
+from judge.letters import lettered_prompt
+from judge.local import LocalJudge
+from tests import tiny
+
+TEAM = Choice(instructions="Which team?", criteria={"billing": None, "shipping": "Deliveries", "other": None})
+QUESTIONS = {"team": TEAM, "urgent": Decision(instructions="Urgent?"), "mood": Score(criteria=["calm", "cross"])}
+
+
+def ask(judge, *states, questions=QUESTIONS):
+    async def run():
+        return await asyncio.gather(*(judge.ask(state, questions) for state in states))
+
+    return [verdict.answers for verdict in asyncio.run(run())]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5", "gpt2", "t5"])
+def test_a_batch_gives_each_request_the_answer_that_it_gets_alone(architecture, model_folder):
+    judge, states = LocalJudge(model_folder(architecture), 4), ["Hi", "A much longer state than that.", {"a": [1]}]
+    together = ask(judge, *states)
+    assert together[0]["team"] != together[1]["team"]
+    for state, answers in zip(states, together, strict=True):
+        for name, alone in ask(judge, state)[0].items():
+            assert list(alone) == list(QUESTIONS[name].options())
+            assert answers[name] == pytest.approx(alone, abs=1e-5)
+
+
+def test_the_answer_is_the_softmax_of_the_letters_logits(model_folder):
+    tokenizer, model = tiny.tokenizer(), transformers.T5ForConditionalGeneration.from_pretrained(model_folder("t5"))
+    ids = tokenizer(lettered_prompt("Hi", TEAM, list(TEAM.criteria)), return_tensors="pt")["input_ids"]
+    logits = model.eval()(input_ids=ids, decoder_input_ids=torch.tensor([[tiny.PAD]])).logits[0, 0]
+    expected = logits[tokenizer.convert_tokens_to_ids(list("ABC"))].softmax(0).tolist()
+    assert list(ask(LocalJudge(model_folder("t5"), 1), "Hi")[0]["team"].values()) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_liking_for_the_first_place_is_averaged_out(model_folder, monkeypatch):
+    monkeypatch.setattr(LocalJudge, "_letter_logits", lambda _, rows: [-3.0 * torch.arange(26)] * len(rows))
+    assert ask(LocalJudge(model_folder(), 1), "Hi")[0]["team"]["billing"] > 0.9
+    assert list(ask(LocalJudge(model_folder(), 4), "Hi")[0]["team"].values()) == pytest.approx([1 / 3] * 3)
+
+
+def test_what_does_not_fit_is_refused_rather_than_cut(model_folder):
+    judge = LocalJudge(model_folder("t5"), 1)
+    with pytest.raises(JudgeError, match="reads at most 512"):
+        ask(judge, "a" * 600)
+    with pytest.raises(JudgeError, match="at most 26 options"):
+        ask(judge, "Hi", questions={"q": Choice(criteria=dict.fromkeys(map(str, range(27))))})
+
+
+def test_another_model_in_the_same_folder_is_another_judge(tmp_path):
+    with pytest.raises(JudgeUnusable, match="cannot load the judge"):
+        LocalJudge(str(tmp_path), 1)
+    name = LocalJudge(tiny.save_model(tmp_path), 1).name
+    assert LocalJudge(tiny.save_model(tmp_path), 1).name == name
+    assert LocalJudge(tiny.save_model(tmp_path, "qwen3"), 1).name != name

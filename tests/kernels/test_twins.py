@@ -1,0 +1,158 @@
+"""Each fast path against its plain twin."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from grpo_kernels import head as head_module
+from grpo_kernels.cache import checkpoint_activations
+from grpo_kernels.decode import Sampling, decode, pick, plain_decode
+from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
+from grpo_kernels import linear as linear_module
+from grpo_kernels.linear import speed_up_linear_layers
+from grpo_kernels.probe import fast_path_obstacle
+from grpo_kernels.score import plain_score, score
+from tests import tiny
+
+FORKABLE = ["llama", "qwen3", "qwen3_5", "qwen3_5_vision", "gemma2", "gemma3", "gpt2"]
+OPENING = list(range(10, 40))
+TREES = {
+    "uneven": (
+        [[7]] * 3 + [[8, 9, 10, 11, 12, 13, 14, 15, 16]] * 3 + [[20, 21]],
+        [[5], [6, 7, 8, 9, 10, 11, 12, 13], [6, 7], [30, 31, 32, 33], [30, 31, 34], [30, 31, 32, 33], [9, 9, 9]],
+    ),
+    "common opening": ([OPENING] * 2 + [[*OPENING, 5, 6, 7, 8]] * 2, [[5, 6, 7], [8], [9, 10, 11, 2], [9, 10, 12, 2]]),
+    "all the same": ([OPENING] * 3, [[5, 6, 2]] * 3),
+    "single tokens": ([[5], [5], [6]], [[7], [8], [9]]),
+    "one-token branches": ([[5, 6]] * 2, [[7, 2], [8, 2]]),
+}
+
+
+def value_and_gradient(function, model, prompts, completions):
+    model.zero_grad()
+    logprobs, entropy = function(model, prompts, completions, 0.7)
+    (logprobs * torch.randn(logprobs.shape, generator=torch.Generator().manual_seed(0))).sum().backward()
+    return logprobs.detach(), entropy, torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("architecture", FORKABLE)
+def test_shared_scoring_equals_row_by_row(architecture, checkpointing, model_folder):
+    plain, fast = tiny.load(model_folder(architecture)), tiny.load(model_folder(architecture))
+    assert fast_path_obstacle(fast) is None
+    if checkpointing:
+        checkpoint_activations(fast)
+    for name, rows in TREES.items():
+        pairs = zip(value_and_gradient(score, fast, *rows), value_and_gradient(plain_score, plain, *rows), strict=True)
+        assert max(tiny.relative_error(*pair) for pair in pairs) < 2e-5, name
+
+
+def tokens_read(model, work):
+    counts = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].shape))
+    work()
+    return counts
+
+
+def test_a_prompt_is_read_once_whatever_the_size_of_its_group(model_folder):
+    model = tiny.load(model_folder())
+    completions = [[50 + row, 6, 7] for row in range(16)]
+    assert tokens_read(model, lambda: score(model, [OPENING] * 16, completions, 1.0)) == [(1, 30), (16, 2)]
+
+
+def test_checkpointing_keeps_fewer_activations(model_folder):
+    def kept(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            score(model, *TREES["common opening"], 1.0)
+        return sum(sizes)
+
+    model = tiny.load(model_folder("qwen3_5"))
+    everything = kept(model)
+    checkpoint_activations(model)
+    assert kept(model) < everything / 4
+
+
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 2}, {"top_p": 0.3, "temperature": 0.5}], ids=str)
+@pytest.mark.parametrize("architecture", FORKABLE)
+def test_cached_decoding_equals_decoding_afresh(architecture, sampling, model_folder):
+    model = tiny.load(model_folder(architecture))
+    sampling = Sampling(frozenset(range(0, tiny.VOCAB, 7)), **sampling)
+    for prompts, _ in (TREES["uneven"], TREES["common opening"]):
+        noise = torch.rand(len(prompts), 10, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+        noise[1, :4] = noise[0, :4]  # Two rows that go together, then part.
+        fast, plain = decode(model, prompts, noise, sampling), plain_decode(model, prompts, noise, sampling)
+        assert [draw.ids for draw in fast] == [draw.ids for draw in plain]
+        for ours, twin in zip(fast, plain, strict=True):
+            assert ours.logprobs == pytest.approx(twin.logprobs, abs=1e-4)
+
+
+def test_finished_rows_leave_the_batch(model_folder):
+    model, draws = tiny.load(model_folder()), []
+    noise = torch.rand(8, 30, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    sampling = Sampling(frozenset(range(0, tiny.VOCAB, 5)))
+    shapes = tokens_read(model, lambda: draws.extend(decode(model, [OPENING] * 8, noise, sampling)))
+    assert len({len(draw.ids) for draw in draws}) > 2
+    assert shapes[0] == (1, 30)
+    assert sum(rows for rows, _ in shapes[1:]) <= sum(len(draw.ids) - 1 for draw in draws)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.6, 5, 1.0), (1.4, 0, 0.7), (0.9, 6, 0.8)]
+)
+def test_tokens_are_drawn_from_the_distribution_that_transformers_draws_from(temperature, top_k, top_p):
+    logits = 2 * torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
+    expected = transformers.TemperatureLogitsWarper(temperature)(None, logits)
+    expected = transformers.TopKLogitsWarper(top_k or 12)(None, expected)
+    expected = transformers.TopPLogitsWarper(top_p)(None, expected).softmax(-1)[0]
+    grid = torch.arange(10_000, dtype=torch.float64) / 10_000
+    tokens, logprobs = pick(logits, [0] * len(grid), grid, Sampling(frozenset(), temperature, top_k, top_p))
+    shares = torch.tensor(tokens).bincount(minlength=12) / len(grid)
+    assert torch.allclose(shares, expected, atol=2e-4)
+    assert not shares[expected == 0].any()
+    assert logprobs == pytest.approx((logits[0] / temperature).log_softmax(0)[tokens].tolist())
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 1.5)])
+def test_chunked_head_equals_the_whole(bias, scale, softcap, autocast, monkeypatch):
+    monkeypatch.setattr(head_module, "CPU_CHUNK_LOGITS", 3 * 50)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(11, 8), (50, 8), (50,)][: 2 + bias]]
+    head, targets = Head(inputs[1], inputs[2] if bias else None, scale, softcap), torch.randint(50, (11,))
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        fast = token_logprobs(inputs[0], head, targets, 0.7)
+        plain = plain_token_logprobs(head.logits(inputs[0]), targets, 0.7)
+    upstream = torch.randn(11)
+    results = [(*pair, *torch.autograd.grad(pair[0], inputs, upstream)) for pair in (fast, plain)]
+    assert max(tiny.relative_error(*pair) for pair in zip(*results, strict=True)) < (1e-2 if autocast else 1e-5)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_onednn_layers_equal_plain_ones(bias):
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(256, 300, bias)
+    fast = copy.deepcopy(plain)
+    speed_up_linear_layers(fast)
+    inputs, upstream = torch.randn(5, 3, 256, requires_grad=True).transpose(0, 1), torch.randn(3, 5, 300)
+    outputs = {layer: layer(inputs) for layer in (fast, plain)}
+    assert ("_Linear" in outputs[fast].grad_fn.name()) == linear_module.AVAILABLE
+    results = [
+        (out, *torch.autograd.grad(out, [inputs, *layer.parameters()], upstream)) for layer, out in outputs.items()
+    ]
+    assert max(tiny.relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-5
+
+
+def test_the_head_keeps_no_logits_for_the_backward_pass():
+    sizes, weight = [], torch.randn(300, 4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        token_logprobs(torch.randn(200, 4), Head(weight), torch.zeros(200, dtype=torch.long), 1.0)
+    assert max(sizes) == weight.numel()
+
+
+def test_the_probe_notices_a_model_that_does_more_to_its_logits(model_folder):
+    model = tiny.load(model_folder())
+    model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
+    assert "off by" in fast_path_obstacle(model)

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+
+from problems import ProblemError
+from problems.importer import Import, import_table
+
+ROWS = [("Where is my café order?", "shipping"), ('Two lines,\n"quoted"; too', "billing"), ("Pay later?", "billing")]
+CLEAN = 'text,team\nWhere is my café order?,shipping\n"Two lines,\n""quoted""; too",billing\nPay later?,billing\n'
+
+
+def separated(separator):
+    return CLEAN.replace("text,", f"text{separator}").replace("?,", f"?{separator}").replace('",b', f'"{separator}b')
+
+
+SAVED = {
+    "clean": CLEAN.encode(),
+    "semicolons": separated(";").encode(),
+    "tabs": separated("\t").encode(),
+    "pipes": separated("|").encode(),
+    "spaces after commas": separated(", ").encode(),
+    "sep line": ("sep=;\n" + separated(";")).encode(),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": separated("\t").replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "old Mac line ends": CLEAN.replace("\n", "\r").encode(),
+    "decomposed accents": CLEAN.replace("é", "e\u0301").encode(),
+    "title and blank rows": ("Tickets, May\n\n" + CLEAN.replace("Pay", ",\n\nPay") + ",\n").encode(),
+    "letter case": CLEAN.replace("text,team", " Text ,TEAM").replace("later?,billing", "later?,Billing ").encode(),
+    "repeated header": CLEAN.replace("Pay", "text,team\nPay").encode(),
+    "JSON Lines": "\n".join(json.dumps({"Text": text, "team": team}) for text, team in ROWS).encode(),
+    "JSON array": json.dumps([{"text": text, "team": team} for text, team in ROWS], indent=2).encode(),
+}
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def run(data, **how):
+        (tmp_path / "t.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return import_table(tmp_path / "t.csv", Import(**{"state": ["text"], "label": "team", "question": "Q?"} | how))
+
+    return run
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(imported, name):
+    result = imported(SAVED[name])
+    assert [(problem.state, problem.label) for problem in result.problems] == ROWS and not result.faults
+    assert list(result.problems[0].question.criteria) == ["billing", "shipping"]
+
+
+def test_every_row_is_a_problem_a_fault_or_a_note_with_its_line(imported):
+    result = imported('text,team\n"a\nb",x\n,y\nc,d,y\n"open,x\ne,y\nE ,y\ne,x\nf,\ng\n')
+    assert [problem.state for problem in result.problems] == ["a\nb", "e", "f"]
+    faults = [
+        "line 4: the column",
+        "line 5: has 3 cells",
+        "line 6: a quote",
+        "line 9: repeats line 7 with",
+        "line 11: has only",
+    ]
+    assert all(words in fault for words, fault in zip(faults, result.faults, strict=True))
+    assert all(words in note for words, note in zip(["line 8: repeats", "line 10: has no"], result.notes, strict=True))
+
+
+def test_quotes_in_a_tsv_may_be_plain_characters(imported):
+    assert imported('text\tteam\n"Hi" he said\tx\nb\ty\n').problems[0].state == '"Hi" he said'
+
+
+def test_decisions_and_scores(imported):
+    def labels(column, **how):
+        result = imported("text,team\n" + "".join(f"s{n},{cell}\n" for n, cell in enumerate(column)), **how)
+        return [problem.label for problem in result.problems], result.problems[0].question.criteria, len(result.faults)
+
+    assert labels(["Yes", "no", "TRUE"]) == ([True, False, True], None, 0)
+    assert labels(["1", "0", "maybe"], kind="decision") == ([True, False], None, 1)
+    assert labels(["spam", "ham"], rename={"spam": "yes", "ham": "no"}) == ([True, False], None, 0)
+    assert labels(["4", "1", "2.0"], kind="score") == ([3, 0, 1], ["1", "2", "3", "4"], 0)
+    assert labels(["High", "low", "?"], kind="score", options=["low,mid,high"]) == ([2, 0], ["low", "mid", "high"], 1)
+
+
+def test_labels_can_be_kept_renamed_and_merged(imported):
+    result = imported("text,team\na,p\nb,q\nc,r\nd,s\n", keep=["P,q,r"], rename={"p": "one", "q": "one"})
+    assert [problem.label for problem in result.problems] == ["one", "one", "r"]
+    assert list(result.problems[0].question.criteria) == ["one", "r"] and "left out 1 rows" in result.notes[0]
+
+
+def test_wrong_options_are_drawn_for_each_row_and_do_not_give_the_answer_away(imported):
+    table = "text,team\n" + "".join(f"s{n},t{n % 20}\n" for n in range(100))
+    problems = imported(table, wrong_options=3).problems
+    assert {len(problem.question.criteria) for problem in problems} == {4}
+    assert {list(problem.question.criteria).index(problem.label) for problem in problems} == {0, 1, 2, 3}
+    assert problems == imported(table, wrong_options=3).problems != imported(table, wrong_options=3, seed=1).problems
+
+
+def test_several_columns_make_a_json_state_and_labels_are_optional(imported):
+    [problem] = imported("a;b;who\n1;2;me\n", state=["a", "b"], label=None, options=["x", "y"], family="who").problems
+    assert (problem.state, problem.label, problem.family) == ({"a": "1", "b": "2"}, None, "me")
+
+
+@pytest.mark.parametrize(
+    ("data", "how", "words"),
+    [
+        (CLEAN, {"label": "teem"}, "no column 'teem'. Did you mean 'team'"),
+        (CLEAN, {"keep": ["biling"]}, "Did you mean 'billing'"),
+        (CLEAN, {"kind": "score"}, "lowest first"),
+        (CLEAN, {"keep": ["billing"]}, "at least two options"),
+        ("text,team,team\na,b,c\n", {}, "two columns"),
+        ("text,team\n", {}, "no rows"),
+        ("", {}, "empty"),
+        (b"PK\x03\x04", {}, "workbook"),
+        (CLEAN.encode() + b"caf\xe9,billing\n", {}, "line 6: not valid UTF-8"),
+    ],
+)
+def test_what_cannot_be_imported_says_why(imported, data, how, words):
+    with pytest.raises(ProblemError, match=words):
+        imported(data, **how)
