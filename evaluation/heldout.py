@@ -40,12 +40,12 @@ def set_hash(problems: Sequence[Problem]) -> str:
     return hashlib.sha256(repr(sorted((problem.id, repr(problem.label)) for problem in problems)).encode()).hexdigest()
 
 
-def evaluate(problems: Sequence[Problem], generate: Generate, judged: Sequence[Value | None]) -> list[Outcome]:
+def evaluate(problems: Sequence[Problem], generate: Generate, judged: Sequence[Value | None], fields: Sequence[str] = ()) -> list[Outcome]:
     """Options come in an order fixed by each problem's id, so every model and seed sees the same prompts."""
     outcomes = []
-    generated = generate([student_prompt(problem) for problem in problems])
+    generated = generate([student_prompt(problem, fields=fields) for problem in problems])
     for problem, (text, truncated), verdict in zip(problems, generated, judged, strict=True):
-        reply = parse_reply(text, problem.question, truncated)
+        reply = parse_reply(text, problem.question, truncated, fields)
         outcomes.append(Outcome(problem.id, text, reply.answer, reply.failure, problem.label, verdict))
     return outcomes
 

@@ -1,7 +1,7 @@
 """Packing whole groups into micro-batches that fit a token budget."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
@@ -21,20 +21,17 @@ class Batch:
     advantages: Tensor  # [B, 1]
     teaches: bool = True  # False if its gradient is known to be zero, so that the backward pass can be skipped
     ref_logprobs: Tensor | None = None  # [B, T]
-    first_logprobs: Tensor | None = None  # [B, T], from the first update
+    # [B, T], the sampling policy's. The weights do not change between sampling and the first update, which fills it in.
+    old_logprobs: Tensor = field(init=False)
 
     @classmethod
     def of(cls, groups: Sequence[Group], device: torch.device, teaches: bool = True) -> "Batch":
         samples = [sample for group in groups for sample in group.samples]
         mask = pad_sequence([torch.tensor(sample.mask) for sample in samples], batch_first=True)
         advantages = torch.tensor([[sample.advantage] for sample in samples], device=device)
-        return cls(samples, mask.to(device), advantages, teaches)
-
-    @property
-    def old_logprobs(self) -> Tensor:
-        """The sampling policy's. The weights do not change between sampling and the first update: no extra pass."""
-        assert self.first_logprobs is not None
-        return self.first_logprobs
+        reference = [torch.tensor(sample.ref_logprobs) for sample in samples if sample.ref_logprobs]
+        ref_logprobs = pad_sequence(reference, batch_first=True).to(device) if reference else None
+        return cls(samples, mask.to(device), advantages, teaches, ref_logprobs)
 
 
 def micro_batches(groups: Sequence[Group], config: Config, device: torch.device) -> list[Batch]:

@@ -23,11 +23,11 @@ class Prompts:
         if len(rows) == 0:
             raise SetupError(f"{name} has no rows")
         self.fingerprint = fingerprint(rows, name)
-        self._rows, self._config = rows, config
+        self.rows, self._config = rows, config
         # As in TRL, an epoch leaves out the rows that would not fill its last step.
         self.epoch_size = len(rows) - len(rows) % config.prompts_per_step or len(rows)
-        self._generator = torch.Generator().manual_seed(config.seed)
-        self._epoch, self._order = -1, list(range(len(rows)))
+        self._generator_states = [torch.Generator().manual_seed(config.seed).get_state()]
+        self._epoch, self._order = -1, list[int]()
 
     @property
     def max_steps(self) -> int:
@@ -38,17 +38,25 @@ class Prompts:
     def at(self, positions: Sequence[int]) -> tuple[list[Group], list[Row]]:
         """A group, still without samples, and its row for each position."""
         indices = [self._index(position) for position in positions]
-        rows = [self._rows[index] for index in indices]
+        rows = [self.rows[index] for index in indices]
         return [Group(index, row["prompt"], []) for index, row in zip(indices, rows, strict=True)], rows
+
+    def next_rows(self, positions: Sequence[int], step: int) -> list[Row]:
+        """The rows that will take these positions' places in the next round, if there is one and nothing is redrawn."""
+        last = step + self._config.num_iterations >= self.max_steps
+        return [] if last else self.at([position + self._config.prompts_per_step for position in positions])[1]
 
     def _index(self, position: int) -> int:
         epoch, offset = divmod(position, self.epoch_size)
-        if epoch < self._epoch:
-            self._epoch = -1
-            self._generator.manual_seed(self._config.seed)
-        while self._config.shuffle_dataset and self._epoch < epoch:
-            self._order = torch.randperm(len(self._rows), generator=self._generator).tolist()
-            self._epoch += 1
+        if not self._config.shuffle_dataset:
+            return offset
+        # Each epoch's order follows from the generator's state as that epoch began, which is cheap to keep.
+        while epoch != self._epoch:
+            self._epoch = min(epoch, len(self._generator_states) - 1)
+            generator = torch.Generator().set_state(self._generator_states[self._epoch])
+            self._order = torch.randperm(len(self.rows), generator=generator).tolist()
+            if self._epoch + 1 == len(self._generator_states):
+                self._generator_states.append(generator.get_state())
         return self._order[offset]
 
 

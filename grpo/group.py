@@ -17,6 +17,7 @@ class Sample:
     truncated: bool = False
     inserted: int = 0  # How many of `ids` came from a tool or an environment, not from the model
     logprobs: list[float] | None = None  # The sampler's
+    ref_logprobs: list[float] | None = None  # The reference model's, when there is a KL term
     columns: dict[str, Any] = field(default_factory=dict)  # From a rollout function or `log_extra`
     rewards: dict[str, float | None] = field(default_factory=dict)  # By reward function
     reward: float | None = None  # Their weighted sum; None if no function could score it

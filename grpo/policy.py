@@ -17,7 +17,7 @@ from grpo.group import Sample
 from grpo.processes import Processes
 from grpo.text import Text, loading
 from grpo_kernels.cache import checkpoint_activations
-from grpo_kernels.decode import Draw, Sampling, decode, plain_decode
+from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
 from grpo_kernels.linear import speed_up_linear_layers
 from grpo_kernels.probe import fast_path_obstacle
 from grpo_kernels.score import plain_score, score
@@ -77,9 +77,9 @@ class Policy:
         shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
         return replace(self, model=copy.deepcopy(self.model, shared).requires_grad_(False))
 
-    def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling) -> list[Draw]:
+    def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
         with self._autocast():
-            return (decode if self.fast else plain_decode)(adapters.unwrap(self.model), prompts, noise, sampling)
+            (decode if self.fast else plain_decode)(adapters.unwrap(self.model), prompts, noise, sampling, on_end)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Each completion token's log-probability and entropy, both [B, T]."""

@@ -45,6 +45,13 @@ class Rewards:
             if hasattr(func, "prefetch"):
                 asyncio.run_coroutine_threadsafe(func.prefetch(rows), background_loop())
 
+    def preview(self, dataset: Rows, state: Any, group: Group) -> None:
+        """Likewise show a group that has just been sampled to each async `preview`, with a reward's keywords."""
+        for func in self._funcs.values():
+            if hasattr(func, "preview"):
+                arguments = self._arguments([group], [dataset[group.index]], state)
+                asyncio.run_coroutine_threadsafe(func.preview(**arguments), background_loop())
+
     def score(self, groups: Sequence[Group], rows: Rows, state: Any) -> None:
         samples = [sample for group in groups for sample in group.samples]
         # Coroutines start first, so that they wait on the network while the plain functions run.

@@ -1,60 +1,79 @@
-"""Filling groups with completions, from our sampler or from the user's rollout function."""
+"""Filling groups with completions, from our sampler or the user's rollout function, and their log-probabilities."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.batch import pack
+from grpo.batch import pack, pack_groups
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.group import Group, Prompt, Sample
 from grpo.policy import Policy
 from grpo.text import Text
-from grpo_kernels.decode import Sampling
+from grpo_kernels.decode import Draw, Sampling
 
 RolloutFunc = Callable[[list[Prompt], Any], Mapping[str, Any]]
+OnSampled = Callable[[Group], None]
 
 # Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.
 SAMPLING_HEADROOM = 16
 
 
-def sample_groups(policy: Policy, groups: Sequence[Group], positions: Sequence[int], config: Config) -> None:
+def sample_groups(
+    policy: Policy, groups: Sequence[Group], positions: Sequence[int], config: Config, on_sampled: OnSampled
+) -> None:
     """A group's randomness depends only on the seed and its position in the stream, never on process or batch."""
     shape = config.num_generations, config.max_completion_length
     noise = [torch.from_numpy(np.random.default_rng([config.seed, position]).random(shape)) for position in positions]
-    _fill(policy, groups, noise, config, config.top_k, config.top_p)
+    _fill(policy, groups, noise, config, on_sampled)
 
 
 def greedy_replies(policy: Policy, prompts: Sequence[Prompt], config: Config) -> list[Sample]:
     """The likeliest token at every position, with nothing constrained."""
     groups = [Group(index, prompt, []) for index, prompt in enumerate(prompts)]
     noise = torch.zeros(1, config.max_completion_length, dtype=torch.float64)
-    _fill(policy, groups, [noise] * len(groups), config, top_k=1, top_p=1.0)
+    _fill(policy, groups, [noise] * len(groups), replace(config, top_k=1, top_p=1.0), lambda _: None)
     return [group.samples[0] for group in groups]
 
 
-def _fill(
-    policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], config: Config, top_k: int, top_p: float
-) -> None:
+def _fill(policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], config: Config, on_sampled: OnSampled) -> None:
     text = policy.text
     prompts = [text.encode(group.prompt) for group in groups]
+    ended: list[dict[int, Draw]] = [{} for _ in groups]
 
     def shape(number: int) -> tuple[int, int, int]:
-        # A prompt's activations count in full, its completions by their cache alone.
+        # A prompt's activations count for half of what they do in the update, its completions by their cache alone.
         rows, length = noise[number].shape
         return len(prompts[number]) * SAMPLING_HEADROOM // 2, rows, len(prompts[number]) + length
 
+    def on_end(owners: list[int], row: int, draw: Draw) -> None:
+        number = owners[row]
+        ended[number][row] = draw
+        if len(ended[number]) == len(noise[number]):
+            for _, own in sorted(ended[number].items()):
+                _add_sample(groups[number], prompts[number], own.ids, text, config).logprobs = own.logprobs
+            on_sampled(groups[number])
+
     for stop_ids in dict.fromkeys(text.stop_ids(group.prompt) for group in groups):  # Text and chat prompts differ.
-        sampling = Sampling(stop_ids, config.temperature, top_k, top_p)
+        sampling = Sampling(stop_ids, config.temperature, config.top_k, config.top_p)
         numbers = [number for number, group in enumerate(groups) if text.stop_ids(group.prompt) == stop_ids]
         for packed in pack(numbers, shape, config.token_budget * SAMPLING_HEADROOM):
             owners = [number for number in packed for _ in noise[number]]
-            draws = policy.sample([prompts[n] for n in owners], torch.cat([noise[n] for n in packed]), sampling)
-            for number, draw in zip(owners, draws, strict=True):
-                _add_sample(groups[number], prompts[number], draw.ids, text, config).logprobs = draw.logprobs
+            rows = [prompts[number] for number in owners]
+            policy.sample(rows, torch.cat([noise[number] for number in packed]), sampling, partial(on_end, owners))
+
+
+def add_reference_logprobs(reference: Policy, groups: Sequence[Group], config: Config) -> None:
+    for packed in pack_groups(groups, config.token_budget):
+        samples = [sample for group in packed for sample in group.samples]
+        logprobs, _ = reference.logprobs(samples, config.temperature)  # [B, T]
+        for sample, row in zip(samples, logprobs.tolist(), strict=True):
+            sample.ref_logprobs = row[: len(sample.ids)]
 
 
 def from_rollout_func(func: RolloutFunc, trainer: Any, groups: Sequence[Group], text: Text) -> None:

@@ -146,6 +146,7 @@ class Recorder:
         metrics = {"step": state.global_step, **metrics, "epoch": state.epoch}
         metrics |= {"num_tokens": state.num_input_tokens_seen, "step_time": time.perf_counter() - self._clock}
         state.log_history.append(metrics)
+        known_warnings = len(state.warnings)
         if self._on_step:
             state.stop_reason = self._on_step(metrics) or state.stop_reason
 
@@ -160,9 +161,9 @@ class Recorder:
         self._bar.update()
         processes.say(_progress_line(state))
         for key, message in symptoms(state.log_history, run.rewards):
-            if key not in state.warnings:
-                state.warnings[key] = f"At step {state.global_step}, {message}"
-                processes.say(f"Warning: {message}")
+            state.warnings.setdefault(key, f"at step {state.global_step}, {message}")
+        for warning in list(state.warnings.values())[known_warnings:]:  # The hook may have added its own.
+            processes.say(f"Warning: {warning}")
         self._clock = time.perf_counter()
 
 

@@ -30,7 +30,7 @@ from grpo.group import Group, Prompt, Sample
 from grpo.policy import Policy
 from grpo.processes import Processes
 from grpo.rewards import RewardFunc, Rewards, reward_table, set_advantages
-from grpo.rollout import RolloutFunc, from_rollout_func, greedy_replies, sample_groups
+from grpo.rollout import RolloutFunc, add_reference_logprobs, from_rollout_func, greedy_replies, sample_groups
 from grpo.run import Run
 from grpo.sft import supervised_warm_up
 from grpo.text import Text
@@ -92,9 +92,6 @@ class Trainer:
 
                 # Each process takes its share of the groups, and runs as many at once as its memory allows.
                 batches = micro_batches(self._processes.share(groups), config, self._policy.device)
-                if self._reference:
-                    for batch in batches:
-                        batch.ref_logprobs, _ = self._reference.logprobs(batch.samples, config.temperature)
 
                 # Sampling is costly, so the same completions may serve several updates.
                 loss = partial(grpo_loss, config=config, denominator=loss_denominator(groups, config))  # Step 5
@@ -120,11 +117,15 @@ class Trainer:
     def _sample_and_score(self, positions: Sequence[int]) -> list[Group]:
         """The scored groups for these positions in the endless, shuffled stream of prompts."""
         groups, rows = self._prompts.at(positions)  # Step 1
-        self._rewards.prefetch(rows)  # A slow reward may get to work while we sample.
+        # A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group.
+        self._rewards.prefetch([*rows, *self._prompts.next_rows(positions, self.state.global_step)])
+        preview = partial(self._rewards.preview, self._prompts.rows, self.state)
         if self._rollout_func:
             from_rollout_func(self._rollout_func, self, groups, self._policy.text)
         else:
-            sample_groups(self._policy, groups, positions, self.config)  # Step 2
+            sample_groups(self._policy, groups, positions, self.config, on_sampled=preview)  # Step 2
+        if self._reference:
+            add_reference_logprobs(self._reference, groups, self.config)
         self._rewards.score(groups, rows, self.state)  # Step 3
         return groups
 

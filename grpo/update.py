@@ -54,8 +54,8 @@ class Updater:
         for batch in batches:
             with torch.set_grad_enabled(batch.teaches):
                 logprobs, entropy = self._policy.logprobs(batch.samples, self._config.temperature)  # [B, T]
-                if batch.first_logprobs is None:
-                    batch.first_logprobs = logprobs.detach()
+                if not hasattr(batch, "old_logprobs"):
+                    batch.old_logprobs = logprobs.detach()
                 part, figures = objective(logprobs, batch)
             if batch.teaches:
                 part.backward()

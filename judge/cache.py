@@ -1,14 +1,25 @@
-"""Any judge, with its answers kept in an append-only file, so that nothing is asked twice."""
+"""Any judge, with its answers kept in an append-only file, so that nothing is asked twice; or that file alone."""
 
 import asyncio
 import hashlib
 import json
+import logging
+from collections import deque
 from pathlib import Path
+from typing import Any
 
 from judge.log import Log
 from judge.types import Judge, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
 
 VERSION = 1
+# The failure rate is taken over this many of the latest requests, once there have been half as many.
+FAILURE_WINDOW = 40
+
+logger = logging.getLogger(__name__)
+
+
+class NotRecorded(JudgeUnusable):
+    """A replay was asked something that the live run never was."""
 
 
 def request_key(judge: str, state: State, questions: Questions) -> str:
@@ -18,35 +29,89 @@ def request_key(judge: str, state: State, questions: Questions) -> str:
 
 
 class CachedJudge:
-    def __init__(self, judge: Judge, path: Path | None) -> None:
+    def __init__(self, judge: Judge | None, path: Path | None, max_failure_rate: float = 1.0) -> None:
         """Without a path, answers are remembered only while this object lives."""
-        self.name, self._judge = judge.name, judge
-        self._log = Log(path) if path else None
+        self.name, self.remote = (judge.name, judge.remote) if judge else ("replay", False)
+        self.models: list[str] = []  # The versions whose answers have been used, in order
+        self._judge, self._log, self._max_failure_rate = judge, Log(path) if path else None, max_failure_rate
         self._offsets: dict[str, int] = {}
+        self._recorded_judges: set[str] = set()
+        # Requests in flight, and those that failed: one run gives one outcome for a request, so a replay can too.
         self._asked: dict[str, asyncio.Task[Verdict]] = {}
+        self._failures: deque[bool] = deque(maxlen=FAILURE_WINDOW)
+        self._stopped: JudgeUnusable | None = None
         self._refresh()
 
+    @classmethod
+    def replaying(cls, path: Path | None, start_of_name: str = "") -> "CachedJudge":
+        if path is None or not path.is_file():
+            raise JudgeUnusable(f"replay needs the cache of a live run{f', and there is no {path}' if path else ''}")
+        replay = cls(None, path)
+        recorded = sorted(replay._recorded_judges)
+        names = [start_of_name] if start_of_name in recorded else [n for n in recorded if n.startswith(start_of_name)]
+        if len(names) != 1:
+            raise JudgeUnusable(f"{path} holds answers from {recorded}. Pick one with replay:START-OF-ITS-NAME.")
+        replay.name = names[0]
+        return replay
+
     async def ask(self, state: State, questions: Questions) -> Verdict:
+        if not questions:
+            raise JudgeError("a request needs at least one question")
         key = request_key(self.name, state, questions)
         if key not in self._asked:
             self._asked[key] = asyncio.create_task(self._answer(key, state, questions))
+            self._asked[key].add_done_callback(lambda task: self._settle(key, task))
         # Shielded, since a caller that gives up must not cancel the answer for which others wait.
         return await asyncio.shield(self._asked[key])
 
-    async def close(self) -> None:
-        await self._judge.close()
+    async def close(self, patience: float = 0.0) -> None:
+        """Requests in flight may be paid for already, so they get `patience` seconds to reach the cache."""
+        if waiting := [task for task in self._asked.values() if not task.done()]:
+            await asyncio.wait(waiting, timeout=patience)
+            for task in waiting:
+                task.cancel()
+            await asyncio.wait(waiting)
+        if self._judge:
+            await self._judge.close()
+
+    def _settle(self, key: str, task: asyncio.Task[Verdict]) -> None:
+        if task.cancelled() or (task.exception() is None and self._log):
+            del self._asked[key]
 
     async def _answer(self, key: str, state: State, questions: Questions) -> Verdict:
-        if stored := self._stored(key, questions):
-            return stored
-        verdict = await self._judge.ask(state, questions)
+        verdict = self._stored(key, questions) or await self._ask_live(key, state, questions)
+        if verdict.model not in self.models:
+            if self.models:
+                logger.warning("Warning: the judge's version changed from %r to %r.", self.models[-1], verdict.model)
+            self.models.append(verdict.model)
+        return verdict
+
+    async def _ask_live(self, key: str, state: State, questions: Questions) -> Verdict:
+        if self._judge is None:
+            raise NotRecorded("the cache has no answer to a request. A replay must repeat the live run's settings.")
+        if self._stopped:
+            raise self._stopped
+        try:
+            verdict = await self._judge.ask(state, questions)
+        except JudgeError as error:
+            self._store(key, {"error": str(error)})
+            self._failures.append(True)
+            failed, asked = sum(self._failures), len(self._failures)
+            if asked >= FAILURE_WINDOW // 2 and failed > self._max_failure_rate * asked:
+                self._stopped = JudgeUnusable(f"the judge failed {failed} of its last {asked} requests, lately: {error}")
+            if self._stopped:
+                raise self._stopped from error
+            raise
+        self._failures.append(False)
+        self._store(key, {"model": verdict.model, "answers": verdict.answers})
+        return verdict
+
+    def _store(self, key: str, outcome: dict[str, Any]) -> None:
         if self._log:
-            record = {"key": key, "judge": self.name, "model": verdict.model, "answers": verdict.answers}
             try:
-                self._log.append({"version": VERSION, **record})
+                self._log.append({"version": VERSION, "key": key, "judge": self.name, **outcome})
             except OSError as error:
                 raise JudgeUnusable(f"cannot write the judge's cache {self._log.path}: {error.strerror}") from error
-        return verdict
 
     def _stored(self, key: str, questions: Questions) -> Verdict | None:
         if key not in self._offsets:
@@ -54,9 +119,13 @@ class CachedJudge:
         if self._log is None or key not in self._offsets:
             return None
         record = self._log.read_at(self._offsets[key])
+        if "error" in record:
+            raise JudgeError(record["error"])
         try:
             validated(questions, record.get("answers"))
-        except JudgeError:
+        except JudgeError as error:
+            logger.warning("Warning: %s has a damaged answer, which is not used: %s", self._log.path, error)
+            del self._offsets[key]
             return None
         return Verdict(record["answers"], str(record.get("model")))
 
@@ -65,10 +134,19 @@ class CachedJudge:
             return
         try:
             for offset, record in self._log.read_new():
-                if not isinstance(record.get("key"), str) or not isinstance(record.get("version"), int):
+                key, version = record.get("key"), record.get("version")
+                if not isinstance(key, str) or not isinstance(version, int):
+                    if self._recorded_judges:
+                        logger.warning("Warning: %s has a damaged record at byte %d.", self._log.path, offset)
+                        continue
                     raise JudgeUnusable(f"{self._log.path} is not a judge's cache. Choose another file.")
-                if record["version"] > VERSION:
+                if version > VERSION:
                     raise JudgeUnusable(f"{self._log.path} was written by a newer typed-grpo. Upgrade to open it.")
-                self._offsets[record["key"]] = offset
+                self._recorded_judges.add(str(record.get("judge")))
+                # A live judge is asked again where it once failed. In a replay, a failure never hides an answer.
+                if "error" not in record or (self._judge is None and key not in self._offsets):
+                    self._offsets[key] = offset
+            if self._log.damaged and not self._recorded_judges:
+                raise JudgeUnusable(f"{self._log.path} is not a judge's cache. Choose another file.")
         except OSError as error:
             raise JudgeUnusable(f"cannot read the judge's cache {self._log.path}: {error.strerror}") from error

@@ -8,10 +8,10 @@ PROMPT_VERSION = 1
 LETTERS = ascii_uppercase
 
 
-def rotations(question: Question, orders: int, letters: int = len(LETTERS)) -> list[list[str]]:
+def rotations(question: Question, orders: int, letters: int | None = len(LETTERS)) -> list[list[str]]:
     """Up to `orders` evenly spaced rotations of the options. With all of them, each option takes each place once."""
     keys = list(question.options())
-    if len(keys) > letters:
+    if letters and len(keys) > letters:
         raise JudgeError(f"this judge takes at most {letters} options, not {len(keys)}")
     count = min(orders, len(keys))
     starts = (number * len(keys) // count for number in range(count))

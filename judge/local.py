@@ -1,6 +1,5 @@
 """`local:MODEL`: a causal or encoder-decoder Hugging Face model, read by the logits of its options' letters."""
 
-import asyncio
 import hashlib
 from functools import cached_property
 from itertools import takewhile
@@ -9,24 +8,27 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-from transformers.utils import cached_file
+from transformers.utils import cached_file, logging
 
 from judge.batcher import Batcher
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, rotations
-from judge.types import JudgeError, JudgeUnusable, Questions, State, Verdict, validated
+from judge.types import JudgeError, JudgeUnusable, Questions, State, Verdict, all_of, validated
 
 
 class LocalJudge:
-    def __init__(self, model: str, orders: int) -> None:
+    remote = False
+
+    def __init__(self, model: str, orders: int | None = None) -> None:
         """Reads the tokenizer now, so that a wrong name fails early, and the weights at the first question."""
+        logging.disable_progress_bar()
         try:
             self._config = AutoConfig.from_pretrained(model)
             self._tokenizer = AutoTokenizer.from_pretrained(model)
         except (OSError, ValueError) as error:
             raise JudgeUnusable(f"cannot load the judge {model!r}: {str(error).strip().splitlines()[0]}") from error
-        self._source, self._orders = model, orders
+        self._source, self._orders = model, orders or 4
         self._version = f"{model}@{revision(model)}"
-        self.name = f"local:{self._version} prompt={PROMPT_VERSION} orders={orders}"
+        self.name = f"local:{self._version} prompt={PROMPT_VERSION} orders={self._orders}"
         positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
         self._context = positions or self._tokenizer.model_max_length
         self._letter_ids = list(takewhile(bool, map(self._spellings, LETTERS)))  # T5 has no token for a lone X.
@@ -41,12 +43,12 @@ class LocalJudge:
         rows = [
             self._encode(lettered_prompt(state, questions[name], order)) for name in orders for order in orders[name]
         ]
-        logits = iter(await asyncio.gather(*map(self._batcher.submit, rows)))
+        logits = iter(await all_of(map(self._batcher.submit, rows)))
         answers = {
             name: average(orders[name], [next(logits)[: len(order)].softmax(0).tolist() for order in orders[name]])
             for name in orders
         }
-        return Verdict(validated(questions, answers), self._version)
+        return Verdict(validated(questions, answers), self._version, sum(map(len, rows)))
 
     async def close(self) -> None:
         vars(self).pop("_model", None)

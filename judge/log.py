@@ -24,7 +24,7 @@ class Log:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damaged: list[int] = []  # Numbers of the lines that could not be read
-        self._lock = FileLock(f"{path}.lock")
+        self._lock = FileLock(f"{path}.lock", poll_interval=0.001)
         self._offset = self._lines = 0
 
     def append(self, record: dict[str, Any]) -> None:
@@ -35,7 +35,7 @@ class Log:
                 file.seek(end - 1)
                 if file.read(1) != b"\n":
                     file.seek(self._start_of_last_line(file, end))
-                    line = (b"\n" if _parse(file.read()) is not None else TORN) + line
+                    line = (b"\n" if parse_line(file.read()) is not None else TORN) + line
             file.write(line)
 
     def read_new(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -46,14 +46,14 @@ class Log:
         with self.path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
-                offset, record = self._offset, _parse(line)
+                offset, record = self._offset, parse_line(line)
                 if record is None and not line.endswith(b"\n"):
                     break  # Torn, or still being written.
                 self._offset += len(line)
                 self._lines += line.endswith(b"\n")
                 if record is not None:
                     yield offset, record
-                elif line.strip() and not line.rstrip().endswith(TORN.strip()):
+                elif is_damaged(line):
                     self.damaged.append(self._lines)
         if found := self.damaged[known:]:
             shown = ", ".join(map(str, found[:REPORTED_LINES])) + (", ..." if found[REPORTED_LINES:] else "")
@@ -64,7 +64,7 @@ class Log:
     def read_at(self, offset: int) -> dict[str, Any]:
         with self.path.open("rb") as file:
             file.seek(offset)
-            return _parse(file.readline()) or {}
+            return parse_line(file.readline()) or {}
 
     @staticmethod
     def _start_of_last_line(file: Any, end: int) -> int:
@@ -77,7 +77,12 @@ class Log:
         return 0
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def is_damaged(line: bytes) -> bool:
+    """For a line that is no record: whether it is neither blank nor an interrupted write."""
+    return line.endswith(b"\n") and bool(line.strip()) and not line.rstrip().endswith(TORN.strip())
+
+
+def parse_line(line: bytes) -> dict[str, Any] | None:
     try:
         record = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError:

@@ -1,30 +1,63 @@
-"""From a judge's settings to the judge."""
+"""A judge's settings, and those of any service that is reached over HTTP."""
 
+import ipaddress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
-from judge.cache import CachedJudge
+Positive = Annotated[float, Field(gt=0)]
+Price = Annotated[float, Field(ge=0)]
 
 
-class JudgeSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class ServiceSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    url: str | None = None  # Ends in /v1
+    concurrency: Annotated[int, Field(ge=1)] = 32
+    requests_per_second: Positive | None = None
+    timeout: Positive = 60.0  # Seconds for one attempt
+    retries: Annotated[int, Field(ge=0)] = 5
+    max_cost: Positive | None = None  # US dollars
+    input_price: Price | None = None  # Dollars for a million tokens, where the service reports no cost
+    output_price: Price = 0.0
+    extra_body: dict[str, JsonValue] = {}  # Added to every request
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        # The address is recorded in caches and run folders, so it may hold no secret; nor is it repeated here.
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError("must hold no password or query. Put the key in the environment variable GRPO_API_KEY")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("must start with http:// or https:// and name a host")
+        if not parts.path.rstrip("/").endswith("/v1"):
+            raise ValueError("must end in /v1, as in http://127.0.0.1:8000/v1")
+        return url.rstrip("/")
+
+
+class JudgeSettings(ServiceSettings):
     spec: str
     cache: Path | None = None
-    orders: Annotated[int, Field(ge=1)] = 4  # Rotations of the options over which a judge that reads letters averages
+    orders: Annotated[int, Field(ge=1)] | None = None  # Rotations of the options: 4 for local:, 2 for chat:
+    mode: Literal["auto", "logprobs", "schema"] = "auto"  # How chat: reads an answer
+    max_failure_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
 
     @field_validator("spec")
     @classmethod
     def _check_spec(cls, spec: str) -> str:
         kind, _, model = spec.partition(":")
-        if kind != "local" or not model:
-            raise ValueError(f"{spec!r} is not a judge. Write local:MODEL")
+        if not (kind in ("local", "systemone", "chat") and model) and kind != "replay" and spec != "mock":
+            raise ValueError(f"{spec!r} is not a judge. Write local:MODEL, systemone:MODEL, chat:MODEL, mock or replay")
         return spec
 
 
-def open_judge(settings: JudgeSettings) -> CachedJudge:
-    from judge.local import LocalJudge  # Brings in torch.
-
-    return CachedJudge(LocalJudge(settings.spec.partition(":")[2], settings.orders), settings.cache)
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -4,17 +4,19 @@ An answer has two forms. Its *key* is text: an option's name, "true" or "false",
 listed by key. Its *value* is what stands in a label or a reply: the name, a boolean or an integer.
 """
 
+import asyncio
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Protocol
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 State = str | dict[str, JsonValue] | list[JsonValue]
 Value = str | bool | int
 Probabilities = dict[str, float]
+Result = TypeVar("Result")
 
 
 class JudgeError(Exception):
@@ -79,16 +81,26 @@ Questions = Mapping[str, Question]
 class Verdict:
     answers: dict[str, Probabilities]  # By question name
     model: str  # The version that answered
+    input_tokens: int = field(default=0, compare=False)  # What a local model read
 
 
 class Judge(Protocol):
     name: str  # Says all that determines the answers, for the cache is keyed by it
+    remote: bool  # Whether it computes elsewhere, so that asking early takes no processor time from the trainer
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         """Raises JudgeError if this request has no answer, and JudgeUnusable if no request will."""
         ...
 
     async def close(self) -> None: ...
+
+
+async def all_of(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """`asyncio.gather` that leaves nothing running when a part fails, and then raises the gravest error."""
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, JudgeError))
+    return outcomes  # type: ignore[return-value]
 
 
 def key_of(value: Value) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
+KINDS = ("choice", "decision", "score")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
@@ -53,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", metavar="DIR", help="the run's folder (default: runs/NAME)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
 
-    problems = commands.add_parser("problems", help="import, check and split problems")
+    problems = commands.add_parser("problems", help="import, generate, check and split problems")
     tools = problems.add_subparsers(required=True, metavar="COMMAND")
     many = {"action": "extend", "nargs": "+", "default": []}
 
@@ -63,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--label", metavar="COL", help="the column with the true answer, if there is one")
     add("--question", required=True, metavar="TEXT", help="what to ask about each row")
     add("--out", type=Path, required=True, metavar="FILE")
-    add("--type", dest="kind", choices=("choice", "decision", "score"), help="default: decision if yes/no, else choice")
+    add("--type", dest="kind", choices=KINDS, help="default: decision if yes/no, else choice")
     add("--options", **many, metavar="NAME", help="every option, or a score's levels from lowest to highest")
     add("--keep", **many, metavar="LABEL", help="take only the rows with these labels")
     add("--rename", **many, metavar="OLD=NEW", help="rename labels; giving two the same name merges them")
@@ -87,6 +89,30 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="default: beside FILE")
     add("--seed", type=int, default=0)
     add("--force", action="store_true", help="overwrite the two files")
+
+    add = command(tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up")
+    add("--task", required=True, metavar="TEXT", help="what the student should learn, in your own words")
+    add("--count", type=_positive(int), default=300, metavar="N", help="how many FILE should hold (default: 300)")
+    add("--out", type=Path, required=True, metavar="FILE")
+    add("--kinds", nargs="+", choices=KINDS, default=KINDS, help="default: all three, in equal shares")
+    add("--model", default="deepseek/deepseek-v4.1-flash", help="default: %(default)s")
+    add("--url", metavar="BASE", help="an OpenAI-compatible endpoint, ending in /v1 (default: OpenRouter)")
+    add("--max-cost", type=_positive(float), metavar="USD", help="a cap on all that is ever spent on FILE")
+    add("--seed", type=int, default=0, help="for the styles that are asked for")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a connection setting: concurrency=2")
+
+    judges = commands.add_parser("judge", help="ask a judge").add_subparsers(required=True, metavar="COMMAND")
+    add = command(judges, "ask", "launch.ask:run_ask", "print a judge's answer to each problem, as JSON Lines")
+    add("file", type=Path, metavar="FILE")
+    add("--judge", required=True, metavar="SPEC", help="local:MODEL, systemone:MODEL, chat:MODEL, mock or replay")
+    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
+    add("--cache", type=Path, metavar="FILE", help="keep answers here, and ask for none twice")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge]: max_cost=1")
+
+    add = command(commands, "serve", "launch.serve:run_serve", "answer POST /v1/systemone")
+    add("model", metavar="MODEL", help="a run's folder or its model/, local:MODEL, or mock")
+    add("--host", default="127.0.0.1", help="any but loopback needs a key in GRPO_API_KEY (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     return parser
 
 

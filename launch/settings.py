@@ -4,7 +4,7 @@ import dataclasses
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -12,10 +12,11 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from judge.settings import JudgeSettings
 from problems.record import suggestion
-from problems.rewards import RewardSettings
+from problems.weights import RewardSettings
 from problems.text import read_text
 
 RECIPES = Path(__file__).parent / "recipes"
+Model = TypeVar("Model", bound=BaseModel)
 PATHS = (("problems", "train"), ("problems", "eval"), ("problems", "answers"), ("judge", "cache"))
 
 
@@ -68,16 +69,36 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
         raise SetupError(explain_settings(error, str(path) if path.parent != RECIPES else source, keys)) from error
 
 
+def settings_from_flags(model: type[Model], flags: dict[str, Any], overrides: Sequence[str]) -> Model:
+    """For a command that has flags for the usual settings of one table, and --set for the others."""
+    values = {name: value for name, value in flags.items() if value is not None}
+    for override in overrides:
+        key, _, text = override.partition("=")
+        values[key.strip().removeprefix("judge.")] = _value(text.strip())
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            raise SetupError(f"--set: there is no setting {key}.{suggestion(key, model.model_fields)}") from None
+        flag = {"spec": "--judge", "url": "--url"}.get(key, key)
+        raise SetupError(f"{flag}: {fault['msg'].removeprefix('Value error, ')}") from None
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return {"True": True, "False": False}.get(text, text)  # Text needs no quotes.
+
+
 def _override(tables: dict[str, Any], override: str) -> str:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or "." not in key:
         raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
     *parents, last = key.split(".")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = {"True": True, "False": False}.get(text, text)  # Text needs no quotes.
-    table = tables
+    table, value = tables, _value(text)
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
@@ -89,8 +110,8 @@ def _override(tables: dict[str, Any], override: str) -> str:
 def explain_settings(error: ValidationError, source: str, overridden: Sequence[str] = ()) -> str:
     unknown = ("extra_forbidden", "unexpected_keyword_argument")
     first = min(error.errors(), key=lambda fault: fault["type"] not in unknown)
-    key = ".".join(map(str, first["loc"][:2]))
-    where = "--set" if any(other == key or other.startswith(f"{key}.") for other in overridden) else source
+    key = ".".join(map(str, first["loc"]))
+    where = "--set" if any(f"{key}.".startswith(f"{other}.") for other in overridden) else source
     if first["type"] in unknown:
         return f"{where}: there is no setting {key}.{_suggest(key)}"
     if first["type"] == "missing":

@@ -11,42 +11,49 @@ from tqdm import tqdm
 
 from evaluation.heldout import Outcome, differences, evaluate, judge_summary, set_hash, summarise
 from evaluation.summary import closing_summary, verdict
+from grpo.errors import RewardError, SetupError
 from grpo.files import read_json, write_json
 from grpo.health import PATIENCE
 from grpo.processes import Processes
 from grpo.rewards import background_loop
 from grpo.trainer import Trainer
-from judge.settings import open_judge
-from judge.types import Judge, JudgeError, JudgeUnusable, Value, likeliest
+from judge.cache import CachedJudge
+from judge.meter import Meter
+from judge.specs import open_judge
+from judge.types import Judge, JudgeError, JudgeUnusable, Value, all_of, likeliest
 from launch.data import Data
 from launch.settings import Settings
+from launch.student import write_card
 from problems.parse import FAILURES
 from problems.prompt import PROMPT_VERSION
 from problems.record import Problem
-from problems.rewards import TypedRewards, answer_rows, format_rows, reference_answer, training_rows
+from problems.review import REVIEW_VERSION
+from problems.rewards import TypedRewards, reference_answer
+from problems.rows import answer_rows, format_rows, training_rows
 
 Result = TypeVar("Result")
 
 EVAL_VERSION = 1
+CLOSING_PATIENCE = 10.0  # Seconds for which requests in flight may still reach the cache
 
 
 def train(settings: Settings, data: Data) -> None:
     transformers.logging.disable_progress_bar()
-    folder, processes = Path(settings.train.output_dir), Processes(settings.train)
+    folder, processes, fields = Path(settings.train.output_dir), Processes(settings.train), settings.reward.fields
     for note in data.notes:
         processes.say(note)
-    judge = open_judge(settings.judge.model_copy(update={"cache": settings.judge.cache or folder / "judge.jsonl"}))
+    meter = Meter(folder / "spend.jsonl")
+    judge = open_judge(settings.judge.model_copy(update={"cache": settings.judge.cache or folder / "judge.jsonl"}), meter)
     try:
-        trainer = _build_trainer(settings, data, judge, processes)
-        processes.say(f"Asking the judge about {len(data.held_out)} held-out problems.")
-        judged = processes.map(lambda share: _wait(_judge_answers(judge, share)), data.held_out)
+        trainer = build_trainer(settings, data, judge, meter)
+        judged = _held_out_answers(judge, data.held_out, processes)
 
         def generate(prompts: list[Any]) -> list[tuple[str, bool]]:
             return [(sample.text, sample.truncated) for sample in trainer.generate(prompts)]
 
         def score(name: str) -> list[Outcome]:
             processes.say(f"Scoring the held-out problems, {name} training.")
-            outcomes = evaluate(data.held_out, generate, judged)
+            outcomes = evaluate(data.held_out, generate, judged, fields)
             rows = {"version": EVAL_VERSION, "rows": [asdict(outcome) for outcome in outcomes]}
             processes.on_main(lambda: write_json(folder / f"eval-{name}.json", rows))
             return outcomes
@@ -56,76 +63,102 @@ def train(settings: Settings, data: Data) -> None:
             before = score("before")
         else:
             before = [Outcome(**row) for row in read_json(folder / "eval-before.json", EVAL_VERSION)["rows"]]
-        trainer.train()
+        _train_until_judge_fails(trainer)
+        processes.on_main(lambda: write_card(folder / "model", settings.train, fields))
         after = score("after")
     finally:
-        _wait(judge.close())
+        _wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))
 
-    difference = differences(before, after)
+    difference, warnings = differences(before, after), list(trainer.state.warnings.values())
+    models = list(dict.fromkeys(model for own in processes.gather(judge.models) for model in own))
+    if len(models) > 1:
+        warnings.append(f"the judge's version changed during the run: {', '.join(models)}.")
     result = {
         "version": EVAL_VERSION,
-        "verdict": verdict(difference),
+        "verdict": verdict(difference) if "mock" not in models else "No verdict: a mock judge's answers are arbitrary.",
         "before": summarise(before),
         "after": summarise(after),
         "difference": difference,
-        "judge": judge_summary(after),
+        "judge": judge_summary(after) | {"name": judge.name, "models": models, "usage": asdict(meter.total())},
         "set": set_hash(data.held_out),
-        "warnings": list(trainer.state.warnings.values()),
+        "warnings": warnings,
     }
     processes.on_main(lambda: write_json(folder / "eval.json", result))
     if processes.is_main:
         print(closing_summary(result, data.held_out, before, after))
+        if meter.total().requests:
+            print(f"The judge: {meter.total()}.")
         print(f"The model is in {folder / 'model'}.")
 
 
-def _build_trainer(settings: Settings, data: Data, judge: Judge, processes: Processes) -> Trainer:
-    config = settings.train
-    rewards = TypedRewards(data.train, judge, settings.reward, config.num_generations).functions()
+def build_trainer(settings: Settings, data: Data, judge: CachedJudge, meter: Meter) -> Trainer:
+    config, reward = settings.train, settings.reward
     identity = {
         "problems.eval": set_hash(data.held_out),
         "judge": judge.name,
-        "reward": settings.reward.model_dump(),
-        "prompt_version": PROMPT_VERSION,
+        "reward": reward.model_dump(mode="json", exclude_defaults=True),
+        "prompt_versions": [PROMPT_VERSION, REVIEW_VERSION],
     }
 
-    def watch_malformed(trainer: Trainer, metrics: dict[str, Any]) -> None:
-        recent, warnings = trainer.state.log_history[-PATIENCE:], trainer.state.warnings
-        if all(step.get("malformed") == 1 for step in recent) and "malformed" not in warnings:
-            usual = max(FAILURES, key=lambda failure: metrics[f"malformed/{failure}"])
-            message = (
-                f"every reply is malformed (mostly {usual}), so there is no good reply to learn from. Raise "
-                "train.sft_steps to teach the format or train.max_completion_length, or lower train.learning_rate."
-            )
-            warnings["malformed"] = f"At step {metrics['step']}, {message}"
-            processes.say(f"Warning: {message}")
+    def on_step(trainer: Trainer, metrics: dict[str, Any]) -> None:
+        if (usage := meter.total()).requests:
+            metrics |= {f"judge/{name}": value for name, value in asdict(usage).items() if name != "seconds"}
+            metrics["judge/mean_latency"] = usage.seconds / usage.requests
+        _watch_malformed(trainer, metrics)
 
+    demonstrate, demonstrated = (answer_rows, data.answers) if data.answers else (format_rows, data.train)
+    # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
+    recorded = settings.model_dump(mode="json", exclude={"train": True, "judge": {"extra_body"}})
     return Trainer(
-        replace(config, reward_weights=tuple(rewards.values())),
-        training_rows(data.train, config.seed),
-        list(rewards),
-        sft_dataset=answer_rows(data.answers, config.seed) if data.answers else format_rows(data.train, config.seed),
-        on_step=watch_malformed,
-        metadata=settings.model_dump(mode="json", exclude={"train"}) | {"identity": identity},
+        replace(config, reward_weights=tuple(reward.weights.values())),
+        training_rows(data.train, config.seed, reward.fields),
+        TypedRewards(data.train, judge, reward, config.num_generations).functions(),
+        sft_dataset=demonstrate(demonstrated, config.seed, reward.fields),
+        on_step=on_step,
+        metadata=recorded | {"identity": identity},
     )
 
 
-async def _judge_answers(judge: Judge, problems: Sequence[Problem]) -> list[Value | None]:
-    errors: list[JudgeError] = []
+def _watch_malformed(trainer: Trainer, metrics: dict[str, Any]) -> None:
+    recent = trainer.state.log_history[-PATIENCE:]
+    if all(step.get("malformed") == 1 for step in recent):
+        usual = max(FAILURES, key=lambda failure: metrics[f"malformed/{failure}"])
+        trainer.state.warnings.setdefault(
+            "malformed",
+            f"at step {metrics['step']}, every reply is malformed (mostly {usual}), so there is no good one to learn "
+            "from. Raise train.sft_steps or train.max_completion_length, or lower train.learning_rate.",
+        )
 
-    async def answer(problem: Problem) -> Value | None:
+
+def _train_until_judge_fails(trainer: Trainer) -> None:
+    try:
+        trainer.train()
+    except RewardError as error:
+        if not isinstance(error.__cause__, JudgeUnusable):
+            raise
+        step = trainer.state.global_step
+        saved = f"\nThe run is saved at step {step}. Once that is mended, run it again to resume." if step else ""
+        raise JudgeUnusable(f"{error.__cause__}{saved}") from error
+
+
+def _held_out_answers(judge: Judge, problems: Sequence[Problem], processes: Processes) -> list[Value | None]:
+    async def answer(problem: Problem) -> Value | JudgeError:
         try:
             return problem.question.value(likeliest(await reference_answer(judge, problem)))
         except JudgeError as error:
-            errors.append(error)
-            return None
+            return JudgeError(str(error))
+        except JudgeUnusable as error:
+            raise SetupError(str(error)) from error  # Of a kind that stops every process.
         finally:
             bar.update()
 
-    with tqdm(total=len(problems), unit="problem", disable=None, leave=False) as bar:
-        answers = await asyncio.gather(*map(answer, problems))
-    if len(errors) == len(problems):
-        raise JudgeUnusable(f"the judge answered none of the held-out problems: {errors[0]}")
-    return answers
+    processes.say(f"Asking the judge about {len(problems)} held-out problems.")
+    hidden = None if processes.is_main else True
+    with tqdm(total=len(processes.share(problems)), unit="problem", disable=hidden, leave=False) as bar:
+        answers = processes.map(lambda share: _wait(all_of(map(answer, share))), problems)
+    if all(isinstance(answer, JudgeError) for answer in answers):
+        raise JudgeUnusable(f"the judge answered none of the held-out problems: {answers[0]}")
+    return [None if isinstance(answer, JudgeError) else answer for answer in answers]
 
 
 def _wait(work: Coroutine[Any, Any, Result]) -> Result:

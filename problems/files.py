@@ -1,13 +1,17 @@
 """Files of problems: JSON Lines, one problem a line."""
 
 import json
-from collections.abc import Iterable, Sequence
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
+from judge.log import is_damaged, parse_line
 from problems.record import Problem, ProblemError, suggestion
-from problems.text import json_rows, read_text
+from problems.text import MAX_FILE_BYTES, json_rows, read_text
 
 SHOWN_FAULTS = 20
 
@@ -18,23 +22,46 @@ def read_problems(path: Path | str, notes: list[str] | None = None) -> list[Prob
 
 
 def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int, Problem]]:
-    problems, faults = [], []
-    for line, value in json_rows(read_text(path, notes)):
+    """With each problem's line. What is worth knowing but no error goes into `notes`, or else is logged."""
+    told = [] if notes is None else notes
+    problems, faults, is_store = [], [], _is_store(path)
+    for line, value in _store_rows(path) if is_store else json_rows(read_text(path, told)):
         try:
             if not isinstance(value, dict):
                 raise value if isinstance(value, ValueError) else ValueError("not a JSON object")
             problems.append((line, Problem.model_validate(value)))
         except ValueError as error:
             faults.append(f"{path}, line {line}: {explain(error)}")
-        if len(faults) > SHOWN_FAULTS:
+        if len(faults) > SHOWN_FAULTS and not is_store:
             break
-    if faults:
+    # A file that a person wrote is theirs to fix. A store is never rewritten, so its damage is reported and passed over.
+    if faults and not (is_store and problems):
         if not problems and path.suffix.lower() in (".csv", ".tsv"):
             raise ProblemError(f"{path} is a table. Turn it into problems with `grpo problems import`.")
-        raise ProblemError("\n".join(faults[:SHOWN_FAULTS] + ["Reading stopped there."] * (len(faults) > SHOWN_FAULTS)))
+        raise ProblemError("\n".join(faults[:SHOWN_FAULTS] + ["There are more."] * (len(faults) > SHOWN_FAULTS)))
     if not problems:
         raise ProblemError(f"{path} holds no problems")
+    told += [f"{fault} (skipped)" for fault in faults]
+    for note in told if notes is None else ():
+        logging.getLogger(__name__).warning(note)
     return problems
+
+
+def _is_store(path: Path) -> bool:
+    """Whether `grpo problems generate` appended to this file: it alone writes JSON with no spaces."""
+    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return b',"meta":{"generated":{"task":"' in file.read(2**16)
+
+
+def _store_rows(path: Path) -> Iterator[tuple[int, Any]]:
+    with path.open("rb") as file:
+        for line, data in enumerate(file, 1):
+            if (record := parse_line(data)) is not None:
+                yield line, record
+            elif is_damaged(data):
+                yield line, ValueError("damaged")
 
 
 def write_problems(path: Path | str, problems: Iterable[Problem], overwrite: bool = False) -> None:

@@ -1,10 +1,12 @@
 """The strict parser for a student's reply. Nothing is repaired, and every failure has a category."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from judge.types import Question, Value
+from problems.record import answers_to
 from problems.text import DuplicateKey, decode_json
 
 FAILURES = (
@@ -24,10 +26,12 @@ FAILURES = (
 class Reply:
     answer: Value | None = None
     failure: str | None = None  # One of FAILURES, exactly when there is no answer
+    confidence: float | None = None
+    reason: str | None = None
 
 
-def parse_reply(text: str, question: Question, truncated: bool = False) -> Reply:
-    """`truncated` says that the reply ran into the length limit instead of ending."""
+def parse_reply(text: str, question: Question, truncated: bool = False, fields: Sequence[str] = ()) -> Reply:
+    """`truncated` says that the reply ran into the length limit instead of ending; `fields` are the prompt's."""
     text = text.strip()
     if not text:
         return Reply(failure="empty")
@@ -46,18 +50,25 @@ def parse_reply(text: str, question: Question, truncated: bool = False) -> Reply
         return Reply(failure="cut_off")
     if not isinstance(value, dict):
         return Reply(failure="wrong_type")
-    if value.keys() != {question.type}:
+    if value.keys() != {question.type, *fields}:
         return Reply(failure="wrong_field")
-    return _answer(value[question.type], question)
+    return _answer(value, question)
 
 
-def _answer(answer: Any, question: Question) -> Reply:
-    values = [question.value(key) for key in question.options()]
+def _answer(value: dict[str, Any], question: Question) -> Reply:
+    answer, confidence, reason = value[question.type], value.get("confidence", 0), value.get("reason", "none")
+    values = answers_to(question)
     if type(answer) is not type(values[0]):  # Exactly: true is no level, and 1 no decision.
+        return Reply(failure="wrong_type")
+    if type(confidence) not in (int, float) or not isinstance(reason, str):
         return Reply(failure="wrong_type")
     if answer not in values:
         return Reply(failure="out_of_range" if question.type == "score" else "unknown_option")
-    return Reply(answer)
+    if not 0 <= confidence <= 1:
+        return Reply(failure="out_of_range")
+    if not reason.strip():
+        return Reply(failure="empty")
+    return Reply(answer, None, value.get("confidence"), value.get("reason"))
 
 
 def _ends_early(text: str, error: ValueError) -> bool:

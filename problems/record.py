@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from judge.types import Question, State, as_text
+from judge.types import Question, State, Value, as_text
 
 VERSION = 1
 
@@ -88,10 +88,19 @@ class Problem(BaseModel):
     def _check_label(self) -> "Problem":
         if not as_text(self.question.instructions).strip():
             raise ValueError('the question needs "instructions"')
-        values = [self.question.value(key) for key in self.question.options()]
-        if self.label is not None and (type(self.label) is not type(values[0]) or self.label not in values):
-            raise ValueError(f"the label {json.dumps(self.label)} is not one of {listing(map(json.dumps, values))}")
+        if self.label is not None:
+            check_answer(self.question, self.label, "the label")
         return self
+
+
+def check_answer(question: Question, answer: Any, what: str) -> None:
+    values = answers_to(question)
+    if type(answer) is not type(values[0]) or answer not in values:
+        raise ValueError(f"{what} {json.dumps(answer)} is not one of {listing(map(json.dumps, values))}")
+
+
+def answers_to(question: Question) -> list[Value]:
+    return [question.value(key) for key in question.options()]
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:

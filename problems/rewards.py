@@ -1,45 +1,20 @@
-"""The rewards for typed problems, and the rows that they are given. A row never carries the label."""
+"""The reward for typed problems, as one function by TRL's convention for each of its parts."""
 
-import asyncio
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from judge.types import Judge, JudgeError, Probabilities, Question, Value, key_of
+from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Question, Value, all_of, key_of, likeliest
 from problems.parse import FAILURES, Reply, parse_reply
-from problems.prompt import reply_text, student_prompt
 from problems.record import Problem
+from problems.review import review
+from problems.weights import RewardSettings
 
-Weight = Annotated[float, Field(ge=0)]
-
-
-class RewardSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    imitation: Weight = 1.0
-    exploration: Weight = 0.25
-    malformed_penalty: Weight = 0.5  # How far below the worst valid reply a malformed one is on imitation's scale
-
-
-def training_rows(problems: Sequence[Problem], seed: int) -> list[dict[str, Any]]:
-    return [{"prompt": student_prompt(problem, seed), "problem_id": problem.id} for problem in problems]
-
-
-def format_rows(problems: Sequence[Problem], seed: int) -> list[dict[str, Any]]:
-    """For the warm-up: every option as a target, which teaches the format and nothing about the answer."""
-    return [_demonstration(p, [p.question.value(key) for key in p.question.options()], seed) for p in problems]
-
-
-def answer_rows(problems: Sequence[Problem], seed: int) -> list[dict[str, Any]]:
-    """For a warm-up on given answers: each problem's label as its target."""
-    return [_demonstration(problem, [problem.label], seed) for problem in problems if problem.label is not None]
-
-
-def _demonstration(problem: Problem, answers: list[Value], seed: int) -> dict[str, Any]:
-    return {"prompt": student_prompt(problem, seed), "completion": [reply_text(problem.question, a) for a in answers]}
+logger = logging.getLogger(__name__)
 
 
 async def reference_answer(judge: Judge, problem: Problem) -> Probabilities:
@@ -65,53 +40,98 @@ def rarities(replies: Sequence[Reply]) -> list[float]:
     return [0.0 if reply.failure else math.log(counts.total() / counts[reply.answer]) for reply in replies]
 
 
+def against_reference(
+    question: Question, replies: Sequence[Reply], reference: Probabilities, settings: RewardSettings
+) -> dict[str, Sequence[float | None]]:
+    """The parts that need nothing from the judge but its own answer."""
+
+    def each(score: Callable[[Value, Reply], float], malformed: float = 0.0) -> list[float]:
+        return [malformed if reply.answer is None else float(score(reply.answer, reply)) for reply in replies]
+
+    def within(answer: Value, _: Reply) -> bool:
+        return abs(int(answer) - int(likeliest(reference))) <= settings.score_tolerance
+
+    def calibrated(answer: Value, reply: Reply) -> bool:
+        return abs((reply.confidence or 0) - reference[key_of(answer)]) <= settings.confidence_tolerance + 1e-9
+
+    return {
+        "imitation": each(lambda answer, _: closeness(question, answer, reference), -settings.malformed_penalty),
+        "exploration": rarities(replies),
+        "score_within": each(within) if question.type == "score" else [None] * len(replies),
+        "confidence": each(calibrated),
+    }
+
+
+@dataclass(frozen=True)
+class Scored:
+    replies: list[Reply]
+    parts: dict[str, Sequence[float | None]]  # A part that is missing could not be scored
+    failed: bool  # Whether a request to the judge did
+
+
 class TypedRewards:
-    """Reward functions by TRL's convention, for the rows of `training_rows`."""
+    """For the rows of `training_rows`. The judge must remember its answers, as each part asks for them anew."""
 
     def __init__(self, problems: Sequence[Problem], judge: Judge, settings: RewardSettings, group_size: int) -> None:
         self._problems = {problem.id: problem for problem in problems}
         self._judge, self._settings, self._group_size = judge, settings, group_size
+        self._warned = False
 
-    def functions(self) -> dict[Callable[..., Any], float]:
-        """Each function with its weight."""
-        weighted = {self.imitation: self._settings.imitation, self.exploration: self._settings.exploration}
-        return {function: weight for function, weight in weighted.items() if weight or function == self.imitation}
+    def functions(self) -> list[Callable[..., Any]]:
+        """In the order of `settings.weights`."""
+        functions: list[Any] = [self._function(name) for name in self._settings.weights]
+        if self._judge.remote:
+            functions[0].prefetch, functions[0].preview = self._prefetch, self._preview
+        return functions
 
-    async def imitation(self, log_metric: Callable[..., None], log_extra: Callable[..., None], **columns: Any) -> Any:
-        problems, replies, references = await self._read(columns)
-        log_extra("failure", [reply.failure for reply in replies])
-        for reply, reference in zip(replies, references, strict=True):
-            log_metric("judge/failed", reference is None)
-            log_metric("malformed", reply.failure is not None)
-            for failure in FAILURES:
-                log_metric(f"malformed/{failure}", reply.failure == failure)
+    def _function(self, part: str) -> Callable[..., Any]:
+        async def reward(**columns: Any) -> list[float | None]:
+            groups = await self._score(columns)
+            if part == "imitation":
+                _log(groups, columns["log_metric"], columns["log_extra"])
+            return [value for group in groups for value in group.parts.get(part, [None] * len(group.replies))]
 
-        def score(problem: Problem, reply: Reply, reference: Probabilities | None) -> float | None:
-            if reference is None:
-                return None
-            if reply.answer is None:
-                return -self._settings.malformed_penalty
-            return closeness(problem.question, reply.answer, reference)
+        reward.__name__ = part
+        return reward
 
-        return list(map(score, problems, replies, references))
+    async def _prefetch(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        with suppress(JudgeError, JudgeUnusable):  # It will come up again when the answer is needed.
+            await all_of(reference_answer(self._judge, self._problems[row["problem_id"]]) for row in rows)
 
-    async def exploration(self, **columns: Any) -> Any:
-        _, replies, references = await self._read(columns)
-        size = self._group_size
-        bonuses = [bonus for start in range(0, len(replies), size) for bonus in rarities(replies[start : start + size])]
-        # Where the judge failed, this bonus alone would teach the student to guess.
-        return [None if reference is None else bonus for bonus, reference in zip(bonuses, references, strict=True)]
+    async def _preview(self, **columns: Any) -> None:
+        with suppress(JudgeUnusable):
+            await self._score(columns)
 
-    async def _read(self, columns: Mapping[str, Any]) -> tuple[list[Problem], list[Reply], list[Probabilities | None]]:
+    async def _score(self, columns: Mapping[str, Any]) -> list[Scored]:
         problems = [self._problems[id_] for id_ in columns["problem_id"]]
         entries = zip(problems, columns["completions"], columns["completion_truncated"], strict=True)
-        replies = [parse_reply(turns[0]["content"], problem.question, cut) for problem, turns, cut in entries]
-        distinct = {problem.id: problem for problem in problems}
-        answers = dict(zip(distinct, await asyncio.gather(*map(self._reference, distinct.values())), strict=True))
-        return problems, replies, [answers[problem.id] for problem in problems]
+        replies = [parse_reply(turns[0]["content"], p.question, cut, self._settings.fields) for p, turns, cut in entries]
+        size = self._group_size
+        return await all_of(self._score_group(problems[at], replies[at : at + size]) for at in range(0, len(replies), size))
 
-    async def _reference(self, problem: Problem) -> Probabilities | None:
-        try:
-            return await reference_answer(self._judge, problem)
-        except JudgeError:
-            return None
+    async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:
+        async def attempt(request: Any) -> Any:
+            try:
+                return await request
+            except JudgeError as error:
+                if not self._warned:
+                    self._warned = True
+                    logger.warning("Warning: the judge failed, which judge/failed will count from now on: %s", error)
+                return None
+
+        requests = reference_answer(self._judge, problem), review(self._judge, problem, replies, self._settings)
+        reference, reviewed = await all_of(map(attempt, requests))
+        if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
+            return Scored(replies, {}, failed=True)
+        parts = against_reference(problem.question, replies, reference, self._settings)
+        return Scored(replies, parts | (reviewed or {}), failed=reviewed is None)
+
+
+def _log(groups: Sequence[Scored], log_metric: Callable[..., None], log_extra: Callable[..., None]) -> None:
+    log_extra("failure", [reply.failure for group in groups for reply in group.replies])
+    for group in groups:
+        log_metric("judge/failed", group.failed)
+        shares = Counter(reply.failure for reply in group.replies)
+        log_metric("malformed", 1 - shares[None] / len(group.replies))
+        for failure in FAILURES:
+            log_metric(f"malformed/{failure}", shares[failure] / len(group.replies))

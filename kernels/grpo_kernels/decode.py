@@ -1,6 +1,6 @@
 """The sampler. Its randomness comes in as one uniform number a token, so batching never changes what is drawn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,12 +27,16 @@ class Draw:
     logprobs: list[float] = field(default_factory=list)
 
 
+# Called with a row's number and its completion, as soon as that row has ended.
+OnEnd = Callable[[int, Draw], None] | None
+
+
 @torch.no_grad()
-def plain_decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling) -> list[Draw]:
+def plain_decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling, on_end: OnEnd = None) -> list[Draw]:
     """One completion for each of the B prompts, of at most T tokens, given `noise` [B, T] uniform on [0, 1)."""
     draws = [Draw() for _ in prompts]
-    for prompt, draw, row_noise in zip(prompts, draws, noise.to(model.device), strict=True):
-        for number in row_noise:
+    for row, (prompt, draw) in enumerate(zip(prompts, draws, strict=True)):
+        for number in noise[row].to(model.device):
             ids = torch.tensor([[*prompt, *draw.ids]], device=model.device)
             logits = model(input_ids=ids, use_cache=False).logits[:, -1]  # [1, V]
             (token,), (logprob,) = pick(logits, [0], number[None], sampling)
@@ -40,11 +44,13 @@ def plain_decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sa
             draw.logprobs.append(logprob)
             if token in sampling.stop_ids:
                 break
+        if on_end:
+            on_end(row, draw)
     return draws
 
 
 @torch.no_grad()
-def decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling) -> list[Draw]:
+def decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling, on_end: OnEnd = None) -> list[Draw]:
     """`plain_decode` from a cache. Rows share one cache line until their texts part, and leave it when they end."""
     head, noise = Head.of(model), noise.to(model.device)
     draws = [Draw() for _ in prompts]
@@ -59,9 +65,11 @@ def decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling
         for row, line, token, logprob in zip(rows, lines, tokens, logprobs, strict=True):
             draws[row].ids.append(token)
             draws[row].logprobs.append(logprob)
-            if token not in sampling.stop_ids:
+            if token not in sampling.stop_ids and position + 1 < noise.shape[1]:
                 line_of[row] = children.setdefault((line, token), len(children))
-        if not children or position + 1 == noise.shape[1]:
+            elif on_end:
+                on_end(row, draws[row])
+        if not children:
             break
         parents = [line for line, _ in children]
         if parents != list(range(len(hidden))):

@@ -234,7 +234,7 @@ def test_overflow_at_a_masked_position_changes_nothing(settings, extreme):
     def loss_and_gradient(masked):
         logprobs = torch.tensor([[-1.0, masked]], requires_grad=True)
         batch = Batch([], torch.tensor([[True, False]]), torch.tensor([[1.0]]))
-        batch.first_logprobs, batch.ref_logprobs = torch.tensor([[-1.1, 2 * masked]]), torch.tensor([[-2.0, -1.0]])
+        batch.old_logprobs, batch.ref_logprobs = torch.tensor([[-1.1, 2 * masked]]), torch.tensor([[-2.0, -1.0]])
         loss, _ = grpo_loss(logprobs, batch, Config(model="m", beta=0.1, **settings), 1)
         return loss.item(), torch.autograd.grad(loss, logprobs)[0].tolist()
 

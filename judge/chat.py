@@ -1,0 +1,132 @@
+"""`chat:MODEL`: any OpenAI-compatible endpoint, by its letters' log-probabilities or else a strict JSON schema."""
+
+import asyncio
+import json
+import logging
+import math
+from collections import Counter
+from typing import Any
+
+from judge import completions
+from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
+from judge.meter import Meter
+from judge.settings import JudgeSettings
+from judge.transport import OPENROUTER, NotFound, Refused, Service
+from judge.types import Decision, JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text
+from judge.wire import MAX_QUESTIONS
+
+# If the letters hold less than this of the first token's probability, the model was about to write something else.
+MIN_LETTER_MASS = 0.5
+
+logger = logging.getLogger(__name__)
+
+
+class _NoLogprobs(Refused):
+    """The reply had no log-probabilities."""
+
+
+class _NoLetter(Refused):
+    """It had, but they were not an answer."""
+
+
+class ChatJudge:
+    remote = True
+
+    def __init__(self, model: str, settings: JudgeSettings, meter: Meter) -> None:
+        self._service = Service(settings.url or OPENROUTER, settings, meter)
+        self._model, self._orders, self._mode = model, settings.orders or 2, settings.mode
+        self._offers_logprobs = {"auto": None, "logprobs": True, "schema": False}[settings.mode]
+        self._probing = asyncio.Lock()
+        self.name = self._service.identify(f"chat:{model} prompt={PROMPT_VERSION} orders={self._orders} mode={self._mode}")
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        fits = all(len(question.options()) <= len(LETTERS) for question in questions.values())
+        if self._mode == "logprobs" or (fits and await self._logprobs_offered()):
+            try:
+                return await self._by_logprobs(state, questions)
+            except (_NoLogprobs, _NoLetter) as error:
+                if self._mode == "logprobs" and isinstance(error, _NoLogprobs):
+                    raise JudgeUnusable(f'{self._service.url} gives no log-probabilities. Set mode to "auto".') from error
+                if self._mode == "logprobs":
+                    raise
+        return await self._by_schema(state, questions)
+
+    async def close(self) -> None:
+        await self._service.close()
+
+    async def _logprobs_offered(self) -> bool:
+        """Found out once, with a question of our own, so that a refusal cannot be about the user's text."""
+        async with self._probing:
+            if self._offers_logprobs is None:
+                try:
+                    await self._read_letters("The sea is wet.", Decision(instructions="Is that so?"), ["true", "false"])
+                    self._offers_logprobs = True
+                except _NoLetter:
+                    self._offers_logprobs = True
+                except (Refused, NotFound):
+                    self._offers_logprobs = False
+                    logger.warning("%s gives no log-probabilities, so its answers are read as JSON.", self._service.url)
+                except JudgeError:
+                    self._offers_logprobs = True  # It is down, which says nothing. Each request can still fall back.
+        return self._offers_logprobs
+
+    async def _by_logprobs(self, state: State, questions: Questions) -> Verdict:
+        orders = {name: rotations(question, self._orders) for name, question in questions.items()}
+        replies = await all_of(self._read_letters(state, questions[n], order) for n in orders for order in orders[n])
+        readings = (reading for reading, _ in replies)
+        return Verdict({name: average(own, [next(readings) for _ in own]) for name, own in orders.items()}, replies[0][1])
+
+    async def _read_letters(self, state: State, question: Question, order: list[str]) -> tuple[list[float], str]:
+        def read(reply: dict[str, Any]) -> tuple[list[float], str]:
+            completion, mass = completions.read_completion(reply), dict.fromkeys(LETTERS[: len(order)], 0.0)
+            try:
+                candidates = completion.logprobs["content"][0]["top_logprobs"]
+                for candidate in [candidates[0], *candidates[1:]]:
+                    if (letter := candidate["token"].strip(" \n.:()*")) in mass and candidate["logprob"] is not None:
+                        mass[letter] += math.exp(min(0, candidate["logprob"]))
+            except (LookupError, TypeError, AttributeError):
+                raise _NoLogprobs("the reply has no log-probabilities", 200) from None
+            if (total := sum(mass.values())) < MIN_LETTER_MASS:
+                raise _NoLetter("the model did not answer with the letter of an option", 200)
+            return [share / total for share in mass.values()], completion.model or self._model
+
+        # Temperature 1, as some servers report probabilities after applying it; 16 tokens, as some refuse fewer.
+        options = {"temperature": 1, "logprobs": True, "top_logprobs": 20}
+        body = completions.request(self._service, self._model, lettered_prompt(state, question, order), 16, **options)
+        return await self._service.post(completions.ROUTE, body, read)
+
+    async def _by_schema(self, state: State, questions: Questions) -> Verdict:
+        """Each rotation is one vote, on all the questions at once."""
+        orders = {name: rotations(question, self._orders, letters=None) for name, question in questions.items()}
+        rounds = [[(n, own[turn]) for n, own in orders.items() if turn < len(own)] for turn in range(self._orders)]
+        ballots = [dict(asked[at : at + MAX_QUESTIONS]) for asked in rounds for at in range(0, len(asked), MAX_QUESTIONS)]
+        replies = await all_of(self._vote(state, questions, ballot) for ballot in ballots)
+        votes = Counter(vote for chosen, _ in replies for vote in chosen.items())
+        answers = {
+            name: {key: votes[name, key] / len(orders[name]) for key in question.options()}
+            for name, question in questions.items()
+        }
+        return Verdict(answers, replies[0][1])
+
+    async def _vote(self, state: State, questions: Questions, orders: dict[str, list[str]]) -> tuple[dict[str, str], str]:
+        ids = {f"q{number + 1}": name for number, name in enumerate(orders)}
+        lines = [as_text(state)]
+        for id_, name in ids.items():
+            lines += ["", f"{id_}: {as_text(questions[name].instructions)}"]
+            lines += [f"- {json.dumps(key)} means {option_text(questions[name], key)}" for key in orders[name]]
+        lines += ["", f"Reply with JSON only, giving one quoted option for each: {json.dumps(dict.fromkeys(ids, '...'))}"]
+
+        def read(reply: dict[str, Any]) -> tuple[dict[str, str], str]:
+            completion = completions.read_completion(reply)
+            if completion.cut_off:
+                raise Refused("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
+            given = completions.whole_json(completion.text)
+            if not isinstance(given, dict) or any(given.get(id_) not in orders[name] for id_, name in ids.items()):
+                raise JudgeError("the answer is not JSON with one offered option for each question")
+            return {name: given[id_] for id_, name in ids.items()}, completion.model or self._model
+
+        schema = {id_: {"type": "string", "enum": orders[name]} for id_, name in ids.items()}
+        limit = 64 + sum(12 + max(len(key.encode()) for key in order) for order in orders.values())
+        options = {"temperature": 0, "response_format": completions.response_format("answers", schema)}
+        body = completions.request(self._service, self._model, "\n".join(lines), limit, **options)
+        return await self._service.post(completions.ROUTE, body, read)

@@ -1,0 +1,23 @@
+"""`mock`: arbitrary answers that never change, for dry runs. Training on them shows nothing about learning."""
+
+import json
+import random
+
+from judge.types import Question, Questions, State, Verdict
+
+
+class MockJudge:
+    name = "mock"
+    remote = False
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        return Verdict({name: _answer(state, question) for name, question in questions.items()}, "mock")
+
+    async def close(self) -> None:
+        pass
+
+
+def _answer(state: State, question: Question) -> dict[str, float]:
+    seed = json.dumps([state, question.instructions], sort_keys=True)
+    weights = {key: random.Random(f"{seed} {key}").random() ** 4 + 1e-6 for key in question.options()}
+    return {key: weight / sum(weights.values()) for key, weight in weights.items()}

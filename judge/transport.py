@@ -1,0 +1,253 @@
+"""POSTing JSON to a service that may be slow, busy, broken or expensive."""
+
+import asyncio
+import hashlib
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import orjson
+
+from judge.meter import Meter, Usage
+from judge.settings import ServiceSettings, is_loopback
+from judge.types import JudgeError, JudgeUnusable
+
+Result = TypeVar("Result")
+
+OPENROUTER = "https://openrouter.ai/api/v1"
+TYPESAFE = "https://api.typesafe.ai/v1"
+# A provider's key goes to that provider and nowhere else.
+KEY_VARIABLES = {
+    "openrouter.ai": "OPENROUTER_API_KEY",
+    "api.typesafe.ai": "TYPESAFE_API_KEY",
+    "api.openai.com": "OPENAI_API_KEY",
+}
+OWN_KEY_VARIABLE = "GRPO_API_KEY"
+
+MAX_REQUEST_BYTES = 32 * 2**20
+MAX_REPLY_BYTES = 16 * 2**20
+FIRST_BACKOFF, MAX_BACKOFF, MAX_RETRY_AFTER = 0.5, 20.0, 300.0  # Seconds
+
+
+class Refused(JudgeError):
+    """The service will not take this request, however often it is sent."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NotFound(JudgeUnusable):
+    pass
+
+
+class _Busy(JudgeError):
+    def __init__(self, message: str, wait: float | None, everyone: bool) -> None:
+        super().__init__(message)
+        self.wait, self.everyone = wait, everyone
+
+
+class Service:
+    def __init__(self, url: str, settings: ServiceSettings, meter: Meter) -> None:
+        self.url, self.host = url, urlsplit(url).hostname or ""
+        self._settings, self._meter = settings, meter
+        self._variable = KEY_VARIABLES.get(self.host, OWN_KEY_VARIABLE)
+        self._key = os.environ.get(self._variable, "").strip()
+        if self.host in KEY_VARIABLES and not self._key:
+            raise JudgeUnusable(f"{self.host} needs a key. Set the environment variable {self._variable}.")
+        if self.host in KEY_VARIABLES and not url.startswith("https:"):
+            raise JudgeUnusable(f"{self.host} must be reached by https://, or its key would travel in the clear")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise JudgeUnusable(f"{self._variable} has a line break or another character that no key has")
+        self._session: aiohttp.ClientSession | None = None
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._landed = asyncio.Event()
+        self._in_flight = self._unpriced_in_a_row = 0
+        self._not_before = 0.0
+        self._fatal: JudgeUnusable | None = None
+
+    def identify(self, name: str) -> str:
+        """`name` with all else that can change an answer: two servers may well call different models the same."""
+        extra = orjson.dumps(self._settings.extra_body, option=orjson.OPT_SORT_KEYS)
+        return f"{name} at {self.url}" + (f" body={hashlib.sha256(extra).hexdigest()[:8]}" if extra != b"{}" else "")
+
+    async def post(self, route: str, body: dict[str, Any], read: Callable[[dict[str, Any]], Result]) -> Result:
+        """`read` takes the reply apart. If it raises JudgeError, the request is tried again; if Refused, it is not."""
+        try:
+            data = orjson.dumps(body | self._settings.extra_body)
+        except orjson.JSONEncodeError as error:
+            raise JudgeError(f"the request cannot be sent as JSON: {error}") from error
+        if len(data) > MAX_REQUEST_BYTES:
+            raise JudgeError(f"the request is over {MAX_REQUEST_BYTES // 2**20} MB")
+        attempt = 0
+        while True:
+            try:
+                async with self._slots:
+                    return read(await self._attempt(route, data))
+            except Refused:
+                raise
+            except JudgeError as error:
+                attempt += 1
+                asked = error.wait if isinstance(error, _Busy) else None
+                if attempt > self._settings.retries or (asked or 0) > MAX_RETRY_AFTER:
+                    raise JudgeError(self._redact(f"{error} (attempt {attempt} and last)")) from None
+                if asked and isinstance(error, _Busy) and error.everyone:
+                    self._not_before = max(self._not_before, time.monotonic() + asked)
+            # Jitter keeps requests that failed together from coming back together.
+            backoff = min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(attempt - 1, 10))
+            await asyncio.sleep(backoff * _JITTER.uniform(0.5, 1) if asked is None else asked * _JITTER.uniform(1, 1.2))
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+            self._session = None
+
+    async def _attempt(self, route: str, data: bytes) -> dict[str, Any]:
+        await self._wait_for_turn()
+        self._in_flight += 1
+        try:
+            started = time.monotonic()
+            status, headers, content = await self._exchange(route, data)
+            # A service may repeat the key, in an error or anywhere else.
+            content = content.replace(self._key.encode(), b"[key]") if len(self._key) >= 8 else content
+            try:
+                reply = orjson.loads(content)
+            except orjson.JSONDecodeError:
+                reply = None
+            if status == 200 and isinstance(reply, dict) and (reply.get("usage") or not _error_in(reply)):
+                self._account(reply.get("usage"), time.monotonic() - started)
+            return self._accept(status, headers, reply, content)
+        finally:
+            self._in_flight -= 1
+            self._landed.set()
+
+    async def _wait_for_turn(self) -> None:
+        while True:
+            if self._fatal:
+                raise self._fatal
+            if (pause := self._not_before - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            elif self._may_spend():
+                break
+            else:
+                self._landed.clear()
+                await self._landed.wait()
+        if self._settings.requests_per_second:
+            self._not_before = time.monotonic() + 1 / self._settings.requests_per_second
+
+    def _may_spend(self) -> bool:
+        """Whether one more request fits under the cap, counting those in flight at the average cost so far."""
+        cap, price = self._settings.max_cost, self._settings.input_price
+        if cap is None:
+            return True
+        spent = self._meter.total()
+        if spent.cost >= cap:
+            raise JudgeUnusable(f"${spent.cost:.4f} is spent, which reaches the cap of ${cap:g}. Raise max_cost to go on.")
+        if self._unpriced_in_a_row >= 3:
+            lacking = "cost, so max_cost needs input_price and output_price" if price is None else "tokens to price"
+            raise JudgeUnusable(f"{self.host} reports no {lacking}")
+        priced = spent.requests - spent.unpriced
+        return not self._in_flight or (priced > 0 and spent.cost * (1 + self._in_flight / priced) < cap)
+
+    async def _exchange(self, route: str, data: bytes) -> tuple[int, Mapping[str, str], bytes]:
+        if self._session is None:
+            headers = {"Content-Type": "application/json", "User-Agent": "typed-grpo"}
+            self._session = aiohttp.ClientSession(
+                headers=headers | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+                timeout=aiohttp.ClientTimeout(total=self._settings.timeout),
+                connector=aiohttp.TCPConnector(limit=0),
+                proxy=_proxy(self.url),
+            )
+        try:
+            # A redirect could lead the key to another host.
+            async with self._session.post(f"{self.url}/{route}", data=data, allow_redirects=False) as response:
+                content = bytearray()
+                async for chunk in response.content.iter_any():
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise JudgeError(f"the reply is over {MAX_REPLY_BYTES // 2**20} MB")
+                return response.status, response.headers, bytes(content)
+        except TimeoutError:
+            raise JudgeError(f"no reply from {self.url} within {self._settings.timeout:g} s") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise JudgeError(f"the connection to {self.url} failed: {type(error).__name__}") from None
+
+    def _account(self, reported: Any, seconds: float) -> None:
+        def number(*names: str) -> float | None:
+            found = (reported.get(name) for name in names) if isinstance(reported, dict) else ()
+            return next((value for value in found if type(value) in (int, float) and value >= 0), None)
+
+        tokens_in, tokens_out = number("input_tokens", "prompt_tokens"), number("output_tokens", "completion_tokens") or 0
+        cost, price = number("cost"), self._settings.input_price
+        if cost is None and price is not None and tokens_in is not None:
+            cost = (tokens_in * price + tokens_out * self._settings.output_price) / 1e6
+        self._unpriced_in_a_row = self._unpriced_in_a_row + 1 if cost is None else 0
+        self._meter.record(Usage(1, int(tokens_in or 0), int(tokens_out), seconds, cost or 0.0, int(cost is None)))
+
+    def _accept(self, status: int, headers: Mapping[str, str], reply: Any, content: bytes) -> dict[str, Any]:
+        error = _error_in(reply)
+        if status == 200 and not error:
+            if isinstance(reply, dict):
+                return reply
+            raise JudgeError(f"{self.url} answered with something other than a JSON object")
+        details = error if isinstance(error, dict) else {}
+        if status == 200:  # Some services have sent 200 before they know, and then put the status in the body.
+            status = int(code) if (code := str(details.get("code"))).isdecimal() and len(code) == 3 else 502
+        cause = details.get("message") or error or content.decode(errors="replace")
+        message = f"{self.host} answered {status}: {' '.join(self._redact(str(cause)).split())[:300]}"
+        reserved = b"openrouter_in_flight_budget" in content  # The credit is only held by other requests.
+        if status in (408, 409, 429) or (status >= 500 and status != 501) or (status == 402 and reserved):
+            raise _Busy(message, retry_after(headers), everyone=status in (402, 429))
+        if status in (401, 402):
+            advice = f"Check the key in {self._variable}." if status == 401 else "Add credit to the account."
+            self._fatal = JudgeUnusable(f"{message} {advice}")
+            raise self._fatal
+        if status in (404, 405, 501) or status < 400:
+            raise NotFound(f"{message} Check the URL and the model's name.")
+        raise Refused(message, status)  # 403 too: it is often a filter that one request's text ran into.
+
+    def _redact(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+_JITTER = random.Random()  # Not the global generator, whose state belongs to the run.
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """In seconds, from a header in milliseconds, in seconds or as a date."""
+    for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
+        try:
+            seconds = float(headers[name]) * unit
+        except KeyError:
+            continue
+        except ValueError:
+            try:
+                seconds = parsedate_to_datetime(headers[name]).timestamp() - time.time()
+            except ValueError:
+                continue
+        if math.isfinite(seconds):
+            return max(0.0, seconds)
+    return None
+
+
+def _error_in(reply: Any) -> Any:
+    if not isinstance(reply, dict):
+        return None
+    choices = reply.get("choices")
+    first = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    failed = "the generation failed" if first.get("finish_reason") == "error" else None
+    return reply.get("error") or first.get("error") or failed or reply.get("detail")
+
+
+def _proxy(url: str) -> str | None:
+    """The environment's proxy. aiohttp's own switch for this would also read .netrc, on a thread, for each request."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    return None if is_loopback(host) or proxy_bypass(host) else getproxies().get(parts.scheme)

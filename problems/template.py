@@ -1,0 +1,84 @@
+"""What a generating model is asked, and how its reply becomes problems. New wording needs a new TEMPLATE_VERSION."""
+
+import random
+from typing import Any
+
+from judge.completions import strict_object
+from judge.types import Value
+from problems.record import Problem, check_answer
+
+TEMPLATE_VERSION = 1
+
+_KINDS = {
+    "choice": 'a question with 3 to 6 "options", each with a short name and a description. "answer" is one of the names',
+    "decision": 'a question to be answered yes or no. "answer" is true or false',
+    "score": 'a question that rates it on 3 to 5 described "levels", lowest first. "answer" is a level, counted from 0',
+}
+# Left alone, a model writes mostly first options and yeses, all in one voice. So each problem gets its own orders.
+_ANSWERS = {
+    "choice": ("the first option", "the second option", "the third option", "the last option"),
+    "decision": ("true", "false"),
+    "score": ("the lowest level", "a level in between", "the highest level"),
+}
+_LENGTHS = ("a few words", "one sentence", "two or three sentences", "a short paragraph")
+_MANNERS = ("plain", "formal", "casual", "hurried, with a typo", "indirect", "with an irrelevant detail", "full of specifics")
+_LEVELS = ("an obvious case", "an ordinary case", "an unusual case", "a case that a careless reader gets wrong")
+
+_TEXT = {"type": "string"}
+_FIELDS: dict[str, dict[str, Any]] = {
+    "choice": {"options": {"type": "array", "items": strict_object({"name": _TEXT, "description": _TEXT})}, "answer": _TEXT},
+    "decision": {"answer": {"type": "boolean"}},
+    "score": {"levels": {"type": "array", "items": _TEXT}, "answer": {"type": "integer"}},
+}
+
+
+def schema(kind: str) -> dict[str, Any]:
+    return {"problems": {"type": "array", "items": strict_object({"state": _TEXT, "question": _TEXT, **_FIELDS[kind]})}}
+
+
+def prompt(task: str, kind: str, count: int, first_slot: int, seen: list[str], rng: random.Random) -> str:
+    """`first_slot` is how many problems of this kind were asked for before, so that the answers go round evenly."""
+    answers = _ANSWERS[kind]
+    orders = [
+        f"{number + 1}. The state is {rng.choice(_LENGTHS)}; {rng.choice(_MANNERS)}; {rng.choice(_LEVELS)}. "
+        f"The right answer is {answers[(first_slot + number) % len(answers)]}."
+        for number in range(count)
+    ]
+    avoid = ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)] if seen else []
+    fields = ", ".join(f'"{name}"' for name in ("state", "question", *_FIELDS[kind]))
+    return "\n".join(
+        [
+            f"Write {count} problems for teaching a small model this task:",
+            "",
+            task,
+            "",
+            f'Each has a "state", the text to be judged, and a "question" about it: {_KINDS[kind]}.',
+            "The state alone must settle the answer, without naming it. Make each state about something different.",
+            "",
+            *orders,
+            *avoid,
+            "",
+            f'Reply with JSON only: {{"problems": [...]}}, each an object with {fields}.',
+        ]
+    )
+
+
+def to_problem(item: Any, kind: str, provenance: dict[str, Any]) -> Problem:
+    """Raises ValueError. The model's intended answer is no true label, so it is kept under `meta`."""
+    try:
+        state, instructions, criteria = item["state"].strip(), item["question"].strip(), None
+        if kind == "choice":
+            criteria = {option["name"].strip(): option["description"].strip() or None for option in item["options"]}
+            listed = [option["name"].strip().casefold() for option in item["options"]]
+        else:
+            listed = [level.strip() for level in item["levels"]] if kind == "score" else []
+        intended: Value = item["answer"]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError("a field is missing or has the wrong type") from error
+    if len(set(listed)) < len(listed) or not all(listed):
+        raise ValueError("an option is empty or repeated")
+    question = {"type": kind, "instructions": instructions, "criteria": listed if kind == "score" else criteria}
+    meta = {"generated": provenance | {"intended_answer": intended}}
+    problem = Problem.model_validate({"state": state, "question": question, "meta": meta})
+    check_answer(problem.question, intended, "the intended answer")
+    return problem
