@@ -40,7 +40,9 @@ def set_hash(problems: Sequence[Problem]) -> str:
     return hashlib.sha256(repr(sorted((problem.id, repr(problem.label)) for problem in problems)).encode()).hexdigest()
 
 
-def evaluate(problems: Sequence[Problem], generate: Generate, judged: Sequence[Value | None], fields: Sequence[str] = ()) -> list[Outcome]:
+def evaluate(
+    problems: Sequence[Problem], generate: Generate, judged: Sequence[Value | None], fields: Sequence[str] = ()
+) -> list[Outcome]:
     """Options come in an order fixed by each problem's id, so every model and seed sees the same prompts."""
     outcomes = []
     generated = generate([student_prompt(problem, fields=fields) for problem in problems])

@@ -78,7 +78,7 @@ def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.O
     if rank < len(training["random"]):  # A run may resume on more processes than it had.
         python, (name, keys, *rest), cpu, gpu = training["random"][rank]
         random.setstate(python)
-        np.random.set_state((name, np.array(keys, dtype=np.uint32), *rest))
+        np.random.set_state((name, np.array(keys, dtype=np.uint32), *rest))  # type: ignore[arg-type]
         torch.set_rng_state(cpu)
         if gpu is not None and torch.cuda.is_available():
             torch.cuda.set_rng_state(gpu)

@@ -67,9 +67,9 @@ class Processes:
         except (SetupError, TrainingError) as error:
             failure = error
         outcomes = self.gather((result, failure))
-        for rank, (_, error) in enumerate(outcomes):
-            if error:
-                raise failure if rank == self.rank and failure else error
+        for rank, (_, reported) in enumerate(outcomes):
+            if reported:
+                raise failure if rank == self.rank and failure else reported
         return [result for result, _ in outcomes]  # type: ignore[misc]
 
     def on_main(self, work: Callable[[], Result]) -> Result:

@@ -41,7 +41,9 @@ def greedy_replies(policy: Policy, prompts: Sequence[Prompt], config: Config) ->
     return [group.samples[0] for group in groups]
 
 
-def _fill(policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], config: Config, on_sampled: OnSampled) -> None:
+def _fill(
+    policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], config: Config, on_sampled: OnSampled
+) -> None:
     text = policy.text
     prompts = [text.encode(group.prompt) for group in groups]
     ended: list[dict[int, Draw]] = [{} for _ in groups]

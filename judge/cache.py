@@ -98,7 +98,9 @@ class CachedJudge:
             self._failures.append(True)
             failed, asked = sum(self._failures), len(self._failures)
             if asked >= FAILURE_WINDOW // 2 and failed > self._max_failure_rate * asked:
-                self._stopped = JudgeUnusable(f"the judge failed {failed} of its last {asked} requests, lately: {error}")
+                self._stopped = JudgeUnusable(
+                    f"the judge failed {failed} of its last {asked} requests, lately: {error}"
+                )
             if self._stopped:
                 raise self._stopped from error
             raise

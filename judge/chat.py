@@ -37,7 +37,9 @@ class ChatJudge:
         self._model, self._orders, self._mode = model, settings.orders or 2, settings.mode
         self._offers_logprobs = {"auto": None, "logprobs": True, "schema": False}[settings.mode]
         self._probing = asyncio.Lock()
-        self.name = self._service.identify(f"chat:{model} prompt={PROMPT_VERSION} orders={self._orders} mode={self._mode}")
+        self.name = self._service.identify(
+            f"chat:{model} prompt={PROMPT_VERSION} orders={self._orders} mode={self._mode}"
+        )
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         fits = all(len(question.options()) <= len(LETTERS) for question in questions.values())
@@ -46,7 +48,9 @@ class ChatJudge:
                 return await self._by_logprobs(state, questions)
             except (_NoLogprobs, _NoLetter) as error:
                 if self._mode == "logprobs" and isinstance(error, _NoLogprobs):
-                    raise JudgeUnusable(f'{self._service.url} gives no log-probabilities. Set mode to "auto".') from error
+                    raise JudgeUnusable(
+                        f'{self._service.url} gives no log-probabilities. Set mode to "auto".'
+                    ) from error
                 if self._mode == "logprobs":
                     raise
         return await self._by_schema(state, questions)
@@ -74,7 +78,9 @@ class ChatJudge:
         orders = {name: rotations(question, self._orders) for name, question in questions.items()}
         replies = await all_of(self._read_letters(state, questions[n], order) for n in orders for order in orders[n])
         readings = (reading for reading, _ in replies)
-        return Verdict({name: average(own, [next(readings) for _ in own]) for name, own in orders.items()}, replies[0][1])
+        return Verdict(
+            {name: average(own, [next(readings) for _ in own]) for name, own in orders.items()}, replies[0][1]
+        )
 
     async def _read_letters(self, state: State, question: Question, order: list[str]) -> tuple[list[float], str]:
         def read(reply: dict[str, Any]) -> tuple[list[float], str]:
@@ -99,7 +105,9 @@ class ChatJudge:
         """Each rotation is one vote, on all the questions at once."""
         orders = {name: rotations(question, self._orders, letters=None) for name, question in questions.items()}
         rounds = [[(n, own[turn]) for n, own in orders.items() if turn < len(own)] for turn in range(self._orders)]
-        ballots = [dict(asked[at : at + MAX_QUESTIONS]) for asked in rounds for at in range(0, len(asked), MAX_QUESTIONS)]
+        ballots = [
+            dict(asked[at : at + MAX_QUESTIONS]) for asked in rounds for at in range(0, len(asked), MAX_QUESTIONS)
+        ]
         replies = await all_of(self._vote(state, questions, ballot) for ballot in ballots)
         votes = Counter(vote for chosen, _ in replies for vote in chosen.items())
         answers = {
@@ -108,13 +116,18 @@ class ChatJudge:
         }
         return Verdict(answers, replies[0][1])
 
-    async def _vote(self, state: State, questions: Questions, orders: dict[str, list[str]]) -> tuple[dict[str, str], str]:
+    async def _vote(
+        self, state: State, questions: Questions, orders: dict[str, list[str]]
+    ) -> tuple[dict[str, str], str]:
         ids = {f"q{number + 1}": name for number, name in enumerate(orders)}
         lines = [as_text(state)]
         for id_, name in ids.items():
             lines += ["", f"{id_}: {as_text(questions[name].instructions)}"]
             lines += [f"- {json.dumps(key)} means {option_text(questions[name], key)}" for key in orders[name]]
-        lines += ["", f"Reply with JSON only, giving one quoted option for each: {json.dumps(dict.fromkeys(ids, '...'))}"]
+        lines += [
+            "",
+            f"Reply with JSON only, giving one quoted option for each: {json.dumps(dict.fromkeys(ids, '...'))}",
+        ]
 
         def read(reply: dict[str, Any]) -> tuple[dict[str, str], str]:
             completion = completions.read_completion(reply)

@@ -6,7 +6,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -149,7 +149,9 @@ class Service:
             return True
         spent = self._meter.total()
         if spent.cost >= cap:
-            raise JudgeUnusable(f"${spent.cost:.4f} is spent, which reaches the cap of ${cap:g}. Raise max_cost to go on.")
+            raise JudgeUnusable(
+                f"${spent.cost:.4f} is spent, which reaches the cap of ${cap:g}. Raise max_cost to go on."
+            )
         if self._unpriced_in_a_row >= 3:
             lacking = "cost, so max_cost needs input_price and output_price" if price is None else "tokens to price"
             raise JudgeUnusable(f"{self.host} reports no {lacking}")
@@ -181,10 +183,13 @@ class Service:
 
     def _account(self, reported: Any, seconds: float) -> None:
         def number(*names: str) -> float | None:
-            found = (reported.get(name) for name in names) if isinstance(reported, dict) else ()
+            found: Iterable[Any] = (reported.get(name) for name in names) if isinstance(reported, dict) else ()
             return next((value for value in found if type(value) in (int, float) and value >= 0), None)
 
-        tokens_in, tokens_out = number("input_tokens", "prompt_tokens"), number("output_tokens", "completion_tokens") or 0
+        tokens_in, tokens_out = (
+            number("input_tokens", "prompt_tokens"),
+            number("output_tokens", "completion_tokens") or 0,
+        )
         cost, price = number("cost"), self._settings.input_price
         if cost is None and price is not None and tokens_in is not None:
             cost = (tokens_in * price + tokens_out * self._settings.output_price) / 1e6

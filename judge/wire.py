@@ -9,8 +9,11 @@ MAX_QUESTIONS = 64  # In one request: the lowest limit among the servers that sp
 
 
 def write_question(question: Question) -> dict[str, Any]:
-    """In the subset that every server takes: instructions always, both of a decision's criteria or none, text levels."""
-    written: dict[str, Any] = {"type": wire_type(question), "instructions": _content(question.instructions) or "Answer."}
+    """In the subset that every server takes: instructions always, a decision's two criteria or none, text levels."""
+    written: dict[str, Any] = {
+        "type": wire_type(question),
+        "instructions": _content(question.instructions) or "Answer.",
+    }
     options = question.options()
     if question.type == "choice":
         written["criteria"] = {key: _content(description) for key, description in options.items()}

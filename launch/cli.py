@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(group: argparse._SubParsersAction, name: str, run: str, about: str) -> Callable[..., object]:
         sub = group.add_parser(name, help=about, description=about)
         sub.set_defaults(run=run)
-        return sub.add_argument  # type: ignore[no-any-return]
+        return sub.add_argument
 
     add = command(commands, "train", "launch.cli:run_train", "train a model; run it again to resume")
     add("recipe", metavar="RECIPE_OR_TOML", help="a bundled recipe, such as quickstart, or a settings file")
@@ -90,7 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0)
     add("--force", action="store_true", help="overwrite the two files")
 
-    add = command(tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up")
+    add = command(
+        tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up"
+    )
     add("--task", required=True, metavar="TEXT", help="what the student should learn, in your own words")
     add("--count", type=_positive(int), default=300, metavar="N", help="how many FILE should hold (default: 300)")
     add("--out", type=Path, required=True, metavar="FILE")

@@ -44,7 +44,9 @@ def run_generate(args: Namespace) -> int:
     except OSError as error:
         raise ProblemError(f"cannot use {args.out}: {error.strerror}") from error
     if missing := generator.missing().total():
-        cause = generator.progress.last_error or "The model gives nothing new and valid; try another, or another --task."
+        cause = (
+            generator.progress.last_error or "The model gives nothing new and valid; try another, or another --task."
+        )
         print(f"grpo: gave up {missing} problems short. {cause}", file=sys.stderr)
     return int(missing > 0)
 

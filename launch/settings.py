@@ -12,8 +12,8 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from judge.settings import JudgeSettings
 from problems.record import suggestion
-from problems.weights import RewardSettings
 from problems.text import read_text
+from problems.weights import RewardSettings
 
 RECIPES = Path(__file__).parent / "recipes"
 Model = TypeVar("Model", bound=BaseModel)

@@ -23,7 +23,11 @@ CARD, VERSION = "student.json", 1
 
 def write_card(model: Path, config: Config, fields: Sequence[str]) -> None:
     """What serving needs to know about how the model was prompted. It travels with the weights."""
-    card = {"prompt_version": PROMPT_VERSION, "fields": list(fields), "chat_template_kwargs": config.chat_template_kwargs}
+    card = {
+        "prompt_version": PROMPT_VERSION,
+        "fields": list(fields),
+        "chat_template_kwargs": config.chat_template_kwargs,
+    }
     write_json(model / CARD, {"version": VERSION, **card, "load_in_4bit": config.load_in_4bit})
 
 
@@ -52,7 +56,7 @@ class StudentJudge:
         pass
 
     def _every_reply(self, state: State, question: Question) -> Group:
-        """Each valid reply, as far as the answer's end. Scoring these cannot give a malformed answer, as sampling can."""
+        """Each valid reply, as far as the answer's end. Unlike sampling, scoring these never gives junk."""
         text = self._policy.text
         prompt = student_prompt(Problem.model_construct(state=state, question=question), fields=self._fields)
         prompt_ids, samples = text.encode(prompt), []
@@ -60,13 +64,15 @@ class StudentJudge:
             reply = reply_text(question, answer)
             ids = text.encode_bare(f"{reply[:-1]}," if self._fields else reply)
             if text.context and len(prompt_ids) + len(ids) > text.context:
-                raise JudgeError(f"the request has {len(prompt_ids)} tokens and this model reads at most {text.context}")
+                raise JudgeError(
+                    f"the request has {len(prompt_ids)} tokens and this model reads at most {text.context}"
+                )
             samples.append(Sample(prompt_ids, ids, [True] * len(ids)))
         return Group(0, prompt, samples)
 
     @torch.no_grad()
     def _probabilities(self, groups: list[Group]) -> list[list[float]]:
-        found = {}
+        found: dict[int, list[float]] = {}
         for packed in pack_groups(groups, self._config.token_budget):
             logprobs, _ = self._policy.logprobs([sample for group in packed for sample in group.samples], 1.0)  # [B, T]
             totals = logprobs.sum(dim=1).split([len(group.samples) for group in packed])

@@ -43,7 +43,9 @@ def train(settings: Settings, data: Data) -> None:
     for note in data.notes:
         processes.say(note)
     meter = Meter(folder / "spend.jsonl")
-    judge = open_judge(settings.judge.model_copy(update={"cache": settings.judge.cache or folder / "judge.jsonl"}), meter)
+    judge = open_judge(
+        settings.judge.model_copy(update={"cache": settings.judge.cache or folder / "judge.jsonl"}), meter
+    )
     try:
         trainer = build_trainer(settings, data, judge, meter)
         judged = _held_out_answers(judge, data.held_out, processes)

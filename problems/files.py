@@ -34,7 +34,7 @@ def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int,
             faults.append(f"{path}, line {line}: {explain(error)}")
         if len(faults) > SHOWN_FAULTS and not is_store:
             break
-    # A file that a person wrote is theirs to fix. A store is never rewritten, so its damage is reported and passed over.
+    # A file that a person wrote is theirs to fix. A store is never rewritten, so damage is reported and skipped.
     if faults and not (is_store and problems):
         if not problems and path.suffix.lower() in (".csv", ".tsv"):
             raise ProblemError(f"{path} is a table. Turn it into problems with `grpo problems import`.")

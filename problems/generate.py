@@ -147,6 +147,8 @@ def _stored(store: Path, notes: list[str]) -> list[Problem]:
     if b"\n" not in data and b'{"version":'.startswith(data[:11]) and not data.endswith(b"}"):
         return []
     problems = read_problems(store, notes)
-    if not any("generated" in problem.meta for problem in problems) or not data.removeprefix(b"\xef\xbb\xbf").startswith(b"{"):
+    if not any("generated" in problem.meta for problem in problems) or not data.removeprefix(
+        b"\xef\xbb\xbf"
+    ).startswith(b"{"):
         raise ProblemError(f"{store} is not a store of generated problems. Choose another file.")
     return problems

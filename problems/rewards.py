@@ -105,9 +105,13 @@ class TypedRewards:
     async def _score(self, columns: Mapping[str, Any]) -> list[Scored]:
         problems = [self._problems[id_] for id_ in columns["problem_id"]]
         entries = zip(problems, columns["completions"], columns["completion_truncated"], strict=True)
-        replies = [parse_reply(turns[0]["content"], p.question, cut, self._settings.fields) for p, turns, cut in entries]
+        replies = [
+            parse_reply(turns[0]["content"], p.question, cut, self._settings.fields) for p, turns, cut in entries
+        ]
         size = self._group_size
-        return await all_of(self._score_group(problems[at], replies[at : at + size]) for at in range(0, len(replies), size))
+        return await all_of(
+            self._score_group(problems[at], replies[at : at + size]) for at in range(0, len(replies), size)
+        )
 
     async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:
         async def attempt(request: Any) -> Any:

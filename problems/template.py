@@ -10,7 +10,7 @@ from problems.record import Problem, check_answer
 TEMPLATE_VERSION = 1
 
 _KINDS = {
-    "choice": 'a question with 3 to 6 "options", each with a short name and a description. "answer" is one of the names',
+    "choice": 'a question with 3 to 6 "options", each with a short name and a description. "answer" is one name',
     "decision": 'a question to be answered yes or no. "answer" is true or false',
     "score": 'a question that rates it on 3 to 5 described "levels", lowest first. "answer" is a level, counted from 0',
 }
@@ -21,12 +21,23 @@ _ANSWERS = {
     "score": ("the lowest level", "a level in between", "the highest level"),
 }
 _LENGTHS = ("a few words", "one sentence", "two or three sentences", "a short paragraph")
-_MANNERS = ("plain", "formal", "casual", "hurried, with a typo", "indirect", "with an irrelevant detail", "full of specifics")
+_MANNERS = (
+    "plain",
+    "formal",
+    "casual",
+    "hurried, with a typo",
+    "indirect",
+    "with an irrelevant detail",
+    "full of specifics",
+)
 _LEVELS = ("an obvious case", "an ordinary case", "an unusual case", "a case that a careless reader gets wrong")
 
 _TEXT = {"type": "string"}
 _FIELDS: dict[str, dict[str, Any]] = {
-    "choice": {"options": {"type": "array", "items": strict_object({"name": _TEXT, "description": _TEXT})}, "answer": _TEXT},
+    "choice": {
+        "options": {"type": "array", "items": strict_object({"name": _TEXT, "description": _TEXT})},
+        "answer": _TEXT,
+    },
     "decision": {"answer": {"type": "boolean"}},
     "score": {"levels": {"type": "array", "items": _TEXT}, "answer": {"type": "integer"}},
 }
@@ -44,7 +55,9 @@ def prompt(task: str, kind: str, count: int, first_slot: int, seen: list[str], r
         f"The right answer is {answers[(first_slot + number) % len(answers)]}."
         for number in range(count)
     ]
-    avoid = ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)] if seen else []
+    avoid = (
+        ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)] if seen else []
+    )
     fields = ", ".join(f'"{name}"' for name in ("state", "question", *_FIELDS[kind]))
     return "\n".join(
         [

@@ -101,5 +101,5 @@ def lines(path):
 
 
 def low_ids(completion_ids, **_):
-    """A reward that a tiny model can learn: the share of a completion's tokens that are in the vocabulary's low half."""
+    """A reward that a tiny model can learn: the share of a completion's tokens in the vocabulary's low half."""
     return [sum(id_ < VOCAB // 2 for id_ in ids) / len(ids) for ids in completion_ids]

@@ -52,7 +52,7 @@ def fork(cache: Cache, rows: Tensor | None = None) -> Cache:
     forked.layers = [copy.copy(layer) for layer in cache.layers]
     for layer in forked.layers:
         if isinstance(layer, _RebindingLayer):
-            vars(layer).update({name: dict(value) for name, value in vars(layer).items() if isinstance(value, dict)})
+            layer.__dict__ = {name: dict(v) if isinstance(v, dict) else v for name, v in vars(layer).items()}
             layer.cumulative_length_linear = layer.cumulative_length_linear.clone()
     if rows is not None:
         forked.reorder_cache(rows)  # An index_select, so the rows' gradients add up on their common parent.

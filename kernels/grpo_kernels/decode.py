@@ -32,7 +32,9 @@ OnEnd = Callable[[int, Draw], None] | None
 
 
 @torch.no_grad()
-def plain_decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling, on_end: OnEnd = None) -> list[Draw]:
+def plain_decode(
+    model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling, on_end: OnEnd = None
+) -> list[Draw]:
     """One completion for each of the B prompts, of at most T tokens, given `noise` [B, T] uniform on [0, 1)."""
     draws = [Draw() for _ in prompts]
     for row, (prompt, draw) in enumerate(zip(prompts, draws, strict=True)):

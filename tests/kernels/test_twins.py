@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from grpo_kernels import head as head_module
+from grpo_kernels import linear as linear_module
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.decode import Sampling, decode, pick, plain_decode
 from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
-from grpo_kernels import linear as linear_module
 from grpo_kernels.linear import speed_up_linear_layers
 from grpo_kernels.probe import fast_path_obstacle
 from grpo_kernels.score import plain_score, score

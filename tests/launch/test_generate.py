@@ -1,0 +1,59 @@
+from collections import Counter
+
+import pytest
+
+from problems import read_problems
+from tests.services import completion, service, writer
+
+
+@pytest.fixture
+def generate(grpo, tmp_path):
+    def run(url, count, *more):
+        flags = ["--task=Sort messages.", f"--count={count}", f"--out={tmp_path / 'store.jsonl'}", f"--url={url}"]
+        return grpo("problems", "generate", *flags, *more)
+
+    return run
+
+
+def test_a_store_is_balanced_and_is_topped_up_without_paying_twice(generate, tmp_path):
+    store = tmp_path / "store.jsonl"
+    with service(writer()) as (url, bodies):
+        assert generate(url, 18)[0] == 0
+        problems, first = read_problems(store), store.read_bytes()
+        assert Counter(problem.question.type for problem in problems) == {"choice": 6, "decision": 6, "score": 6}
+        assert all(problem.label is None and problem.meta["generated"]["model"] == "chat-1" for problem in problems)
+        assert len(bodies) == 3 and "Sort messages." in bodies[0]["messages"][0]["content"]
+
+        store.write_bytes(first[: len(first) // 2])  # As if killed while appending
+        assert generate(url, 18)[0] == 0 and len(bodies) == 3
+        assert {problem.id for problem in read_problems(store)} == {problem.id for problem in problems}
+
+        before = store.read_bytes()
+        assert "30 problems" in generate(url, 30)[1] and len(bodies) == 6
+    assert store.read_bytes().startswith(before) and len({problem.id for problem in read_problems(store)}) == 30
+
+
+def test_rejections_are_counted_by_cause_and_a_barren_model_is_given_up_on(generate):
+    good = {"state": "It broke.", "question": "Bad?", "answer": True}
+    replies = [
+        completion({"problems": [good, good | {"state": "it  BROKE"}, good | {"state": "New", "answer": "yes"}, 7]}),
+        completion('{"problems": [', finish_reason="length"),
+        completion("Sure! Here they are."),
+        completion({"items": []}),
+    ]
+
+    async def answer(*_):
+        return replies.pop(0)
+
+    with service(answer) as (url, _):
+        status, out, err = generate(url, 4, "--kinds=decision")
+    assert status == 1 and "3 problems short" in err
+    assert "cut_off 3, not_json 3, wrong_shape 3, invalid 2, duplicate 1" in out
+
+
+def test_a_file_of_the_users_own_is_left_alone(generate, tmp_path):
+    mine = '{"state": "a", "question": {"type": "decision", "instructions": "b"}}\n'
+    (tmp_path / "store.jsonl").write_text(mine)
+    with service(writer()) as (url, bodies):
+        assert generate(url, 3)[0] == 2 and not bodies
+    assert (tmp_path / "store.jsonl").read_text() == mine

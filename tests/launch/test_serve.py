@@ -1,0 +1,105 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import pytest
+import torch
+import typesafe_sdk as sdk
+
+from judge.mock import MockJudge
+from judge.server import MAX_BODY_BYTES, make_app
+from problems import read_problems, student_prompt
+from tests import tiny
+from tests.services import outcomes, serving
+
+
+@pytest.fixture(scope="module")
+def url(student):
+    command, env = [sys.executable, "-m", "grpo", "serve", student, "--port=0"], os.environ | {"GRPO_API_KEY": ""}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:
+        try:
+            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+/v1", line)))
+        finally:
+            server.terminate()
+        assert server.wait() == 0
+
+
+def test_the_official_client_gets_all_three_kinds(url):
+    questions = {
+        "team": sdk.Choice(instructions="Team?", criteria={"a": None, "b": "Other"}),
+        "late": sdk.Noul(instructions="Late?"),
+        "mood": sdk.Score(instructions="Mood?", criteria=["calm", "cross"]),
+    }
+    with sdk.TypeSafeClient(api_key="unused", base_url=url.removesuffix("/v1")) as client:
+        answers = client.system_one({"message": "Case 1"}, questions).answers
+        assert client.models.list().models[0].name == "run"
+    assert answers["team"].choice == max("ab", key=answers["team"].probabilities.get)
+    assert 0 < answers["late"].noul < 1
+    assert answers["mood"].score == pytest.approx(answers["mood"].probabilities[1])
+
+
+def test_the_student_is_read_with_the_prompt_that_it_was_trained_on(url, student):
+    problem = read_problems(student.parent / "test.jsonl")[0]
+    model, tokenizer = tiny.load(student / "model"), tiny.tokenizer()
+    prompt = tokenizer.apply_chat_template(student_prompt(problem), tokenize=False, add_generation_prompt=True)
+
+    def likelihood(option):
+        ids = torch.tensor([tokenizer.encode(f'{prompt}{{"choice": "{option}"}}', add_special_tokens=False)])
+        return -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+
+    (verdict,) = outcomes([problem.state], {"q": problem.question}, spec="systemone:any", url=url)
+    expected = torch.tensor([likelihood("a"), likelihood("b")]).softmax(0).tolist()
+    assert list(verdict.answers["q"].values()) == pytest.approx(expected, abs=1e-3)
+
+
+def test_our_client_trains_against_it(url, task, grpo):
+    assert grpo("train", "task.toml", settings=["judge.spec=systemone:any", f"judge.url={url}"])[0] == 0
+    metrics = tiny.lines(task / "runs/task/metrics.jsonl")
+    assert not any(step["judge/failed"] for step in metrics) and metrics[-1]["judge/requests"] == 14
+
+
+def test_ask_prints_a_line_a_problem_in_order(url, task, grpo):
+    problems = read_problems("train.jsonl")
+    status, out, _ = grpo("judge", "ask", "train.jsonl", "--judge=systemone:any", f"--url={url}", "--cache=cache")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert status == 0 and [line["id"] for line in lines] == [problem.id for problem in problems]
+    assert [type(line["answer"]) for line in lines] == [type(problem.label) for problem in problems]
+    assert grpo("judge", "ask", "train.jsonl", "--judge=replay", "--cache=cache")[:2] == (0, out)
+    status, out, _ = grpo("judge", "ask", "test.jsonl", "--judge=replay", "--cache=cache")
+    assert status == 2 and all("error" in json.loads(line) for line in out.splitlines())
+
+
+def test_any_address_but_loopback_needs_a_key(grpo, monkeypatch):
+    monkeypatch.delenv("GRPO_API_KEY", raising=False)
+    status, _, err = grpo("serve", "mock", "--host=0.0.0.0")
+    assert status == 2 and "GRPO_API_KEY" in err
+
+
+def test_the_key_is_checked_and_a_compressed_body_is_read():
+    with serving(make_app(MockJudge(), "right")) as url:
+        options = {"base_url": url.removesuffix("/v1"), "compression": "zstd"}
+        request = "word " * 20_000, {"q": sdk.Noul(instructions="Long?")}
+        assert 0 <= sdk.TypeSafeClient(api_key="right", **options).system_one(*request).answers["q"].noul <= 1
+        with pytest.raises(sdk.TypeSafeAuthenticationError):
+            sdk.TypeSafeClient(api_key="wrong", **options).system_one(*request)
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("{", 400),
+        ("[" * 100 + "]" * 100, 400),
+        ('{"state": "a", "questions": {}}', 422),
+        (" " * MAX_BODY_BYTES + "{}", 413),
+    ],
+    ids=["torn", "deep", "no questions", "large"],
+)
+def test_a_bad_request_is_refused_with_its_cause(body, status):
+    with serving(make_app(MockJudge())) as url, pytest.raises(urllib.error.HTTPError) as caught:
+        request = urllib.request.Request(f"{url}/systemone", body.encode(), {"Content-Type": "application/json"})
+        urllib.request.urlopen(request)
+    assert caught.value.code == status and json.load(caught.value)["detail"]

@@ -1,0 +1,146 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from aiohttp import web
+
+from grpo.policy import Policy
+from launch.data import load_data
+from launch.settings import load_settings, recipe_names
+from tests import tiny
+from tests.services import service, systemone
+
+
+def weights(run):
+    return tiny.flat(tiny.load(run / "model"))
+
+
+def hosted(url, *more):
+    return ["judge.spec=systemone:m", f"judge.url={url}", *more]
+
+
+def test_a_run_leaves_its_folder_and_a_second_call_changes_nothing(task, student, grpo):
+    status, out, _ = grpo("train", "task.toml")
+    run = task / "runs/task"
+    result, metrics = json.loads((run / "eval.json").read_text()), tiny.lines(run / "metrics.jsonl")
+    assert status == 0 and "No verdict: a mock judge" in out and "Case 12" in out
+    assert all({"n", "accuracy", "agreement", "malformed_rate"} <= result[side].keys() for side in ("before", "after"))
+    assert result["before"]["n"] == 6 and result["before"]["malformed_rate"] < 0.5
+    assert [step["step"] for step in metrics] == [1, 2, 3, 4] and "malformed/cut_off" in metrics[0]
+    assert not torch.equal(trained := weights(run), weights(student))
+
+    assert grpo("train", "task.toml")[:2] == (0, out)
+    assert tiny.lines(run / "metrics.jsonl") == metrics and torch.equal(weights(run), trained)
+    status, _, err = grpo("train", "task.toml", settings=["reward.exploration=0.5"])
+    assert status == 2 and "holds a different run" in err
+
+
+def test_labels_only_score(task, grpo):
+    grpo("train", "task.toml", "--out=labelled")
+    rows = [json.dumps(row | {"label": None}) + "\n" for row in tiny.lines(task / "train.jsonl")]
+    (task / "train.jsonl").write_text("".join(rows))
+    grpo("train", "task.toml", "--out=unlabelled")
+    assert torch.equal(weights(task / "labelled"), weights(task / "unlabelled"))
+
+
+def test_a_run_says_so_when_every_reply_is_malformed(task, grpo, model_folder):
+    _, out, err = grpo("train", "task.toml", settings=[f"train.model={model_folder()}", "train.max_steps=5"])
+    for symptom in ("every reply is malformed", "every group has been flat", "imitation has never varied"):
+        assert symptom in out and symptom in err
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("train.learning_rat=1", "Did you mean 'train.learning_rate'"),
+        ("max_steps=1", "Did you mean 'train.max_steps'"),
+        ("train.num_generations=1", "train.num_generations"),
+        ("judge.spec=gpt", "is not a judge"),
+        ("judge.spec=replay", "replay needs the cache"),
+        ("judge.url=http://me:secret@127.0.0.1/v1", "no password"),
+        ("problems.train=absent.jsonl", "absent.jsonl"),
+        ("problems.eval=train.jsonl", "train.jsonl, line 1: a held-out problem"),
+        ("train.model=./absent", "no such folder"),
+        ("train.max_completion_length=500", "do not fit"),
+    ],
+)
+def test_a_mistake_exits_2_before_any_model_loads(setting, message, task, grpo, monkeypatch):
+    monkeypatch.delattr(Policy, "load")
+    status, out, err = grpo("train", "task.toml", settings=[setting])
+    assert (status, out) == (2, "") and message in err and "secret" not in err
+
+
+def test_a_replay_gives_the_live_runs_weights_without_the_service(task, grpo, monkeypatch):
+    async def sometimes_refuses(body, _):
+        return web.Response(status=403) if "Case 3" in json.dumps(body) else await systemone(body)
+
+    monkeypatch.setenv("GRPO_API_KEY", "secret-key-123456")
+    full = ["reward.comparison=0.5", "judge.cache=cache.jsonl", "train.max_steps=6"]
+    with service(sometimes_refuses) as (url, bodies):
+        assert grpo("train", "task.toml", "--out=live", settings=hosted(url, *full))[0] == 0
+        assert any("best" in body["questions"] for body in bodies)
+        bodies.clear()
+        assert grpo("train", "task.toml", "--out=again", settings=hosted(url, *full, "judge.spec=replay"))[0] == 0
+        assert not bodies
+    assert any(step["judge/failed"] for step in tiny.lines(task / "again/metrics.jsonl"))
+    assert torch.equal(weights(task / "live"), weights(task / "again"))
+    assert not any(b"secret-key" in path.read_bytes() for path in task.rglob("*") if path.is_file())
+
+
+def test_the_cap_stops_a_run_at_a_checkpoint_and_nothing_is_paid_for_twice(task, grpo):
+    with service(systemone) as (url, bodies):
+        for _ in range(2):
+            status, _, err = grpo("train", "task.toml", settings=hosted(url, "judge.max_cost=0.0095"))
+            assert status == 2 and "The run is saved at step 2" in err and len(bodies) == 10
+        status, out, _ = grpo("train", "task.toml", settings=hosted(url, "judge.max_cost=1"))
+        assert status == 0 and "14 requests" in out and "$0.0140" in out and len(bodies) == 14
+        grpo("train", "task.toml", "--out=whole", settings=hosted(url))
+    assert torch.equal(weights(task / "runs/task"), weights(task / "whole"))
+
+
+def test_requests_go_out_before_their_answers_are_needed(task, grpo, monkeypatch):
+    """The reference model's first pass is held up until the service has heard what should be sent by then."""
+    heard, logprobs = threading.Event(), Policy.logprobs
+
+    async def listen(body, _):
+        references = sum("answer" in body["questions"] for body in bodies)
+        if references >= 6 + 2 + 2 and len(bodies) >= references + 2:  # Held out, this step's, the next's; reviews
+            heard.set()
+        return await systemone(body)
+
+    monkeypatch.setattr(Policy, "logprobs", lambda *arguments: heard.wait(60) and logprobs(*arguments))
+    check = 'reward.checks=[{name="fine", question={type="decision", instructions="Fine?"}}]'
+    with service(listen) as (url, bodies):
+        assert grpo("train", "task.toml", settings=hosted(url, check, "train.beta=0.1", "train.max_steps=2"))[0] == 0
+    assert "rewards/fine/mean" in tiny.lines(task / "runs/task/metrics.jsonl")[0]
+
+
+def test_two_processes_train_alike_beside_a_users_own_judge_py(task, grpo):
+    for name in ("judge.py", "problems.py"):
+        (task / name).write_text("raise RuntimeError('the wrong module')")
+    settings = ["--set=train.optim=sgd", "--set=train.learning_rate=0.01"]
+    launcher = [os.path.join(os.path.dirname(sys.executable), "accelerate"), "launch", "--multi_gpu"]
+    launcher += ["--num_processes=2", "--main_process_port=0"]
+    done = subprocess.run([*launcher, "-m", "grpo", "train", "task.toml", *settings], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("No verdict") == 1, done.stderr
+    grpo("train", "task.toml", "--out=alone", *settings)
+    assert tiny.relative_error(weights(task / "runs/task"), weights(task / "alone")) < 1e-6
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_every_recipe_loads(name):
+    assert load_settings(name).train.output_dir == f"runs/{name}"
+
+
+def test_the_quickstarts_held_out_problems_share_no_phrase_with_its_training_ones():
+    def phrases(problems):
+        texts = [re.findall(r"[\w']+", problem.state.lower()) for problem in problems]
+        return {tuple(words[start : start + 4]) for words in texts for start in range(len(words) - 3)}
+
+    data = load_data(load_settings("quickstart").problems)
+    assert len(data.held_out) == 100 and not phrases(data.train) & phrases(data.held_out)
