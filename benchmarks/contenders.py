@@ -46,6 +46,14 @@ class Clock:
 
         setattr(owner, method, timed)
 
+    def after(self, owner, method: str, then) -> None:
+        original = getattr(owner, method)
+        setattr(owner, method, lambda *args: (original(*args), then())[0])
+
+    @property
+    def times(self) -> list[float]:
+        return [end - start for start, end in pairwise(self.ends)]
+
     def step_ended(self) -> None:
         self.ends.append(self.now())
         if len(self.ends) > self.steps:
@@ -108,7 +116,7 @@ def main(job: dict) -> None:
         except Finished:
             resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result = {
-        "times": [end - start for start, end in pairwise(clock.ends)],
+        "times": clock.times,
         "phases": clock.phases,
         "peak_bytes": torch.cuda.max_memory_allocated() if CUDA else resident,
         "completion_tokens": sum(entry["completions/mean_length"] for entry in log[1:]) / job["steps"],

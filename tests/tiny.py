@@ -77,7 +77,13 @@ def tokenizer(template=TEMPLATE):
 
 def save_model(folder, architecture="llama", dtype=torch.float32):
     torch.manual_seed(0)
-    ARCHITECTURES[architecture]().to(dtype).save_pretrained(folder)
+    model = ARCHITECTURES[architecture]()
+    for name, weight in model.named_parameters():
+        # A fresh DeltaNet head forgets within a token, so a state lost at a fork would barely show, and the gradient
+        # of its decay is mere rounding, which Adam scales up to a full step.
+        if name.endswith("linear_attn.A_log"):
+            weight.data.uniform_(-3, -1)
+    model.to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 

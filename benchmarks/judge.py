@@ -1,0 +1,121 @@
+"""`python -m benchmarks.judge` times the judge's client, its cache, and what a slow judge adds to a step."""
+
+import argparse
+import asyncio
+import hashlib
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import fmean
+
+import orjson
+
+from judge import Choice, JudgeSettings, Verdict, open_judge
+from judge.meter import Meter
+from judge.mock import MockJudge
+from judge.server import make_app
+from tests.services import outcomes, serving
+
+SPAWN = multiprocessing.get_context("spawn")
+QUESTION = Choice(instructions="Which team?", criteria=dict.fromkeys(["billing", "shipping", "account", "repairs"]))
+FULL_REWARD = [
+    "reward.comparison=0.3",
+    'reward.checks=[{name="ok", question={type="decision", instructions="Right?"}}]',
+]
+
+
+class SlowJudge(MockJudge):
+    def __init__(self, latency: float) -> None:
+        self.latency = latency
+
+    async def ask(self, state, questions):
+        await asyncio.sleep(self.latency)
+        return await super().ask(state, questions)
+
+
+def serve(latency: float, pipe) -> None:
+    with serving(make_app(SlowJudge(latency))) as url:
+        pipe.send(url)
+        pipe.recv()
+
+
+@contextmanager
+def server(latency: float):
+    ours, theirs = SPAWN.Pipe()
+    SPAWN.Process(target=serve, args=(latency, theirs), daemon=True).start()
+    yield ours.recv()
+    ours.send("stop")
+
+
+def client(folder: Path, count: int = 20_000) -> None:
+    with server(0) as url:
+        start, meter = time.perf_counter(), Meter(folder / "spend")
+        found = outcomes(
+            map(str, range(count)), {"q": QUESTION}, meter, spec="systemone:m", url=url, cache=folder / "c"
+        )
+        seconds = time.perf_counter() - start
+    assert all(isinstance(outcome, Verdict) for outcome in found)
+    print(f"client: {count / seconds:.0f} requests a second, each validated, cached and metered")
+
+
+def open_cache(path: Path) -> tuple[float, int]:
+    start = time.perf_counter()
+    open_judge(JudgeSettings(spec="mock", cache=path))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - start, peak
+
+
+def cache(folder: Path, count: int = 1_000_000) -> None:
+    path = folder / "cache.jsonl"
+    outcomes(["A state."], {"answer": QUESTION}, spec="mock", cache=path)
+    record = orjson.loads(path.read_bytes())
+    with path.open("ab") as file:
+        for number in range(1, count):
+            file.write(orjson.dumps(record | {"key": hashlib.md5(b"%d" % number).hexdigest()}) + b"\n")
+    with ProcessPoolExecutor(1, SPAWN) as fresh:
+        seconds, peak = fresh.submit(open_cache, path).result()
+    print(f"cache: {count:,} records open in {seconds:.1f} s, and the process peaks at {peak / 1e6:.0f} MB")
+
+
+def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple[float, float]:
+    """The quickstart's mean step, and the part of it spent waiting for rewards. Like any run, it starts cold."""
+    from benchmarks.contenders import Clock, Finished
+    from grpo.rewards import Rewards, background_loop
+    from grpo.run import Recorder
+    from launch.data import load_data
+    from launch.settings import load_settings
+    from launch.train import build_trainer
+
+    settings = load_settings("quickstart", ["judge.spec=systemone:m", f"judge.url={url}", *overrides], str(folder))
+    judge, clock = open_judge(settings.judge), Clock(steps)
+    clock.watch(Rewards, "score", "waiting")
+    clock.after(Recorder, "step", clock.step_ended)
+    with suppress(Finished):
+        build_trainer(settings, load_data(settings.problems), judge, Meter()).train()
+    asyncio.run_coroutine_threadsafe(judge.close(), background_loop()).result()
+    return fmean(clock.times), clock.phases["waiting"]
+
+
+def latency(folder: Path, steps: int = 8) -> None:
+    for title, overrides in (("imitation", []), ("full reward", FULL_REWARD)):
+        for seconds in (0, 0.5):
+            with server(seconds) as url, ProcessPoolExecutor(1, SPAWN) as fresh:
+                step, waiting = fresh.submit(timed_run, url, folder / f"{title} {seconds}", overrides, steps).result()
+            print(
+                f"{title}, {1000 * seconds:.0f} ms of latency: {step:.2f} s a step, {waiting:.3f} s waiting for rewards"
+            )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (client, cache, latency)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))
