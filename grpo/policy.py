@@ -18,7 +18,7 @@ from grpo.processes import Processes
 from grpo.text import Text, loading
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
-from grpo_kernels.linear import speed_up_linear_layers
+from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.probe import fast_path_obstacle
 from grpo_kernels.score import plain_score, score
 
@@ -51,7 +51,8 @@ class Policy:
                 weight.data = weight.data.clone()
         if adapted:
             model = adapters.attach(model, config, source if source != text.base_name else None)
-        speed_up_linear_layers(model)
+        if device.type == "cpu":
+            speed_up_layers(model)
         model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
 
         obstacle = fast_path_obstacle(adapters.unwrap(model))

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from grpo_kernels.attention import implementation
+
 # Recurrent models known to pass gradients through their initial and final state. Another might detach it silently.
 _RECURRENT_MODELS = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 # Models known to locate a token by its position id alone, never by its place in the cache.
@@ -41,6 +43,15 @@ def new_cache(config: Any) -> Cache:
     return cache
 
 
+def recurrent_layer(conv_state: Tensor, recurrent_state: Tensor) -> LinearAttentionLayer:
+    """A stock layer, which updates these two tensors in place."""
+    layer = LinearAttentionLayer()
+    layer.conv_states[0], layer.recurrent_states[0] = conv_state, recurrent_state
+    layer.is_conv_states_initialized[0] = layer.is_recurrent_states_initialized[0] = layer.has_previous_state[0] = True
+    layer.conv_kernel_size[0] = conv_state.shape[-1]
+    return layer
+
+
 def tolerates_gaps(config: Any, cache: Cache) -> bool:
     """Whether padding may sit between real tokens. It would shift a sliding window and decay a recurrent state."""
     return config.model_type in _GAP_TOLERANT_MODELS and all(type(layer) is DynamicLayer for layer in cache.layers)
@@ -59,28 +70,29 @@ def fork(cache: Cache, rows: Tensor | None = None) -> Cache:
     return forked
 
 
-def checkpoint_activations(model: torch.nn.Module) -> None:
+def checkpoint_activations(model: Any) -> None:
     """Recompute each layer in the backward pass. transformers' own switch would drop the cache, and so the prompt."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
         raise NotImplementedError("it has no layers that transformers marks for checkpointing")
     for layer in layers:
-        layer.forward = partial(_checkpointed_forward, layer)
+        layer.forward = partial(_checkpointed_forward, layer, model.config)
 
 
-def _checkpointed_forward(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed_forward(layer: torch.nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
     def fork_caches(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args = tuple(fork(value) if isinstance(value, Cache) else value for value in args)
         return args, {name: fork(value) if isinstance(value, Cache) else value for name, value in kwargs.items()}
 
     if not torch.is_grad_enabled():
         return type(layer).forward(layer, *args, **kwargs)
-    # The first run extends the real cache. The recomputation must find the cache as that run found it.
-    first_run, as_found = [(args, kwargs)], fork_caches(args, kwargs)
+    # The first run extends the real cache. The recomputation must find the cache and attention as that run did.
+    first_run, as_found, attention = [(args, kwargs)], fork_caches(args, kwargs), config._attn_implementation
 
     def run(_: Tensor) -> Any:
         run_args, run_kwargs = first_run.pop() if first_run else fork_caches(*as_found)
-        return type(layer).forward(layer, *run_args, **run_kwargs)
+        with implementation(config, attention):
+            return type(layer).forward(layer, *run_args, **run_kwargs)
 
     # The hidden states tell `checkpoint` which device's autocast to restore.
     return checkpoint(run, args[0] if args else kwargs["hidden_states"], use_reentrant=False)

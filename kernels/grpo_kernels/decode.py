@@ -1,5 +1,6 @@
 """The sampler. Its randomness comes in as one uniform number a token, so batching never changes what is drawn."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_kernels.attention import can_share_keys, seat
 from grpo_kernels.head import Head
+from grpo_kernels.lines import ForkedLines, Lines, StaticLines
 from grpo_kernels.prefix import Ids, prefill
 
 
@@ -52,13 +55,23 @@ def plain_decode(
 
 
 @torch.no_grad()
-def decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling, on_end: OnEnd = None) -> list[Draw]:
-    """`plain_decode` from a cache. Rows share one cache line until their texts part, and leave it when they end."""
+def decode(
+    model: Any,
+    prompts: Sequence[Ids],
+    noise: Tensor,
+    sampling: Sampling,
+    on_end: OnEnd = None,
+    memory: Lines | None = None,
+) -> list[Draw]:
+    """`plain_decode` from a cache. Rows share one line of `memory` until their texts part, and leave it as they end."""
     head, noise = Head.of(model), noise.to(model.device)
+    memory = memory or (StaticLines() if can_share_keys(model.config) else ForkedLines())
     draws = [Draw() for _ in prompts]
     distinct: dict[tuple[int, ...], int] = {}
     line_of = {row: distinct.setdefault(tuple(prompt), len(distinct)) for row, prompt in enumerate(prompts)}
     hidden, prefix = prefill(model, list(distinct))
+    memory.start(model, prefix, max(Counter(line_of.values()).values()), noise.shape[1])
+    del prefix
     for position in range(noise.shape[1]):
         rows, lines = list(line_of), list(line_of.values())
         tokens, logprobs = pick(head.logits(hidden[:, -1]), lines, noise[rows, position], sampling)
@@ -73,11 +86,7 @@ def decode(model: Any, prompts: Sequence[Ids], noise: Tensor, sampling: Sampling
                 on_end(row, draws[row])
         if not children:
             break
-        parents = [line for line, _ in children]
-        if parents != list(range(len(hidden))):
-            prefix = prefix.fork(parents)
-        ids = torch.tensor([[token] for _, token in children], device=model.device)  # [B, 1]
-        hidden, prefix = prefix.extend(model, ids, torch.ones_like(ids, dtype=torch.bool))
+        hidden = memory.advance([line for line, _ in children], [token for _, token in children])
     return draws
 
 
@@ -91,8 +100,10 @@ def pick(logits: Tensor, lines: list[int], noise: Tensor, sampling: Sampling) ->
         ranked, order = weights.sort(descending=True)
         needed = ranked.cumsum(-1) - ranked < sampling.top_p * ranked.sum(-1, keepdim=True)
         weights = weights.scatter(-1, order, ranked * needed)
-    cumulative = weights.cumsum(-1, dtype=torch.float64)[lines]  # [B, V]; float32 would round the rare tokens away
+    cumulative = weights.cumsum(-1, dtype=torch.float64)  # [lines, V]; float32 would round the rare tokens away
     if not cumulative[:, -1].isfinite().all():
         raise FloatingPointError("the model's logits are not finite, so nothing can be sampled")
-    tokens = torch.searchsorted(cumulative, noise[:, None] * cumulative[:, -1:], right=True).squeeze(1)  # [B]
+    seats, rows = seat(lines, len(logits))
+    quantiles = noise[rows].view(len(logits), -1) * cumulative[:, -1:]  # [lines, G]
+    tokens = torch.searchsorted(cumulative, quantiles, right=True).flatten()[seats]  # [B]
     return tokens.tolist(), logprobs[lines, tokens].tolist()

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_kernels.linear import linear
+from grpo_kernels.linear import linear, weight_gradient
 
 # Logits held at once. A CPU is quickest on chunks that the allocator can reuse; a GPU wants larger products.
-CPU_CHUNK_LOGITS = 2**23
-GPU_CHUNK_LOGITS = 2**27
+CPU_CHUNK_LOGITS = 3 * 2**21
+GPU_CHUNK_LOGITS = 2**28
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,50 @@ class Head:
 
 def plain_token_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """The log-probability of each target, and the entropy (without gradient) of the distribution it came from."""
-    logprobs = torch.log_softmax(_tempered(logits.float(), temperature), dim=-1)  # [N, V]
+    logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)  # [N, V]
     with torch.no_grad():
-        entropy = -logprobs.exp().mul_(logprobs).nansum(-1)  # [N]; a banned token gives 0 * -inf
+        entropy = -(logprobs.exp() * logprobs).nansum(-1)  # [N]; a banned token gives 0 * -inf
     return logprobs.gather(-1, targets[:, None]).squeeze(-1), entropy
 
 
-def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def token_logprobs(
+    hidden: Tensor, head: Head, targets: Tensor, temperature: float, triton: bool = False
+) -> tuple[Tensor, Tensor]:
     """`plain_token_logprobs(head.logits(hidden), ...)` without ever holding all [N, V] logits."""
-    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, head.scale, head.softcap, temperature)
+    steps = read_logits, logits_gradient
+    if triton:
+        from grpo_kernels import triton_head
+
+        steps = triton_head.read_logits, triton_head.logits_gradient
+    shaping = head.scale, head.softcap, temperature
+    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, shaping, steps)
 
 
-def _tempered(logits: Tensor, temperature: float) -> Tensor:
-    return logits if temperature == 1 else logits / temperature
+def read_logits(raw: Tensor, targets: Tensor, *shaping: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """From the layer's output [N, V], which it uses up, to log-probability, entropy and log-sum-exp, each [N]."""
+    logits = _shape_in_place(raw.float(), *shaping)
+    top = logits.amax(-1, keepdim=True)  # [N, 1]
+    chosen = logits.sub_(top).gather(-1, targets[:, None])[:, 0]
+    weights = logits.exp()
+    total = weights.sum(-1)
+    return chosen - total.log(), total.log() - weights.mul_(logits).nansum(-1) / total, top[:, 0] + total.log()
+
+
+def logits_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, normalisers: Tensor, *shaping: Any) -> Tensor:
+    """d log p(target) / d logits = (onehot(target) - p) / temperature, carried back to `raw`, which it uses up."""
+    scale, softcap, temperature = shaping
+    logits = _shape_in_place(raw.float(), *shaping)
+    slope = 1 - (logits * (temperature / softcap)) ** 2 if softcap else None
+    gradient = logits.sub_(normalisers[:, None]).exp_()
+    gradient[torch.arange(len(raw), device=raw.device), targets] -= 1
+    gradient *= upstream[:, None] * (-scale / temperature)
+    return (gradient if slope is None else gradient.mul_(slope)).to(raw.dtype)
+
+
+def _shape_in_place(logits: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
+    if softcap:
+        return logits.mul_(scale / softcap).tanh_().mul_(softcap / temperature)
+    return logits if scale == temperature else logits.mul_(scale / temperature)
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -67,45 +98,30 @@ class _ChunkedLogprobs(torch.autograd.Function):
         weight: Tensor,  # [V, D]
         bias: Tensor | None,  # [V]
         targets: Tensor,  # [N]
-        scale: float,
-        softcap: float | None,
-        temperature: float,
+        shaping: tuple[float, float | None, float],
+        steps: tuple[Any, Any],
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        ctx.weight, ctx.shaping, ctx.gradient = weight, shaping, steps[1]
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        head = Head(weight, bias, scale, softcap)
-        logprobs, entropy = (torch.empty(len(hidden), device=hidden.device) for _ in range(2))  # [N]
-        for chunk in _chunks(hidden, weight):
-            logits = head.logits(hidden[chunk])
-            logprobs[chunk], entropy[chunk] = plain_token_logprobs(logits, targets[chunk], temperature)
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.settings = scale, softcap, temperature
+        read = [steps[0](linear(hidden[c], weight, bias), targets[c], *shaping) for c in _chunks(hidden, weight)]
+        logprobs, entropy, normalisers = map(torch.cat, zip(*read, strict=True))  # [N]
+        ctx.save_for_backward(hidden, weight, bias, targets, normalisers)
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
-        scale, softcap, temperature = ctx.settings
-        head = Head(weight, bias, scale, softcap)
-        d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        hidden, weight, bias, targets, normalisers = ctx.saved_tensors
+        d_hidden, d_weight = torch.empty_like(hidden), None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight):
-            logits = head.logits(hidden[chunk])  # [N, V]
-            # d log p(target) / d logits = (onehot(target) - p) / temperature
-            d_logits = torch.softmax(_tempered(logits, temperature), dim=-1)
-            d_logits[torch.arange(len(logits), device=logits.device), targets[chunk]] -= 1
-            d_logits *= grads[0][chunk, None] * (-scale / temperature)
-            if softcap:
-                d_logits *= 1 - (logits / softcap) ** 2
+            raw = linear(hidden[chunk], weight, bias)  # [N, V]
+            d_raw = ctx.gradient(raw, targets[chunk], grads[0][chunk], normalisers[chunk], *ctx.shaping)
+            d_hidden[chunk] = linear(d_raw, weight.T)
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            d_logits = d_logits.to(weight.dtype)
-            d_hidden[chunk] = linear(d_logits, weight.T)
-            if d_weight is not None and weight.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[chunk])
-            elif d_weight is not None:
-                d_weight += d_logits.T @ hidden[chunk]
-        return d_hidden, d_weight, d_bias, None, None, None, None
+                d_bias += d_raw.sum(0, dtype=torch.float32)
+            if ctx.needs_input_grad[1] and (part := weight_gradient(ctx.weight, d_raw, hidden[chunk])) is not None:
+                d_weight = part.float() if d_weight is None else d_weight.add_(part)
+        return d_hidden, d_weight, d_bias, None, None, None

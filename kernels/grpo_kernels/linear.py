@@ -1,56 +1,72 @@
-"""Linear layers on an x86 CPU through oneDNN. The plain twin is `torch.nn.functional.linear`.
+"""Linear layers for a CPU, in fp32. The plain twin is `torch.nn.functional.linear`.
 
-PyTorch sends fp32 products to MKL, which is slower than oneDNN on the thin matrices of decoding and of the output head.
-Both compute in fp32.
+Two things make them quicker. Each product goes to whichever of PyTorch's two libraries, MKL and oneDNN, does its shape
+best. And a weight's gradient is added straight into `.grad`, where autograd would first build one as large as the
+model for every pass.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-AVAILABLE = (
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+ONEDNN = (
     torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    and _CAPABILITY.startswith("AVX")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-# Below this many weights, oneDNN's set-up costs more than it saves.
+# Below this many weights, the set-up costs more than it saves.
 MIN_WEIGHTS = 2**16
+# Up to this many rows, reading the weights takes longer than multiplying by them.
+THIN = 64
+
+
+def suits(inputs: Tensor, weight: Tensor) -> bool:
+    fp32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return inputs.is_cpu and fp32 and weight.numel() >= MIN_WEIGHTS
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    suited = AVAILABLE and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32
-    if not suited or weight.numel() < MIN_WEIGHTS or torch.is_autocast_enabled("cpu"):
+    if not suits(inputs, weight):
         return torch.nn.functional.linear(inputs, weight, bias)
-    return _Linear.apply(inputs, weight, bias)
+    outputs = _Linear.apply(inputs, weight) if torch.is_grad_enabled() else product(inputs, weight)
+    return outputs if bias is None else outputs + bias
 
 
-def speed_up_linear_layers(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is torch.nn.Linear and module.weight.is_cpu:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, without gradient."""
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    thin = len(rows) <= THIN
+    if ONEDNN and thin and weight.is_contiguous():
+        # A library repacks its second operand, so that had better be the small one.
+        outputs = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "").T.contiguous()
+    elif ONEDNN and (thin or _CAPABILITY == "AVX512"):  # On AMD's processors, MKL leaves AVX-512 unused.
+        outputs = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    else:
+        outputs = rows @ weight.T
+    return outputs.view(*inputs.shape[:-1], -1)
 
 
-def _forward(module: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    return linear(inputs, module.weight, module.bias)
-
-
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+def weight_gradient(weight: Tensor, d_outputs: Tensor, inputs: Tensor) -> Tensor | None:
+    """What a backward pass should return for `weight`: None if it could be added to a `.grad` that is there."""
+    d_rows, rows = d_outputs.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1])
+    if not weight.is_leaf or weight.grad is None or weight.dtype != rows.dtype:
+        return d_rows.T @ rows
+    weight.grad.addmm_(d_rows.T, rows)
+    return None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return _product(inputs, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
+        ctx.weight = weight  # Checkpointing would give back a saved one as a copy, which has no `.grad`.
+        return product(inputs, weight).detach()  # No view, so that the caller may change it in place.
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), rows = ctx.saved_tensors, grads[0].reshape(-1, grads[0].shape[-1])
         return (
-            _product(grads[0], weight.T, None) if ctx.needs_input_grad[0] else None,
-            rows.T @ inputs.reshape(len(rows), -1) if ctx.needs_input_grad[1] else None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            product(grads[0], ctx.weight.T) if ctx.needs_input_grad[0] else None,
+            weight_gradient(ctx.weight, grads[0], *ctx.saved_tensors) if ctx.needs_input_grad[1] else None,
         )

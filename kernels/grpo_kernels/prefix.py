@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
+from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, seat
 from grpo_kernels.cache import fork, new_cache, tolerates_gaps
 
 Ids = Sequence[int]
 
 # A shorter common opening saves less than the extra pass over the weights costs.
 MIN_SHARED_OPENING = 16
+MAX_SHARED_BRANCH = 64  # Tokens
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,27 @@ class Prefix:
             input_ids=ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True
         )
         return output.last_hidden_state, Prefix(self.cache, mask)
+
+    def branch(self, model: Any, parents: Sequence[int], ids: Tensor, mask: Tensor) -> Tensor:
+        """`fork(parents).extend(...)`'s hidden states for `ids` padded on the right, without copying any keys."""
+        length, device = ids.shape[1], ids.device
+        # Copying a short prefix costs little, and leaves long rows to the model's own fused attention.
+        if length > min(self.mask.shape[1], MAX_SHARED_BRANCH) or not can_share_keys(model.config):
+            return self.fork(parents).extend(model, ids, mask)[0]
+        index, (seats, rows) = torch.tensor(parents, device=device), seat(parents, len(self.mask))
+        causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+        layout = Layout(torch.tensor(seats, device=device), torch.tensor(rows, device=device), self.mask, causal)
+        cache = fork(self.cache)
+        for number, layer in enumerate(cache.layers):
+            if isinstance(layer, DynamicLayer):
+                cache.layers[number] = Branches(layout, layer.keys, layer.values)
+            else:
+                layer.reorder_cache(index)
+        positions = self.mask.sum(1)[index, None] + (mask.cumsum(1) - 1)  # [B, T]
+        with implementation(model.config, NAME):
+            return model.base_model(
+                input_ids=ids, position_ids=positions, cache=cache, use_cache=True
+            ).last_hidden_state
 
 
 def prefill(model: Any, rows: Sequence[Ids], keep: int = 1) -> tuple[Tensor, Prefix]:

@@ -29,7 +29,9 @@ def plain_score(
     return pad_sequence(logprobs, batch_first=True), pad_sequence(entropies, batch_first=True)
 
 
-def score(model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float) -> tuple[Tensor, Tensor]:
+def score(
+    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float, triton: bool = False
+) -> tuple[Tensor, Tensor]:
     """`plain_score`, with nothing that rows have in common computed twice."""
     hidden, places = _tree_hidden_states(model, prompts, completions)  # [N, D]
     distinct: dict[tuple[int, int], int] = {}  # (place of a hidden state, the token that it predicts) -> its number
@@ -38,7 +40,7 @@ def score(model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temper
         for row_places, completion in zip(places, completions, strict=True)
     ]
     sources, targets = torch.tensor(list(distinct), device=model.device).T  # [N]
-    logprobs, entropy = token_logprobs(hidden.index_select(0, sources), Head.of(model), targets, temperature)  # [N]
+    logprobs, entropy = token_logprobs(hidden.index_select(0, sources), Head.of(model), targets, temperature, triton)
     index, real = (padded[:, : max(map(len, completions))] for padded in pad(numbers, model.device))  # [B, T]
     # index_select, unlike indexing, adds up a repeated entry's gradients in a fixed order on a CPU.
     return logprobs.index_select(0, index.flatten()).view_as(index).where(real, 0), entropy[index].where(real, 0)
@@ -71,5 +73,5 @@ def _tree_hidden_states(
     if not branches:
         return trunk_hidden.flatten(0, 1), places
     parents, rests = zip(*branches, strict=True)
-    branch_hidden, _ = prefix.fork(parents).extend(model, *pad(rests, model.device))  # [B, width, D]
+    branch_hidden = prefix.branch(model, parents, *pad(rests, model.device))  # [B, width, D]
     return torch.cat([trunk_hidden.flatten(0, 1), branch_hidden.flatten(0, 1)]), places

@@ -1,7 +1,5 @@
 """Each fast path against its plain twin."""
 
-import copy
-
 import pytest
 import torch
 import transformers
@@ -11,7 +9,9 @@ from grpo_kernels import linear as linear_module
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.decode import Sampling, decode, pick, plain_decode
 from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
-from grpo_kernels.linear import speed_up_linear_layers
+from grpo_kernels.layers import speed_up_layers
+from grpo_kernels.linear import linear
+from grpo_kernels.lines import StaticLines
 from grpo_kernels.probe import fast_path_obstacle
 from grpo_kernels.score import plain_score, score
 from tests import tiny
@@ -30,8 +30,13 @@ TREES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _tiny_layers_take_the_real_path(monkeypatch):
+    monkeypatch.setattr(linear_module, "MIN_WEIGHTS", 0)
+
+
 def value_and_gradient(function, model, prompts, completions):
-    model.zero_grad()
+    model.zero_grad(set_to_none=False)  # So the first call finds no `.grad`, and later ones add to one.
     logprobs, entropy = function(model, prompts, completions, 0.7)
     (logprobs * torch.randn(logprobs.shape, generator=torch.Generator().manual_seed(0))).sum().backward()
     return logprobs.detach(), entropy, torch.cat([weight.grad.flatten() for weight in model.parameters()])
@@ -41,6 +46,7 @@ def value_and_gradient(function, model, prompts, completions):
 @pytest.mark.parametrize("architecture", FORKABLE)
 def test_shared_scoring_equals_row_by_row(architecture, checkpointing, model_folder):
     plain, fast = tiny.load(model_folder(architecture)), tiny.load(model_folder(architecture))
+    speed_up_layers(fast)
     assert fast_path_obstacle(fast) is None
     if checkpointing:
         checkpoint_activations(fast)
@@ -62,13 +68,24 @@ def test_a_prompt_is_read_once_whatever_the_size_of_its_group(model_folder):
     assert tokens_read(model, lambda: score(model, [OPENING] * 16, completions, 1.0)) == [(1, 30), (16, 2)]
 
 
-def test_checkpointing_keeps_fewer_activations(model_folder):
-    def kept(model):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            score(model, *TREES["common opening"], 1.0)
-        return sum(sizes)
+def kept(model, rows=TREES["common opening"]):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        score(model, *rows, 1.0)
+    return sum(sizes)
 
+
+def test_a_prompts_keys_are_not_copied_for_its_rows(model_folder):
+    model = tiny.load(model_folder())
+
+    def cost_of_more_rows(prompt):
+        few, many = (kept(model, ([prompt] * n, [[50 + row, 6, 7] for row in range(n)])) for n in (4, 16))
+        return many - few
+
+    assert cost_of_more_rows(OPENING * 4) == cost_of_more_rows(OPENING)
+
+
+def test_checkpointing_keeps_fewer_activations(model_folder):
     model = tiny.load(model_folder("qwen3_5"))
     everything = kept(model)
     checkpoint_activations(model)
@@ -87,6 +104,24 @@ def test_cached_decoding_equals_decoding_afresh(architecture, sampling, model_fo
         assert [draw.ids for draw in fast] == [draw.ids for draw in plain]
         for ours, twin in zip(fast, plain, strict=True):
             assert ours.logprobs == pytest.approx(twin.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+def test_the_step_that_a_gpu_captures_is_right_when_its_buffers_are_used_again(architecture, model_folder):
+    model, memory, sampling = tiny.load(model_folder(architecture)), StaticLines(graphs=True), Sampling({5, 9, 40, 77})
+    generator, addresses = torch.Generator().manual_seed(0), set()
+    for prompts in ([OPENING, [5, 6], [7]], [[8, 9, 10]], [[11], OPENING[:20]]):
+        noise = torch.rand(4 * len(prompts), 36, dtype=torch.float64, generator=generator)
+        noise[1, :4] = noise[0, :4]
+        rows = [prompt for prompt in prompts for _ in range(4)]
+        fast, plain = decode(model, rows, noise, sampling, memory=memory), plain_decode(model, rows, noise, sampling)
+        assert [draw.ids for draw in fast] == [draw.ids for draw in plain]
+        assert fast[0].logprobs == pytest.approx(plain[0].logprobs, abs=1e-4)
+        addresses.add(tuple(buffer.data_ptr() for layer in memory._buffers for buffer in layer))
+        with torch.no_grad():
+            for weight in model.parameters():  # As an update would
+                weight *= 1.05
+    assert len(addresses) == 1
 
 
 def test_finished_rows_leave_the_batch(model_folder):
@@ -130,19 +165,23 @@ def test_chunked_head_equals_the_whole(bias, scale, softcap, autocast, monkeypat
     assert max(tiny.relative_error(*pair) for pair in zip(*results, strict=True)) < (1e-2 if autocast else 1e-5)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_onednn_layers_equal_plain_ones(bias):
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("rows", [5, 50])
+def test_cpu_products_equal_plain_ones(rows, capability, monkeypatch):
+    monkeypatch.setattr(linear_module, "_CAPABILITY", capability)
     torch.manual_seed(0)
-    plain = torch.nn.Linear(256, 300, bias)
-    fast = copy.deepcopy(plain)
-    speed_up_linear_layers(fast)
-    inputs, upstream = torch.randn(5, 3, 256, requires_grad=True).transpose(0, 1), torch.randn(3, 5, 300)
-    outputs = {layer: layer(inputs) for layer in (fast, plain)}
-    assert ("_Linear" in outputs[fast].grad_fn.name()) == linear_module.AVAILABLE
-    results = [
-        (out, *torch.autograd.grad(out, [inputs, *layer.parameters()], upstream)) for layer, out in outputs.items()
-    ]
+    tensors = [torch.randn(shape, requires_grad=True) for shape in [(rows, 3, 256), (300, 256), (300,)]]
+    fast, plain = (f(tensors[0].transpose(0, 1), *tensors[1:]) for f in (linear, torch.nn.functional.linear))
+    upstream = torch.randn(3, rows, 300)
+    results = [(out, *torch.autograd.grad(out, tensors, upstream)) for out in (fast, plain)]
     assert max(tiny.relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-5
+
+
+def test_lean_layers_keep_fewer_activations(model_folder):
+    model = tiny.load(model_folder())
+    everything = kept(model)
+    speed_up_layers(model)
+    assert kept(model) < 0.75 * everything
 
 
 def test_the_head_keeps_no_logits_for_the_backward_pass():

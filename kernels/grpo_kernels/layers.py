@@ -1,0 +1,88 @@
+"""Leaner forward methods for a model's layers on a CPU. Each layer's own method is the plain twin.
+
+Autograd keeps every intermediate result for the backward pass. These keep only what costs a matrix product to compute
+again, which is about three fifths as much.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo_kernels.linear import linear, product, suits, weight_gradient
+
+_GATED_MLPS = {"LlamaMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "SmolLM3MLP"}
+_RMS_NORMS = {"LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "SmolLM3RMSNorm"}
+
+
+def speed_up_layers(model: Any) -> None:
+    """For a model in fp32. Call it once any adapters are in place."""
+    for module in model.modules():
+        name = type(module).__name__
+        if type(module) is nn.Linear:
+            module.forward = partial(_linear, module)  # type: ignore[method-assign]
+        elif name in _RMS_NORMS:
+            module.forward = partial(_rms_norm, module)
+        elif name in _GATED_MLPS and module.config.hidden_act == "silu":
+            module.forward = partial(_gated_mlp, module)
+        elif isinstance(module, nn.Embedding):
+            module.forward = partial(_embedding, module)  # type: ignore[method-assign]
+
+
+def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
+    return linear(inputs, module.weight, module.bias)
+
+
+def _embedding(module: nn.Embedding, *args: Any, **kwargs: Any) -> Tensor:
+    # A sparse gradient adds a few rows to a `.grad` that is there. With none there, it would become the `.grad`.
+    module.sparse = module.weight.grad is not None
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
+    if inputs.dtype != torch.float32:
+        return type(module).forward(module, inputs)
+    return _RMSNorm.apply(inputs, module.weight, module.variance_epsilon)
+
+
+def _gated_mlp(module: Any, inputs: Tensor) -> Tensor:
+    down = module.down_proj
+    if type(down) is not nn.Linear or down.bias is not None or not suits(inputs, down.weight):
+        return type(module).forward(module, inputs)
+    return _GatedProduct.apply(module.gate_proj(inputs), module.up_proj(inputs), down.weight)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = torch.linalg.vecdot(inputs, inputs).div_(len(weight)).add_(epsilon).rsqrt_()[..., None]
+        ctx.save_for_backward(inputs, weight, scale)
+        return (inputs * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, scale = ctx.saved_tensors
+        normed = inputs * scale
+        both = grads[0] * normed
+        along = (both @ weight)[..., None] / len(weight)  # The part of the gradient that would only rescale a row
+        d_inputs = (grads[0] * weight).addcmul_(normed, along, value=-1).mul_(scale)
+        return d_inputs, both.reshape(-1, len(weight)).sum(0), None
+
+
+class _GatedProduct(torch.autograd.Function):
+    """(silu(gate) * up) @ weight.T"""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.weight = weight
+        return product(nn.functional.silu(gate).mul_(up), weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        opened, d_hidden = nn.functional.silu(gate), product(grads[0], ctx.weight.T)
+        d_up = d_hidden * opened
+        d_weight = weight_gradient(ctx.weight, grads[0], opened.mul_(up)) if ctx.needs_input_grad[2] else None
+        return torch.ops.aten.silu_backward(d_hidden.mul_(up), gate), d_up, d_weight

@@ -1,0 +1,141 @@
+"""The decoder's memory: one line for each distinct text that is being written.
+
+`StaticLines` keeps them in buffers that never move, which is what lets a GPU replay a step as a CUDA graph.
+`ForkedLines` is its plain twin, and serves the models whose attention we do not replace.
+"""
+
+import copy
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from grpo_kernels.attention import NAME, Branches, Layout, implementation, seat
+from grpo_kernels.cache import recurrent_layer
+from grpo_kernels.prefix import Prefix
+
+
+class Lines(Protocol):
+    def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
+        """One line for each row of `prefix`, which may part into `width` lines of up to `length` tokens."""
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        """Line i becomes line `parents[i]` followed by `tokens[i]`. Returns the hidden states [B, 1, D]."""
+
+
+class ForkedLines:
+    def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
+        self._model, self._prefix = model, prefix
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        if parents != list(range(len(self._prefix.mask))):
+            self._prefix = self._prefix.fork(parents)
+        ids = torch.tensor(tokens, device=self._model.device)[:, None]  # [B, 1]
+        hidden, self._prefix = self._prefix.extend(self._model, ids, torch.ones_like(ids, dtype=torch.bool))
+        return hidden
+
+
+class _Room(NamedTuple):
+    prefixes: int  # P
+    prefix_length: int  # S
+    width: int  # G
+    length: int  # T
+
+
+class StaticLines:
+    """With `graphs`, sizes are rounded up to a few values, and on a GPU each gets a graph that outlives the call."""
+
+    def __init__(self, graphs: bool = False) -> None:
+        self._rounded, self._room, self._model = graphs, _Room(0, 0, 0, 0), None
+
+    def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
+        count, known = prefix.mask.shape
+        room, old = _Room(count, self._round(known), width, length), self._room
+        if model is self._model and room[2:] == old[2:]:
+            room = _Room(*map(max, room, old))
+        if model is not self._model or room != old:
+            self._allocate(model, prefix, room)
+        self._prefix_mask.zero_()[:count, :known] = prefix.mask
+        for layer, buffers in zip(prefix.cache.layers, self._buffers, strict=True):
+            if isinstance(layer, DynamicLayer):
+                buffers[0][:count, :, :known], buffers[1][:count, :, :known] = layer.keys, layer.values
+            else:
+                buffers[0][:count], buffers[1][:count] = layer.conv_states[0], layer.recurrent_states[0]
+        self._lengths, self._owners, self._written = prefix.mask.sum(1).tolist(), list(range(count)), 0
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        count, room = len(parents), self._room
+        if parents != list(range(count)):
+            index = torch.tensor(parents, device=self._inputs.device)
+            for lines in [*(own[:, :, : self._written] for own in self._own), *self._states]:
+                lines[:count] = lines[index]
+        self._owners = [self._owners[parent] for parent in parents]
+        seats, rows = seat(self._owners, room.prefixes, room.width)
+        positions = [self._lengths[owner] + self._written for owner in self._owners]
+        table = [
+            column + [0] * (len(rows) - len(column)) for column in (tokens, positions, seats, rows, [self._written])
+        ]
+        self._inputs.copy_(torch.tensor(table))
+        self._written += 1
+        size = min(self._round(count, 8), len(rows)), min(self._round(self._written), room.length)
+        return (self._replay(size) if self._rounded and self._inputs.is_cuda else self._step(*size))[:count]
+
+    def _round(self, size: int, least: int = 32) -> int:
+        return max(least, 1 << (size - 1).bit_length()) if self._rounded else size
+
+    def _allocate(self, model: Any, prefix: Prefix, room: _Room) -> None:
+        self._model, self._room, lines = model, room, room.prefixes * room.width
+        self._graphs: dict[tuple[int, int], tuple[Any, Tensor]] = {}
+        self._pool = None
+        self._cache = copy.copy(prefix.cache)
+        self._cache.layers = []
+        self._inputs = torch.zeros(5, lines, dtype=torch.long, device=model.device)
+        self._prefix_mask = prefix.mask.new_zeros(room.prefixes, room.prefix_length)
+        self._buffers: list[list[Tensor]] = []
+        self._own: list[Tensor] = []  # Each [lines, K, T, E]
+        self._states: list[Tensor] = []  # Each [lines, ...]
+        # Rounded sizes read past what was written, where a stray NaN would survive the mask.
+        blank = Tensor.new_zeros if self._rounded else Tensor.new_empty
+        for layer in prefix.cache.layers:
+            if isinstance(layer, DynamicLayer):
+                pair = layer.keys, layer.values
+                shared = [t.new_zeros(room.prefixes, t.shape[1], room.prefix_length, t.shape[3]) for t in pair]
+                self._own += [blank(t, (lines, t.shape[1], room.length, t.shape[3])) for t in pair]
+                self._buffers.append(shared + self._own[-2:])
+            else:
+                self._states += [
+                    blank(t, (lines, *t.shape[1:])) for t in (layer.conv_states[0], layer.recurrent_states[0])
+                ]
+                self._buffers.append(self._states[-2:])
+
+    def _step(self, count: int, length: int) -> Tensor:
+        """Reads and writes nothing but the buffers, and never waits for a value from the device."""
+        tokens, positions, seats, rows, written = self._inputs
+        own_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
+        layout = Layout(seats[:count], rows, self._prefix_mask, own_mask)
+        self._cache.layers = [
+            Branches(layout, *buffers[:2], *(own[:count, :, :length] for own in buffers[2:]), position=written[:1])  # type: ignore[misc]
+            if buffers[2:]
+            else recurrent_layer(*(state[:count] for state in buffers))
+            for buffers in self._buffers
+        ]
+        model: Any = self._model
+        with implementation(model.config, NAME):
+            inputs = {"input_ids": tokens[:count, None], "position_ids": positions[:count, None]}
+            return model.base_model(**inputs, cache=self._cache, use_cache=True).last_hidden_state
+
+    def _replay(self, size: tuple[int, int]) -> Tensor:
+        if size in self._graphs:
+            graph, hidden = self._graphs[size]
+            graph.replay()
+            return hidden
+        # The first step of a size runs as usual, which also compiles its kernels. Capturing then executes nothing.
+        hidden, graph = self._step(*size), torch.cuda.CUDAGraph()
+        # Each replay must cast the weights afresh: a cached bf16 copy would be stale after an update.
+        casting = torch.autocast("cuda", torch.bfloat16, torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        torch.clear_autocast_cache()
+        with casting, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            self._graphs[size] = graph, self._step(*size)
+        self._pool = graph.pool()
+        return hidden
