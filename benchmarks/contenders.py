@@ -1,63 +1,16 @@
-"""One trainer on one workload, in a process of its own. `benchmarks.step` starts it and reads the JSON it writes."""
+"""One job in a process of its own. `benchmarks.step` starts it and reads the JSON it writes."""
 
 import json
-import resource
 import sys
 import tempfile
-import time
-from collections import Counter
-from functools import wraps
-from itertools import pairwise
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import transformers
 
+from benchmarks.clock import CUDA, Clock, Finished, after, matmul_rate, peak_bytes
 from benchmarks.workloads import SETTINGS, WORKLOADS, checksum, rows
-
-CUDA = torch.cuda.is_available()
-
-
-class Finished(Exception):
-    """Leaves a trainer's loop once the steps are timed, before it spends time on saving."""
-
-
-class Clock:
-    """Whole steps, from the end of one to the end of the next, and the time in named calls. The first step is free."""
-
-    def __init__(self, steps: int) -> None:
-        self.steps, self.ends, self.phases = steps, [], Counter()
-
-    def now(self) -> float:
-        if CUDA:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    def watch(self, owner, method: str, phase) -> None:
-        original = getattr(owner, method)
-
-        @wraps(original)
-        def timed(*args, **kwargs):
-            start = self.now()
-            result = original(*args, **kwargs)
-            if self.ends and (name := phase(*args) if callable(phase) else phase):
-                self.phases[name] += (self.now() - start) / self.steps
-            return result
-
-        setattr(owner, method, timed)
-
-    def after(self, owner, method: str, then) -> None:
-        original = getattr(owner, method)
-        setattr(owner, method, lambda *args: (original(*args), then())[0])
-
-    @property
-    def times(self) -> list[float]:
-        return [end - start for start, end in pairwise(self.ends)]
-
-    def step_ended(self) -> None:
-        self.ends.append(self.now())
-        if len(self.ends) > self.steps:
-            raise Finished
 
 
 def run_ours(model, data, prompts, settings, clock, log, _) -> None:
@@ -73,10 +26,28 @@ def run_ours(model, data, prompts, settings, clock, log, _) -> None:
     clock.watch(Policy, "sample", "sample")
     clock.watch(Policy, "logprobs", lambda policy, *_: None if policy.model is trainer.model else "reference")
     clock.watch(Updater, "update", "update")
+    count_operations(trainer.model, clock)
     trainer.train()
 
 
-def run_trl(model, data, prompts, settings, clock, log, micro_batch) -> None:
+def count_operations(model, clock) -> None:
+    """Two for each weight and token going forward, and four going back. Attention and recomputation are left out."""
+    from grpo_kernels import decode, score
+
+    head = model.get_output_embeddings().weight.numel()
+    body = sum(weight.numel() for weight in model.base_model.parameters()) - head
+
+    def count(weights: int, tokens: int) -> None:
+        clock.add("operations", weights * tokens * (6 if torch.is_grad_enabled() else 2))
+
+    # A CUDA graph runs no hooks, so decoding steps, which read one token a row, are counted where they pick one.
+    embedding = model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, ids: count(body, ids[0].numel() * (ids[0].shape[1] > 1)))
+    after(decode, "pick", lambda logits, *_: count(body + head, len(logits)))
+    after(score, "token_logprobs", lambda hidden, *_: count(head, len(hidden)))
+
+
+def run_trl(model, data, prompts, settings, clock, log, job) -> None:
     import datasets
     import trl
 
@@ -86,8 +57,8 @@ def run_trl(model, data, prompts, settings, clock, log, micro_batch) -> None:
             clock.step_ended()
 
     config = trl.GRPOConfig(
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=prompts * settings["num_generations"] // micro_batch,
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=prompts * settings["num_generations"] // job["micro_batch"],
         activation_checkpointing=False,
         bf16=CUDA,
         use_cpu=not CUDA,
@@ -95,34 +66,40 @@ def run_trl(model, data, prompts, settings, clock, log, micro_batch) -> None:
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        **({"use_vllm": True, "vllm_mode": "colocate"} if job["vllm"] else {}),
         **settings,
     )
     dataset = datasets.Dataset.from_list(data)
     trainer = trl.GRPOTrainer(model, reward_funcs=checksum, args=config, train_dataset=dataset, callbacks=[Callback()])
-    assert not trainer.model.is_gradient_checkpointing
+    assert not trainer.model.is_gradient_checkpointing and trainer.model.dtype == torch.float32
     clock.watch(trainer, "_generate", "sample")
     trainer.train()
 
 
-def main(job: dict) -> None:
-    workload, clock, log = WORKLOADS[job["workload"]], Clock(job["steps"]), []
+def time_steps(job: dict) -> dict:
+    workload, clock, log = WORKLOADS[job["workload"]], Clock(job["steps"], job.get("give_up_at")), []
     prompts = workload.prompts * job["scale"]
     data = rows(workload, transformers.AutoTokenizer.from_pretrained(job["model"]), prompts * (job["steps"] + 1))
-    run = {"ours": run_ours, "trl": run_trl}[job["trainer"]]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, suppress(Finished):
         settings = SETTINGS | {"output_dir": folder, "max_steps": 1000, "max_completion_length": workload.new_tokens}
-        try:
-            run(job["model"], data, prompts, settings, clock, log, job["micro_batch"])
-        except Finished:
-            resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    result = {
-        "times": clock.times,
-        "phases": clock.phases,
-        "peak_bytes": torch.cuda.max_memory_allocated() if CUDA else resident,
-        "completion_tokens": sum(entry["completions/mean_length"] for entry in log[1:]) / job["steps"],
-    }
-    Path(job["result"]).write_text(json.dumps(result))
+        (run_trl if "micro_batch" in job else run_ours)(job["model"], data, prompts, settings, clock, log, job)
+    result = {"times": clock.times, "phases": clock.means, "peak_bytes": peak_bytes()}
+    if operations := result["phases"].pop("operations", None):
+        result |= {"operations": operations, "matmul_rate": matmul_rate()}
+    return result | {"completion_tokens": sum(entry["completions/mean_length"] for entry in log[1:]) / len(clock.times)}
+
+
+def prepare(job: dict) -> dict:
+    from benchmarks.models import RANDOM, save_random, save_warmed_up
+
+    model, random = job["model"], job["model"] in RANDOM
+    if random:
+        save_random(job["model"], model := f"{job['folder']}/random")
+    if job["warm_up"]:
+        save_warmed_up(model, warm := f"{job['folder']}/warm", random)
+    return {"plain": model, "warm": warm if job["warm_up"] else None}
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    job = json.loads(sys.argv[1])
+    Path(job["result"]).write_text(json.dumps(time_steps(job) if "workload" in job else prepare(job)))

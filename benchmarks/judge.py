@@ -84,7 +84,7 @@ def cache(folder: Path, count: int = 1_000_000) -> None:
 
 def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple[float, float]:
     """The quickstart's mean step, and the part of it spent waiting for rewards. Like any run, it starts cold."""
-    from benchmarks.contenders import Clock, Finished
+    from benchmarks.clock import Clock, Finished, after
     from grpo.rewards import Rewards, background_loop
     from grpo.run import Recorder
     from launch.data import load_data
@@ -94,11 +94,11 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     settings = load_settings("quickstart", ["judge.spec=systemone:m", f"judge.url={url}", *overrides], str(folder))
     judge, clock = open_judge(settings.judge), Clock(steps)
     clock.watch(Rewards, "score", "waiting")
-    clock.after(Recorder, "step", clock.step_ended)
+    after(Recorder, "step", clock.step_ended)
     with suppress(Finished):
         build_trainer(settings, load_data(settings.problems), judge, Meter()).train()
     asyncio.run_coroutine_threadsafe(judge.close(), background_loop()).result()
-    return fmean(clock.times), clock.phases["waiting"]
+    return fmean(clock.times), clock.means["waiting"]
 
 
 def latency(folder: Path, steps: int = 8) -> None:

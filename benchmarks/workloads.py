@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from launch.settings import RECIPES
 from problems import read_problems, student_prompt
 
+PROBLEMS = read_problems(RECIPES / "quickstart" / "train.jsonl")
 SETTINGS = {"num_generations": 8, "beta": 0.04, "learning_rate": 1e-6, "shuffle_dataset": False, "seed": 0}
 
 
@@ -26,12 +27,11 @@ WORKLOADS = {
 
 
 def rows(workload: Workload, tokenizer, count: int) -> list[dict]:
-    problems = read_problems(RECIPES / "quickstart" / "train.jsonl")
     rng = random.Random(0)
     if workload.prompt_tokens is None:
-        return [{"prompt": student_prompt(problem)} for problem in rng.choices(problems, k=count)]
+        return [{"prompt": student_prompt(problem)} for problem in rng.choices(PROBLEMS, k=count)]
     # Plain text with no common opening, cut in mid-sentence so that completions run on and differ.
-    texts = (" ".join(str(problem.state) for problem in rng.sample(problems, 100)) for _ in range(count))
+    texts = (" ".join(str(problem.state) for problem in rng.sample(PROBLEMS, 100)) for _ in range(count))
     cut = (tokenizer(text, add_special_tokens=False)["input_ids"][: workload.prompt_tokens] for text in texts)
     return [{"prompt": tokenizer.decode(ids)} for ids in cut]
 

@@ -61,7 +61,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """The judge's own accuracy, which is about as far as imitating it can take a student."""
-    marks = [outcome.judged == outcome.label for outcome in outcomes if outcome.label is not None]
+    marks = [outcome.judged == outcome.label for outcome in outcomes if None not in (outcome.label, outcome.judged)]
     return _rate("accuracy", marks) | {"failed": sum(outcome.judged is None for outcome in outcomes)}
 
 

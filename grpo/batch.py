@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo.config import Config
 from grpo.group import Group, Sample
+from grpo.policy import Policy
 
 Item = TypeVar("Item")
 
@@ -21,6 +21,7 @@ class Batch:
     advantages: Tensor  # [B, 1]
     teaches: bool = True  # False if its gradient is known to be zero, so that the backward pass can be skipped
     ref_logprobs: Tensor | None = None  # [B, T]
+    sampler_logprobs: Tensor | None = None  # [B, T], only to log how far the sampler's arithmetic is from the update's
     # [B, T], the sampling policy's. The weights do not change between sampling and the first update, which fills it in.
     old_logprobs: Tensor = field(init=False)
 
@@ -29,19 +30,24 @@ class Batch:
         samples = [sample for group in groups for sample in group.samples]
         mask = pad_sequence([torch.tensor(sample.mask) for sample in samples], batch_first=True)
         advantages = torch.tensor([[sample.advantage] for sample in samples], device=device)
-        reference = [torch.tensor(sample.ref_logprobs) for sample in samples if sample.ref_logprobs]
-        ref_logprobs = pad_sequence(reference, batch_first=True).to(device) if reference else None
-        return cls(samples, mask.to(device), advantages, teaches, ref_logprobs)
+
+        def table(rows: list[Any]) -> Tensor | None:
+            whole = all(row and len(row) == len(sample.ids) for row, sample in zip(rows, samples, strict=True))
+            tensors = [torch.tensor([value or 0.0 for value in row]) for row in rows] if whole else None
+            return pad_sequence(tensors, batch_first=True).to(device) if tensors else None
+
+        logprobs = table([sample.ref_logprobs for sample in samples]), table([sample.logprobs for sample in samples])
+        return cls(samples, mask.to(device), advantages, teaches, *logprobs)
 
 
-def micro_batches(groups: Sequence[Group], config: Config, device: torch.device) -> list[Batch]:
+def micro_batches(groups: Sequence[Group], beta: float, policy: Policy) -> list[Batch]:
     def teaches(group: Group) -> bool:
-        return config.beta > 0 or any(sample.advantage for sample in group.samples)
+        return beta > 0 or any(sample.advantage for sample in group.samples)
 
     return [
-        Batch.of(packed, device, kind)
+        Batch.of(packed, policy.device, kind)
         for kind in (True, False)
-        for packed in pack_groups([group for group in groups if teaches(group) == kind], config.token_budget)
+        for packed in pack_groups([group for group in groups if teaches(group) == kind], policy.token_budget)
     ]
 
 

@@ -76,7 +76,8 @@ class Config:
 
     # Memory and precision
     bf16: bool = True  # On a GPU; a CPU always computes in fp32
-    token_budget: PositiveCount = 4096  # Tokens in one forward and backward pass
+    attn_implementation: str = "auto"  # Or one of transformers' names
+    token_budget: PositiveCount | None = None  # Tokens in one forward and backward pass; by default, by the device
     activation_checkpointing: bool = False
 
     # Records
@@ -99,7 +100,20 @@ class Config:
     @field_validator("report_to", mode="before")
     @classmethod
     def _accept_one_tracker(cls, value: Any) -> Any:
-        return () if value in (None, "none") else (value,) if isinstance(value, str) else value
+        return () if value in (None, "none", ["none"]) else (value,) if isinstance(value, str) else value
+
+    @field_validator("lora_target_modules", mode="before")
+    @classmethod
+    def _accept_all_linear(cls, value: Any) -> Any:
+        return None if value == "all-linear" else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_batch_sizes(cls, given: Any) -> Any:
+        for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"):
+            if name in (given if isinstance(given, dict) else getattr(given, "kwargs", None) or ()):
+                raise ValueError(f"there is no {name}: set prompts_per_step, and token_budget to limit memory")
+        return given
 
     @model_validator(mode="after")
     def _check_max_steps(self) -> "Config":
@@ -119,6 +133,7 @@ class Config:
 INCIDENTAL = frozenset(
     {
         "activation_checkpointing",
+        "attn_implementation",
         "ddp_timeout",
         "log_completions",
         "output_dir",

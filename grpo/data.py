@@ -60,6 +60,10 @@ class Prompts:
         return self._order[offset]
 
 
+def _is_message(turn: Any) -> bool:
+    return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
+
+
 def fingerprint(rows: Rows, name: str) -> str:
     """A hash of the rows, each of which is checked on the way. A value that is not JSON counts by its type alone."""
     digest = hashlib.sha256()
@@ -67,9 +71,11 @@ def fingerprint(rows: Rows, name: str) -> str:
         if not isinstance(row, Mapping) or "prompt" not in row:
             raise SetupError(f'{name}[{number}] must be a dict with a "prompt"')
         prompt = row["prompt"]
-        is_chat = isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in prompt)
+        is_chat = isinstance(prompt, list) and all(map(_is_message, prompt))
         if not prompt or not (isinstance(prompt, str) or is_chat):
-            raise SetupError(f'{name}[{number}]: the prompt must be text or a list of messages with a "role"')
+            raise SetupError(
+                f'{name}[{number}]: the prompt must be text or a list of messages with "role" and "content"'
+            )
         columns = sorted(row.items(), key=lambda column: str(column[0]))
         digest.update(json.dumps(columns, skipkeys=True, default=lambda value: type(value).__name__).encode())
     return digest.hexdigest()

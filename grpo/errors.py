@@ -1,5 +1,8 @@
 """Failures whose message alone tells the user what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SetupError(ValueError):
     """The settings, data, model or output folder cannot make a run."""
@@ -9,5 +12,19 @@ class TrainingError(RuntimeError):
     """A run that had started cannot go on."""
 
 
-class RewardError(TrainingError):
+class HookError(TrainingError):
+    """The user's code failed before the update, so the last step is still whole and can be saved."""
+
+
+class RewardError(HookError):
     """A reward function raised, or returned something other than one finite number or None for each row."""
+
+
+@contextmanager
+def blaming(hook: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise HookError(f"{hook}: {error}") from error
+    except Exception as error:
+        raise HookError(f"{hook} raised {type(error).__name__}: {error}") from error

@@ -45,6 +45,8 @@ def update_metrics(update: Update, config: Config) -> Metrics:
 
     metrics = {"loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": update.learning_rate}
     metrics |= {name: token_mean(name) for name in ("entropy", "kl") if name in rows[0]}
+    if all("sampler_gap" in row for row in rows):
+        metrics["sampling/sampling_logp_difference/mean"] = token_mean("sampler_gap")
     if config.loss_type == "cispo":
         metrics["cispo_clip_ratio"] = clipped("cispo_clip_ratio")
     else:

@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import AutoModelForCausalLM, GenerationConfig, set_seed
 
 from grpo import adapters
 from grpo.config import Config
@@ -19,8 +19,12 @@ from grpo.text import Text, loading
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
 from grpo_kernels.layers import speed_up_layers
-from grpo_kernels.probe import fast_path_obstacle
+from grpo_kernels.lines import Lines, StaticLines
+from grpo_kernels.paths import Paths, Unavailable, choose_paths
 from grpo_kernels.score import plain_score, score
+
+# A CPU is as quick on a few hundred tokens as on more. A GPU needs thousands to be kept busy.
+TOKEN_BUDGETS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -28,46 +32,41 @@ class Policy:
     model: Any  # A transformers causal model, or a peft model around one
     text: Text
     bf16: bool
-    fast: bool  # Whether it can take the shared-prompt paths
+    token_budget: int
+    paths: Paths
+    lines: Lines | None  # The decoder's memory, where CUDA graphs need it to last from step to step
 
     @classmethod
     def load(cls, config: Config, text: Text, processes: Processes, checkpoint: Path | None = None) -> "Policy":
-        set_seed(config.seed)  # A new adapter starts out the same in every process.
-        source, device = str(checkpoint or config.model), processes.accelerator.device
+        device = processes.accelerator.device
         bf16 = config.bf16 and device.type == "cuda"
-        adapted = config.lora_r > 0 or text.base_name != config.model
-        with loading(config.model):
-            # Weights stay fp32 whatever the checkpoint holds: bf16 would round a small update away.
-            model = AutoModelForCausalLM.from_pretrained(
-                text.base_name if adapted else source,
-                dtype=torch.float32,
-                device_map=device,
-                trust_remote_code=config.trust_remote_code,
-                **adapters.quantization(config, adapted, bf16),
-            )
-        if device.type == "cpu":
-            # Loaded weights may be views of the file, whose alignment changes how products round.
-            for weight in model.parameters():
-                weight.data = weight.data.clone()
-        if adapted:
-            model = adapters.attach(model, config, source if source != text.base_name else None)
-        if device.type == "cpu":
-            speed_up_layers(model)
-        model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
-
-        obstacle = fast_path_obstacle(adapters.unwrap(model))
-        if obstacle:
-            processes.say(f"Warning: {config.model} takes the plain path, which is exact but much slower: {obstacle}.")
+        if "flash" in config.attn_implementation and not bf16:
+            raise SetupError(f"attn_implementation: {config.attn_implementation} needs a GPU and bf16. Leave it unset.")
+        set_seed(config.seed)  # A new adapter starts out the same in every process.
+        model = _load_model(config, text, str(checkpoint or config.model), device, bf16)
+        set_seed((config.seed + processes.rank) % 2**32)  # As in TRL, for a rollout function that draws at random.
+        try:
+            paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation)
+        except Unavailable as error:
+            raise SetupError(f"attn_implementation: {error}") from error
+        for warning in paths.warnings:
+            processes.say(f"Warning: {config.model}: {warning}.")
         if config.activation_checkpointing:
             try:
-                checkpoint_activations(model)
+                checkpoint_activations(adapters.unwrap(model))
             except NotImplementedError as error:
                 raise SetupError(f"turn activation_checkpointing off for {config.model}: {error}") from error
-        return cls(model, text, bf16, fast=obstacle is None)
+        lines = StaticLines(graphs=True) if paths.cuda_graphs else None
+        return cls(model, text, bf16, config.token_budget or TOKEN_BUDGETS[device.type], paths, lines)
 
     @property
     def device(self) -> torch.device:
         return torch.device(self.model.device)
+
+    def describe(self) -> dict[str, Any]:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+        machine = {"device": name, "torch": torch.__version__, "bf16": self.bf16, "token_budget": self.token_budget}
+        return machine | asdict(self.paths)
 
     def weights(self) -> dict[str, torch.nn.Parameter]:
         """The trained weights, by name."""
@@ -76,21 +75,49 @@ class Policy:
     def frozen_copy(self) -> "Policy":
         """The policy as it is now. What is never trained, such as an adapter's base model, is shared."""
         shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
-        return replace(self, model=copy.deepcopy(self.model, shared).requires_grad_(False))
+        return replace(self, model=copy.deepcopy(self.model, shared).requires_grad_(False), lines=None)
 
     def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
+        arguments = adapters.unwrap(self.model), prompts, noise, sampling, on_end
         with self._autocast():
-            (decode if self.fast else plain_decode)(adapters.unwrap(self.model), prompts, noise, sampling, on_end)
+            decode(*arguments, self.lines) if self.paths.shared_prompts else plain_decode(*arguments)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Each completion token's log-probability and entropy, both [B, T]."""
         prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
+        arguments = adapters.unwrap(self.model), prompts, completions, temperature
         with self._autocast():
-            return (score if self.fast else plain_score)(adapters.unwrap(self.model), prompts, completions, temperature)
+            return score(*arguments, self.paths.triton_head) if self.paths.shared_prompts else plain_score(*arguments)
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.text.tokenizer.save_pretrained(folder)
+        if (folder / "generation_config.json").exists() and self.text.all_stop_ids:
+            # Elsewhere too, a reply must end where it did in training.
+            GenerationConfig.from_pretrained(folder, eos_token_id=self.text.all_stop_ids).save_pretrained(folder)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
+
+
+def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:
+    adapted = config.lora_r > 0 or text.base_name != config.model
+    name = text.base_name if adapted else source
+    with loading(name):
+        # Weights stay fp32 whatever the checkpoint holds: bf16 would round a small update away.
+        model = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.float32,
+            device_map=device,
+            trust_remote_code=config.trust_remote_code,
+            **adapters.quantization(config, adapted, bf16),
+        )
+    if device.type == "cpu":
+        # Loaded weights may be views of the file, whose alignment changes how products round.
+        for weight in model.parameters():
+            weight.data = weight.data.clone()
+    if adapted:
+        model = adapters.attach(model, config, source if source != text.base_name else None)
+    if device.type == "cpu":
+        speed_up_layers(model)
+    return model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.

@@ -5,8 +5,10 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
@@ -76,14 +78,14 @@ class Rewards:
         """Fresh lists for each function, so that one that edits them harms neither the others nor the update."""
         entries = [(group, row, sample) for group, row in zip(groups, rows, strict=True) for sample in group.samples]
         merged = [{**row, **sample.columns} for _, row, sample in entries]
-        keys = dict.fromkeys(key for row in merged for key in row if key not in ("prompt", "completion"))
+        keys = dict.fromkeys(key for row in merged for key in row if key != "prompt")
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for (_, _, sample), value in zip(entries, values, strict=True):
                 sample.columns[column] = value
 
         return {key: [row.get(key) for row in merged] for key in keys} | {
-            "prompts": [group.prompt for group, _, _ in entries],
+            "prompts": [deepcopy(group.prompt) for group, _, _ in entries],
             "completions": [
                 sample.text if isinstance(group.prompt, str) else [{"role": "assistant", "content": sample.text}]
                 for group, _, sample in entries
@@ -100,7 +102,8 @@ class Rewards:
         started = time.monotonic()
 
         async def call_async() -> Any:
-            return await func(**arguments)
+            with _no_exit():
+                return await func(**arguments)
 
         if _is_async(func):
             return asyncio.run_coroutine_threadsafe(call_async(), background_loop()), started
@@ -109,7 +112,8 @@ class Rewards:
         def call() -> None:
             future.set_running_or_notify_cancel()
             try:
-                future.set_result(func(**arguments))
+                with _no_exit():
+                    future.set_result(func(**arguments))
             except Exception as error:
                 future.set_exception(error)
 
@@ -142,7 +146,7 @@ def reward_table(groups: Sequence[Group]) -> Tensor:
 def set_advantages(groups: Sequence[Group], advantages: Any) -> None:
     advantages, shape = torch.as_tensor(advantages), (len(groups), len(groups[0].samples))
     if advantages.shape != shape or not advantages.isfinite().all():
-        raise SetupError(f"advantage_func must return finite numbers in the shape of its rewards, {list(shape)}")
+        raise SetupError(f"it must return finite numbers in the shape of its rewards, {list(shape)}")
     for group, row in zip(groups, advantages.tolist(), strict=True):
         # Equal rewards can still differ from their mean by a rounding error, which is no signal.
         residue = group.flat and max(map(abs, row)) < 1e-8
@@ -156,6 +160,15 @@ def background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True, name="grpo-rewards").start()
     return loop
+
+
+@contextmanager
+def _no_exit() -> Iterator[None]:
+    """A reward that runs other code may meet sys.exit(), which would end the run, or the loop, without a word."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"it called sys.exit({error.code!r})") from error
 
 
 def _checked(name: str, result: Any, count: int) -> list[float | None]:

@@ -1,6 +1,7 @@
 """Filling groups with completions, from our sampler or the user's rollout function, and their log-probabilities."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from grpo.batch import pack, pack_groups
 from grpo.config import Config
-from grpo.errors import SetupError
+from grpo.errors import SetupError, blaming
 from grpo.group import Group, Prompt, Sample
 from grpo.policy import Policy
 from grpo.text import Text
@@ -36,6 +37,8 @@ def sample_groups(
 def greedy_replies(policy: Policy, prompts: Sequence[Prompt], config: Config) -> list[Sample]:
     """The likeliest token at every position, with nothing constrained."""
     groups = [Group(index, prompt, []) for index, prompt in enumerate(prompts)]
+    for prompt in prompts:
+        policy.text.check_fits(len(policy.text.encode(prompt)), config.max_completion_length, "generate")
     noise = torch.zeros(1, config.max_completion_length, dtype=torch.float64)
     _fill(policy, groups, [noise] * len(groups), replace(config, top_k=1, top_p=1.0), lambda _: None)
     return [group.samples[0] for group in groups]
@@ -49,9 +52,9 @@ def _fill(
     ended: list[dict[int, Draw]] = [{} for _ in groups]
 
     def shape(number: int) -> tuple[int, int, int]:
-        # A prompt's activations count for half of what they do in the update, its completions by their cache alone.
-        rows, length = noise[number].shape
-        return len(prompts[number]) * SAMPLING_HEADROOM // 2, rows, len(prompts[number]) + length
+        # A prompt's passing activations take about three times its cache. Some models copy that cache to each row.
+        (rows, length), prompt = noise[number].shape, len(prompts[number])
+        return 4 * prompt, rows, length + (0 if policy.paths.shared_keys else prompt)
 
     def on_end(owners: list[int], row: int, draw: Draw) -> None:
         number = owners[row]
@@ -64,48 +67,52 @@ def _fill(
     for stop_ids in dict.fromkeys(text.stop_ids(group.prompt) for group in groups):  # Text and chat prompts differ.
         sampling = Sampling(stop_ids, config.temperature, config.top_k, config.top_p)
         numbers = [number for number, group in enumerate(groups) if text.stop_ids(group.prompt) == stop_ids]
-        for packed in pack(numbers, shape, config.token_budget * SAMPLING_HEADROOM):
+        for packed in pack(numbers, shape, policy.token_budget * SAMPLING_HEADROOM):
             owners = [number for number in packed for _ in noise[number]]
             rows = [prompts[number] for number in owners]
             policy.sample(rows, torch.cat([noise[number] for number in packed]), sampling, partial(on_end, owners))
 
 
 def add_reference_logprobs(reference: Policy, groups: Sequence[Group], config: Config) -> None:
-    for packed in pack_groups(groups, config.token_budget):
+    for packed in pack_groups(groups, reference.token_budget):
         samples = [sample for group in packed for sample in group.samples]
         logprobs, _ = reference.logprobs(samples, config.temperature)  # [B, T]
         for sample, row in zip(samples, logprobs.tolist(), strict=True):
             sample.ref_logprobs = row[: len(sample.ids)]
 
 
+@blaming("rollout_func")
 def from_rollout_func(func: RolloutFunc, trainer: Any, groups: Sequence[Group], text: Text) -> None:
     """TRL's protocol: each prompt goes out `num_generations` times, and one row comes back for each."""
     config = trainer.config
     owners = [group for group in groups for _ in range(config.num_generations)]
-    result = func([group.prompt for group in owners], trainer)
+    result = func([deepcopy(group.prompt) for group in owners], trainer)  # It may add turns to each.
     if not isinstance(result, Mapping) or any(result.get(key) is None for key in ("prompt_ids", "completion_ids")):
-        raise SetupError('rollout_func must return a dict with "prompt_ids" and "completion_ids"')
+        raise SetupError('it must return a dict with "prompt_ids" and "completion_ids"')
     columns = {key: values for key, values in result.items() if values is not None}
     for key, values in columns.items():
         if not hasattr(values, "__len__") or len(values) != len(owners):
-            raise SetupError(f'rollout_func must return one "{key}" for each of its {len(owners)} prompts')
+            raise SetupError(f'it must return one "{key}" for each of its {len(owners)} prompts')
     for number, group in enumerate(owners):
         row = {key: values[number] for key, values in columns.items()}
         prompt_ids, ids = ([int(id_) for id_ in row.pop(key)] for key in ("prompt_ids", "completion_ids"))
         if not ids:
-            raise SetupError(f"rollout_func, row {number}: the completion is empty")
-        text.check_fits(len(prompt_ids), len(ids), f"rollout_func, row {number}")
+            raise SetupError(f"row {number}: the completion is empty")
+        text.check_fits(len(prompt_ids), len(ids), f"row {number}")
         logprobs, env_mask = row.pop("logprobs", None), row.pop("env_mask", [1] * len(ids))
         if len(env_mask) != len(ids):
-            raise SetupError(f"rollout_func, row {number}: env_mask has {len(env_mask)} entries for {len(ids)} tokens")
-        sample = _add_sample(group, prompt_ids, ids, text, config)
+            raise SetupError(f"row {number}: env_mask has {len(env_mask)} entries for {len(ids)} tokens")
+        # As in TRL, a row that was padded has ended.
+        sample = _add_sample(group, prompt_ids, ids, text, config, ended=ids[-1] == text.tokenizer.pad_token_id)
         sample.mask = [kept and bool(own) for kept, own in zip(sample.mask, env_mask, strict=True)]
         sample.inserted = sum(not own for own in env_mask)
         sample.logprobs, sample.columns = None if logprobs is None else list(logprobs), row
 
 
-def _add_sample(group: Group, prompt_ids: list[int], ids: list[int], text: Text, config: Config) -> Sample:
-    truncated = ids[-1] not in text.stop_ids(group.prompt)
+def _add_sample(
+    group: Group, prompt_ids: list[int], ids: list[int], text: Text, config: Config, ended: bool = False
+) -> Sample:
+    truncated = not ended and ids[-1] not in text.stop_ids(group.prompt)
     mask = [not (truncated and config.mask_truncated_completions)] * len(ids)
     group.samples.append(Sample(prompt_ids, ids, mask, text.decode(ids, group.prompt), truncated))
     return group.samples[-1]

@@ -1,5 +1,6 @@
 """All that surrounds the loop: opening or resuming a run, then logging, saving and stopping it."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,20 +8,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock
 from tqdm import tqdm
 
 from grpo import checkpoint, logs
 from grpo.config import Config
 from grpo.data import Prompts, Rows, fingerprint
-from grpo.errors import RewardError, SetupError
-from grpo.files import replacing
+from grpo.errors import HookError, SetupError
+from grpo.files import replacing, write_json
 from grpo.folder import claim
 from grpo.group import Group
 from grpo.health import symptoms
 from grpo.metrics import Metrics, sampling_metrics, update_metrics
 from grpo.policy import Policy
 from grpo.processes import Processes
-from grpo.sft import demonstrations
 from grpo.signals import deferred_signals, obey
 from grpo.update import Update, Updater
 
@@ -44,15 +45,11 @@ class Run:
             "sft_dataset": fingerprint(sft_dataset, "sft_dataset"),
             "reward_funcs": list(rewards),
         }
-        for number, row in enumerate(sft_dataset):
-            demonstrations(row, number)
-        metadata = {**(metadata or {}), "identity": identity | (metadata or {}).get("identity", {})}
-
-        def open_folder() -> None:
-            self._lock = claim(config, prompts.max_steps, metadata)
-
-        processes.on_main(open_folder)
-        self.checkpoint = next(reversed(checkpoint.checkpoints(self.folder)), None)
+        given = json.loads(json.dumps(dict(metadata or {}), default=str))  # As it will read back
+        self._metadata, self._max_steps = given | {"identity": identity | given.get("identity", {})}, prompts.max_steps
+        self._lock: BaseFileLock | None = None
+        processes.on_main(self._claim)
+        self.checkpoint = self._latest()
         if len(set(processes.gather(self.checkpoint and self.checkpoint.name))) > 1:
             raise SetupError(f"to resume, every machine must see {self.folder}: put it on shared storage")
         self.state = checkpoint.State(prompts.max_steps)
@@ -62,11 +59,25 @@ class Run:
             self.state.log_history = [record for record, _ in history]
         self._restored = False
 
+    def _claim(self) -> None:
+        self._lock = claim(self.config, self._max_steps, self._metadata)
+
+    def _latest(self) -> Path | None:
+        return next(reversed(checkpoint.checkpoints(self.folder)), None)
+
+    def _reclaim(self, policy: Policy) -> None:
+        """Another Trainer in this process may have used the folder since this one was made."""
+        if self._latest() != self.checkpoint:
+            raise SetupError(f"another run has written to {self.folder} meanwhile. Choose another output folder.")
+        self._claim()
+        write_json(self.folder / "paths.json", {"version": 1, **policy.describe()})
+
     @contextmanager
     def recording(
         self, policy: Policy, reference: Policy | None, updater: Updater, on_step: StepHook | None
     ) -> Iterator["Recorder"]:
         state, processes, accelerator = self.state, self.processes, self.processes.accelerator
+        processes.on_main(lambda: self._reclaim(policy))
         if self.checkpoint and not self._restored:
             checkpoint.restore(self.checkpoint, reference, updater.optimizer, processes.rank)
             processes.say(f"Resuming from {self.checkpoint}, at step {state.global_step} of {state.max_steps}.")
@@ -94,19 +105,22 @@ class Run:
                 recorder = Recorder(self, save, on_step, signals, bar)
                 try:
                     yield recorder
-                except RewardError:
-                    if state.global_step:  # Rewards come before the update, so the last step is still whole.
+                except HookError:
+                    state.prompts_drawn = recorder.drawn_before_round
+                    if state.global_step:
                         save()
                     raise
                 save()
-                if recorder.signal and state.global_step < state.max_steps:
+                if not recorder.signal or state.global_step == state.max_steps:
+                    processes.on_main(publish)
+                if recorder.signal:
                     processes.say(f"Saved at step {state.global_step}. Run the same command again to resume.")
                     obey(recorder.signal)
-                processes.on_main(publish)
         finally:
             for tracker in accelerator.trackers:
                 tracker.finish()
-            if processes.is_main:
+            policy.model.zero_grad()
+            if self._lock:
                 self._lock.release(force=True)
 
 
@@ -119,6 +133,7 @@ class Recorder:
         self._sampling: Metrics | None = None
         self._clock = time.perf_counter()
         self.signal: int | None = None
+        self.drawn_before_round = run.state.prompts_drawn
 
     def next_round(self) -> bool:
         """Whether to sample again. Only here is nothing half done, so only here does a run save or stop."""
@@ -131,6 +146,7 @@ class Recorder:
         if state.global_step // every > self._step_at_last_round // every:
             self._save()
         self._step_at_last_round, self._sampling, self._clock = state.global_step, None, time.perf_counter()
+        self.drawn_before_round = state.prompts_drawn
         return state.global_step < state.max_steps and not self.signal and not state.stop_reason
 
     def step(self, groups: Sequence[Group], update: Update, logged: list[tuple[str, float]]) -> None:
@@ -143,7 +159,7 @@ class Recorder:
             samples = (sample for group in groups for sample in group.samples)
             state.num_input_tokens_seen += sum(len(sample.prompt_ids) + sample.length for sample in samples)
         metrics: dict[str, Any] = self._sampling | update_metrics(update, run.config)
-        metrics = {"step": state.global_step, **metrics, "epoch": state.epoch}
+        metrics = {"step": None, **metrics, "epoch": state.epoch} | {"step": state.global_step}  # First, and ours
         metrics |= {"num_tokens": state.num_input_tokens_seen, "step_time": time.perf_counter() - self._clock}
         state.log_history.append(metrics)
         known_warnings = len(state.warnings)

@@ -12,6 +12,7 @@ from grpo.errors import SetupError
 from grpo.group import Sample
 from grpo.policy import Policy
 from grpo.processes import Processes
+from grpo.text import Text
 from grpo.update import Updater
 
 
@@ -25,13 +26,9 @@ def supervised_warm_up(policy: Policy, rows: Rows, config: Config, processes: Pr
     for step in range(config.sft_steps):
         groups, drawn = prompts.at(range(step * config.prompts_per_step, (step + 1) * config.prompts_per_step))
         for group, row in zip(groups, drawn, strict=True):
-            prompt_ids = text.encode(group.prompt)
-            for completion in demonstrations(row, group.index):
-                ids = [*text.encode_bare(completion), text.closing_id(group.prompt)]
-                text.check_fits(len(prompt_ids), len(ids), f"sft_dataset[{group.index}]")
-                group.samples.append(Sample(prompt_ids, ids, [True] * len(ids)))
+            group.samples += _samples(row, group.index, text)
         tokens = sum(len(sample.ids) for group in groups for sample in group.samples)
-        batches = [Batch.of(some, policy.device) for some in pack_groups(processes.share(groups), config.token_budget)]
+        batches = [Batch.of(some, policy.device) for some in pack_groups(processes.share(groups), policy.token_budget)]
         update = updater.update(batches, partial(imitation_loss, tokens=tokens), step)
         processes.say(f"warm-up {step + 1}/{config.sft_steps}  loss {update.loss:.3f}")
     policy.model.zero_grad()
@@ -41,11 +38,19 @@ def imitation_loss(logprobs: Tensor, batch: Batch, tokens: int) -> tuple[Tensor,
     return -logprobs.where(batch.mask, 0).sum() / tokens, {}
 
 
-def demonstrations(row: Row, number: int) -> list[str]:
+def check_demonstrations(rows: Rows, text: Text) -> None:
+    for number, row in enumerate(rows):
+        _samples(row, number, text)
+
+
+def _samples(row: Row, number: int, text: Text) -> list[Sample]:
     given = row.get("completion")
     listed = given if isinstance(given, list) else [given]
     texts = [item.get("content") if isinstance(item, dict) else item for item in listed]
     several_turns = len(listed) > 1 and any(isinstance(item, dict) for item in listed)
-    if not texts or several_turns or not all(isinstance(text, str) for text in texts):
+    if not texts or several_turns or not all(isinstance(item, str) for item in texts):
         raise SetupError(f'sft_dataset[{number}]: "completion" must be text, a list of texts, or one assistant message')
-    return [str(text) for text in texts]
+    prompt_ids, closing = text.encode(row["prompt"]), text.closing_id(row["prompt"])
+    rows = [[*text.encode_bare(str(completion)), closing] for completion in texts]
+    text.check_fits(len(prompt_ids), max(map(len, rows)), f"sft_dataset[{number}]")
+    return [Sample(prompt_ids, ids, [True] * len(ids)) for ids in rows]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
@@ -22,6 +23,7 @@ class Text:
         trust = {"trust_remote_code": config.trust_remote_code}
         with loading(config.model):
             self.base_name = base_model_of(config.model) or config.model
+        with loading(self.base_name):
             model_config = AutoConfig.from_pretrained(self.base_name, **trust).get_text_config()
             has_own = (Path(config.model) / "tokenizer_config.json").exists()
             self.tokenizer = AutoTokenizer.from_pretrained(config.model if has_own else self.base_name, **trust)
@@ -55,6 +57,10 @@ class Text:
             self._eos_ids if isinstance(prompt, str) or self.end_of_turn is None else self._eos_ids | {self.end_of_turn}
         )
 
+    @property
+    def all_stop_ids(self) -> list[int]:
+        return sorted(self.stop_ids([]))
+
     def closing_id(self, prompt: Prompt) -> int:
         """The token with which a demonstrated completion ends."""
         closing = (
@@ -76,7 +82,7 @@ class Text:
         if self.context and prompt + completion > self.context:
             raise SetupError(
                 f"{where}: a prompt of {prompt} tokens and a completion of up to {completion} do not fit the model's "
-                f"context of {self.context}. Shorten or remove the row, or lower max_completion_length."
+                f"context of {self.context}. Shorten the prompt or the completion, or remove the row."
             )
 
     def _render(self, messages: list[dict[str, Any]], **options: bool) -> str:
@@ -108,6 +114,6 @@ def loading(name: str) -> Iterator[None]:
         yield
     except SetupError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise SetupError(f"cannot load the model {name!r}: {cause} Give a Hugging Face name or a folder.") from error

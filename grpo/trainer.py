@@ -26,13 +26,14 @@ from torch import Tensor
 from grpo.batch import Batch, micro_batches
 from grpo.config import Config
 from grpo.data import Prompts, Rows
+from grpo.errors import SetupError, blaming
 from grpo.group import Group, Prompt, Sample
 from grpo.policy import Policy
 from grpo.processes import Processes
 from grpo.rewards import RewardFunc, Rewards, reward_table, set_advantages
 from grpo.rollout import RolloutFunc, add_reference_logprobs, from_rollout_func, greedy_replies, sample_groups
 from grpo.run import Run
-from grpo.sft import supervised_warm_up
+from grpo.sft import check_demonstrations, supervised_warm_up
 from grpo.text import Text
 from grpo.update import Updater
 
@@ -62,6 +63,7 @@ class Trainer:
         text = Text(config)
         if rollout_func is None:
             text.check_prompts(train_dataset)
+        check_demonstrations(sft_dataset, text)
 
         self._policy = Policy.load(config, text, self._processes, self._run.checkpoint)
         self._updater = Updater(self._policy, config, self._processes, self._prompts.max_steps)
@@ -86,17 +88,19 @@ class Trainer:
 
                 rewards = reward_table(groups)  # [P, G]
                 if self._advantage_func:
-                    set_advantages(groups, self._advantage_func(rewards, groups))
+                    with blaming("advantage_func"):
+                        set_advantages(groups, self._advantage_func(rewards, groups))
                 else:
                     set_advantages(groups, group_advantages(rewards, config.scale_rewards))  # Step 4
 
                 # Each process takes its share of the groups, and runs as many at once as its memory allows.
-                batches = micro_batches(self._processes.share(groups), config, self._policy.device)
+                batches = micro_batches(self._processes.share(groups), config.beta, self._policy)
 
-                # Sampling is costly, so the same completions may serve several updates.
-                loss = partial(grpo_loss, config=config, denominator=loss_denominator(groups, config))  # Step 5
+                # Sampling is costly, so the same completions may serve several updates. Each runs the model over every
+                # micro-batch for its tokens' log-probabilities, backpropagates the loss, and then steps the optimiser.
+                loss = partial(grpo_loss, config=config, denominator=loss_denominator(groups, config))
                 for _ in range(min(config.num_iterations, state.max_steps - state.global_step)):
-                    update = self._updater.update(batches, loss, state.global_step)  # Step 6
+                    update = self._updater.update(batches, loss, state.global_step)  # Steps 5 and 6
                     record.step(drawn, update, self._rewards.take_metrics())
 
     def _collect(self) -> tuple[list[Group], list[Group]]:
@@ -112,7 +116,8 @@ class Trainer:
                 start = self.state.prompts_drawn + len(drawn)
                 drawn += self._processes.map(self._sample_and_score, range(start, start + missing))
         self.state.prompts_drawn += len(drawn)
-        return drawn if len(drawn) == wanted else sorted(drawn, key=lambda group: group.flat)[:wanted], drawn
+        kept = drawn if len(drawn) == wanted else sorted(drawn, key=lambda group: group.flat)[:wanted]
+        return kept, drawn
 
     def _sample_and_score(self, positions: Sequence[int]) -> list[Group]:
         """The scored groups for these positions in the endless, shuffled stream of prompts."""
@@ -137,6 +142,8 @@ class Trainer:
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Sample]:
         """The policy's greedy reply to each prompt, for evaluation. Every process must make the same call."""
+        if isinstance(prompts, str):
+            raise SetupError("generate takes a list of prompts")
         return self._processes.map(lambda share: greedy_replies(self._policy, share, self.config), prompts)
 
 
@@ -164,8 +171,9 @@ def grpo_loss(logprobs: Tensor, batch: Batch, config: Config, denominator: float
         ratio = p(token) / p_old(token)          p_old: the policy that sampled the completion
         loss  = -min(ratio * A, clip(ratio, 1 - eps, 1 + eps) * A) + beta * KL(p || p_ref)
 
-    In the first update after sampling, p is still p_old. Every ratio is 1 and nothing is clipped, but the ratio has a
-    gradient, that of log p, and so the whole gradient is -A * grad log p(token): the classic policy gradient.
+    In the first update after sampling, p is still p_old, so `old_logprobs` is just `logprobs` without its gradient,
+    kept for any later updates. Every ratio is 1 and nothing is clipped. But the ratio has a gradient, that of log p,
+    and so the whole gradient is -A * grad log p(token): the classic policy gradient.
     """
     mask, advantages = batch.mask, batch.advantages  # [B, T] and [B, 1]: every token shares its completion's A
     lengths = mask.sum(dim=1, keepdim=True).clamp(min=1)  # [B, 1]
@@ -184,7 +192,7 @@ def grpo_loss(logprobs: Tensor, batch: Batch, config: Config, denominator: float
     else:
         # Once a token has moved far enough in the direction of its advantage, the clipped term is the smaller one.
         # That term is a constant, so the token stops pulling, and one lucky batch cannot carry the policy away.
-        low, high = 1 - config.epsilon, 1 + config.clip_high
+        low, high = 1 - config.epsilon, 1 + config.clip_high  # `epsilon_high`, if that is set
         loss = -torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages)
         figures = {"clip_low": (ratio < low) & (advantages < 0), "clip_high": (ratio > high) & (advantages > 0)}
 

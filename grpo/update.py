@@ -60,6 +60,8 @@ class Updater:
             if batch.teaches:
                 part.backward()
             loss += part.item()
+            if batch.sampler_logprobs is not None:
+                figures["sampler_gap"] = (batch.old_logprobs - batch.sampler_logprobs).abs()
             rows += _row_means({**figures, "entropy": entropy}, batch.mask)
 
         # Each part is already divided by the whole step's denominator, so the gradients are summed, not averaged.

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 import logging
-from collections import deque
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from judge.log import Log
 from judge.types import Judge, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
 
 VERSION = 1
-# The failure rate is taken over this many of the latest requests, once there have been half as many.
+# The failure rate is taken over each run of this many distinct requests, in the order in which they were made.
+# Taken as they end, it would mislead: failures are retried, so they all end last.
 FAILURE_WINDOW = 40
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,9 @@ class CachedJudge:
         self._recorded_judges: set[str] = set()
         # Requests in flight, and those that failed: one run gives one outcome for a request, so a replay can too.
         self._asked: dict[str, asyncio.Task[Verdict]] = {}
-        self._failures: deque[bool] = deque(maxlen=FAILURE_WINDOW)
+        self._windows: dict[str, int] = {}  # By request
+        self._failures = Counter[int]()  # By window
+        self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
         self._refresh()
 
@@ -48,6 +51,8 @@ class CachedJudge:
             raise JudgeUnusable(f"replay needs the cache of a live run{f', and there is no {path}' if path else ''}")
         replay = cls(None, path)
         recorded = sorted(replay._recorded_judges)
+        if not recorded:
+            raise JudgeUnusable(f"{path} holds no answers to replay")
         names = [start_of_name] if start_of_name in recorded else [n for n in recorded if n.startswith(start_of_name)]
         if len(names) != 1:
             raise JudgeUnusable(f"{path} holds answers from {recorded}. Pick one with replay:START-OF-ITS-NAME.")
@@ -58,6 +63,7 @@ class CachedJudge:
         if not questions:
             raise JudgeError("a request needs at least one question")
         key = request_key(self.name, state, questions)
+        self._windows.setdefault(key, len(self._windows) // FAILURE_WINDOW)
         if key not in self._asked:
             self._asked[key] = asyncio.create_task(self._answer(key, state, questions))
             self._asked[key].add_done_callback(lambda task: self._settle(key, task))
@@ -95,16 +101,15 @@ class CachedJudge:
             verdict = await self._judge.ask(state, questions)
         except JudgeError as error:
             self._store(key, {"error": str(error)})
-            self._failures.append(True)
-            failed, asked = sum(self._failures), len(self._failures)
-            if asked >= FAILURE_WINDOW // 2 and failed > self._max_failure_rate * asked:
+            self._failures[self._windows[key]] += 1
+            failed = self._failures[self._windows[key]]
+            if self._max_failure_rate < 1 and failed >= self._max_failure_rate * FAILURE_WINDOW:
                 self._stopped = JudgeUnusable(
-                    f"the judge failed {failed} of its last {asked} requests, lately: {error}"
+                    f"the judge failed {failed} of {FAILURE_WINDOW} requests, lately: {error}"
                 )
             if self._stopped:
                 raise self._stopped from error
             raise
-        self._failures.append(False)
         self._store(key, {"model": verdict.model, "answers": verdict.answers})
         return verdict
 
@@ -123,6 +128,11 @@ class CachedJudge:
         record = self._log.read_at(self._offsets[key])
         if "error" in record:
             raise JudgeError(record["error"])
+        if key in self._once_failed:
+            self._once_failed.clear()  # Once is enough.
+            logger.warning(
+                "Warning: this replay uses an answer that failed in an earlier run, so it may differ from that."
+            )
         try:
             validated(questions, record.get("answers"))
         except JudgeError as error:
@@ -146,9 +156,12 @@ class CachedJudge:
                     raise JudgeUnusable(f"{self._log.path} was written by a newer typed-grpo. Upgrade to open it.")
                 self._recorded_judges.add(str(record.get("judge")))
                 # A live judge is asked again where it once failed. In a replay, a failure never hides an answer.
-                if "error" not in record or (self._judge is None and key not in self._offsets):
+                replaying, failed = self._judge is None, "error" in record
+                if replaying and key in self._offsets and failed != ("error" in self._log.read_at(self._offsets[key])):
+                    self._once_failed.add(key)
+                if not failed or (replaying and key not in self._offsets):
                     self._offsets[key] = offset
-            if self._log.damaged and not self._recorded_judges:
+            if not self._recorded_judges and not self._log.is_blank_or_torn():
                 raise JudgeUnusable(f"{self._log.path} is not a judge's cache. Choose another file.")
         except OSError as error:
             raise JudgeUnusable(f"cannot read the judge's cache {self._log.path}: {error.strerror}") from error

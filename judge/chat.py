@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from judge import completions
@@ -62,17 +63,25 @@ class ChatJudge:
         """Found out once, with a question of our own, so that a refusal cannot be about the user's text."""
         async with self._probing:
             if self._offers_logprobs is None:
-                try:
-                    await self._read_letters("The sea is wet.", Decision(instructions="Is that so?"), ["true", "false"])
-                    self._offers_logprobs = True
-                except _NoLetter:
-                    self._offers_logprobs = True
-                except (Refused, NotFound):
-                    self._offers_logprobs = False
+                self._offers_logprobs = await self._probe()
+                if not self._offers_logprobs:
                     logger.warning("%s gives no log-probabilities, so its answers are read as JSON.", self._service.url)
-                except JudgeError:
-                    self._offers_logprobs = True  # It is down, which says nothing. Each request can still fall back.
         return self._offers_logprobs
+
+    async def _probe(self) -> bool:
+        state, question, order = "The sea is wet.", Decision(instructions="Is that so?"), ["true", "false"]
+        try:
+            with suppress(_NoLetter):
+                await self._read_letters(state, question, order)
+            return True
+        except (JudgeError, NotFound) as error:
+            refused = isinstance(error, Refused | NotFound)
+            try:
+                if not isinstance(error, Refused):  # Was it the log-probabilities, or would anything have failed?
+                    await self._vote(state, {"q": question}, {"q": order})
+            except JudgeError:
+                return not refused
+            return False
 
     async def _by_logprobs(self, state: State, questions: Questions) -> Verdict:
         orders = {name: rotations(question, self._orders) for name, question in questions.items()}

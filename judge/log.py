@@ -15,6 +15,7 @@ from filelock import FileLock
 
 # Ends a torn line, and tells readers that it was an interrupted write rather than damage to a whole record.
 TORN = b" <torn>\n"
+OPENING = b'{"version":'  # Of every record
 REPORTED_LINES = 5
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,14 @@ class Log:
             logger.warning(
                 "Warning: %s: skipped %d damaged lines (%s). The rest was read.", self.path, len(found), shown
             )
+
+    def is_blank_or_torn(self) -> bool:
+        """For a file in which no record was found: whether it can be one of ours, cut off in its first write."""
+        if not self.path.exists():
+            return True
+        with self.path.open("rb") as file:
+            start = file.read(len(OPENING)).removeprefix(b"\xef\xbb\xbf").split(b" <")[0].strip()
+        return not self.damaged and OPENING.startswith(start)
 
     def read_at(self, offset: int) -> dict[str, Any]:
         with self.path.open("rb") as file:

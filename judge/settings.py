@@ -21,7 +21,7 @@ class ServiceSettings(BaseModel):
     retries: Annotated[int, Field(ge=0)] = 5
     max_cost: Positive | None = None  # US dollars
     input_price: Price | None = None  # Dollars for a million tokens, where the service reports no cost
-    output_price: Price = 0.0
+    output_price: Price | None = None
     extra_body: dict[str, JsonValue] = {}  # Added to every request
 
     @field_validator("url")

@@ -69,7 +69,8 @@ class Service:
         self._session: aiohttp.ClientSession | None = None
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._landed = asyncio.Event()
-        self._in_flight = self._unpriced_in_a_row = 0
+        self._bytes_in_flight = self._unpriced_in_a_row = self._priced_bytes = 0
+        self._priced_cost = 0.0
         self._not_before = 0.0
         self._fatal: JudgeUnusable | None = None
 
@@ -96,7 +97,10 @@ class Service:
             except JudgeError as error:
                 attempt += 1
                 asked = error.wait if isinstance(error, _Busy) else None
-                if attempt > self._settings.retries or (asked or 0) > MAX_RETRY_AFTER:
+                if asked and asked > MAX_RETRY_AFTER:
+                    self._fatal = JudgeUnusable(f"{error} It asks for a pause of {asked:.0f} s. Try again then.")
+                    raise self._fatal from None
+                if attempt > self._settings.retries:
                     raise JudgeError(self._redact(f"{error} (attempt {attempt} and last)")) from None
                 if asked and isinstance(error, _Busy) and error.everyone:
                     self._not_before = max(self._not_before, time.monotonic() + asked)
@@ -111,7 +115,7 @@ class Service:
 
     async def _attempt(self, route: str, data: bytes) -> dict[str, Any]:
         await self._wait_for_turn()
-        self._in_flight += 1
+        self._bytes_in_flight += len(data)
         try:
             started = time.monotonic()
             status, headers, content = await self._exchange(route, data)
@@ -122,10 +126,10 @@ class Service:
             except orjson.JSONDecodeError:
                 reply = None
             if status == 200 and isinstance(reply, dict) and (reply.get("usage") or not _error_in(reply)):
-                self._account(reply.get("usage"), time.monotonic() - started)
+                self._account(reply.get("usage"), time.monotonic() - started, len(data))
             return self._accept(status, headers, reply, content)
         finally:
-            self._in_flight -= 1
+            self._bytes_in_flight -= len(data)
             self._landed.set()
 
     async def _wait_for_turn(self) -> None:
@@ -143,8 +147,8 @@ class Service:
             self._not_before = time.monotonic() + 1 / self._settings.requests_per_second
 
     def _may_spend(self) -> bool:
-        """Whether one more request fits under the cap, counting those in flight at the average cost so far."""
-        cap, price = self._settings.max_cost, self._settings.input_price
+        """Whether one more request fits under the cap, counting those in flight at the cost of a byte so far."""
+        cap, prices = self._settings.max_cost, (self._settings.input_price, self._settings.output_price)
         if cap is None:
             return True
         spent = self._meter.total()
@@ -153,10 +157,11 @@ class Service:
                 f"${spent.cost:.4f} is spent, which reaches the cap of ${cap:g}. Raise max_cost to go on."
             )
         if self._unpriced_in_a_row >= 3:
-            lacking = "cost, so max_cost needs input_price and output_price" if price is None else "tokens to price"
+            lacking = "cost, so max_cost needs input_price and output_price" if None in prices else "tokens to price"
             raise JudgeUnusable(f"{self.host} reports no {lacking}")
-        priced = spent.requests - spent.unpriced
-        return not self._in_flight or (priced > 0 and spent.cost * (1 + self._in_flight / priced) < cap)
+        if not self._bytes_in_flight or not self._priced_bytes:
+            return not self._bytes_in_flight
+        return spent.cost + self._priced_cost * self._bytes_in_flight / self._priced_bytes < cap
 
     async def _exchange(self, route: str, data: bytes) -> tuple[int, Mapping[str, str], bytes]:
         if self._session is None:
@@ -181,7 +186,7 @@ class Service:
         except (aiohttp.ClientError, OSError) as error:
             raise JudgeError(f"the connection to {self.url} failed: {type(error).__name__}") from None
 
-    def _account(self, reported: Any, seconds: float) -> None:
+    def _account(self, reported: Any, seconds: float, size: int) -> None:
         def number(*names: str) -> float | None:
             found: Iterable[Any] = (reported.get(name) for name in names) if isinstance(reported, dict) else ()
             return next((value for value in found if type(value) in (int, float) and value >= 0), None)
@@ -190,9 +195,11 @@ class Service:
             number("input_tokens", "prompt_tokens"),
             number("output_tokens", "completion_tokens") or 0,
         )
-        cost, price = number("cost"), self._settings.input_price
-        if cost is None and price is not None and tokens_in is not None:
-            cost = (tokens_in * price + tokens_out * self._settings.output_price) / 1e6
+        cost, price_in, price_out = number("cost"), self._settings.input_price, self._settings.output_price
+        if cost is None and price_in is not None and price_out is not None and tokens_in is not None:
+            cost = (tokens_in * price_in + tokens_out * price_out) / 1e6
+        if cost is not None:
+            self._priced_cost, self._priced_bytes = self._priced_cost + cost, self._priced_bytes + size
         self._unpriced_in_a_row = self._unpriced_in_a_row + 1 if cost is None else 0
         self._meter.record(Usage(1, int(tokens_in or 0), int(tokens_out), seconds, cost or 0.0, int(cost is None)))
 

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from judge.types import JudgeError, Probabilities, Question, as_text, likeliest
+from judge.types import JudgeError, Probabilities, Question, as_text, likeliest, validated
 
 MAX_QUESTIONS = 64  # In one request: the lowest limit among the servers that speak this format
+ROUNDING = 0.02
 
 
 def write_question(question: Question) -> dict[str, Any]:
@@ -35,7 +36,12 @@ def read_answer(question: Question, answer: Any) -> Any:
     if kind == "choice":
         if not isinstance(value, str) or value not in question.options():
             raise JudgeError("the choice is not one of the options offered")
-        return {value: 1.0} if given is None else given  # OpenRouter may leave the probabilities out.
+        if given is None:  # OpenRouter may leave the probabilities out.
+            return {value: 1.0}
+        shares = validated({"choice": question}, {"choice": given})["choice"]
+        if shares[value] < max(shares.values()) - ROUNDING:
+            raise JudgeError("the choice is not the likeliest option by its own probabilities")
+        return given
     top = 1 if kind == "noul" else len(question.options()) - 1
     if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value <= top:
         raise JudgeError(f"the {kind} is not a number from 0 to {top}")
@@ -43,7 +49,13 @@ def read_answer(question: Question, answer: Any) -> Any:
         return {"true": value, "false": 1 - value}
     # A bare score is a mean level, which the two levels around it reproduce.
     below = min(math.floor(value), top - 1)
-    return {str(below): below + 1 - value, str(below + 1): value - below} if given is None else given
+    if given is None:
+        return {str(below): below + 1 - value, str(below + 1): value - below}
+    shares = validated({"score": question}, {"score": given})["score"]
+    mean, mode = sum(p * int(level) for level, p in shares.items()), int(likeliest(shares))
+    if not min(mean, mode) - 0.5 <= value <= max(mean, mode) + 0.5:
+        raise JudgeError("the score does not follow from its own probabilities")
+    return given
 
 
 def write_answer(question: Question, probabilities: Probabilities) -> dict[str, Any]:

@@ -25,9 +25,11 @@ def run_ask(args: Namespace) -> int:
     # Every problem gets its line, so no rate of failure stops the command.
     flags = {"spec": args.judge, "url": args.url, "cache": args.cache, "max_failure_rate": 1}
     settings, problems, meter = settings_from_flags(JudgeSettings, flags, args.set), read_problems(args.file), Meter()
-    errors = asyncio.run(_print_answers(open_judge(settings, meter), problems))
-    if meter.total().requests:
-        print(meter.total(), file=sys.stderr)
+    try:
+        errors = asyncio.run(_print_answers(open_judge(settings, meter), problems))
+    finally:
+        if meter.total().requests:
+            print(meter.total(), file=sys.stderr)
     if errors:
         print(f"{len(errors)} of {len(problems)} problems got no answer: {errors[0]}", file=sys.stderr)
     return 2 if any(isinstance(error, NotRecorded) for error in errors) else int(len(errors) == len(problems))

@@ -94,7 +94,13 @@ def _parser() -> argparse.ArgumentParser:
         tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up"
     )
     add("--task", required=True, metavar="TEXT", help="what the student should learn, in your own words")
-    add("--count", type=_positive(int), default=300, metavar="N", help="how many FILE should hold (default: 300)")
+    add(
+        "--count",
+        type=_positive(int),
+        default=300,
+        metavar="N",
+        help="how many FILE should hold for this task (default: 300)",
+    )
     add("--out", type=Path, required=True, metavar="FILE")
     add("--kinds", nargs="+", choices=KINDS, default=KINDS, help="default: all three, in equal shares")
     add("--model", default="deepseek/deepseek-v4.1-flash", help="default: %(default)s")
@@ -115,6 +121,9 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a run's folder or its model/, local:MODEL, or mock")
     add("--host", default="127.0.0.1", help="any but loopback needs a key in GRPO_API_KEY (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+
+    add = command(commands, "doctor", "launch.doctor:run_doctor", "check this machine's fast paths")
+    add("model", nargs="?", metavar="MODEL", help="default: a small random Qwen3.5, which needs no download")
     return parser
 
 

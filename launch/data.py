@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from judge.types import as_text
 from launch.settings import ProblemSettings
-from problems.files import read_numbered
-from problems.record import Problem, ProblemError
+from problems.files import read_numbered, repeats
+from problems.record import Problem, ProblemError, listing
 from problems.split import overlaps, split_problems
 
 HELD_OUT_SHARE = 0.2
@@ -16,6 +17,7 @@ class Data:
     held_out: list[Problem]
     answers: list[Problem]
     notes: list[str]
+    places: dict[str, str]  # By id, a problem's file and line
 
 
 def load_data(settings: ProblemSettings) -> Data:
@@ -28,18 +30,36 @@ def load_data(settings: ProblemSettings) -> Data:
         # Not the run's seed: runs that are to be compared must hold out the same problems.
         train, held_out = split_problems(train, HELD_OUT_SHARE, seed=0)
         notes.append(f"problems.eval is not set, so {len(held_out)} of the problems in {settings.train} are held out.")
+    for path, numbered in files.items():
+        repeats(path, numbered)
     # A problem that is listed twice would count twice, and narrow the intervals.
     held_out = list({problem.id: problem for problem in held_out}.values())
 
     for path in (settings.eval and settings.train, settings.answers):
         if path and (found := overlaps([problem for _, problem in files[path]], held_out)):
-            number, _, shared = found[0]
+            lines = [str(files[path][number][0]) for number, _, _ in found]
             raise ProblemError(
-                f"{path}, line {files[path][number][0]}: a held-out problem has the same {shared}, so its score would "
-                f"mean nothing ({len(found)} such lines). Remove them, or make both files with `grpo problems split`."
+                f"{path}, line {listing(lines, 50)}: a held-out problem has the same {found[0][2]}, so its score would "
+                "mean nothing. Remove those lines, or make both files with `grpo problems split`."
             )
     answers = files[settings.answers] if settings.answers else []
     for line, problem in answers:
         if problem.label is None:
             raise ProblemError(f"{settings.answers}, line {line}: a problem in problems.answers needs a label")
-    return Data(train, held_out, [problem for _, problem in answers], notes)
+    places = {problem.id: f"{path}, line {line}" for path, numbered in files.items() for line, problem in numbered}
+    return Data(train, held_out, [problem for _, problem in answers], notes + _unlike(train, held_out), places)
+
+
+def _unlike(train: list[Problem], held_out: list[Problem]) -> list[str]:
+    """Tables that are imported one by one can end up with other levels or spellings for the same question."""
+
+    def offered(problem: Problem) -> set[str]:
+        question = problem.question
+        return {as_text(question.criteria)} if question.type == "score" else set(question.options())
+
+    trained: dict[str, set[str]] = {}
+    for problem in train:
+        trained.setdefault(as_text(problem.question.instructions), set()).update(offered(problem))
+    unseen = {name for p in held_out for name in offered(p) - trained.get(as_text(p.question.instructions), offered(p))}
+    warning = "Warning: a held-out question offers {}, and never does in training. Import both with the same --options."
+    return [warning.format(listing(sorted(unseen), 5))] if unseen else []

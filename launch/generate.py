@@ -55,6 +55,8 @@ def _report(args: Namespace, generator: Generator, meter: Meter) -> None:
     progress = generator.progress
     kinds = ", ".join(f"{kind} {progress.have[kind]}" for kind in sorted({*args.kinds, *+progress.have}))
     print(f"{args.out}: {progress.have.total()} problems for this task ({kinds}), {progress.added} of them new")
+    if progress.others:
+        print(f"It also holds {progress.others} that were made for a task worded differently.")
     if progress.rejected:
         print(f"Rejected: {', '.join(f'{cause} {count}' for cause, count in progress.rejected.most_common())}")
     print(f"For this store so far: {meter.total()}")

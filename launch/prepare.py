@@ -6,17 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from judge.types import as_text
-from problems.files import SHOWN_FAULTS, read_numbered, read_problems, write_problems, write_together
+from problems.files import SHOWN_FAULTS, read_numbered, read_problems, repeats, write_problems, write_together
 from problems.importer import Import, import_table
 from problems.record import Problem, ProblemError, listing
 from problems.split import split_problems
+from problems.table import folded
 
 
 def run_import(args: Namespace) -> None:
     if args.out.resolve() == args.table.resolve():
         raise ProblemError("--out is the table itself. Choose another file.")
-    if not args.question.strip():
-        raise ProblemError("--question is empty")
+    for flag, text in [("--question", args.question), ("--label", args.label), *(("--state", s) for s in args.state)]:
+        if text is not None and not text.strip():
+            raise ProblemError(f"{flag} is empty")
+    if args.label and folded(args.label) in map(folded, args.state):
+        raise ProblemError(f"--state and --label both name {args.label!r}, which would show the student the answer")
     pairs = [item.rpartition("=") for item in args.rename]
     if not all(old.strip() and new.strip() for old, _, new in pairs):
         raise ProblemError("--rename takes OLD=NEW")
@@ -35,14 +39,7 @@ def run_check(args: Namespace) -> None:
     for path in args.files:
         notes: list[str] = []
         numbered = read_numbered(path, notes)
-        first_seen: dict[str, tuple[int, Problem]] = {}
-        for line, problem in numbered:
-            first_line, first = first_seen.setdefault(problem.id, (line, problem))
-            if None not in (first.label, problem.label) and first.label != problem.label:
-                raise ProblemError(f"{path}, line {line}: repeats line {first_line} with a different label")
-            if first is not problem:
-                notes.append(f"{path}, line {line}: repeats line {first_line}")
-        _tell(notes)
+        _tell([*notes, *repeats(path, numbered)])
         print(f"{path}: {describe([problem for _, problem in numbered])}")
 
 

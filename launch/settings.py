@@ -111,7 +111,11 @@ def explain_settings(error: ValidationError, source: str, overridden: Sequence[s
     unknown = ("extra_forbidden", "unexpected_keyword_argument")
     first = min(error.errors(), key=lambda fault: fault["type"] not in unknown)
     key = ".".join(map(str, first["loc"]))
-    where = "--set" if any(f"{key}.".startswith(f"{other}.") for other in overridden) else source
+    where = (
+        "--set"
+        if any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in overridden)
+        else source
+    )
     if first["type"] in unknown:
         return f"{where}: there is no setting {key}.{_suggest(key)}"
     if first["type"] == "missing":
@@ -124,5 +128,6 @@ def _suggest(key: str) -> str:
     known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
     for table, model in (("problems", ProblemSettings), ("judge", JudgeSettings), ("reward", RewardSettings)):
         known += [f"{table}.{name}" for name in model.model_fields]
-    misplaced = [name for name in known if name.split(".")[1] == key.split(".")[-1]]
+    last = key.split(".")[-1]
+    misplaced = [name for name in known if name.split(".")[1] == {"lr": "learning_rate"}.get(last, last)]
     return f" Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, [*known, *Settings.model_fields])

@@ -73,7 +73,7 @@ class StudentJudge:
     @torch.no_grad()
     def _probabilities(self, groups: list[Group]) -> list[list[float]]:
         found: dict[int, list[float]] = {}
-        for packed in pack_groups(groups, self._config.token_budget):
+        for packed in pack_groups(groups, self._policy.token_budget):
             logprobs, _ = self._policy.logprobs([sample for group in packed for sample in group.samples], 1.0)  # [B, T]
             totals = logprobs.sum(dim=1).split([len(group.samples) for group in packed])
             found |= {id(group): total.softmax(0).tolist() for group, total in zip(packed, totals, strict=True)}

@@ -22,6 +22,7 @@ from judge.meter import Meter
 from judge.specs import open_judge
 from judge.types import Judge, JudgeError, JudgeUnusable, Value, all_of, likeliest
 from launch.data import Data
+from launch.lengths import check_lengths
 from launch.settings import Settings
 from launch.student import write_card
 from problems.parse import FAILURES
@@ -40,7 +41,7 @@ CLOSING_PATIENCE = 10.0  # Seconds for which requests in flight may still reach 
 def train(settings: Settings, data: Data) -> None:
     transformers.logging.disable_progress_bar()
     folder, processes, fields = Path(settings.train.output_dir), Processes(settings.train), settings.reward.fields
-    for note in data.notes:
+    for note in [*data.notes, *check_lengths(settings, data)]:
         processes.say(note)
     meter = Meter(folder / "spend.jsonl")
     judge = open_judge(
@@ -123,7 +124,8 @@ def build_trainer(settings: Settings, data: Data, judge: CachedJudge, meter: Met
 
 def _watch_malformed(trainer: Trainer, metrics: dict[str, Any]) -> None:
     recent = trainer.state.log_history[-PATIENCE:]
-    if all(step.get("malformed") == 1 for step in recent):
+    # Waiting is of no use if the run is about to end.
+    if len(recent) == min(PATIENCE, trainer.state.max_steps) and all(step.get("malformed") == 1 for step in recent):
         usual = max(FAILURES, key=lambda failure: metrics[f"malformed/{failure}"])
         trainer.state.warnings.setdefault(
             "malformed",
@@ -144,11 +146,14 @@ def _train_until_judge_fails(trainer: Trainer) -> None:
 
 
 def _held_out_answers(judge: Judge, problems: Sequence[Problem], processes: Processes) -> list[Value | None]:
-    async def answer(problem: Problem) -> Value | JudgeError:
+    errors: list[str] = []
+
+    async def answer(problem: Problem) -> Value | None:
         try:
             return problem.question.value(likeliest(await reference_answer(judge, problem)))
         except JudgeError as error:
-            return JudgeError(str(error))
+            errors.append(str(error))
+            return None
         except JudgeUnusable as error:
             raise SetupError(str(error)) from error  # Of a kind that stops every process.
         finally:
@@ -158,9 +163,9 @@ def _held_out_answers(judge: Judge, problems: Sequence[Problem], processes: Proc
     hidden = None if processes.is_main else True
     with tqdm(total=len(processes.share(problems)), unit="problem", disable=hidden, leave=False) as bar:
         answers = processes.map(lambda share: _wait(all_of(map(answer, share))), problems)
-    if all(isinstance(answer, JudgeError) for answer in answers):
-        raise JudgeUnusable(f"the judge answered none of the held-out problems: {answers[0]}")
-    return [None if isinstance(answer, JudgeError) else answer for answer in answers]
+    if all(answer is None for answer in answers):
+        raise JudgeUnusable(f"the judge answered none of the held-out problems: {processes.gather(errors)[0][0]}")
+    return answers
 
 
 def _wait(work: Coroutine[Any, Any, Result]) -> Result:

@@ -47,6 +47,19 @@ def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int,
     return problems
 
 
+def repeats(path: Path, numbered: Sequence[tuple[int, Problem]]) -> list[str]:
+    """A note for each problem that is listed again, or ProblemError if it is with another label."""
+    first_lines: dict[str, int] = {}
+    labelled: dict[str, tuple[int, Any]] = {}
+    for line, problem in numbered:
+        first_lines.setdefault(problem.id, line)
+        if problem.label is not None and labelled.setdefault(problem.id, (line, problem.label))[1] != problem.label:
+            raise ProblemError(f"{path}, line {line}: repeats line {labelled[problem.id][0]} with a different label")
+    return [
+        f"{path}, line {line}: repeats line {first_lines[p.id]}" for line, p in numbered if first_lines[p.id] != line
+    ]
+
+
 def _is_store(path: Path) -> bool:
     """Whether `grpo problems generate` appended to this file: it alone writes JSON with no spaces."""
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES or not os.access(path, os.R_OK):

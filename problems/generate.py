@@ -6,6 +6,7 @@ paid for, and only then asks again.
 
 import hashlib
 import random
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from judge import completions
-from judge.log import Log
+from judge.log import OPENING, Log
 from judge.transport import Service
 from judge.types import JudgeError, all_of, as_text
 from problems import template
@@ -41,6 +42,7 @@ class Order:
 @dataclass
 class Progress:
     have: Counter[str] = field(default_factory=Counter)  # By kind
+    others: int = 0  # Problems of other tasks
     added: int = 0
     rejected: Counter[str] = field(default_factory=Counter)  # By cause, in this run
     last_error: str | None = None
@@ -133,18 +135,19 @@ class Generator:
         generated = problem.meta.get("generated")
         if isinstance(generated, dict) and generated.get("task") == self._task_id:
             self.progress.have[problem.question.type] += 1
+        else:
+            self.progress.others += 1
 
 
 def _comparable(problem: Problem) -> str:
-    """States that differ only in case, spacing or punctuation are the same state."""
-    text = folded(as_text(problem.state))
-    return "".join(filter(str.isalnum, text)) or text
+    """States that differ only in case, spacing or the marks that end a clause are the same state."""
+    return re.sub(r"[.,!?;:]+(?= |$)", "", folded(as_text(problem.state)))
 
 
 def _stored(store: Path, notes: list[str]) -> list[Problem]:
     data = store.read_bytes() if store.exists() else b""
     # Nothing yet, or nothing but the torn first line of a killed run.
-    if b"\n" not in data and b'{"version":'.startswith(data[:11]) and not data.endswith(b"}"):
+    if b"\n" not in data and OPENING.startswith(data[: len(OPENING)]) and not data.endswith(b"}"):
         return []
     problems = read_problems(store, notes)
     if not any("generated" in problem.meta for problem in problems) or not data.removeprefix(

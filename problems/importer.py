@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from judge.types import as_text
-from problems.files import explain
+from problems.files import SHOWN_FAULTS, explain
 from problems.record import Problem, ProblemError, listing, suggestion
 from problems.table import Row, folded, read_table
 
@@ -52,7 +52,17 @@ def import_table(path: Path, how: Import) -> Imported:
     kind = how.kind or ("decision" if answers and all(folded(name) in YES_OR_NO for name in answers) else "choice")
     if not labelled:
         raise ProblemError(f"{path} has a header and no rows")
-    answers = _checked_answers(answers, kind, how) if any(not row.fault for row, _ in labelled) else answers
+    try:
+        answers = (
+            _checked_answers(answers, kind, how, labelled) if any(not row.fault for row, _ in labelled) else answers
+        )
+    except ProblemError as error:  # A bad row may well be the cause.
+        faults = [f"{path}, line {row.line}: {row.fault}" for row, _ in labelled if row.fault]
+        raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], f"{path}: {error}"])) from None
+    if kind == "score":
+        result.notes.append(f"The levels count from 0: {', '.join(f'{n} is {name}' for n, name in enumerate(answers))}")
+    elif kind == "choice" and not how.options:
+        result.notes += (f"{path}, {note}" for note in _odd_labels(labelled))
 
     first_seen: dict[str, tuple[int, Problem]] = {}
     for row, label in labelled:
@@ -67,6 +77,10 @@ def import_table(path: Path, how: Import) -> Imported:
             result.problems.append(problem)
             if how.label and not label:
                 result.notes.append(f"{where}: has no label, and was kept without one")
+        elif first.label is None and problem.label is not None:
+            result.problems[result.problems.index(first)] = problem
+            first_seen[folded(as_text(problem.state))] = row.line, problem
+            result.notes.append(f"{where}: repeats line {line}, and gives it a label")
         elif problem.label in (None, first.label):
             result.notes.append(f"{where}: repeats line {line}, and was left out")
         else:
@@ -75,19 +89,35 @@ def import_table(path: Path, how: Import) -> Imported:
 
 
 def _label_text(row: Row, how: Import) -> str:
-    text = " ".join(unicodedata.normalize("NFC", as_text(row.cells.get(how.label or ""))).split())
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)  # A spreadsheet's 2.0 is 2.
+    return _whole(" ".join(unicodedata.normalize("NFC", as_text(row.cells.get(how.label or ""))).split()))
+
+
+def _whole(name: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name.strip())  # A spreadsheet's 2.0 is 2.
+
+
+def _odd_labels(labelled: list[tuple[Row, str]]) -> list[str]:
+    """Each label becomes an option of every problem, so one that is used once and may be a slip is worth a note."""
+    counts = Counter(folded(label) for _, label in labelled if label)
+    usual = [label for label, count in counts.items() if count > 1]
+    odd = (
+        [(row, label) for row, label in labelled if counts[folded(label)] == 1] if 2 * len(usual) > len(counts) else []
+    )
+    return [
+        f"line {row.line}: {label!r} is used once, and becomes an option.{suggestion(label, usual)}"
+        for row, label in odd
+    ]
 
 
 def _select_labels(path: Path, rows: list[Row], how: Import, notes: list[str]) -> list[tuple[Row, str]]:
     """The rows that --keep lets through, each with its label after --rename."""
     labelled = [(row, _label_text(row, how)) for row in rows]
     found = _spellings([label for _, label in labelled if label])
-    rename = {folded(old): new.strip() for old, new in how.rename.items()}
+    rename = {folded(_whole(old)): new.strip() for old, new in how.rename.items()}
     keep = _split(how.keep, found)
     for flag, names, known in (("--rename", how.rename, found), ("--keep", keep, [*found, *rename.values()])):
         for name in names:
-            if folded(name) not in map(folded, known):
+            if folded(_whole(name)) not in map(folded, known):
                 hint = suggestion(name, found) or f" Its labels: {listing(found)}"
                 raise ProblemError(f"{flag}: no row of {path} has the label {name!r}.{hint}")
     wanted = set(map(folded, keep))
@@ -102,7 +132,7 @@ def _split(given: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Names may be given one by one or joined by commas, unless the commas are part of a label."""
     if len(given) == 1 and folded(given[0]) not in map(folded, labels):
         given = given[0].split(",")
-    return [name.strip() for name in given if name.strip()]
+    return [_whole(name) for name in given if name.strip()]
 
 
 def _spellings(labels: Sequence[str]) -> list[str]:
@@ -112,7 +142,7 @@ def _spellings(labels: Sequence[str]) -> list[str]:
     return [best[name] for name in sorted(best)]
 
 
-def _checked_answers(answers: list[str], kind: str, how: Import) -> list[str]:
+def _checked_answers(answers: list[str], kind: str, how: Import, labelled: list[tuple[Row, str]]) -> list[str]:
     if how.wrong_options is not None and (kind != "choice" or not how.label):
         raise ProblemError("--wrong-options needs a choice, and --label to say which option is right")
     if kind == "decision":
@@ -120,9 +150,12 @@ def _checked_answers(answers: list[str], kind: str, how: Import) -> list[str]:
     if len(set(map(folded, answers))) < len(answers):
         raise ProblemError("--options names an option twice")
     if kind == "score" and not how.options and answers:
-        if not all(re.fullmatch(r"-?\d{1,6}", name) for name in answers):
-            raise ProblemError(f"list the score's levels, lowest first, with --options. Found: {listing(answers)}")
-        answers = [str(level) for level in range(min(map(int, answers)), max(map(int, answers)) + 1)]
+        numbers = {int(name): name for name in answers if re.fullmatch(r"-?\d{1,6}", name)}
+        if len(numbers) < len(answers) or max(numbers) - min(numbers) >= 10:
+            first_lines = {label: row.line for row, label in reversed(labelled)}
+            found = listing(f"{name} (line {first_lines[name]})" for name in answers)
+            raise ProblemError(f"list the score's 2 to 10 levels, lowest first, with --options. Found: {found}")
+        answers = [numbers.get(level, str(level)) for level in range(min(numbers), max(numbers) + 1)]
     if len(answers) < 2:
         raise ProblemError(
             f"a {kind} needs at least two options, and there are {len(answers)}. List them with --options."

@@ -75,4 +75,5 @@ def _ends_early(text: str, error: ValueError) -> bool:
     if not isinstance(error, json.JSONDecodeError):
         return False
     rest = text[error.pos :]
-    return error.msg.startswith("Unterminated") or any(word.startswith(rest) for word in ("true", "false", "null"))
+    begun = any(word.startswith(rest) for word in ("true", "false", "null", "-", "."))
+    return error.msg.startswith("Unterminated") or begun

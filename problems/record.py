@@ -54,12 +54,12 @@ class Problem(BaseModel):
     def _read_record(cls, record: Any) -> Any:
         if not isinstance(record, dict):
             return record
-        record = dict(record)
+        record, ours = dict(record), "version" in record
         if record.pop("version", VERSION) != VERSION:
             raise ValueError(f"only format version {VERSION} can be read. Is this from a newer typed-grpo?")
         # Our id always follows from the content. An id of the user's own is kept beside it.
         own, meta = record.pop("id", None), record.get("meta") or {}
-        if own is not None and not re.fullmatch("[0-9a-f]{16}", str(own)) and isinstance(meta, dict):
+        if own is not None and not (ours and re.fullmatch("[0-9a-f]{16}", str(own))) and isinstance(meta, dict):
             meta = {"id": own, **meta}
         return record | {"meta": meta}
 

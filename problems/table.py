@@ -66,14 +66,14 @@ def _separated_table(path: Path, text: str, columns: Sequence[str], notes: list[
             yield Row(line, {}, cells)
         elif [folded(cell) for cell in cells[:width]] == names[:width]:
             notes.append(f"{path}, line {line}: skipped a repeat of the header")
-        elif any(cell.strip() for cell in cells[len(header) :]):
-            fault = (
-                f"has {len(cells)} cells and the header {len(header)}. Put quotes around text with {separator!r} in it."
-            )
+        elif any(cell.strip() for cell in cells[width:]):
+            fault = f"has {len(cells)} cells and the header {width}. Put quotes around text with {separator!r} in it."
             yield Row(line, {}, fault)
         elif len(cells) <= max(places.values()):
             yield Row(line, {}, f"has only {len(cells)} of the header's {width} cells")
         else:
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                notes.append(f"{path}, line {line}: a quoted cell holds tabs and line breaks. Is a quote left open?")
             yield Row(line, {name: cells[place] for name, place in places.items()})
 
 
@@ -87,7 +87,7 @@ def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, in
         if isinstance(cells, list)
     ]
     if found := [entry for entry in candidates if wanted <= set(map(folded, entry[2]))]:
-        separator, line, cells = min(found, key=lambda entry: (entry[1], -len(entry[2])))
+        separator, line, cells = min(found, key=lambda entry: (len(entry[2]) == 1, entry[1], -len(entry[2])))
         # With one column, a comma is part of the text.
         return separator if len(cells) > 1 else "\t", line, cells
 

@@ -59,6 +59,8 @@ class RewardSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_names(self) -> "RewardSettings":
+        if not any(weight for name, weight in self.weights.items() if name != "exploration"):
+            raise ValueError("nothing is rewarded: give imitation or another part a weight")
         names = [*PARTS, *(check.name for check in self.checks)]
         if taken := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the name {taken[0]!r} is taken; give that check another")

@@ -21,6 +21,8 @@ from transformers import AttentionInterface
 NAME = "grpo_branches"
 # Models whose attention is a plain causal softmax, and which hand it whatever their cache returns.
 _MODELS = {"llama", "qwen2", "qwen3", "qwen3_5_text", "smollm3"}
+_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def can_share_keys(config: Any) -> bool:
@@ -45,8 +47,21 @@ class Layout:
 
     seats: Tensor  # [B]
     rows: Tensor  # [P * G]
-    prefix_mask: Tensor  # [P, S], false on padding
-    own_mask: Tensor  # [T, U], false on the future
+    prefix_bias: Tensor  # [P, 1, 1, S], added to the scores
+    own_bias: Tensor  # [H / K * T, U], likewise
+
+    @classmethod
+    def of(cls, config: Any, seats: Tensor, rows: Tensor, prefix_mask: Tensor, own_mask: Tensor) -> "Layout":
+        """`prefix_mask` [P, S] is false on padding, and `own_mask` [T, U] on the future."""
+        own_mask = own_mask.repeat(config.num_attention_heads // config.num_key_value_heads, 1)
+        # Finite, as rounded sizes leave prefixes that are all padding.
+        return cls(seats, rows, ~prefix_mask[:, None, None] * -1e30, ~own_mask * -1e30)
+
+    def seated(self, tensor: Tensor) -> Tensor:  # [B, K, N, ...] -> [P, K, G * N, ...]
+        return tensor.index_select(0, self.rows).unflatten(0, (len(self.prefix_bias), -1)).transpose(1, 2).flatten(2, 3)
+
+    def unseated(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(2, (-1, len(self.own_bias))).transpose(1, 2).flatten(0, 1).index_select(0, self.seats)
 
 
 @dataclass(frozen=True)
@@ -79,42 +94,69 @@ def implementation(config: Any, name: str) -> Iterator[None]:
 
 def attend(_: Any, query: Tensor, cached: Branches, *__: Any, scaling: float, **___: Any) -> tuple[Tensor, None]:
     """From `query` [B, H, T, E] to [B, T, H, E]."""
-    arguments = query, cached.prefix_keys, cached.prefix_values, cached.keys, cached.values, cached.layout, scaling
-    if torch.is_grad_enabled():  # The scores are large to keep and cheap to compute again.
-        return checkpoint(_attend, *arguments, use_reentrant=False, preserve_rng_state=False), None
-    return _attend(*arguments), None  # type: ignore[arg-type]
-
-
-def _attend(
-    query: Tensor,
-    prefix_keys: Tensor,
-    prefix_values: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    layout: Layout,
-    scale: float,
-) -> Tensor:
-    (batch, heads, length, size), (prefixes, key_heads) = query.shape, prefix_keys.shape[:2]
     # The query heads that share a key head become more queries of that head, so that keys are never repeated.
-    queries = (query * scale).reshape(batch, key_heads, -1, size)  # [B, K, H / K * T, E]
-    own, own_weight = _softmax_read(queries, keys, values, layout.own_mask.repeat(heads // key_heads, 1))
+    queries = query.reshape(len(query), cached.prefix_keys.shape[1], -1, query.shape[3])  # [B, K, H / K * T, E]
+    arguments = queries, cached.keys, cached.values, cached.prefix_keys, cached.prefix_values, cached.layout, scaling
+    if not torch.is_grad_enabled():
+        mixed = _mix(*arguments)[0]  # type: ignore[arg-type]
+    elif is_fused(query):
+        mixed = _FusedMix.apply(*arguments)
+    else:  # The scores are large to keep and cheap to compute again.
+        mixed = checkpoint(_mix, *arguments, use_reentrant=False, preserve_rng_state=False)[0]
+    return mixed.reshape(query.shape).transpose(1, 2), None
 
-    seated = queries.index_select(0, layout.rows).unflatten(0, (prefixes, -1)).transpose(1, 2).flatten(2, 3)
-    shared, shared_weight = (
-        part.unflatten(2, (-1, queries.shape[2])).transpose(1, 2).flatten(0, 1).index_select(0, layout.seats)
-        for part in _softmax_read(seated, prefix_keys, prefix_values, layout.prefix_mask[:, None, None])
+
+def is_fused(tensor: Tensor) -> bool:
+    """Whether scores are never held whole. PyTorch's CPU kernel gives its denominators, which its public one hides."""
+    return tensor.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+def _mix(
+    queries: Tensor, keys: Tensor, values: Tensor, prefix_keys: Tensor, prefix_values: Tensor, at: Layout, scale: float
+) -> tuple[Tensor, Tensor]:
+    own, own_total = _read(queries, keys, values, at.own_bias, scale)
+    shared, shared_total = map(
+        at.unseated, _read(at.seated(queries), prefix_keys, prefix_values, at.prefix_bias, scale)
     )
-    mixed = torch.lerp(own.float(), shared.float(), torch.sigmoid(shared_weight - own_weight))
-    return mixed.view(batch, heads, length, size).transpose(1, 2)
+    total = torch.logaddexp(own_total, shared_total)
+    return torch.lerp(own, shared, (shared_total - total).exp()[..., None]), total
 
 
-def _softmax_read(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Attention's result, and the log of its softmax's denominator."""
-    scores = (queries @ keys.mT).float().masked_fill_(~mask, torch.finfo(torch.float32).min)
-    top = scores.detach().amax(-1, keepdim=True)
-    weights = (scores - top).exp_()
-    total = weights.sum(-1, keepdim=True)
-    return (weights @ values) / total, top + total.log()
+    if is_fused(queries):
+        return _FORWARD(queries, keys, values, attn_mask=bias, scale=scale)
+    scores = torch.add(bias, queries @ keys.mT, alpha=scale)
+    return (scores.softmax(-1) @ values).float(), scores.logsumexp(-1)
+
+
+class _FusedMix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        mixed, total = _mix(*arguments)
+        ctx.save_for_backward(*arguments[:5], mixed, total)
+        ctx.layout, ctx.scale = arguments[5:]
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        # Given the whole softmax's result and denominator, the usual backward pass is exact for any part of the keys.
+        (queries, keys, values, *prefix, mixed, total), at, upstream = (
+            ctx.saved_tensors,
+            ctx.layout,
+            grads[0].contiguous(),
+        )
+        d_queries, *d_own = _BACKWARD(
+            upstream, queries, keys, values, mixed, total, 0.0, False, attn_mask=at.own_bias, scale=ctx.scale
+        )
+        # An empty seat gets a denominator so large that it attends to nothing.
+        empty = at.seats[at.rows] != torch.arange(len(at.rows))
+        totals = at.seated(total).masked_fill(
+            empty.view(len(prefix[0]), 1, -1).repeat_interleave(total.shape[2], 2), 1e30
+        )
+        inputs = at.seated(upstream), at.seated(queries), *prefix, at.seated(mixed), totals
+        d_seated, *d_prefix = _BACKWARD(*inputs, 0.0, False, attn_mask=at.prefix_bias, scale=ctx.scale)
+        return d_queries + at.unseated(d_seated), *d_own, *d_prefix, None, None
 
 
 AttentionInterface.register(NAME, attend)

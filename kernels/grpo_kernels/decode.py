@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_kernels.attention import can_share_keys, seat
 from grpo_kernels.head import Head
-from grpo_kernels.lines import ForkedLines, Lines, StaticLines
+from grpo_kernels.lines import Lines, lines_for
 from grpo_kernels.prefix import Ids, prefill
+
+BLOCK = 256  # Tokens
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def decode(
 ) -> list[Draw]:
     """`plain_decode` from a cache. Rows share one line of `memory` until their texts part, and leave it as they end."""
     head, noise = Head.of(model), noise.to(model.device)
-    memory = memory or (StaticLines() if can_share_keys(model.config) else ForkedLines())
+    memory = memory or lines_for(model)
     draws = [Draw() for _ in prompts]
     distinct: dict[tuple[int, ...], int] = {}
     line_of = {row: distinct.setdefault(tuple(prompt), len(distinct)) for row, prompt in enumerate(prompts)}
@@ -92,18 +93,28 @@ def decode(
 
 def pick(logits: Tensor, lines: list[int], noise: Tensor, sampling: Sampling) -> tuple[list[int], list[float]]:
     """For each of B rows, the token at quantile `noise` [B] of its line of `logits`, and its log-probability."""
-    logprobs = torch.log_softmax(logits.float() / sampling.temperature, dim=-1)  # [lines, V]
-    weights = logprobs.exp()
+    tempered = logits.float() if sampling.temperature == 1 else logits.float() / sampling.temperature
+    weights = probabilities = torch.softmax(tempered, dim=-1)  # [lines, V]
     if 0 < sampling.top_k < weights.shape[1]:
-        weights = weights * (logprobs >= logprobs.topk(sampling.top_k).values[:, -1:])
+        weights = weights * (tempered >= tempered.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:
         ranked, order = weights.sort(descending=True)
         needed = ranked.cumsum(-1) - ranked < sampling.top_p * ranked.sum(-1, keepdim=True)
         weights = weights.scatter(-1, order, ranked * needed)
-    cumulative = weights.cumsum(-1, dtype=torch.float64)  # [lines, V]; float32 would round the rare tokens away
-    if not cumulative[:, -1].isfinite().all():
+    # First a block of the vocabulary and then a token in it, which spares a running sum over all of it.
+    if spare := -weights.shape[1] % BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, spare))
+    blocks = weights.view(len(weights), -1, BLOCK)
+    if not (masses := blocks.sum(-1)).isfinite().all():
         raise FloatingPointError("the model's logits are not finite, so nothing can be sampled")
-    seats, rows = seat(lines, len(logits))
-    quantiles = noise[rows].view(len(logits), -1) * cumulative[:, -1:]  # [lines, G]
-    tokens = torch.searchsorted(cumulative, quantiles, right=True).flatten()[seats]  # [B]
-    return tokens.tolist(), logprobs[lines, tokens].tolist()
+    block, noise = _quantile(masses[lines], noise)
+    tokens = block * BLOCK + _quantile(blocks[lines, block], noise)[0]  # [B]
+    return tokens.tolist(), probabilities[lines, tokens].log().tolist()
+
+
+def _quantile(weights: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of `weights`, the column at that quantile, and how far through the column it lies."""
+    ends = weights.cumsum(-1, dtype=torch.float64)  # float32 would round the rare tokens away.
+    target = noise.clamp(0, 1 - 1e-12)[:, None] * ends[:, -1:]
+    column = torch.searchsorted(ends, target, right=True)
+    return column[:, 0], (1 - (ends.gather(1, column) - target) / weights.gather(1, column))[:, 0]

@@ -61,9 +61,12 @@ def read_logits(raw: Tensor, targets: Tensor, *shaping: Any) -> tuple[Tensor, Te
     logits = _shape_in_place(raw.float(), *shaping)
     top = logits.amax(-1, keepdim=True)  # [N, 1]
     chosen = logits.sub_(top).gather(-1, targets[:, None])[:, 0]
-    weights = logits.exp()
-    total = weights.sum(-1)
-    return chosen - total.log(), total.log() - weights.mul_(logits).nansum(-1) / total, top[:, 0] + total.log()
+    sums = []
+    for rows in logits.split(len(raw) if raw.is_cuda else 8):  # A few rows stay in a CPU's cache from pass to pass.
+        weights = rows.exp()
+        sums.append((weights.sum(-1), weights.mul_(rows).nansum(-1)))
+    total, moment = map(torch.cat, zip(*sums, strict=True))
+    return chosen - total.log(), total.log() - moment / total, top[:, 0] + total.log()
 
 
 def logits_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, normalisers: Tensor, *shaping: Any) -> Tensor:

@@ -43,7 +43,15 @@ def _embedding(module: nn.Embedding, *args: Any, **kwargs: Any) -> Tensor:
 def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
     if inputs.dtype != torch.float32:
         return type(module).forward(module, inputs)
+    if not torch.is_grad_enabled():
+        return (inputs * _inverse_rms(inputs, module.variance_epsilon)).mul_(module.weight)
     return _RMSNorm.apply(inputs, module.weight, module.variance_epsilon)
+
+
+def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
+    return (
+        torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
+    )
 
 
 def _gated_mlp(module: Any, inputs: Tensor) -> Tensor:
@@ -56,7 +64,7 @@ def _gated_mlp(module: Any, inputs: Tensor) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = torch.linalg.vecdot(inputs, inputs).div_(len(weight)).add_(epsilon).rsqrt_()[..., None]
+        scale = _inverse_rms(inputs, epsilon)
         ctx.save_for_backward(inputs, weight, scale)
         return (inputs * scale).mul_(weight)
 

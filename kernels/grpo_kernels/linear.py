@@ -1,7 +1,7 @@
 """Linear layers for a CPU, in fp32. The plain twin is `torch.nn.functional.linear`.
 
-Two things make them quicker. Each product goes to whichever of PyTorch's two libraries, MKL and oneDNN, does its shape
-best. And a weight's gradient is added straight into `.grad`, where autograd would first build one as large as the
+Two things make them quicker. Each product is handed to MKL or oneDNN in the form that suits its shape and the
+processor. And a weight's gradient is added straight into `.grad`, where autograd would first build one as large as the
 model for every pass.
 """
 
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+# On AMD's processors, MKL leaves AVX-512 unused.
 ONEDNN = (
     torch.backends.mkldnn.is_available()
-    and _CAPABILITY.startswith("AVX")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # Below this many weights, the set-up costs more than it saves.
@@ -37,12 +37,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T`, without gradient."""
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    thin = len(rows) <= THIN
-    if ONEDNN and thin and weight.is_contiguous():
-        # A library repacks its second operand, so that had better be the small one.
-        outputs = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "").T.contiguous()
-    elif ONEDNN and (thin or _CAPABILITY == "AVX512"):  # On AMD's processors, MKL leaves AVX-512 unused.
-        outputs = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    if ONEDNN:
+        outputs = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+    elif len(rows) <= THIN and weight.is_contiguous():
+        outputs = (weight @ rows.T).T.contiguous()  # This way round, the weights are read straight through.
     else:
         outputs = rows @ weight.T
     return outputs.view(*inputs.shape[:-1], -1)

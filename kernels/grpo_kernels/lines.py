@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from grpo_kernels.attention import NAME, Branches, Layout, implementation, seat
+from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, seat
 from grpo_kernels.cache import recurrent_layer
 from grpo_kernels.prefix import Prefix
 
@@ -22,6 +22,10 @@ class Lines(Protocol):
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Line i becomes line `parents[i]` followed by `tokens[i]`. Returns the hidden states [B, 1, D]."""
+
+
+def lines_for(model: Any) -> Lines:
+    return StaticLines() if can_share_keys(model.config) else ForkedLines()
 
 
 class ForkedLines:
@@ -111,16 +115,16 @@ class StaticLines:
 
     def _step(self, count: int, length: int) -> Tensor:
         """Reads and writes nothing but the buffers, and never waits for a value from the device."""
+        model: Any = self._model
         tokens, positions, seats, rows, written = self._inputs
         own_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
-        layout = Layout(seats[:count], rows, self._prefix_mask, own_mask)
+        layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask, own_mask)
         self._cache.layers = [
             Branches(layout, *buffers[:2], *(own[:count, :, :length] for own in buffers[2:]), position=written[:1])  # type: ignore[misc]
             if buffers[2:]
             else recurrent_layer(*(state[:count] for state in buffers))
             for buffers in self._buffers
         ]
-        model: Any = self._model
         with implementation(model.config, NAME):
             inputs = {"input_ids": tokens[:count, None], "position_ids": positions[:count, None]}
             return model.base_model(**inputs, cache=self._cache, use_cache=True).last_hidden_state

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, seat
+from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, is_fused, seat
 from grpo_kernels.cache import fork, new_cache, tolerates_gaps
 
 Ids = Sequence[int]
@@ -40,12 +40,13 @@ class Prefix:
     def branch(self, model: Any, parents: Sequence[int], ids: Tensor, mask: Tensor) -> Tensor:
         """`fork(parents).extend(...)`'s hidden states for `ids` padded on the right, without copying any keys."""
         length, device = ids.shape[1], ids.device
-        # Copying a short prefix costs little, and leaves long rows to the model's own fused attention.
-        if length > min(self.mask.shape[1], MAX_SHARED_BRANCH) or not can_share_keys(model.config):
+        # Beside long rows a copy costs little, and lets them use the model's own attention if that alone is fused.
+        long = length > min(self.mask.shape[1], MAX_SHARED_BRANCH) and not is_fused(ids)
+        if long or not can_share_keys(model.config):
             return self.fork(parents).extend(model, ids, mask)[0]
-        index, (seats, rows) = torch.tensor(parents, device=device), seat(parents, len(self.mask))
+        index, seats, rows = (torch.tensor(ints, device=device) for ints in (parents, *seat(parents, len(self.mask))))
         causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-        layout = Layout(torch.tensor(seats, device=device), torch.tensor(rows, device=device), self.mask, causal)
+        layout = Layout.of(model.config, seats, rows, self.mask, causal)
         cache = fork(self.cache)
         for number, layer in enumerate(cache.layers):
             if isinstance(layer, DynamicLayer):

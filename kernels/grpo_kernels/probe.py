@@ -1,25 +1,54 @@
-"""Whether the fast paths are right for a given model, found by trying them."""
+"""Small trials of a model, by which a fast path is compared with its plain twin before it is trusted."""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from grpo_kernels.prefix import MIN_SHARED_OPENING
+from grpo_kernels.lines import ForkedLines, Lines, lines_for
+from grpo_kernels.prefix import MIN_SHARED_OPENING, prefill
 from grpo_kernels.score import plain_score, score
+
+_OPENING = [3 + index % 7 for index in range(MIN_SHARED_OPENING)]
+PROMPTS = [[*_OPENING, 4], [*_OPENING, 4], [*_OPENING, 5, 6, 7, 8]]
+SHORT = [[5, 6, 7, 8], [5, 9, 3], [4, 3]]
+LONG = [[5, *_OPENING, *_OPENING], [6, 9, 3], [4, *_OPENING]]  # Longer than the prompts, so that the cache is copied
 
 
 @torch.no_grad()
 def fast_path_obstacle(model: Any) -> str | None:
     """Why this model must take the plain paths, or None if a small padded, forked batch scores as they score it."""
-    opening = [3 + index % 7 for index in range(MIN_SHARED_OPENING)]
-    prompts = [[*opening, 4], [*opening, 4], [*opening, 5, 6, 7, 8]]
-    completions = [[5, 6, 7, 8], [5, 9, 3], [4, 3]]
-    expected, _ = plain_score(model, prompts, completions, 1.0)
+    expected, _ = plain_score(model, PROMPTS, SHORT, 1.0)
     try:
-        found, _ = score(model, prompts, completions, 1.0)
+        gaps = score(model, PROMPTS, SHORT, 1.0)[0] - expected
+        decoded, twin = decoding(model, lines_for(model)), decoding(model, ForkedLines())
     except Exception as error:  # An architecture that we have never seen can fail in any way.
         return str(error) or type(error).__name__
     # Quantised layers round differently from one batch shape to the next.
     tolerance = 0.5 if getattr(model, "is_quantized", False) else 1e-2
-    gap = (found - expected).abs().max().item()
-    return None if gap <= tolerance else f"log-probabilities through its forked cache are off by {gap:.2g}"
+    gap = max(gaps.abs().max().item(), relative_error(decoded, twin))
+    return None if gap <= tolerance else f"results through its forked cache are off by {gap:.2g}"
+
+
+@torch.no_grad()
+def decoding(model: Any, lines: Lines) -> Tensor:
+    """Hidden states from a few steps in which lines part, go on and end."""
+    lines.start(model, prefill(model, PROMPTS[1:])[1], 2, 4)
+    steps = [([0, 0, 1], [5, 6, 7]), ([0, 1, 2], [8, 9, 3]), ([2, 0], [4, 5])]
+    return torch.cat([lines.advance(*step).float().clone() for step in steps])
+
+
+def trial(model: Any, bf16: bool, triton: bool = False, lines: Lines | None = None) -> list[Tensor]:
+    """Log-probabilities, a gradient that has come through every layer and fork, and decoded states."""
+    embedding = model.get_input_embeddings()
+    offset = torch.zeros(embedding.weight.shape[1], device=model.device, requires_grad=True)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+        with embedding.register_forward_hook(lambda _, __, output: output + offset), torch.enable_grad():
+            logprobs = torch.cat([score(model, PROMPTS, rows, 0.8, triton)[0].flatten() for rows in (SHORT, LONG)])
+            total = logprobs.sum()
+        decoded = decoding(model, lines or lines_for(model))
+    return [logprobs.detach(), *torch.autograd.grad(total, offset), decoded]
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return ((found - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()

@@ -55,6 +55,14 @@ def test_shared_scoring_equals_row_by_row(architecture, checkpointing, model_fol
         assert max(tiny.relative_error(*pair) for pair in pairs) < 2e-5, name
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+def test_the_attention_that_a_gpu_takes_equals_row_by_row(architecture, model_folder, monkeypatch):
+    for module in ("attention", "prefix"):
+        monkeypatch.setattr(f"grpo_kernels.{module}.is_fused", lambda _: False)
+    test_shared_scoring_equals_row_by_row(architecture, True, model_folder)
+    test_the_step_that_a_gpu_captures_is_right_when_its_buffers_are_used_again(architecture, model_folder)
+
+
 def tokens_read(model, work):
     counts = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].shape))
@@ -137,7 +145,8 @@ def test_finished_rows_leave_the_batch(model_folder):
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.6, 5, 1.0), (1.4, 0, 0.7), (0.9, 6, 0.8)]
 )
-def test_tokens_are_drawn_from_the_distribution_that_transformers_draws_from(temperature, top_k, top_p):
+def test_tokens_are_drawn_from_the_distribution_that_transformers_draws_from(temperature, top_k, top_p, monkeypatch):
+    monkeypatch.setattr("grpo_kernels.decode.BLOCK", 5)
     logits = 2 * torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
     expected = transformers.TemperatureLogitsWarper(temperature)(None, logits)
     expected = transformers.TopKLogitsWarper(top_k or 12)(None, expected)
@@ -147,7 +156,7 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_draws_from(tem
     shares = torch.tensor(tokens).bincount(minlength=12) / len(grid)
     assert torch.allclose(shares, expected, atol=2e-4)
     assert not shares[expected == 0].any()
-    assert logprobs == pytest.approx((logits[0] / temperature).log_softmax(0)[tokens].tolist())
+    assert logprobs == pytest.approx((logits[0] / temperature).log_softmax(0)[tokens].tolist(), abs=1e-6)
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "bf16"])
@@ -165,10 +174,10 @@ def test_chunked_head_equals_the_whole(bias, scale, softcap, autocast, monkeypat
     assert max(tiny.relative_error(*pair) for pair in zip(*results, strict=True)) < (1e-2 if autocast else 1e-5)
 
 
-@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("onednn", {False, hasattr(torch.ops.mkldnn, "_linear_pointwise")})
 @pytest.mark.parametrize("rows", [5, 50])
-def test_cpu_products_equal_plain_ones(rows, capability, monkeypatch):
-    monkeypatch.setattr(linear_module, "_CAPABILITY", capability)
+def test_cpu_products_equal_plain_ones(rows, onednn, monkeypatch):
+    monkeypatch.setattr(linear_module, "ONEDNN", onednn)
     torch.manual_seed(0)
     tensors = [torch.randn(shape, requires_grad=True) for shape in [(rows, 3, 256), (300, 256), (300,)]]
     fast, plain = (f(tensors[0].transpose(0, 1), *tensors[1:]) for f in (linear, torch.nn.functional.linear))

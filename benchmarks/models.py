@@ -1,0 +1,62 @@
+"""Models to time: random weights at a real model's size, which need no network, and any model after its warm-up."""
+
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from benchmarks.workloads import PROBLEMS
+from grpo import Config, Trainer
+from problems import student_prompt
+from problems.rows import format_rows
+
+COMMON = {"tie_word_embeddings": True, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
+RANDOM = {
+    "random:smollm2-135m": lambda: hf.LlamaConfig(
+        **COMMON,
+        vocab_size=49_152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+    ),
+    "random:qwen3.5-0.8b": lambda: hf.Qwen3_5TextConfig(
+        **COMMON,
+        vocab_size=248_320,
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+    ),
+}
+TEMPLATE = (
+    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def save_random(name: str, folder: str) -> None:
+    """With a tokenizer learnt from the quickstart's text, so that prompts have about their usual length."""
+    hf.set_seed(0)
+    hf.AutoModelForCausalLM.from_config(RANDOM[name]()).save_pretrained(folder)
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    options = {"special_tokens": ["<pad>", "<end>", "<turn>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    texts = [student_prompt(problem)[0]["content"] for problem in PROBLEMS]
+    core.train_from_iterator(texts, trainers.BpeTrainer(**options, show_progress=False))
+    names = {"pad_token": "<pad>", "eos_token": "<end>", "chat_template": TEMPLATE}
+    hf.PreTrainedTokenizerFast(tokenizer_object=core, **names).save_pretrained(folder)
+
+
+def save_warmed_up(model: str, folder: str, from_scratch: bool) -> None:
+    """The quickstart's warm-up. Random weights need a longer one before they write typed replies."""
+    longer = {"sft_steps": 60, "sft_learning_rate": 3e-4} if from_scratch else {}
+    config = Config(model=model, output_dir=f"{folder}-run", max_completion_length=16, **longer)
+    rows = format_rows(PROBLEMS, config.seed)
+    trainer = Trainer(config, rows, lambda **_: [], sft_dataset=rows)
+    trainer.warm_up()
+    trainer.model.save_pretrained(folder)
+    trainer.processing_class.save_pretrained(folder)
