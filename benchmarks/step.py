@@ -30,8 +30,9 @@ def measure(title: str, job: dict) -> dict | None:
             result["times"],
             ", ".join(f"{name} {seconds:.2f}" for name, seconds in result["phases"].items()),
         )
+        spread = f"{min(times):.2f} to {max(times):.2f} over {len(times)}"
         print(
-            f"  {title}: {median(times):.2f} s a step ({min(times):.2f} to {max(times):.2f} over {len(times)}; {phases}), "
+            f"  {title}: {median(times):.2f} s a step ({spread}; {phases}), "
             f"peak {result['peak_bytes'] / 1e9:.1f} GB, {result['completion_tokens']:.1f} tokens a completion",
             flush=True,
         )

@@ -82,7 +82,7 @@ def test_the_key_is_the_judge_and_the_request_with_its_order_of_options(tmp_path
         outcomes([], TEAM, spec="replay", cache=tmp_path / "cache")
 
 
-def test_a_failure_replays_as_itself_until_a_live_run_gets_the_answer(tmp_path):
+def test_a_failure_replays_as_itself_until_a_live_run_gets_the_answer(tmp_path, caplog):
     async def fails_once(body, _):
         return await systemone(body) if bodies[1:] else web.json_response({"error": "filtered"}, status=403)
 
@@ -95,6 +95,7 @@ def test_a_failure_replays_as_itself_until_a_live_run_gets_the_answer(tmp_path):
         assert isinstance(replay("never asked"), JudgeUnusable)
         (live,) = outcomes(["a"], TEAM, spec="systemone:m", url=url, cache=tmp_path / "cache")
     assert isinstance(live, Verdict) and replay("a") == live and len(bodies) == 2
+    assert "failed in an earlier run" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,7 @@ def test_a_failure_replays_as_itself_until_a_live_run_gets_the_answer(tmp_path):
     [
         ('{"state": "x"}\n', "not a judge's cache"),
         ("a,b\n", "not a judge's cache"),
+        ("[1]", "not a judge's cache"),
         ('{"version":2,"key":""}', "newer"),
     ],
 )

@@ -27,17 +27,23 @@ def test_letters_probabilities_are_averaged_over_the_orders():
     assert ask(answer)[0]["team"] == pytest.approx({"billing": 0.2, "shipping": 0.8})
 
 
-@pytest.mark.parametrize("refusal", [lambda: completion("A"), lambda: web.Response(status=400)], ids=["ignored", "400"])
-def test_without_log_probabilities_a_strict_schema_is_used(refusal):
+@pytest.mark.parametrize("status", [200, 400, 500])
+def test_without_log_probabilities_a_strict_schema_is_used(status):
     questions = TEAM | {"urgent": Decision(instructions="Urgent?"), "mood": Score(criteria=["calm", "cross"])}
     reply = completion({"q1": "shipping", "q2": "false", "q3": "1"})
-    answers, bodies = ask(lambda body: refusal() if body.get("logprobs") else reply, questions)
+
+    def answer(body):
+        if body.get("logprobs"):
+            return web.json_response(completion("A"), status=status)
+        return reply if "parcel" in body["messages"][0]["content"] else completion({"q1": "true"})
+
+    answers, bodies = ask(answer, questions)
     assert answers == {
         "team": {"billing": 0, "shipping": 1},
         "urgent": {"true": 0, "false": 1},
         "mood": {"0": 0, "1": 1},
     }
-    schemas = [body["response_format"]["json_schema"] for body in bodies[1:]]
+    schemas = [body["response_format"]["json_schema"] for body in bodies[-2:]]
     assert all(schema["strict"] for schema in schemas)
     assert sorted(schema["schema"]["properties"]["q3"]["enum"] for schema in schemas) == [["0", "1"], ["1", "0"]]
     assert isinstance(ask(lambda _: completion("A"), mode="logprobs")[0], JudgeUnusable)

@@ -167,3 +167,45 @@ def test_more_questions_than_a_request_may_hold_are_split():
         (verdict,) = outcomes(["a"], questions, spec="systemone:m", url=url)
     assert sorted(len(body["questions"]) for body in bodies) == [6, 64]
     assert agree(verdict, outcomes(["a"], questions, spec="mock")[0])
+
+
+def test_failures_that_all_end_last_are_no_high_rate(tmp_path):
+    async def some_never_work(body, _):
+        if int(body["state"]) % 10:
+            return await systemone(body)
+        await asyncio.sleep(0.2)
+        return web.Response(status=500)
+
+    with service(some_never_work) as (url, _):
+        for _ in range(2):  # The second time, the failures are all that is sent.
+            results = ask(url, map(str, range(300)), retries=1, concurrency=64, cache=tmp_path / "cache")
+            assert Counter(map(type, results)) == {Verdict: 270, JudgeError: 30}
+
+
+def test_cheap_requests_do_not_let_dear_ones_past_the_cap():
+    with service(lambda body, _: systemone(body, cost=len(body["state"]) / 1e6)) as (url, _):
+        ask(url, ["a", *(f"{n:10000}" for n in range(40))], meter := Meter(), max_cost=0.02)
+    assert meter.total().cost < 0.031
+
+
+def test_a_long_retry_after_stops_everything():
+    async def later(*_):
+        return web.Response(status=429, headers={"Retry-After": "3600"})
+
+    with service(later) as (url, bodies):
+        assert all("3600 s" in str(error) for error in ask(url, "abcdef", concurrency=1)) and len(bodies) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("team", {"type": "choice", "choice": "billing", "probabilities": {"billing": 0, "shipping": 1}}),
+        ("mood", {"type": "score", "score": 2, "probabilities": {"0": 1}}),
+    ],
+)
+def test_a_reply_that_contradicts_itself_is_a_failure(name, answer):
+    async def contradict(body, _):
+        return {"answers": (await systemone(body))["answers"] | {name: answer}}
+
+    with service(contradict) as (url, _):
+        assert "its own probabilities" in str(ask(url, ["a"], retries=0)[0])

@@ -144,3 +144,34 @@ def test_the_quickstarts_held_out_problems_share_no_phrase_with_its_training_one
 
     data = load_data(load_settings("quickstart").problems)
     assert len(data.held_out) == 100 and not phrases(data.train) & phrases(data.held_out)
+
+
+def test_a_held_out_problem_that_the_judge_refuses_is_counted(task, grpo):
+    async def refuses_one(body, _):
+        return web.Response(status=403) if body["state"] == "Case 13" else await systemone(body)
+
+    with service(refuses_one) as (url, _):
+        status, out, _ = grpo("train", "task.toml", settings=hosted(url))
+    result = json.loads((task / "runs/task/eval.json").read_text())
+    assert status == 0 and "no answer to 1 of these" in out
+    assert (result["after"]["n"], result["after"]["agreement_n"], result["judge"]["accuracy_n"]) == (6, 5, 5)
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ({"state": "long " * 200}, 2, "test.jsonl, line 7: a prompt of"),
+        ({"label": 0}, 2, "test.jsonl, line 7: repeats line 6 with a different label"),
+        ({"question": {"type": "score", "instructions": "Mood?", "criteria": ["cross", "livid"]}}, 0, "same --options"),
+        (
+            {"question": {"type": "choice", "instructions": "?", "criteria": {"a" * 20: 1, "b": 1}}, "label": "b"},
+            0,
+            "cut off",
+        ),
+    ],
+)
+def test_an_unsound_held_out_problem_is_found_before_training(change, status, message, task, grpo):
+    with (task / "test.jsonl").open("a") as file:
+        file.write(json.dumps(tiny.lines(task / "test.jsonl")[-1] | change))
+    found, _, err = grpo("train", "task.toml", settings=["train.max_steps=1"])
+    assert found == status and message in err.split("step 1/1")[0]

@@ -116,3 +116,31 @@ def test_several_columns_make_a_json_state_and_labels_are_optional(imported):
 def test_what_cannot_be_imported_says_why(imported, data, how, words):
     with pytest.raises(ProblemError, match=words):
         imported(data, **how)
+
+
+@pytest.mark.parametrize(
+    ("data", "how", "told"),
+    [
+        ("text,team,,\nhello, world,a,\nb,a,,\nc,b,,\n", {}, "line 2: has 4 cells and the header 2"),
+        ('text\tteam\n"Hi\ta\nsecond\tb\nmy 27"\ta\nfourth\tb\n', {}, "line 2: a quoted cell holds tabs"),
+        ("text,team\na,yes\nb,no\nc,yes\nd,no\ne,yse\n", {}, "line 6: 'yse' is used once"),
+        ("text,team\na,\nb,y\na,x\n", {}, "line 4: repeats line 2, and gives it a label"),
+        ("text,team\na,01\nb,03\n", {"kind": "score"}, "0 is 01, 1 is 2, 2 is 03"),
+        ("text,team\na,1.0\nb,1.5\n", {"kind": "score", "options": ["1.0", "1.5"]}, "0 is 1, 1 is 1.5"),
+    ],
+)
+def test_what_may_be_a_slip_is_told(data, how, told, imported):
+    result = imported(data, **how)
+    assert told in "\n".join([*result.notes, *result.faults])
+
+
+@pytest.mark.parametrize(
+    ("data", "how", "told"),
+    [
+        ("text,team\na,1\nb,33\n", {"kind": "score"}, r"33 \(line 3\)"),
+        ('text,team\na,x\n"b"x,z\n', {}, "line 3: a quote"),
+    ],
+)
+def test_the_row_that_spoils_the_options_is_named(data, how, told, imported):
+    with pytest.raises(ProblemError, match=told):
+        imported(data, **how)
