@@ -23,8 +23,8 @@ from grpo_kernels.lines import Lines, StaticLines
 from grpo_kernels.paths import Paths, Unavailable, choose_paths
 from grpo_kernels.score import plain_score, score
 
-# A CPU is as quick on a few hundred tokens as on more. A GPU needs thousands to be kept busy.
-TOKEN_BUDGETS = {"cpu": 512, "cuda": 4096}
+# A CPU gains little from more than a thousand tokens at once. A GPU needs several to be kept busy.
+TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
 
 
 @dataclass(frozen=True)

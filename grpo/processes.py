@@ -4,6 +4,7 @@ The model is not wrapped in DistributedDataParallel, which expects every process
 runs however many micro-batches its groups need, or none, and the gradients are summed once a step.
 """
 
+import atexit
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ class Processes:
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
+        if self.count > 1:
+            atexit.register(_leave)
 
     def say(self, message: str) -> None:
         if self.is_main:
@@ -86,6 +89,12 @@ class Processes:
             with _contact():
                 for request in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                     request.wait()
+
+
+def _leave() -> None:
+    """A communication thread that is still tidying up as Python exits would abort the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager

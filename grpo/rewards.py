@@ -78,7 +78,7 @@ class Rewards:
         """Fresh lists for each function, so that one that edits them harms neither the others nor the update."""
         entries = [(group, row, sample) for group, row in zip(groups, rows, strict=True) for sample in group.samples]
         merged = [{**row, **sample.columns} for _, row, sample in entries]
-        keys = dict.fromkeys(key for row in merged for key in row if key != "prompt")
+        keys = dict.fromkeys(key for row in merged for key in row if key not in ("prompt", "completion"))
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for (_, _, sample), value in zip(entries, values, strict=True):

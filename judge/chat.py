@@ -12,7 +12,7 @@ from judge import completions
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
 from judge.meter import Meter
 from judge.settings import JudgeSettings
-from judge.transport import OPENROUTER, NotFound, Refused, Service
+from judge.transport import NotFound, Refused, Service
 from judge.types import Decision, JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text
 from judge.wire import MAX_QUESTIONS
 
@@ -33,8 +33,8 @@ class _NoLetter(Refused):
 class ChatJudge:
     remote = True
 
-    def __init__(self, model: str, settings: JudgeSettings, meter: Meter) -> None:
-        self._service = Service(settings.url or OPENROUTER, settings, meter)
+    def __init__(self, model: str, url: str, settings: JudgeSettings, meter: Meter) -> None:
+        self._service = Service(url, settings, meter)
         self._model, self._orders, self._mode = model, settings.orders or 2, settings.mode
         self._offers_logprobs = {"auto": None, "logprobs": True, "schema": False}[settings.mode]
         self._probing = asyncio.Lock()

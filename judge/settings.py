@@ -7,6 +7,9 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
+OPENROUTER = "https://openrouter.ai/api/v1"
+TYPESAFE = "https://api.typesafe.ai/v1"
+
 Positive = Annotated[float, Field(gt=0)]
 Price = Annotated[float, Field(ge=0)]
 

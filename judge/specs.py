@@ -3,8 +3,14 @@
 from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.mock import MockJudge
-from judge.settings import JudgeSettings
+from judge.settings import OPENROUTER, TYPESAFE, JudgeSettings
 from judge.types import Judge, JudgeUnusable
+
+
+def default_url(spec: str) -> str | None:
+    """None for a judge that needs no network. OpenRouter's names have a publisher in front; TypeSafe's have none."""
+    kind, _, model = spec.partition(":")
+    return {"chat": OPENROUTER, "systemone": OPENROUTER if "/" in model else TYPESAFE}.get(kind)
 
 
 def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJudge:
@@ -16,6 +22,7 @@ def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJud
     if kind == "replay":
         return CachedJudge.replaying(settings.cache, model)
     judge: Judge
+    url = settings.url or default_url(settings.spec) or ""
     # Imported only when chosen: torch takes seconds to load.
     if kind == "local":
         from judge.local import LocalJudge
@@ -24,11 +31,11 @@ def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJud
     elif kind == "systemone":
         from judge.systemone import SystemOneJudge
 
-        judge = SystemOneJudge(model, settings, meter)
+        judge = SystemOneJudge(model, url, settings, meter)
     elif kind == "chat":
         from judge.chat import ChatJudge
 
-        judge = ChatJudge(model, settings, meter)
+        judge = ChatJudge(model, url, settings, meter)
     else:
         judge = MockJudge()
     return CachedJudge(judge, settings.cache, settings.max_failure_rate)

@@ -5,7 +5,7 @@ from typing import Any
 
 from judge.meter import Meter
 from judge.settings import JudgeSettings
-from judge.transport import OPENROUTER, TYPESAFE, Service
+from judge.transport import Service
 from judge.types import JudgeError, Question, Questions, State, Verdict, all_of, validated
 from judge.wire import MAX_QUESTIONS, read_answer, write_question
 
@@ -13,9 +13,8 @@ from judge.wire import MAX_QUESTIONS, read_answer, write_question
 class SystemOneJudge:
     remote = True
 
-    def __init__(self, model: str, settings: JudgeSettings, meter: Meter) -> None:
-        # OpenRouter's names have a publisher in front; TypeSafe's have none.
-        self._service = Service(settings.url or (OPENROUTER if "/" in model else TYPESAFE), settings, meter)
+    def __init__(self, model: str, url: str, settings: JudgeSettings, meter: Meter) -> None:
+        self._service = Service(url, settings, meter)
         self._model = model
         self.name = self._service.identify(f"systemone:{model}")
 

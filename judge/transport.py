@@ -21,8 +21,6 @@ from judge.types import JudgeError, JudgeUnusable
 
 Result = TypeVar("Result")
 
-OPENROUTER = "https://openrouter.ai/api/v1"
-TYPESAFE = "https://api.typesafe.ai/v1"
 # A provider's key goes to that provider and nowhere else.
 KEY_VARIABLES = {
     "openrouter.ai": "OPENROUTER_API_KEY",
@@ -159,7 +157,8 @@ class Service:
         if self._unpriced_in_a_row >= 3:
             lacking = "cost, so max_cost needs input_price and output_price" if None in prices else "tokens to price"
             raise JudgeUnusable(f"{self.host} reports no {lacking}")
-        if not self._bytes_in_flight or not self._priced_bytes:
+        # A few small requests say little about many large ones, so no more is in flight than has been priced.
+        if not 0 < self._bytes_in_flight <= self._priced_bytes:
             return not self._bytes_in_flight
         return spent.cost + self._priced_cost * self._bytes_in_flight / self._priced_bytes < cap
 

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import Final
 
-KINDS = ("choice", "decision", "score")
+KINDS: Final = ("choice", "decision", "score")
+GENERATOR = "deepseek/deepseek-v4.1-flash"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,17 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
-def run_train(args: argparse.Namespace) -> None:
-    from launch.data import load_data
-    from launch.settings import load_settings
-
-    settings = load_settings(args.recipe, args.set, args.out)
-    data = load_data(settings.problems)
-    from launch.train import train  # Only now torch, so that a mistake is reported at once.
-
-    train(settings, data)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="grpo", description="Train a small language model against a typed judge.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -50,10 +41,28 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub.add_argument
 
-    add = command(commands, "train", "launch.cli:run_train", "train a model; run it again to resume")
+    add = command(commands, "train", "launch.start:run_train", "train a model; run it again to resume")
     add("recipe", metavar="RECIPE_OR_TOML", help="a bundled recipe, such as quickstart, or a settings file")
     add("--out", metavar="DIR", help="the run's folder (default: runs/NAME)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
+    add("--dry-run", action="store_true", help="check the settings and problems, list the keys, estimate the cost")
+
+    about = "train on Modal's GPUs; run it again to resume"
+    modal = commands.add_parser("modal", help=about, description=about)
+    modal.set_defaults(run="launch.cloud:run_modal")
+    add = modal.add_mutually_exclusive_group(required=True).add_argument
+    add("recipe", nargs="?", metavar="RECIPE_OR_TOML")
+    add("--list", action="store_true", help="list the runs there")
+    add("--follow", metavar="NAME", help="print a run's output until it ends")
+    add("--fetch", metavar="NAME", help="copy a run's folder here, without its checkpoints")
+    add = modal.add_argument
+    add("--gpu", default="H100", help="such as H100:2 for two (default: %(default)s)")
+    add("--hours", type=float, default=2, help="the time limit, up to 24 (default: %(default)s)")
+    add("--name", help="the run's name (default: the recipe's or file's)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
+    add("--detach", action="store_true", help="return once the run has started, and leave it running")
+    add("--dry-run", action="store_true", help="check and print the job; needs no account")
+    add("--out", type=Path, metavar="DIR", help="for --fetch (default: runs/NAME)")
 
     problems = commands.add_parser("problems", help="import, generate, check and split problems")
     tools = problems.add_subparsers(required=True, metavar="COMMAND")
@@ -103,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, required=True, metavar="FILE")
     add("--kinds", nargs="+", choices=KINDS, default=KINDS, help="default: all three, in equal shares")
-    add("--model", default="deepseek/deepseek-v4.1-flash", help="default: %(default)s")
+    add("--model", default=GENERATOR, help="default: %(default)s")
     add("--url", metavar="BASE", help="an OpenAI-compatible endpoint, ending in /v1 (default: OpenRouter)")
     add("--max-cost", type=_positive(float), metavar="USD", help="a cap on all that is ever spent on FILE")
     add("--seed", type=int, default=0, help="for the styles that are asked for")

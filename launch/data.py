@@ -21,6 +21,7 @@ class Data:
 
 
 def load_data(settings: ProblemSettings) -> Data:
+    assert settings.train, "generated problems must be on file by now"
     notes: list[str] = []
     files = {path: read_numbered(path, notes) for path in (settings.train, settings.eval, settings.answers) if path}
     train = [problem for _, problem in files[settings.train]]
@@ -30,8 +31,8 @@ def load_data(settings: ProblemSettings) -> Data:
         # Not the run's seed: runs that are to be compared must hold out the same problems.
         train, held_out = split_problems(train, HELD_OUT_SHARE, seed=0)
         notes.append(f"problems.eval is not set, so {len(held_out)} of the problems in {settings.train} are held out.")
-    for path, numbered in files.items():
-        repeats(path, numbered)
+    for listed in files.items():
+        repeats(*listed)
     # A problem that is listed twice would count twice, and narrow the intervals.
     held_out = list({problem.id: problem for problem in held_out}.values())
 

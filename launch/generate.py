@@ -1,29 +1,32 @@
-"""`grpo problems generate`."""
+"""`grpo problems generate`, and a run's table [generate]."""
 
 import asyncio
 import sys
 from argparse import Namespace
+from pathlib import Path
 
 from filelock import FileLock
 from tqdm import tqdm
 
 from judge.meter import Meter
-from judge.settings import ServiceSettings
-from judge.transport import OPENROUTER, Service
-from launch.settings import settings_from_flags
-from problems.generate import Generator, Order
+from judge.settings import OPENROUTER
+from judge.transport import Service
+from launch.settings import GenerateSettings, settings_from_flags
+from problems.generate import Generator, Order, Progress
 from problems.record import ProblemError
-
-# A batch of problems takes far longer to write than one answer does.
-DEFAULTS = {"timeout": 300}
 
 
 def run_generate(args: Namespace) -> int:
-    if not args.task.strip():
-        raise ProblemError("--task is empty")
-    settings = settings_from_flags(ServiceSettings, DEFAULTS | {"url": args.url, "max_cost": args.max_cost}, args.set)
-    order = Order(args.task.strip(), args.count, list(dict.fromkeys(args.kinds)), args.model, args.seed)
-    meter, notes = Meter(args.out.with_name(f"{args.out.name}.spend")), list[str]()
+    flags = {name: getattr(args, name) for name in ("task", "count", "kinds", "model", "seed", "url", "max_cost")}
+    if shortfall := fill_store(args.out, settings_from_flags(GenerateSettings, flags, args.set)):
+        print(f"grpo: {shortfall}", file=sys.stderr)
+    return int(bool(shortfall))
+
+
+def fill_store(store: Path, settings: GenerateSettings) -> str | None:
+    """Returns why the store is still short, if it is."""
+    order = Order(settings.task, settings.count, list(dict.fromkeys(settings.kinds)), settings.model, settings.seed)
+    meter, notes = Meter(store.with_name(f"{store.name}.spend")), list[str]()
     service = Service(settings.url or OPENROUTER, settings, meter)
 
     async def top_up(generator: Generator) -> None:
@@ -32,29 +35,24 @@ def run_generate(args: Namespace) -> int:
                 await generator.top_up(lambda progress: bar.update(progress.added - bar.n))
         finally:
             await service.close()
-            _report(args, generator, meter)
+            _report(store, order, generator.progress, meter)
 
     try:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{args.out}.replies.busy"):  # A second run waits, rather than pay for the same shortfall.
-            generator = Generator(args.out, order, service, notes)
+        store.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{store}.replies.busy"):  # A second process waits, rather than pay for the same shortfall.
+            generator = Generator(store, order, service, notes)
             for note in notes:
                 print(note, file=sys.stderr)
             asyncio.run(top_up(generator))
     except OSError as error:
-        raise ProblemError(f"cannot use {args.out}: {error.strerror}") from error
-    if missing := generator.missing().total():
-        cause = (
-            generator.progress.last_error or "The model gives nothing new and valid; try another, or another --task."
-        )
-        print(f"grpo: gave up {missing} problems short. {cause}", file=sys.stderr)
-    return int(missing > 0)
+        raise ProblemError(f"cannot use {store}: {error.strerror}") from error
+    cause = generator.progress.last_error or "The model gives nothing new and valid; try another, or another task."
+    return f"gave up {missing} problems short. {cause}" if (missing := generator.missing().total()) else None
 
 
-def _report(args: Namespace, generator: Generator, meter: Meter) -> None:
-    progress = generator.progress
-    kinds = ", ".join(f"{kind} {progress.have[kind]}" for kind in sorted({*args.kinds, *+progress.have}))
-    print(f"{args.out}: {progress.have.total()} problems for this task ({kinds}), {progress.added} of them new")
+def _report(store: Path, order: Order, progress: Progress, meter: Meter) -> None:
+    kinds = ", ".join(f"{kind} {progress.have[kind]}" for kind in sorted({*order.kinds, *+progress.have}))
+    print(f"{store}: {progress.have.total()} problems for this task ({kinds}), {progress.added} of them new")
     if progress.others:
         print(f"It also holds {progress.others} that were made for a task worded differently.")
     if progress.rejected:

@@ -4,13 +4,14 @@ import dataclasses
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from grpo.config import Config
 from grpo.errors import SetupError
-from judge.settings import JudgeSettings
+from judge.settings import JudgeSettings, Positive, ServiceSettings
+from launch.cli import GENERATOR, KINDS
 from problems.record import suggestion
 from problems.text import read_text
 from problems.weights import RewardSettings
@@ -23,9 +24,18 @@ PATHS = (("problems", "train"), ("problems", "eval"), ("problems", "answers"), (
 class ProblemSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    train: Path
+    train: Path | None = None  # Needed unless there is a table [generate]
     eval: Path | None = None  # By default a fifth of `train` is held out
     answers: Path | None = None  # Labelled problems for the warm-up, which otherwise teaches only the format
+
+
+class GenerateSettings(ServiceSettings):
+    task: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+    count: Annotated[int, Field(ge=1)] = 300
+    kinds: Annotated[tuple[Literal["choice", "decision", "score"], ...], Field(min_length=1)] = KINDS
+    model: str = GENERATOR
+    seed: int = 0
+    timeout: Positive = 300.0  # A batch of problems takes far longer to write than one answer does.
 
 
 class Settings(BaseModel):
@@ -35,17 +45,23 @@ class Settings(BaseModel):
     problems: ProblemSettings
     judge: JudgeSettings
     reward: RewardSettings = RewardSettings()
+    generate: GenerateSettings | None = None
 
 
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.toml"))
 
 
-def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = None) -> Settings:
+def settings_file(source: str) -> Path:
     path = Path(source) if Path(source).is_file() or source not in recipe_names() else RECIPES / f"{source}.toml"
     if not path.is_file():
         hint = suggestion(source, recipe_names()) or f" The recipes: {', '.join(recipe_names())}."
         raise SetupError(f"{source!r} is neither a recipe nor a file.{hint}")
+    return path
+
+
+def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = None) -> Settings:
+    path = settings_file(source)
     try:
         tables = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -60,6 +76,10 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
     keys = [_override(tables, override) for override in overrides]
     if "problems.train" in keys and "problems.eval" not in keys:
         tables["problems"].pop("eval", None)  # The file's held-out set belongs to the file's task.
+    if "problems.train" in keys or not tables["generate"]:
+        del tables["generate"]
+    if ("generate" in tables) == ("train" in tables["problems"]):
+        raise SetupError(f"{source}: give either problems.train or a table [generate]")
     tables["train"]["output_dir"] = out or tables["train"].get("output_dir", f"runs/{path.stem}")
     if "reward_weights" in tables["train"]:
         raise SetupError("train.reward_weights: weights for typed problems go in the table [reward]")
@@ -82,7 +102,7 @@ def settings_from_flags(model: type[Model], flags: dict[str, Any], overrides: Se
         key = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
             raise SetupError(f"--set: there is no setting {key}.{suggestion(key, model.model_fields)}") from None
-        flag = {"spec": "--judge", "url": "--url"}.get(key, key)
+        flag = {"spec": "--judge", "url": "--url", "task": "--task"}.get(key, key)
         raise SetupError(f"{flag}: {fault['msg'].removeprefix('Value error, ')}") from None
 
 
@@ -126,7 +146,13 @@ def explain_settings(error: ValidationError, source: str, overridden: Sequence[s
 
 def _suggest(key: str) -> str:
     known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
-    for table, model in (("problems", ProblemSettings), ("judge", JudgeSettings), ("reward", RewardSettings)):
+    tables: dict[str, type[BaseModel]] = {
+        "problems": ProblemSettings,
+        "judge": JudgeSettings,
+        "reward": RewardSettings,
+        "generate": GenerateSettings,
+    }
+    for table, model in tables.items():
         known += [f"{table}.{name}" for name in model.model_fields]
     last = key.split(".")[-1]
     misplaced = [name for name in known if name.split(".")[1] == {"lr": "learning_rate"}.get(last, last)]

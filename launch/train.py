@@ -35,6 +35,7 @@ from problems.rows import answer_rows, format_rows, training_rows
 Result = TypeVar("Result")
 
 EVAL_VERSION = 1
+ORDER = ("task", "count", "kinds", "model", "seed")  # What of [generate] makes a run the run it is
 CLOSING_PATIENCE = 10.0  # Seconds for which requests in flight may still reach the cache
 
 
@@ -99,6 +100,7 @@ def build_trainer(settings: Settings, data: Data, judge: CachedJudge, meter: Met
     identity = {
         "problems.eval": set_hash(data.held_out),
         "judge": judge.name,
+        "generate": settings.generate and settings.generate.model_dump(mode="json", include=set(ORDER)),
         "reward": reward.model_dump(mode="json", exclude_defaults=True),
         "prompt_versions": [PROMPT_VERSION, REVIEW_VERSION],
     }
@@ -111,7 +113,9 @@ def build_trainer(settings: Settings, data: Data, judge: CachedJudge, meter: Met
 
     demonstrate, demonstrated = (answer_rows, data.answers) if data.answers else (format_rows, data.train)
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
-    recorded = settings.model_dump(mode="json", exclude={"train": True, "judge": {"extra_body"}})
+    recorded = settings.model_dump(
+        mode="json", exclude={"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
+    )
     return Trainer(
         replace(config, reward_weights=tuple(reward.weights.values())),
         training_rows(data.train, config.seed, reward.fields),

@@ -91,7 +91,7 @@ class StaticLines:
     def _allocate(self, model: Any, prefix: Prefix, room: _Room) -> None:
         self._model, self._room, lines = model, room, room.prefixes * room.width
         self._graphs: dict[tuple[int, int], tuple[Any, Tensor]] = {}
-        self._pool = None
+        self._pool: Any = None
         self._cache = copy.copy(prefix.cache)
         self._cache.layers = []
         self._inputs = torch.zeros(5, lines, dtype=torch.long, device=model.device)

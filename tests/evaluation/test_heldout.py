@@ -42,7 +42,7 @@ def test_a_malformed_reply_is_wrong_and_a_missing_label_or_verdict_is_left_out()
         0.25,
     )
     assert summary["malformed"] == {"not_json": 1}
-    assert (judge_summary(rows)["accuracy"], judge_summary(rows)["failed"]) == (1 / 3, 1)
+    assert (judge_summary(rows)["accuracy"], judge_summary(rows)["failed"]) == (1 / 2, 1)
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,7 @@ def test_custom_advantages_are_used_and_checked(make_trainer):
         out="b", advantage_func=lambda rewards, _: -2 * group_advantages(rewards, "group"), **settings
     )
     assert tiny.relative_error(trained(custom), -2 * usual) < 1e-4
-    with pytest.raises(SetupError, match="advantage_func"):
+    with pytest.raises(TrainingError, match="advantage_func"):
         make_trainer(out="c", advantage_func=lambda rewards, _: rewards.flatten()).train()
 
 

@@ -10,7 +10,7 @@ from typesafe_sdk._schemas.models import SystemOneRequest
 
 from judge import Choice, Decision, JudgeError, Score, transport
 from judge.meter import Meter
-from judge.settings import ServiceSettings
+from judge.settings import OPENROUTER, ServiceSettings
 from problems.generate import Generator, Order
 from tests.services import outcomes
 
@@ -51,7 +51,7 @@ def test_typed_requests(model, kind, sent):
     assert all(within(body, kind.model_validate(body).model_dump(by_alias=True)) for body in sent)
 
 
-@pytest.mark.parametrize("url", [OPENAI, transport.OPENROUTER])
+@pytest.mark.parametrize("url", [OPENAI, OPENROUTER])
 def test_chat_requests(url, sent, tmp_path):
     for mode in ("logprobs", "schema"):
         outcomes(["Text"], QUESTIONS, spec="chat:model", url=url, mode=mode)

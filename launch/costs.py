@@ -1,0 +1,90 @@
+"""What a run will need and roughly cost, worked out before anything is spent."""
+
+import math
+import os
+from statistics import fmean
+from urllib.parse import urlsplit
+
+from grpo.errors import SetupError
+from judge.settings import OPENROUTER, ServiceSettings
+from judge.specs import default_url
+from judge.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
+from launch.data import HELD_OUT_SHARE, Data
+from launch.settings import Settings
+from problems.generate import BATCH
+from problems.prompt import student_prompt
+
+# Rules of thumb, in tokens. A request's wording, a generated problem, and in a review, one question and its answer.
+WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
+ORDER = 450  # The generator's prompt
+CHARACTERS_A_TOKEN = 4
+
+
+def addresses(settings: Settings) -> list[str]:
+    judge = default_url(settings.judge.spec) and (settings.judge.url or default_url(settings.judge.spec))
+    return [url for url in (settings.generate and (settings.generate.url or OPENROUTER), judge) if url]
+
+
+def keys(settings: Settings) -> list[str]:
+    """The variables that the run reads. A server of the user's own needs one only if one is set."""
+    names = dict.fromkeys(
+        KEY_VARIABLES.get(urlsplit(url).hostname or "", OWN_KEY_VARIABLE) for url in addresses(settings)
+    )
+    return [name for name in names if name != OWN_KEY_VARIABLE or is_set(name)]
+
+
+def is_set(variable: str) -> bool:
+    return bool(os.environ.get(variable, "").strip())
+
+
+def require_keys(settings: Settings) -> None:
+    if missing := [name for name in keys(settings) if not is_set(name)]:
+        raise SetupError(f"set the environment variable {' and '.join(missing)} first. Nothing was spent.")
+
+
+def forecast(settings: Settings, data: Data | None) -> list[str]:
+    """`data` is None if the problems are still to be generated."""
+    listed = ", ".join(f"{name} ({'set' if is_set(name) else 'NOT SET'})" for name in keys(settings))
+    lines = [f"Keys: {listed or 'none needed'}"]
+    if order := settings.generate:
+        requests = math.ceil(order.count / BATCH)
+        lines.append(_line(f"Generator, {order.model}", order, requests, requests * ORDER, order.count * PROBLEM))
+    if default_url(settings.judge.spec):
+        lines.append(_line(f"Judge, {settings.judge.spec}", settings.judge, *_judge_load(settings, data)))
+    return lines
+
+
+def _judge_load(settings: Settings, data: Data | None) -> tuple[int, float, float]:
+    """Requests, tokens in and tokens out, with an empty cache and every reply of a group different."""
+    config, judge, reward = settings.train, settings.judge, settings.reward
+    count = settings.generate.count if settings.generate else 0
+    train, held_out, size = count * (1 - HELD_OUT_SHARE), count * HELD_OUT_SHARE, float(PROBLEM)
+    if data:
+        train, held_out = len(data.train), len(data.held_out)
+        size = fmean(len(student_prompt(problem)[0]["content"]) for problem in data.train) / CHARACTERS_A_TOKEN
+    groups = config.max_steps * config.prompts_per_step / config.num_iterations
+    groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
+    chat = judge.spec.startswith("chat:")
+    orders = (judge.orders or 2) if chat else 1
+    requests = (held_out + min(train, groups)) * orders
+    tokens_in, tokens_out = requests * (WORDING + size), requests * ANSWER
+
+    replies = config.num_generations if reward.fields else min(config.num_generations, 4)
+    questions = replies * (bool(reward.reason) + sum(bool(check.weight) for check in reward.checks)) + bool(
+        reward.comparison
+    )
+    if questions:
+        reviews = groups * orders * (questions if chat and judge.mode != "schema" else 1)
+        requests += reviews
+        tokens_in += reviews * (WORDING + size + replies * config.max_completion_length)
+        tokens_in += groups * orders * questions * QUESTION
+        tokens_out += groups * orders * questions * ANSWER
+    return round(requests), tokens_in, tokens_out
+
+
+def _line(who: str, service: ServiceSettings, requests: int, tokens_in: float, tokens_out: float) -> str:
+    cost = "set input_price and output_price for a cost"
+    if service.input_price is not None and service.output_price is not None:
+        cost = f"${(tokens_in * service.input_price + tokens_out * service.output_price) / 1e6:.2f}"
+    cap = f"capped at ${service.max_cost:.2f}" if service.max_cost else "with no cap"
+    return f"{who}: roughly {requests:,} requests, {tokens_in:,.0f} tokens in and {tokens_out:,.0f} out, {cost}, {cap}"

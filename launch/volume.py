@@ -1,0 +1,77 @@
+"""Listing, following and fetching the runs on a Modal volume."""
+
+import json
+import sys
+import time
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from modal.exception import NotFoundError
+from modal.types import FileEntryType
+
+from grpo.errors import SetupError
+from grpo.files import replacing
+from launch.remote import HEARTBEAT, LOG, STATUS, VERSION
+
+POLL = 5.0  # Seconds
+MARK = "modal-run.txt"  # In a fetched folder: whose copy it is
+
+
+def state(volume: Any, name: str) -> str | None:
+    """None if there is no such run. One whose container vanished never said so, but its heartbeat has stopped."""
+    status = json.loads(_read(volume, f"{name}/{STATUS}") or "null")
+    if status is None:
+        return None
+    if status["version"] > VERSION:
+        raise SetupError(f"{name} was started by a newer typed-grpo. Upgrade to open it.")
+    stale = status["state"] == "running" and time.time() - status["time"] > 6 * HEARTBEAT
+    return "interrupted" if stale else str(status["state"])
+
+
+def listing(volume: Any) -> list[str]:
+    entries = sorted(volume.listdir("/"), key=lambda entry: entry.mtime)
+    rows = [(entry, state(volume, entry.path)) for entry in entries if entry.type == FileEntryType.DIRECTORY]
+    return [f"{datetime.fromtimestamp(e.mtime):%Y-%m-%d %H:%M}  {now:<12} {e.path}" for e, now in rows if now]
+
+
+def follow(volume: Any, name: str) -> int:
+    shown = 0
+    while True:
+        now, log = _known_state(volume, name), _read(volume, f"{name}/{LOG}")
+        print(log[shown:].decode(errors="replace"), end="", flush=True)
+        shown = max(shown, len(log))
+        if now != "running":
+            print(f"{name}: {now}.", file=sys.stderr)
+            return int(now != "finished")
+        time.sleep(POLL)
+
+
+def fetch(volume: Any, name: str, folder: Path) -> None:
+    """All but the checkpoints, which are several times the model's size and serve only to resume."""
+    now, mark = _known_state(volume, name), folder / MARK
+    empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not empty and not (mark.is_file() and mark.read_text() == name):
+        raise SetupError(f"{folder} holds something else. Choose another folder with --out.")
+    with replacing(mark) as partial:
+        partial.write_text(name)
+    for entry in volume.listdir(name, recursive=True):
+        path = PurePosixPath(entry.path.lstrip("/")).relative_to(name)
+        wanted = not any(part == "checkpoints" or part.endswith((".lock", ".busy", ".partial")) for part in path.parts)
+        if entry.type == FileEntryType.FILE and wanted:
+            with replacing(folder / path) as partial, partial.open("wb") as file:
+                file.writelines(volume.read_file(entry.path))
+    print(f"{name} ({now}) is in {folder}.")
+
+
+def _known_state(volume: Any, name: str) -> str:
+    if (now := state(volume, name)) is None:
+        raise SetupError(f"there is no run {name}, or its container has not started yet. See `grpo modal --list`.")
+    return now
+
+
+def _read(volume: Any, path: str) -> bytes:
+    try:
+        return b"".join(volume.read_file(path))
+    except (FileNotFoundError, NotFoundError):
+        return b""

@@ -1,0 +1,177 @@
+"""With the real `modal` package, and never an account: the app is built, and its function's body runs here."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+import zipfile
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from accelerate.commands.config.config_args import load_config_from_file
+from modal.types import FileEntryType
+from packaging.requirements import Requirement
+
+from grpo_kernels.paths import hopper_trap
+from launch import cloud, volume
+from launch.job import make_job
+from launch.settings import RECIPES, load_settings
+from tests import tiny
+from tests.services import completion, service, writer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*executing locally")
+
+
+def run_here(source, overrides, root, gpu="H100"):
+    """As Modal would: mount the files, then call the function."""
+    job = make_job(source, overrides, load_settings(source, overrides), "run", gpu, 1, str(root))
+    for target, local in job.files.items():
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.copytree(local, target, dirs_exist_ok=True) if local.is_dir() else shutil.copy(local, target)
+    return cloud.build(job)[1].local(*cloud.arguments(job))
+
+
+class Folder:
+    """A folder with the two methods of a volume that we call."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def read_file(self, path):
+        yield (self.root / path).read_bytes()
+
+    def listdir(self, path, recursive=False):
+        for found in (self.root / path.strip("/")).glob("**/*" if recursive else "*"):
+            kind = FileEntryType.DIRECTORY if found.is_dir() else FileEntryType.FILE
+            yield SimpleNamespace(path=str(found.relative_to(self.root)), type=kind, mtime=found.stat().st_mtime)
+
+
+def test_a_dry_run_needs_no_account_and_shows_no_key(grpo, monkeypatch):
+    monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
+    monkeypatch.setenv("HF_TOKEN", "secret-token")
+    status, out, _ = grpo("modal", "mopd", "--gpu=h100:2", "--dry-run")
+    shown = dict(line.split(": ", 1) for line in out.splitlines())
+    assert status == 0 and "secret-token" not in out
+    assert "torch==" in shown["Image"] and shown["GPU"].startswith("H100:2") and "typed-grpo-runs" in shown["Volumes"]
+    assert shown["Secrets"] == "OPENROUTER_API_KEY, HF_TOKEN" and "NOT SET" in shown["Keys"]
+    assert shown["Command"].startswith("accelerate launch --multi_gpu --num_processes=2")
+    assert "$0.13, capped at $1.00" in out  # 200 prompts of 450 tokens at $0.15, and 1,200 problems of 160 at $0.60
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("modal mopd --dry-run --gpu=H1000", "Did you mean 'H100'"),
+        ("modal mopd --dry-run --gpu=H100:9", "from 1 to 8"),
+        ("modal mopd --dry-run --hours=240", "--hours"),
+        ("modal mopd --dry-run --name=../x", "cannot name a run"),
+        ("modal mopd --dry-run --set=judge.url=http://localhost:8000/v1", "cannot reach"),
+        ("modal mopd --dry-run --set=problems.train=absent.jsonl", "absent.jsonl"),
+        ("modal mopd --dry-run --set=train.model=./absent", "no folder"),
+        ("modal mopd", "OPENROUTER_API_KEY first"),
+        ("train mopd", "OPENROUTER_API_KEY first"),
+    ],
+)
+def test_a_mistake_exits_2_before_anything_is_sent(arguments, message, grpo, monkeypatch):
+    monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
+    monkeypatch.delattr(cloud, "_with_modal")
+    status, _, err = grpo(*arguments.split())
+    assert status == 2 and message in err
+
+
+@pytest.mark.parametrize(
+    ("shorter", "steps"),
+    [
+        (["generate.count=30", "train.max_steps=4", "train.prompts_per_step=4"], 4),
+        pytest.param([], 60, marks=pytest.mark.slow),
+    ],
+    ids=["shortened", "whole"],
+)
+def test_the_flagship_is_interrupted_and_resumed_and_pays_for_nothing_twice(shorter, steps, model_folder, tmp_path):
+    write, metrics, interrupted = writer(), tmp_path / "runs/run/metrics.jsonl", []
+
+    async def deepseek(body, _):
+        schema = body["response_format"]["json_schema"]
+        if schema["name"] == "problems":
+            return await write(body)
+        if metrics.exists() and not interrupted:
+            interrupted.append(os.kill(os.getpid(), signal.SIGINT))  # As Modal announces a pre-emption
+        return completion({name: min(field["enum"]) for name, field in schema["schema"]["properties"].items()})
+
+    with service(deepseek) as (url, bodies):
+        overrides = [
+            f"train.model={model_folder('qwen3_5_vision')}",
+            f"judge.url={url}",
+            f"generate.url={url}",
+            *shorter,
+        ]
+        with pytest.raises(KeyboardInterrupt):
+            run_here("mopd", overrides, tmp_path)
+        assert volume.state(Folder(tmp_path / "runs"), "run") == "interrupted" and len(tiny.lines(metrics)) < steps
+        assert run_here("mopd", overrides, tmp_path) == 0
+    run = metrics.parent
+    assert "Resuming from" in (run / "log.txt").read_text()
+    assert [line["step"] for line in tiny.lines(metrics)] == list(range(1, steps + 1))
+    assert {"rewards/reason/mean", "rewards/comparison/mean", "rewards/plain/mean"} <= tiny.lines(metrics)[0].keys()
+    problems = tiny.lines(run / "generated.jsonl")
+    assert set(Counter(problem["question"]["type"] for problem in problems).values()) == {len(problems) // 3}
+    assert json.loads((run / "eval.json").read_text())["after"]["agreement_n"] == len(problems) // 5
+    assert len({json.dumps(body) for body in bodies}) == len(bodies)
+    assert len(bodies) == len(tiny.lines(run / "spend.jsonl")) + len(tiny.lines(run / "generated.jsonl.spend"))
+
+
+def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(task, grpo, tmp_path_factory, monkeypatch):
+    root = tmp_path_factory.mktemp("container")
+    grpo("judge", "ask", "test.jsonl", "--judge=mock", "--cache=mine.jsonl")
+    assert run_here("task.toml", ["judge.cache=mine.jsonl"], root, "H100:2") == 0
+    assert str(task) not in (root / "runs/run/config.json").read_text()
+    assert (root / "caches/mine.jsonl").read_bytes().startswith((task / "mine.jsonl").read_bytes())
+
+    monkeypatch.setattr(cloud, "_runs", lambda: Folder(root / "runs"))
+    assert grpo("modal", "--list")[1].split()[2:] == ["finished", "run"]
+    assert grpo("modal", "--follow=run")[:2] == (0, (root / "runs/run/log.txt").read_text())
+    assert [grpo("modal", "--fetch=run")[0] for _ in range(2)] == [0, 0]
+    assert tiny.flat(tiny.load("runs/run/model")).equal(tiny.flat(tiny.load(root / "runs/run/model")))
+    assert not (task / "runs/run/checkpoints").exists()
+    assert grpo("modal", "--fetch=run", "--out=.")[0] == grpo("modal", "--follow=other")[0] == 2
+
+    monkeypatch.delattr(cloud, "build")
+    (root / "runs/run/status.json").write_text(json.dumps({"version": 1, "state": "running", "time": time.time()}))
+    assert "running already" in grpo("modal", "task.toml", "--name=run")[2]
+    (root / "runs/run/status.json").write_text(json.dumps({"version": 1, "state": "running", "time": 0}))
+    assert "interrupted" in grpo("modal", "--list")[1]
+
+
+def test_the_images_pins_meet_our_requirements_and_are_the_tested_versions(pytestconfig):
+    def pins(path):
+        return dict(line.lower().split("==") for line in path.read_text().splitlines() if not line.startswith("#"))
+
+    image, tested = pins(cloud.REQUIREMENTS), pins(pytestconfig.rootpath / "constraints.txt")
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    for needed in map(Requirement, [*project["dependencies"], *extras["gpu"], *extras["peft"]]):
+        assert image[needed.name.replace(".", "-")] in needed.specifier
+    assert all(image[name] == tested[name] for name in ("torch", "transformers", "accelerate", "triton"))
+    assert not hopper_trap(image["triton"], (9, 0))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("one-gpu", (1, 1)), ("multi-gpu", (1, 2)), ("multi-machine", (2, 16))])
+def test_accelerate_reads_the_bundled_configs(name, shape):
+    config = load_config_from_file(str(RECIPES / f"accelerate/{name}.yaml"))
+    assert (config.num_machines, config.num_processes) == shape
+
+
+def test_a_wheel_holds_every_file_of_every_package(pytestconfig, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(pytestconfig.rootpath, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "build"))
+    homes = [source / ("kernels" if name == "grpo_kernels" else "") / name for name in cloud.PACKAGES]
+    expected = {str(path.relative_to(home.parent)) for home in homes for path in home.rglob("*") if path.is_file()}
+    build = f"from setuptools.build_meta import build_wheel; build_wheel({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    assert {"launch/recipes/mopd.toml", "problems/template.py", "launch/recipes/quickstart/test.jsonl"} <= expected
+    assert expected <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
