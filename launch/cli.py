@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--hours", type=float, default=2, help="the time limit, up to 24 (default: %(default)s)")
     add("--name", help="the run's name (default: the recipe's or file's)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
-    add("--detach", action="store_true", help="return once the run has started, and leave it running")
+    add("--detach", action="store_true", help="return once the run is submitted, and leave it running")
     add("--dry-run", action="store_true", help="check and print the job; needs no account")
     add("--out", type=Path, metavar="DIR", help="for --fetch (default: runs/NAME)")
 
@@ -98,6 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="default: beside FILE")
     add("--seed", type=int, default=0)
     add("--force", action="store_true", help="overwrite the two files")
+
+    add = command(tools, "decontaminate", "launch.prepare:run_decontaminate", "remove problems that are held out too")
+    add("file", type=Path, metavar="FILE")
+    add("--against", type=Path, nargs="+", required=True, metavar="HELD_OUT")
+    add("--out", type=Path, required=True, metavar="FILE")
+    add("--force", action="store_true", help="overwrite --out")
 
     add = command(
         tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up"

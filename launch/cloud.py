@@ -9,7 +9,7 @@ from typing import Any
 
 from grpo.errors import SetupError, TrainingError
 from launch import costs
-from launch.data import load_data
+from launch.data import data_so_far
 from launch.job import MODELS, RUNS, VOLUMES, Job, check_name, check_reach, make_job
 from launch.settings import RECIPES, load_settings, settings_file
 
@@ -19,16 +19,21 @@ SHOWN_PINS = ("torch", "transformers", "accelerate", "triton", "kernels", "flash
 
 
 def run_modal(args: Namespace) -> int:
+    if args.out and not args.fetch:
+        raise SetupError("--out goes with --fetch. A run's folder on Modal is chosen by --name.")
     if args.recipe is None:
         return _with_modal(_manage, args)
     settings = load_settings(args.recipe, args.set)
-    data = None if settings.generate else load_data(settings.problems)
+    data = data_so_far(settings)
     job = make_job(args.recipe, args.set, settings, args.name or settings_file(args.recipe).stem, args.gpu, args.hours)
     check_reach(job, settings)
-    print("\n".join([*describe(job), *costs.forecast(settings, data)]), flush=True)
+    print(
+        "\n".join([*describe(job), f"Student: {_origin(settings.train.model)}", *costs.forecast(settings, data)]),
+        flush=True,
+    )
     if args.dry_run:
         return 0
-    costs.require_keys(settings)
+    costs.require(job.secrets)
     return _with_modal(_start, job, args.detach)
 
 
@@ -38,12 +43,16 @@ def describe(job: Job) -> list[str]:
     return [
         f"Run: {job.name}",
         f"Image: Debian slim, Python {PYTHON}, {len(pins)} pinned packages ({shown})",
-        f"GPU: {job.gpu}, for at most {job.seconds / 3600:g} hours, billed by Modal",
+        f"GPU: {job.gpu}, billed by Modal, for at most {job.seconds / 3600:g} hours from each start",
         f"Volumes: {', '.join(f'{name} at {path}' for path, name in VOLUMES.items())}",
         f"Secrets: {', '.join(job.secrets) or 'none'}",
         *(f"File: {local} at {remote}" for remote, local in job.files.items()),
         f"Command: {shlex.join(job.command)}",
     ]
+
+
+def _origin(model: str) -> str:
+    return f"the folder {model}" if Path(model).is_dir() else f"{model}, from Hugging Face"
 
 
 def build(job: Job) -> tuple[Any, Any]:
@@ -82,17 +91,24 @@ def _start(job: Job, detach: bool) -> int:
 
     from launch import volume
 
-    if volume.state(_runs(), job.name) == "running":
+    if (state := volume.state(_runs(), job.name)) in volume.ACTIVE:
         raise SetupError(
-            f"{job.name} is running already. Follow it with --follow {job.name}, or choose another --name."
+            f"{job.name} is {state} already. Follow it with --follow {job.name}, or choose another --name."
         )
     app, function = build(job)
-    with modal.enable_output(), app.run(detach=detach):
-        call = function.spawn(*arguments(job))  # Unlike `remote`, this outlives a client that has detached.
-        status = 0 if detach else call.get()
+    status = None  # As it stays after Ctrl-C, which Modal swallows
+    try:
+        with modal.enable_output(), app.run(detach=detach):
+            volume.mark(_runs(), job.name, "queued")
+            call = function.spawn(*arguments(job))  # Unlike `remote`, this outlives a client that has detached.
+            print(f"To stop it: modal app stop {app.app_id}", file=sys.stderr)
+            status = 0 if detach else call.get()
+    finally:
+        if status is None and volume.state(_runs(), job.name) == "queued":
+            volume.mark(_runs(), job.name, "interrupted")
     then = [f"grpo modal --{verb} {job.name}" for verb in (("follow", "fetch") if detach else ("fetch",))]
     print(f"Next: {'; '.join(then)}", file=sys.stderr)
-    return status if status in (0, 2) else 1
+    return 130 if status is None else int(status != 0)
 
 
 def _manage(args: Namespace) -> int:

@@ -37,8 +37,8 @@ def is_set(variable: str) -> bool:
     return bool(os.environ.get(variable, "").strip())
 
 
-def require_keys(settings: Settings) -> None:
-    if missing := [name for name in keys(settings) if not is_set(name)]:
+def require(variables: list[str]) -> None:
+    if missing := [name for name in variables if not is_set(name)]:
         raise SetupError(f"set the environment variable {' and '.join(missing)} first. Nothing was spent.")
 
 
@@ -83,8 +83,10 @@ def _judge_load(settings: Settings, data: Data | None) -> tuple[int, float, floa
 
 
 def _line(who: str, service: ServiceSettings, requests: int, tokens_in: float, tokens_out: float) -> str:
-    cost = "set input_price and output_price for a cost"
+    cost, dollars = "set input_price and output_price for a cost", 0.0
     if service.input_price is not None and service.output_price is not None:
-        cost = f"${(tokens_in * service.input_price + tokens_out * service.output_price) / 1e6:.2f}"
+        dollars = (tokens_in * service.input_price + tokens_out * service.output_price) / 1e6
+        cost = f"${dollars:.2f}"
     cap = f"capped at ${service.max_cost:.2f}" if service.max_cost else "with no cap"
+    cap += ", which will probably stop the run early" if dollars > (service.max_cost or math.inf) else ""
     return f"{who}: roughly {requests:,} requests, {tokens_in:,.0f} tokens in and {tokens_out:,.0f} out, {cost}, {cap}"

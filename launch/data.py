@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from judge.types import as_text
-from launch.settings import ProblemSettings
+from launch.settings import ProblemSettings, Settings
 from problems.files import read_numbered, repeats
 from problems.record import Problem, ProblemError, listing
 from problems.split import overlaps, split_problems
@@ -18,6 +18,15 @@ class Data:
     answers: list[Problem]
     notes: list[str]
     places: dict[str, str]  # By id, a problem's file and line
+
+
+def data_so_far(settings: Settings) -> Data | None:
+    """None if the training problems are still to be generated. The other files are checked all the same."""
+    if not settings.generate:
+        return load_data(settings.problems)
+    for path in filter(None, (settings.problems.eval, settings.problems.answers)):
+        repeats(path, read_numbered(path, []))
+    return None
 
 
 def load_data(settings: ProblemSettings) -> Data:
@@ -41,7 +50,7 @@ def load_data(settings: ProblemSettings) -> Data:
             lines = [str(files[path][number][0]) for number, _, _ in found]
             raise ProblemError(
                 f"{path}, line {listing(lines, 50)}: a held-out problem has the same {found[0][2]}, so its score would "
-                "mean nothing. Remove those lines, or make both files with `grpo problems split`."
+                "mean nothing. `grpo problems decontaminate` removes such lines."
             )
     answers = files[settings.answers] if settings.answers else []
     for line, problem in answers:

@@ -1,5 +1,6 @@
 """A run as a job for Modal: what travels, where it lands and what is run there. Modal checks little, so we do."""
 
+import ipaddress
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from grpo.errors import SetupError
-from judge.settings import is_loopback
 from launch import costs
 from launch.settings import PATHS, Settings, settings_file
 from problems.record import suggestion
@@ -65,19 +65,28 @@ def make_job(
         elif model.startswith((".", "/", "~")):
             raise SetupError(f"{key}: there is no folder {model}")
     folder = f"{root}{RUNS}/{name}"
-    launcher = ["accelerate", "launch", *["--multi_gpu"] * (count > 1), f"--num_processes={count}", "--num_machines=1"]
+    launcher = [
+        "accelerate",
+        "launch",
+        *["--multi_gpu"] * (count > 1),
+        f"--num_processes={count}",
+        "--num_machines=1",
+        "--quiet",
+    ]
     sets = [*(item for item in overrides if item.partition("=")[0].strip() not in moved), *map("=".join, moved.items())]
     command = [*launcher, "-m", "grpo", "train", toml, f"--out={folder}", *(f"--set={item}" for item in sets)]
-    optional = ["HF_TOKEN", *["WANDB_API_KEY"] * ("wandb" in settings.train.report_to)]
-    secrets = [*costs.keys(settings), *filter(costs.is_set, optional)]
+    secrets = [*costs.keys(settings), *["HF_TOKEN"] * costs.is_set("HF_TOKEN")]
+    secrets += ["WANDB_API_KEY"] * ("wandb" in settings.train.report_to)
     return Job(name, gpu, round(hours * 3600), secrets, files, command, folder, seeds)
 
 
 def check_reach(job: Job, settings: Settings) -> None:
     """What works on this machine and would not on Modal's."""
     for url in costs.addresses(settings):
-        if is_loopback(urlsplit(url).hostname or ""):
-            raise SetupError(f"Modal cannot reach {url}, which is on this machine. Give an address that it can.")
+        if not _is_public(urlsplit(url).hostname or ""):
+            raise SetupError(
+                f"Modal cannot reach {url}, which is on your own machine or network. Give a public address."
+            )
     for path in job.files.values():
         if path.is_dir() and not (path / "config.json").is_file():
             raise SetupError(f"{path} is not a whole model. An adapter cannot travel without its base: merge it first.")
@@ -92,6 +101,13 @@ def check_name(name: str) -> None:
         raise SetupError(
             f"{name!r} cannot name a run: give --name up to 50 letters, digits, dots, dashes or underscores"
         )
+
+
+def _is_public(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_global
+    except ValueError:
+        return "." in host and not host.endswith((".local", ".localhost", ".internal"))
 
 
 def _gpu(given: str) -> tuple[str, int]:

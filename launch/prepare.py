@@ -1,4 +1,4 @@
-"""`grpo problems import`, `check` and `split`."""
+"""`grpo problems import`, `check`, `split` and `decontaminate`."""
 
 import sys
 from argparse import Namespace
@@ -9,7 +9,7 @@ from judge.types import as_text
 from problems.files import SHOWN_FAULTS, read_numbered, read_problems, repeats, write_problems, write_together
 from problems.importer import Import, import_table
 from problems.record import Problem, ProblemError, listing
-from problems.split import split_problems
+from problems.split import overlaps, split_problems
 from problems.table import folded
 
 
@@ -51,6 +51,20 @@ def run_split(args: Namespace) -> None:
     _tell(notes)
     for path, problems in zip(paths, parts, strict=True):
         print(f"{path}: {describe(problems)}")
+
+
+def run_decontaminate(args: Namespace) -> None:
+    if any(args.out.resolve() == path.resolve() for path in args.against):
+        raise ProblemError("--out is a held-out file. Choose another.")
+    lines, problems = zip(*read_numbered(args.file), strict=True)
+    found = overlaps(problems, [problem for path in args.against for problem in read_problems(path)])
+    removed = {number for number, _, _ in found}
+    kept = [problem for number, problem in enumerate(problems) if number not in removed]
+    if not kept:
+        raise ProblemError(f"every problem in {args.file} is held out too")
+    write_problems(args.out, kept, args.force)
+    _tell(f"{args.file}, line {lines[number]}: a held-out problem has the same {tie}" for number, _, tie in found)
+    print(f"{args.out}: {describe(kept)}, {len(removed)} removed")
 
 
 def describe(problems: Sequence[Problem]) -> str:

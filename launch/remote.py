@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 import modal
+import psutil
 
 from grpo.files import replacing
 
@@ -30,15 +30,17 @@ def run(command: Sequence[str], folder: str, seeds: Mapping[str, str], volumes: 
                 shutil.copyfile(source, partial)
 
     def publish(state: str) -> None:
-        with replacing(Path(folder, STATUS)) as partial:
-            partial.write_text(json.dumps({"version": VERSION, "state": state, "time": time.time()}))
-        for name in () if modal.is_local() else volumes:
-            modal.Volume.from_name(name).commit()
+        try:
+            with replacing(Path(folder, STATUS)) as partial:
+                partial.write_bytes(status(state))
+            for name in () if modal.is_local() else volumes:
+                modal.Volume.from_name(name).commit()
+        except Exception as error:  # Modal commits in the background too, so this is no reason to end a paid run.
+            print(f"Warning: the run's state was not published: {error}", file=sys.stderr)
 
     search = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"PATH": search}}
     process = subprocess.Popen(command, start_new_session=True, **options)  # type: ignore[call-overload]
-    # Output ends only when the trainer has exited, whereas its launcher dies on the first signal.
     silent, state = threading.Event(), "interrupted"
     threading.Thread(target=_copy, args=(process.stdout, Path(folder, LOG), silent), daemon=True).start()
     try:
@@ -49,11 +51,22 @@ def run(command: Sequence[str], folder: str, seeds: Mapping[str, str], volumes: 
         return int(process.returncode)
     finally:
         if state == "interrupted":  # Pre-empted, cancelled or out of time: the trainer saves on SIGTERM.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
+            _stop_trainers(process.pid)
             silent.wait()
             process.wait()
         publish(state)
+
+
+def status(state: str) -> bytes:
+    return json.dumps({"version": VERSION, "state": state, "time": time.time()}).encode()
+
+
+def _stop_trainers(launcher: int) -> None:
+    """If the launcher itself were signalled, it would kill them within seconds, in the middle of saving."""
+    with suppress(psutil.NoSuchProcess):
+        for trainer in psutil.Process(launcher).children() or [psutil.Process(launcher)]:
+            with suppress(psutil.NoSuchProcess):
+                trainer.terminate()
 
 
 def _copy(output: IO[bytes], log: Path, silent: threading.Event) -> None:

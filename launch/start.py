@@ -9,7 +9,7 @@ from pathlib import Path
 from grpo.errors import TrainingError
 from grpo.folder import RESULTS
 from launch import costs
-from launch.data import load_data
+from launch.data import data_so_far, load_data
 from launch.generate import fill_store
 from launch.settings import GenerateSettings, Settings, load_settings
 
@@ -18,12 +18,12 @@ STORE = "generated.jsonl"
 
 def run_train(args: Namespace) -> None:
     settings = load_settings(args.recipe, args.set, args.out)
-    data = None if settings.generate else load_data(settings.problems)
+    data = data_so_far(settings)
     if args.dry_run:
         return print("\n".join([*(data.notes if data else []), *costs.forecast(settings, data)]))
     if costs.addresses(settings) and os.environ.get("RANK", "0") == "0":
         print("\n".join(costs.forecast(settings, data)), file=sys.stderr)
-    costs.require_keys(settings)
+    costs.require(costs.keys(settings))
     if settings.generate:
         settings = _with_generated_problems(settings, settings.generate)
     from launch.train import train  # Only now torch, so that a mistake is reported at once.

@@ -1,6 +1,8 @@
 """Listing, following and fetching the runs on a Modal volume."""
 
+import io
 import json
+import math
 import sys
 import time
 from datetime import datetime
@@ -12,21 +14,27 @@ from modal.types import FileEntryType
 
 from grpo.errors import SetupError
 from grpo.files import replacing
-from launch.remote import HEARTBEAT, LOG, STATUS, VERSION
+from launch.remote import HEARTBEAT, LOG, STATUS, VERSION, status
 
 POLL = 5.0  # Seconds
+ACTIVE = {"queued": 900.0, "running": 6 * HEARTBEAT}  # And the seconds of silence after which each is not believed
 MARK = "modal-run.txt"  # In a fetched folder: whose copy it is
 
 
 def state(volume: Any, name: str) -> str | None:
-    """None if there is no such run. One whose container vanished never said so, but its heartbeat has stopped."""
-    status = json.loads(_read(volume, f"{name}/{STATUS}") or "null")
-    if status is None:
+    """None if there is no such run. One whose container vanished never said so, but it has been silent too long."""
+    stored = json.loads(_read(volume, f"{name}/{STATUS}") or "null")
+    if stored is None:
         return None
-    if status["version"] > VERSION:
+    if stored["version"] > VERSION:
         raise SetupError(f"{name} was started by a newer typed-grpo. Upgrade to open it.")
-    stale = status["state"] == "running" and time.time() - status["time"] > 6 * HEARTBEAT
-    return "interrupted" if stale else str(status["state"])
+    stale = time.time() - stored["time"] > ACTIVE.get(stored["state"], math.inf)
+    return "interrupted" if stale else str(stored["state"])
+
+
+def mark(volume: Any, name: str, now: str) -> None:
+    with volume.batch_upload(force=True) as batch:
+        batch.put_file(io.BytesIO(status(now)), f"/{name}/{STATUS}")
 
 
 def listing(volume: Any) -> list[str]:
@@ -41,7 +49,7 @@ def follow(volume: Any, name: str) -> int:
         now, log = _known_state(volume, name), _read(volume, f"{name}/{LOG}")
         print(log[shown:].decode(errors="replace"), end="", flush=True)
         shown = max(shown, len(log))
-        if now != "running":
+        if now not in ACTIVE:
             print(f"{name}: {now}.", file=sys.stderr)
             return int(now != "finished")
         time.sleep(POLL)
@@ -66,7 +74,7 @@ def fetch(volume: Any, name: str, folder: Path) -> None:
 
 def _known_state(volume: Any, name: str) -> str:
     if (now := state(volume, name)) is None:
-        raise SetupError(f"there is no run {name}, or its container has not started yet. See `grpo modal --list`.")
+        raise SetupError(f"there is no run {name}. See `grpo modal --list`.")
     return now
 
 

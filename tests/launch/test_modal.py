@@ -10,7 +10,9 @@ import time
 import tomllib
 import zipfile
 from collections import Counter
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
@@ -18,7 +20,7 @@ from modal.types import FileEntryType
 from packaging.requirements import Requirement
 
 from grpo_kernels.paths import hopper_trap
-from launch import cloud, volume
+from launch import cloud, remote, volume
 from launch.job import make_job
 from launch.settings import RECIPES, load_settings
 from tests import tiny
@@ -37,13 +39,20 @@ def run_here(source, overrides, root, gpu="H100"):
 
 
 class Folder:
-    """A folder with the two methods of a volume that we call."""
+    """A folder with the methods of a volume that we call."""
 
     def __init__(self, root):
         self.root = root
 
     def read_file(self, path):
         yield (self.root / path).read_bytes()
+
+    def batch_upload(self, force):
+        return nullcontext(self)
+
+    def put_file(self, file, path):
+        (target := self.root / path.lstrip("/")).parent.mkdir(exist_ok=True)
+        target.write_bytes(file.read())
 
     def listdir(self, path, recursive=False):
         for found in (self.root / path.strip("/")).glob("**/*" if recursive else "*"):
@@ -73,12 +82,17 @@ def test_a_dry_run_needs_no_account_and_shows_no_key(grpo, monkeypatch):
         ("modal mopd --dry-run --set=judge.url=http://localhost:8000/v1", "cannot reach"),
         ("modal mopd --dry-run --set=problems.train=absent.jsonl", "absent.jsonl"),
         ("modal mopd --dry-run --set=train.model=./absent", "no folder"),
+        ("modal mopd --dry-run --set=problems.eval=absent.jsonl", "absent.jsonl"),
+        ("modal mopd --dry-run --set=generate.url=http://192.168.1.5/v1", "cannot reach"),
+        ("modal quickstart --set=train.report_to=wandb", "WANDB_API_KEY first"),
+        ("train mopd --set=problems.answers=absent.jsonl", "absent.jsonl"),
         ("modal mopd", "OPENROUTER_API_KEY first"),
         ("train mopd", "OPENROUTER_API_KEY first"),
     ],
 )
 def test_a_mistake_exits_2_before_anything_is_sent(arguments, message, grpo, monkeypatch):
     monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
     monkeypatch.delattr(cloud, "_with_modal")
     status, _, err = grpo(*arguments.split())
     assert status == 2 and message in err
@@ -145,6 +159,30 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
     assert "running already" in grpo("modal", "task.toml", "--name=run")[2]
     (root / "runs/run/status.json").write_text(json.dumps({"version": 1, "state": "running", "time": 0}))
     assert "interrupted" in grpo("modal", "--list")[1]
+
+
+def test_an_interruption_reaches_the_trainer_alone_and_a_failed_commit_ends_nothing(tmp_path, monkeypatch):
+    trainer = (
+        "import os, signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); "
+        f"os.kill({os.getpid()}, signal.SIGINT); signal.sigwait([signal.SIGTERM]); print('saved')"
+    )
+    launcher = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {trainer!r}]); print('launcher lived')"
+    monkeypatch.setattr(remote, "modal", SimpleNamespace(is_local=lambda: False))  # It has no volumes to commit.
+    with pytest.raises(KeyboardInterrupt):
+        remote.run([sys.executable, "-c", launcher], str(tmp_path), {}, ["runs"])
+    assert (tmp_path / "log.txt").read_text().split("\n") == ["saved", "launcher lived", ""]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status", "state"), [(None, 0, "queued"), (KeyboardInterrupt(), 130, "interrupted")]
+)
+def test_a_submitted_run_is_known_before_its_container_starts(outcome, status, state, grpo, tmp_path, monkeypatch):
+    app, function = Mock(run=lambda detach: suppress(KeyboardInterrupt)), Mock()
+    function.spawn().get.side_effect = outcome
+    monkeypatch.setattr(cloud, "build", lambda _: (app, function))
+    monkeypatch.setattr(cloud, "_runs", lambda: Folder(tmp_path))
+    assert grpo("modal", "quickstart", *["--detach"] * (outcome is None))[0] == status
+    assert volume.state(Folder(tmp_path), "quickstart") == state
 
 
 def test_the_images_pins_meet_our_requirements_and_are_the_tested_versions(pytestconfig):
