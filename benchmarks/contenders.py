@@ -13,7 +13,7 @@ from benchmarks.clock import CUDA, Clock, Finished, after, matmul_rate, peak_byt
 from benchmarks.workloads import SETTINGS, WORKLOADS, checksum, rows
 
 
-def run_ours(model, data, prompts, settings, clock, log, _) -> None:
+def run_ours(model, data, prompts, settings, clock, log, job) -> None:
     from grpo import Config, Trainer
     from grpo.policy import Policy
     from grpo.update import Updater
@@ -27,6 +27,7 @@ def run_ours(model, data, prompts, settings, clock, log, _) -> None:
     clock.watch(Policy, "logprobs", lambda policy, *_: None if policy.model is trainer.model else "reference")
     clock.watch(Updater, "update", "update")
     count_operations(trainer.model, clock)
+    job["attention"] = trainer.model.config._attn_implementation
     trainer.train()
 
 
@@ -66,6 +67,7 @@ def run_trl(model, data, prompts, settings, clock, log, job) -> None:
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        model_init_kwargs={"attn_implementation": job["attention"]},  # flash-attention too, if we had it
         **({"use_vllm": True, "vllm_mode": "colocate"} if job["vllm"] else {}),
         **settings,
     )
@@ -83,7 +85,7 @@ def time_steps(job: dict) -> dict:
     with tempfile.TemporaryDirectory() as folder, suppress(Finished):
         settings = SETTINGS | {"output_dir": folder, "max_steps": 1000, "max_completion_length": workload.new_tokens}
         (run_trl if "micro_batch" in job else run_ours)(job["model"], data, prompts, settings, clock, log, job)
-    result = {"times": clock.times, "phases": clock.means, "peak_bytes": peak_bytes()}
+    result = {"times": clock.times, "phases": clock.means, "peak_bytes": peak_bytes(), "attention": job["attention"]}
     if operations := result["phases"].pop("operations", None):
         result |= {"operations": operations, "matmul_rate": matmul_rate()}
     return result | {"completion_tokens": sum(entry["completions/mean_length"] for entry in log[1:]) / len(clock.times)}

@@ -88,7 +88,7 @@ def main() -> None:
             share = ours["operations"] * len(ours["times"]) / sum(ours["times"]) / ours["matmul_rate"]
             print(f"  => {share:.0%} of this machine's {ours['matmul_rate'] / 1e9:.0f} GFLOP/s in matrix products")
             for title, vllm in rivals.items():
-                if theirs := trl_at_its_best(title, job | {"vllm": vllm}):
+                if theirs := trl_at_its_best(title, job | {"vllm": vllm, "attention": ours["attention"]}):
                     speed, memory = theirs["median"] / ours["median"], ours["peak_bytes"] / theirs["peak_bytes"]
                     print(f"  => {speed:.1f} times as fast as {title}, in {memory:.0%} of its memory", flush=True)
 

@@ -126,7 +126,8 @@ def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: fl
     """Attention's result, and the log of its softmax's denominator."""
     if is_fused(queries):
         return _FORWARD(queries, keys, values, attn_mask=bias, scale=scale)
-    scores = torch.add(bias, queries @ keys.mT, alpha=scale)
+    with torch.autocast(queries.device.type, enabled=False):  # bf16 would round a large score by whole units.
+        scores = torch.add(bias, queries.float() @ keys.float().mT, alpha=scale)
     return (scores.softmax(-1) @ values).float(), scores.logsumexp(-1)
 
 

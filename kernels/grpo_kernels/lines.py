@@ -5,6 +5,7 @@
 """
 
 import copy
+import warnings
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -52,11 +53,13 @@ class StaticLines:
 
     def __init__(self, graphs: bool = False) -> None:
         self._rounded, self._room, self._model = graphs, _Room(0, 0, 0, 0), None
+        self._capturing = graphs
 
     def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
         count, known = prefix.mask.shape
         room, old = _Room(count, self._round(known), width, length), self._room
-        if model is self._model and room[2:] == old[2:]:
+        # Buffers grow to fit steps that are much alike, such as one that drew a prompt twice, and graphs then last.
+        if model is self._model and length == old.length and old.width / 2 <= width <= old.width * 2:
             room = _Room(*map(max, room, old))
         if model is not self._model or room != old:
             self._allocate(model, prefix, room)
@@ -83,7 +86,7 @@ class StaticLines:
         self._inputs.copy_(torch.tensor(table))
         self._written += 1
         size = min(self._round(count, 8), len(rows)), min(self._round(self._written), room.length)
-        return (self._replay(size) if self._rounded and self._inputs.is_cuda else self._step(*size))[:count]
+        return (self._replay(size) if self._capturing and self._inputs.is_cuda else self._step(*size))[:count]
 
     def _round(self, size: int, least: int = 32) -> int:
         return max(least, 1 << (size - 1).bit_length()) if self._rounded else size
@@ -139,7 +142,11 @@ class StaticLines:
         # Each replay must cast the weights afresh: a cached bf16 copy would be stale after an update.
         casting = torch.autocast("cuda", torch.bfloat16, torch.is_autocast_enabled("cuda"), cache_enabled=False)
         torch.clear_autocast_cache()
-        with casting, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            self._graphs[size] = graph, self._step(*size)
-        self._pool = graph.pool()
+        try:
+            with casting, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                output = self._step(*size)
+            self._graphs[size], self._pool = (graph, output), graph.pool()
+        except torch.OutOfMemoryError:  # Any other failure has shown itself in the trial at start-up.
+            warnings.warn("there is no memory for another CUDA graph, so decoding goes on without them", stacklevel=1)
+            self._graphs, self._capturing = {}, False
         return hidden

@@ -1,5 +1,6 @@
 """Small trials of a model, by which a fast path is compared with its plain twin before it is trusted."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,11 @@ from grpo_kernels.score import plain_score, score
 _OPENING = [3 + index % 7 for index in range(MIN_SHARED_OPENING)]
 PROMPTS = [[*_OPENING, 4], [*_OPENING, 4], [*_OPENING, 5, 6, 7, 8]]
 SHORT = [[5, 6, 7, 8], [5, 9, 3], [4, 3]]
-LONG = [[5, *_OPENING, *_OPENING], [6, 9, 3], [4, *_OPENING]]  # Longer than the prompts, so that the cache is copied
+# Long enough for a GPU to copy the cache, and for a recurrent kernel to work in more than one chunk.
+LONG = [[5, *_OPENING * 5], [6, 9, 3], [4, *_OPENING]]
+# Each step's parent lines. They part, go on and end; the second list comes twice to each of two sizes of graph.
+FEW_STEPS = [[0, 0, 1], [0, 1, 2], [2, 0]]
+MANY_STEPS = [[0, 0, 1], [0, 1, 2], [0, 1, 2] * 3, list(range(9)), [8, 0]]
 
 
 @torch.no_grad()
@@ -31,22 +36,26 @@ def fast_path_obstacle(model: Any) -> str | None:
 
 
 @torch.no_grad()
-def decoding(model: Any, lines: Lines) -> Tensor:
-    """Hidden states from a few steps in which lines part, go on and end."""
-    lines.start(model, prefill(model, PROMPTS[1:])[1], 2, 4)
-    steps = [([0, 0, 1], [5, 6, 7]), ([0, 1, 2], [8, 9, 3]), ([2, 0], [4, 5])]
-    return torch.cat([lines.advance(*step).float().clone() for step in steps])
+def decoding(model: Any, lines: Lines, steps: list[list[int]] = FEW_STEPS, order: int = 1) -> Tensor:
+    """The hidden states of those steps. An `order` of -1 swaps the prompts."""
+    lines.start(model, prefill(model, PROMPTS[1:][::order])[1], 8, len(steps))
+    tokens = ([3 + (step + line) % 7 for line in range(len(parents))] for step, parents in enumerate(steps))
+    return torch.cat([lines.advance(*step).float().clone() for step in zip(steps, tokens, strict=True)])
 
 
-def trial(model: Any, bf16: bool, triton: bool = False, lines: Lines | None = None) -> list[Tensor]:
+def trial(
+    model: Any, bf16: bool, plain: bool = False, triton: bool = False, lines: Lines | None = None
+) -> list[Tensor]:
     """Log-probabilities, a gradient that has come through every layer and fork, and decoded states."""
+    scorer = plain_score if plain else partial(score, triton=triton)
+    lines = lines or (ForkedLines() if plain else lines_for(model))
     embedding = model.get_input_embeddings()
     offset = torch.zeros(embedding.weight.shape[1], device=model.device, requires_grad=True)
     with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
         with embedding.register_forward_hook(lambda _, __, output: output + offset), torch.enable_grad():
-            logprobs = torch.cat([score(model, PROMPTS, rows, 0.8, triton)[0].flatten() for rows in (SHORT, LONG)])
+            logprobs = torch.cat([scorer(model, PROMPTS, rows, 0.8)[0].flatten() for rows in (SHORT, LONG)])
             total = logprobs.sum()
-        decoded = decoding(model, lines or lines_for(model))
+        decoded = torch.cat([decoding(model, lines, MANY_STEPS, order) for order in (1, -1)])
     return [logprobs.detach(), *torch.autograd.grad(total, offset), decoded]
 
 

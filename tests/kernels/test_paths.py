@@ -1,15 +1,20 @@
 """The start-up checks of a GPU's paths, run on a CPU, where some of those paths work and some cannot."""
 
+import inspect
 import json
+import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from grpo_kernels import head, paths
+from grpo_kernels import attention, head, recurrent
 from grpo_kernels.lines import StaticLines
-from grpo_kernels.paths import Unavailable, choose_paths, hopper_trap
+from grpo_kernels.paths import Unavailable, choose_paths
+from grpo_kernels.recurrent import hopper_trap
 from launch.cli import main
 from tests import tiny
 
@@ -34,20 +39,51 @@ def test_a_graph_that_replays_stale_results_is_dropped(model_folder, monkeypatch
     assert chosen.shared_prompts and not chosen.cuda_graphs and "CUDA graphs is off: it differs" in chosen.warnings[-1]
 
 
-@pytest.mark.parametrize("sound", [True, False])
-def test_a_faulty_linear_attention_package_is_replaced_by_pytorch(sound, model_folder, monkeypatch):
-    plain = modeling_qwen3_5.torch_chunk_gated_delta_rule
+@pytest.mark.parametrize(
+    ("fault", "bf16", "active", "warned"),
+    [
+        (None, True, True, False),
+        ("forgets", True, False, True),
+        ("raises", False, False, False),
+        ("absent", True, False, False),
+    ],
+)
+def test_a_linear_attention_package_is_used_only_if_it_works(fault, bf16, active, warned, model_folder, monkeypatch):
+    name, calls = "torch_chunk_gated_delta_rule", []
+    plain = inspect.unwrap(inspect.getclosurevars(type(getattr(modeling_qwen3_5, name)).forward).nonlocals["func"])
 
-    def packaged(*arguments, initial_state, **options):
-        detached = initial_state if sound or initial_state is None else initial_state.detach() * 0
-        return plain(*arguments, initial_state=detached, **options)
+    def rule(query, key, value, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel):
+        calls.append(fault)
+        assert fault != "raises"
+        state = None if fault == "forgets" else initial_state
+        return plain(
+            query, key, value, g, beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
+        )
 
-    packaged.__wrapped__ = plain
-    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", packaged)
-    monkeypatch.setattr(paths, "_RECURRENT_KERNELS", {"json": ("torch_chunk_gated_delta_rule",)})
-    monkeypatch.setattr(paths, "_AS_IMPORTED", {})
-    assert choose_paths(tiny.load(model_folder("qwen3_5")), bf16=True).recurrent_kernels == ["json"] * sound
-    assert (modeling_qwen3_5.torch_chunk_gated_delta_rule is packaged) == sound
+    monkeypatch.setitem(sys.modules, "stand_in", None if fault == "absent" else SimpleNamespace(rule=rule))
+    monkeypatch.setattr(modeling_qwen3_5, name, use_kernel_func_from_hub_with_fallback("rule", "stand_in")(plain))
+    monkeypatch.setattr(recurrent, "FUNCTIONS", {"stand_in": (name,)})
+    monkeypatch.setattr(recurrent, "_AS_IMPORTED", {})
+    model = tiny.load(model_folder("qwen3_5"))
+    chosen = choose_paths(model, bf16)
+    calls.clear()
+    model(torch.tensor([[5, 6]]))
+    assert chosen.shared_prompts and bool(chosen.recurrent_kernels) == bool(calls) == active
+    assert any(warning.startswith("stand_in is off") for warning in chosen.warnings) == warned
+
+
+def test_attention_that_is_wrong_only_in_bf16_is_caught(model_folder, monkeypatch):
+    read = attention._read
+    monkeypatch.setattr(attention, "_read", lambda *a: [part * attention.is_fused(a[0]) for part in read(*a)])
+    assert not choose_paths(tiny.load(model_folder()), bf16=True).shared_prompts
+
+
+def test_large_attention_scores_are_not_rounded_to_bf16():
+    torch.manual_seed(0)
+    query, key, value = ((torch.randn(2, 2, 9, 64) + shift).bfloat16().float() for shift in (3, 3, 0))
+    with torch.autocast("cpu", torch.bfloat16):
+        found, _ = attention._read(query, key, value, torch.zeros(9, 9), 1 / 8)
+    assert tiny.relative_error(found, torch.nn.functional.scaled_dot_product_attention(query, key, value)) < 0.01
 
 
 @pytest.mark.parametrize("bf16", [False, True])
