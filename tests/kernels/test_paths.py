@@ -34,7 +34,11 @@ def test_a_kernel_is_kept_only_if_it_matches_its_twin(fault, model_folder, monke
 
 def test_a_graph_that_replays_stale_results_is_dropped(model_folder, monkeypatch):
     step, seen = StaticLines._step, {}
-    monkeypatch.setattr(StaticLines, "_step", lambda self, *size: seen.setdefault((self, size), step(self, *size)))
+
+    def stale(self, *size):
+        return seen.setdefault(size, step(self, *size)) if self._rounded else step(self, *size)
+
+    monkeypatch.setattr(StaticLines, "_step", stale)
     chosen = choose_paths(tiny.load(model_folder()), bf16=True)
     assert chosen.shared_prompts and not chosen.cuda_graphs and "CUDA graphs is off: it differs" in chosen.warnings[-1]
 
