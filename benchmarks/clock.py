@@ -1,7 +1,5 @@
 """Timing a trainer from outside, by wrapping its methods."""
 
-import resource
-import sys
 import time
 from collections import Counter
 from functools import wraps
@@ -64,12 +62,6 @@ def after(owner, method: str, then) -> None:
     """Calls `then` with the same arguments whenever that method has run."""
     original = getattr(owner, method)
     setattr(owner, method, lambda *args: (original(*args), then(*args))[0])
-
-
-def peak_bytes() -> int:
-    if CUDA:
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def matmul_rate() -> float:

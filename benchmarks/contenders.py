@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.clock import CUDA, Clock, Finished, after, matmul_rate, peak_bytes
+from benchmarks.clock import CUDA, Clock, Finished, after, matmul_rate
 from benchmarks.workloads import SETTINGS, WORKLOADS, checksum, rows
+from grpo.metrics import peak_memory
 
 
 def run_ours(model, data, prompts, settings, clock, log, job) -> None:
@@ -85,7 +86,7 @@ def time_steps(job: dict) -> dict:
     with tempfile.TemporaryDirectory() as folder, suppress(Finished):
         settings = SETTINGS | {"output_dir": folder, "max_steps": 1000, "max_completion_length": workload.new_tokens}
         (run_trl if "micro_batch" in job else run_ours)(job["model"], data, prompts, settings, clock, log, job)
-    result = {"times": clock.times, "phases": clock.means, "peak_bytes": peak_bytes(), "attention": job["attention"]}
+    result = {"times": clock.times, "phases": clock.means, "peak_bytes": peak_memory(), "attention": job["attention"]}
     if operations := result["phases"].pop("operations", None):
         result |= {"operations": operations, "matmul_rate": matmul_rate()}
     return result | {"completion_tokens": sum(entry["completions/mean_length"] for entry in log[1:]) / len(clock.times)}

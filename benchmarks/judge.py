@@ -96,7 +96,7 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     clock.watch(Rewards, "score", "waiting")
     after(Recorder, "step", clock.step_ended)
     with suppress(Finished):
-        build_trainer(settings, load_data(settings.problems), judge, Meter()).train()
+        build_trainer(settings, load_data(settings), judge, Meter()).train()
     asyncio.run_coroutine_threadsafe(judge.close(), background_loop()).result()
     return fmean(clock.times), clock.means["waiting"]
 

@@ -4,16 +4,21 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from evaluation.intervals import paired_interval, wilson
-from judge.types import Value
+from judge.types import Probabilities, Value, as_text
 from problems.parse import parse_reply
 from problems.prompt import student_prompt
 from problems.record import Problem
 
-# From chat prompts to, for each, the reply's text and whether it ran into the length limit.
-Generate = Callable[[list[Any]], list[tuple[str, bool]]]
+SHOWN_STATE = 300  # Characters
+
+
+class Generated(NamedTuple):
+    text: str
+    truncated: bool  # Whether it ran into the length limit
+    probability: float | None = None  # The model's, of this very text
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,13 @@ class Outcome:
     failure: str | None
     label: Value | None
     judged: Value | None  # The judge's answer, if it gave one
+    kind: str
+    task: str | None
+    state: str  # Its beginning
+    probability: float | None  # Of the reply
+    probabilities: Probabilities | None = None  # Of each option
+    flipped: bool | None = None  # Whether listing the options in reverse changed the answer
+    sampled: Sequence[Value | None] = ()  # Answers at temperature 1
 
 
 # Each measure for one problem, or None where it does not apply. A malformed reply is wrong, and disagrees.
@@ -41,28 +53,34 @@ def set_hash(problems: Sequence[Problem]) -> str:
 
 
 def evaluate(
-    problems: Sequence[Problem], generate: Generate, judged: Sequence[Value | None], fields: Sequence[str] = ()
+    problems: Sequence[Problem],
+    generate: Callable[[list[Any]], Sequence[Generated]],
+    judged: Sequence[Value | None],
+    fields: Sequence[str] = (),
 ) -> list[Outcome]:
     """Options come in an order fixed by each problem's id, so every model and seed sees the same prompts."""
-    outcomes = []
     generated = generate([student_prompt(problem, fields=fields) for problem in problems])
-    for problem, (text, truncated), verdict in zip(problems, generated, judged, strict=True):
-        reply = parse_reply(text, problem.question, truncated, fields)
-        outcomes.append(Outcome(problem.id, text, reply.answer, reply.failure, problem.label, verdict))
-    return outcomes
+    return [outcome_of(*entry, fields) for entry in zip(problems, generated, judged, strict=True)]
+
+
+def outcome_of(problem: Problem, generated: Generated, judged: Value | None, fields: Sequence[str]) -> Outcome:
+    reply = parse_reply(generated.text, problem.question, generated.truncated, fields)
+    about = problem.question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
+    probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
+    return Outcome(problem.id, generated.text, reply.answer, reply.failure, problem.label, judged, *about, probability)
 
 
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     summary: dict[str, Any] = {"n": len(outcomes)}
     for name, measure in MEASURES.items():
-        summary |= _rate(name, [value for value in map(measure, outcomes) if value is not None])
+        summary |= rate(name, [value for value in map(measure, outcomes) if value is not None])
     return summary | {"malformed": dict(Counter(outcome.failure for outcome in outcomes if outcome.failure))}
 
 
 def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """The judge's own accuracy, which is about as far as imitating it can take a student."""
     marks = [outcome.judged == outcome.label for outcome in outcomes if None not in (outcome.label, outcome.judged)]
-    return _rate("accuracy", marks) | {"failed": sum(outcome.judged is None for outcome in outcomes)}
+    return rate("accuracy", marks) | {"failed": sum(outcome.judged is None for outcome in outcomes)}
 
 
 def differences(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
@@ -75,7 +93,7 @@ def differences(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str
     return result
 
 
-def _rate(name: str, marks: list[bool]) -> dict[str, Any]:
+def rate(name: str, marks: list[bool]) -> dict[str, Any]:
     if not marks:
         return {name: None, f"{name}_interval": None, f"{name}_n": 0}
     return {name: sum(marks) / len(marks), f"{name}_interval": wilson(sum(marks), len(marks)), f"{name}_n": len(marks)}

@@ -1,14 +1,16 @@
-"""The closing summary of a run, in plain words."""
+"""Results in plain words, for a terminal."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evaluation.heldout import Outcome
+from judge.meter import Usage
 from judge.types import as_text
 from problems.record import Problem
 
 EXAMPLES = 4
+TITLES = {"accuracy": "accuracy", "agreement": "agrees with judge", "malformed_rate": "malformed"}
 
 
 def verdict(difference: Mapping[str, Any]) -> str:
@@ -36,18 +38,104 @@ def closing_summary(
         for name, outcome in (("before", before[number]), ("after", after[number])):
             lines.append(f"    {name:<7}{_shown(outcome.text)}" + (f"  [{outcome.failure}]" if outcome.failure else ""))
 
-    lines += ["", _row(f"{len(problems)} held-out problems", "before", "after", "change, in points")]
-    for name, title in (("accuracy", "accuracy"), ("agreement", "agrees with judge"), ("malformed_rate", "malformed")):
-        if result["difference"][name] is not None:
-            rates = (_figure(result[side], name, "{:.1f}%", "{:.1f}") for side in ("before", "after"))
-            lines.append(_row(title, *rates, _figure(result["difference"], name, "{:+.1f}", "{:+.1f}")))
+    lines += ["", *(_row(*cells) for cells in figures_table(result))]
     lines.append("Brackets hold 95% intervals. Before is the model after its warm-up.")
     if result["judge"]["accuracy"] is not None:
-        lines.append(f"The judge's own accuracy is {_figure(result['judge'], 'accuracy', '{:.1f}%', '{:.1f}')}.")
+        lines.append(f"The judge's own accuracy is {_rate(result['judge'], 'accuracy')}.")
     if result["judge"]["failed"]:
         lines.append(f"The judge gave no answer to {result['judge']['failed']} of these problems.")
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     return "\n".join([*lines, "", result["verdict"]])
+
+
+def figures_table(result: Mapping[str, Any]) -> list[list[str]]:
+    rows = [[f"{result['after']['n']} held-out problems", "before", "after", "change, in points"]]
+    for name, title in TITLES.items():
+        if result["difference"][name] is not None:
+            rates = (_rate(result[side], name) for side in ("before", "after"))
+            rows.append([title, *rates, _figure(result["difference"], name, "{:+.1f}", "{:+.1f}")])
+    return rows
+
+
+def evaluation_summary(result: Mapping[str, Any]) -> str:
+    overall = result["overall"]
+    groups = [
+        ("all", overall),
+        *(entry for by in ("by_kind", "by_task") if len(result[by]) > 1 for entry in result[by].items()),
+    ]
+    lines = [_row("", *TITLES.values())]
+    lines += [_row(f"{_shown(name, 16)} ({own['n']})", *(_rate(own, key) for key in TITLES)) for name, own in groups]
+    lines += ["Brackets hold 95% intervals.", ""]
+    numbers = {"brier": "Brier score", "ranked_probability_score": "ranked probability score"}
+    numbers["calibration_error"] = "calibration error"
+    facts = {title: f"{overall[key]:.3f}" for key, title in numbers.items() if overall[key] is not None}
+    facts["order flips"] = _rate(overall, "order_flips").strip("-")
+    facts["pass@k"] = ", ".join(f"{k}: {share:.1%}" for k, share in overall["pass_at"].items())
+    facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
+    facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result["failed"] else ""
+    facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
+    for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
+        facts[title] = str(Usage(**result[key])) if result[key]["requests"] else ""
+    return "\n".join([*lines, *(f"{title:<26}{fact}" for title, fact in facts.items() if fact)])
+
+
+def comparison_summary(result: Mapping[str, Any]) -> str:
+    def cells(change: Mapping[str, Any], scale: float, unit: str) -> list[str]:
+        low, high = (scale * bound for bound in change["interval"])
+        sides = (f"{scale * change[side]:.1f}{unit}" for side in ("before", "after"))
+        return [*sides, f"{scale * change['difference']:+.1f} [{low:+.1f}, {high:+.1f}]"]
+
+    lines = [
+        _row(f"{result['n']} problems", "before", "after", "change"),
+        _row(result["measure"], *cells(result, 100, "%")),
+    ]
+    for name, change in result["behaviours"].items():
+        shown = cells(change, *((1, "") if name == "characters" else (100, "%")))
+        lines.append(_row(name.replace("_", " "), *shown, "changed" if change["changed"] else ""))
+    floor = "unknown: give runs with other seeds too"
+    if result["noise_floor"] is not None:
+        gains = ", ".join(f"{100 * gain:+.1f}" for gain in result["runs"])
+        floor = f"{100 * result['noise_floor']:.1f} points, the range of the runs' gains ({gains})"
+    needed = result["needed"]
+    lines += ["Brackets hold 95% intervals.", "", f"The noise floor is {floor}."]
+    lines.append(f"Proving a gain of {100 * needed['gain']:g} points would take about {needed['problems']:,} problems.")
+    caveat = "" if result["measure"] == "accuracy" else " That is agreement with the judge, as there are no labels."
+    return "\n".join([*lines, "", f"{result['verdict'].capitalize()}.{caveat}"])
+
+
+def certificate_summary(result: Mapping[str, Any]) -> str:
+    names = {("decision", "true"): "sensitivity", ("decision", "false"): "specificity"}
+    lines = [_row(f"{result['n']} labels", "right", "rate")]
+    for own in result["classes"]:
+        name = names.get(
+            (own["kind"], own["label"]), f"level {own['label']}" if own["kind"] == "score" else own["label"]
+        )
+        lines.append(
+            _row(
+                _shown(name, 23),
+                f"{own['right']} of {own['n']}",
+                _rate({**own, "rate_interval": own["interval"]}, "rate"),
+            )
+        )
+    lines.append(
+        f"Brackets hold 95% intervals. Accuracy is {result['accuracy']:.1%}, with {result['missing']} verdicts missing."
+    )
+    if "score" in result["kinds"]:
+        lines.append(f"A score is right within {result['tolerance']} levels.")
+    for key, cause in (("order_flips", "Reversing the options"), ("length_flips", "Padding the state")):
+        if result.get(key) is not None:
+            lines.append(f"{cause} changes {_rate(result, key)} of {result[f'{key}_n']} answers.")
+    bar = f"the bar of {result['bar']:.0%}"
+    verdicts = {
+        "certified": f"Certified: every interval lies above {bar}.",
+        "refused": f"Refused: an interval lies wholly below {bar}.",
+        "insufficient": f"Insufficient: an interval spans {bar}, so more labels are needed.",
+    }
+    return "\n".join([*lines, "", verdicts[result["status"]]])
+
+
+def _rate(summary: Mapping[str, Any], name: str) -> str:
+    return "-" if summary[name] is None else _figure(summary, name, "{:.1f}%", "{:.1f}")
 
 
 def _row(title: str, *cells: str) -> str:

@@ -55,7 +55,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path}: {error}") from error
     if not isinstance(value, dict) or not isinstance(value.get("version"), int):
-        raise SetupError(f"{path} was not written by typed-grpo. Choose another output folder.")
+        raise SetupError(f"{path} was not written by typed-grpo")
     if value["version"] > version:
         raise SetupError(f"{path} has format version {value['version']}, from a newer typed-grpo. Upgrade to open it.")
     return value

@@ -1,8 +1,11 @@
 """The figures that are logged for a step, under TRL's names."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
+
+import torch
 
 from grpo.config import Config
 from grpo.group import Group
@@ -55,6 +58,17 @@ def update_metrics(update: Update, config: Config) -> Metrics:
         metrics["clip_ratio/low_min"] = min(row["clip_low"] for row in rows)
         metrics["clip_ratio/high_max"] = max(row["clip_high"] for row in rows)
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def peak_memory() -> int | None:
+    """This process's, in bytes: on its GPU if it has one. Windows does not say."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _mean_and_std(values: Iterable[float | None]) -> tuple[float | None, float | None]:

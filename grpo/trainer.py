@@ -18,6 +18,7 @@ Shapes:  P prompts,  G completions a prompt,  B completions in a micro-batch,  T
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -139,6 +140,10 @@ class Trainer:
         if not self._warm:
             supervised_warm_up(self._policy, self._sft_dataset, self.config, self._processes)
             self._warm = True
+
+    def save_model(self, folder: str | Path) -> None:
+        """The policy as it is now. `train` does this by itself at the end, into the run's `model`."""
+        self._policy.save(Path(folder))
 
     def generate(self, prompts: Sequence[Prompt]) -> list[Sample]:
         """The policy's greedy reply to each prompt, for evaluation. Every process must make the same call."""

@@ -1,4 +1,4 @@
-"""`grpo judge ask`: a judge's answer to each problem in a file."""
+"""A judge's answer to each of many problems: `grpo judge ask`, and the same for other commands."""
 
 import asyncio
 import json
@@ -8,11 +8,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from tqdm import tqdm
+
 from judge.cache import CachedJudge, NotRecorded
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.specs import open_judge
-from judge.types import JudgeError, likeliest
+from judge.types import Judge, JudgeError, Value, all_of, likeliest
 from launch.settings import settings_from_flags
 from problems.files import read_problems
 from problems.record import Problem
@@ -33,6 +35,26 @@ def run_ask(args: Namespace) -> int:
     if errors:
         print(f"{len(errors)} of {len(problems)} problems got no answer: {errors[0]}", file=sys.stderr)
     return 2 if any(isinstance(error, NotRecorded) for error in errors) else int(len(errors) == len(problems))
+
+
+async def answers_to_all(judge: Judge, problems: Sequence[Problem], hidden: bool = False) -> list[Value | None]:
+    """The judge's likeliest answers, and None where it failed."""
+    errors = []
+
+    async def answer(problem: Problem) -> Value | None:
+        try:
+            return problem.question.value(likeliest(await reference_answer(judge, problem)))
+        except JudgeError as error:
+            errors.append(error)
+            return None
+        finally:
+            bar.update()
+
+    with tqdm(total=len(problems), unit="problem", disable=hidden or None, leave=False) as bar:
+        answers = await all_of(map(answer, problems))
+    if errors:
+        print(f"The judge gave no answer to {len(errors)} of {len(problems)} problems: {errors[0]}", file=sys.stderr)
+    return answers
 
 
 async def _print_answers(judge: CachedJudge, problems: Sequence[Problem]) -> list[Exception]:

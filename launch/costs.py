@@ -21,8 +21,10 @@ CHARACTERS_A_TOKEN = 4
 
 
 def addresses(settings: Settings) -> list[str]:
-    judge = default_url(settings.judge.spec) and (settings.judge.url or default_url(settings.judge.spec))
-    return [url for url in (settings.generate and (settings.generate.url or OPENROUTER), judge) if url]
+    judges = [(settings.judge.spec, settings.judge.url)]
+    judges += [(settings.anchor.judge, settings.anchor.url)] if settings.anchor and settings.anchor.judge else []
+    generator = [settings.generate.url or OPENROUTER] if settings.generate else []
+    return generator + [url or default for spec, url in judges if (default := default_url(spec))]
 
 
 def keys(settings: Settings) -> list[str]:
@@ -60,7 +62,7 @@ def _judge_load(settings: Settings, data: Data | None) -> tuple[int, float, floa
     count = settings.generate.count if settings.generate else 0
     train, held_out, size = count * (1 - HELD_OUT_SHARE), count * HELD_OUT_SHARE, float(PROBLEM)
     if data:
-        train, held_out = len(data.train), len(data.held_out)
+        train, held_out = len(data.train), len(data.held_out) + len(data.development)
         size = fmean(len(student_prompt(problem)[0]["content"]) for problem in data.train) / CHARACTERS_A_TOKEN
     groups = config.max_steps * config.prompts_per_step / config.num_iterations
     groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)

@@ -47,7 +47,7 @@ def make_job(
     toml, seeds = f"{root}{INPUTS}/settings.toml", {}
     files, moved = {toml: settings_file(source)}, {}
     for table, key in PATHS:
-        if local := getattr(getattr(settings, table), key):
+        if local := getattr(getattr(settings, table), key, None):
             moved[f"{table}.{key}"] = remote = f"{root}{INPUTS}/{table}.{key}/{local.name}"
             if local.exists():
                 files[remote] = local

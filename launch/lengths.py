@@ -11,7 +11,7 @@ def check_lengths(settings: Settings, data: Data) -> list[str]:
     """Refuses a prompt that is too long, by its file and line. Returns a warning if a valid reply is."""
     config, fields, replies = settings.train, settings.reward.fields, set[str]()
     text, least = Text(config), {"confidence": 0.5, "reason": "It is so."}
-    for problem in [*data.train, *data.held_out, *data.answers]:
+    for problem in [*data.train, *data.held_out, *data.answers, *data.development]:
         prompt = text.encode(student_prompt(problem, config.seed, fields))
         text.check_fits(len(prompt), config.max_completion_length, data.places[problem.id])
         extra = {name: value for name, value in least.items() if name in fields}

@@ -6,7 +6,6 @@ import signal
 import sys
 from argparse import Namespace
 from contextlib import suppress
-from pathlib import Path
 
 from aiohttp import web
 
@@ -34,11 +33,10 @@ def _open(model: str) -> Judge:
         from judge.local import LocalJudge
 
         return LocalJudge(model.removeprefix("local:"))
-    for folder in (Path(model), Path(model, "model")):
-        if (folder / "student.json").is_file():
-            from launch.student import StudentJudge
+    from launch.student import StudentJudge, trained_folder
 
-            return StudentJudge(folder)
+    if trained_folder(model):
+        return StudentJudge(model)
     raise SetupError(
         f"{model} is not a model that `grpo train` finished: it has no student.json. "
         f"To serve another model as a judge, write local:{model}."

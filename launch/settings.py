@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from grpo.config import Config
 from grpo.errors import SetupError
@@ -18,7 +18,15 @@ from problems.weights import RewardSettings
 
 RECIPES = Path(__file__).parent / "recipes"
 Model = TypeVar("Model", bound=BaseModel)
-PATHS = (("problems", "train"), ("problems", "eval"), ("problems", "answers"), ("judge", "cache"))
+PATHS = (
+    ("problems", "train"),
+    ("problems", "eval"),
+    ("problems", "answers"),
+    ("judge", "cache"),
+    ("judge", "certificate"),
+    ("anchor", "problems"),
+    ("anchor", "certificate"),
+)
 
 
 class ProblemSettings(BaseModel):
@@ -38,14 +46,42 @@ class GenerateSettings(ServiceSettings):
     timeout: Positive = 300.0  # A batch of problems takes far longer to write than one answer does.
 
 
+class TrainingJudge(JudgeSettings):
+    certificate: Path | None = None
+    require_certificate: bool = False
+    override_certificate: bool = False
+
+
+class AnchorSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    problems: Path  # The development set
+    every: Annotated[int, Field(ge=1)] = 10  # Steps
+    patience: Annotated[int, Field(ge=0)] = 5  # Looks with no new best; 0 is off
+    judge: str | None = None  # The instrument, in place of labels
+    url: str | None = None
+    certificate: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_judge(self) -> "AnchorSettings":
+        if bool(self.judge) != bool(self.certificate) or (self.url and not self.judge):
+            raise ValueError("a judge as the anchor needs both anchor.judge and anchor.certificate")
+        try:
+            JudgeSettings(spec=self.judge or "mock", url=self.url)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        return self
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     train: Config
     problems: ProblemSettings
-    judge: JudgeSettings
+    judge: TrainingJudge
     reward: RewardSettings = RewardSettings()
     generate: GenerateSettings | None = None
+    anchor: AnchorSettings | None = None
 
 
 def recipe_names() -> list[str]:
@@ -76,6 +112,8 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
     keys = [_override(tables, override) for override in overrides]
     if "problems.train" in keys and "problems.eval" not in keys:
         tables["problems"].pop("eval", None)  # The file's held-out set belongs to the file's task.
+    if not tables["anchor"] or ("problems.train" in keys and not any(key.startswith("anchor.") for key in keys)):
+        del tables["anchor"]
     if "problems.train" in keys or not tables["generate"]:
         del tables["generate"]
     if ("generate" in tables) == ("train" in tables["problems"]):
@@ -148,9 +186,10 @@ def _suggest(key: str) -> str:
     known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
     tables: dict[str, type[BaseModel]] = {
         "problems": ProblemSettings,
-        "judge": JudgeSettings,
+        "judge": TrainingJudge,
         "reward": RewardSettings,
         "generate": GenerateSettings,
+        "anchor": AnchorSettings,
     }
     for table, model in tables.items():
         known += [f"{table}.{name}" for name in model.model_fields]

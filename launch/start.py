@@ -28,7 +28,7 @@ def run_train(args: Namespace) -> None:
         settings = _with_generated_problems(settings, settings.generate)
     from launch.train import train  # Only now torch, so that a mistake is reported at once.
 
-    train(settings, data or load_data(settings.problems))
+    train(settings, data or load_data(settings))
 
 
 def _with_generated_problems(settings: Settings, order: GenerateSettings) -> Settings:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 
 from grpo.batch import pack_groups
 from grpo.config import Config
@@ -31,19 +33,26 @@ def write_card(model: Path, config: Config, fields: Sequence[str]) -> None:
     write_json(model / CARD, {"version": VERSION, **card, "load_in_4bit": config.load_in_4bit})
 
 
+def trained_folder(model: str) -> Path | None:
+    return next((folder for folder in (Path(model), Path(model, "model")) if (folder / CARD).is_file()), None)
+
+
 class StudentJudge:
     remote = False
 
-    def __init__(self, model: Path) -> None:
-        card = read_json(model / CARD, VERSION)
-        if card["prompt_version"] != PROMPT_VERSION:
-            raise SetupError(f"{model} was trained on a prompt from a newer typed-grpo. Upgrade to serve it.")
-        self.name = model.resolve().parent.name if model.resolve().name == "model" else model.resolve().name
-        self._fields = card["fields"]
-        self._config = Config(
-            model=str(model), chat_template_kwargs=card["chat_template_kwargs"], load_in_4bit=card["load_in_4bit"]
-        )
-        self._policy = Policy.load(self._config, Text(self._config), Processes(self._config))
+    def __init__(self, model: str, fields: Sequence[str] | None = None) -> None:
+        """`model` may be a run's folder, or any model. One with no card gets the plain prompt, or these `fields`."""
+        folder = trained_folder(model)
+        plain: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
+        card = read_json(folder / CARD, VERSION) if folder else plain
+        if card.get("prompt_version", PROMPT_VERSION) != PROMPT_VERSION:
+            raise SetupError(f"{model} was trained on a prompt from a newer typed-grpo. Upgrade to use it.")
+        self.name = next(part for part in reversed(Path(model).resolve().parts) if part != "model")
+        self.fields: Sequence[str] = card.get("fields", ()) if fields is None else fields
+        options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
+        self.config = Config(model=str(folder or model), **options)
+        transformers.logging.disable_progress_bar()
+        self.policy = Policy.load(self.config, Text(self.config), Processes(self.config))
         self._batcher = Batcher(self._probabilities, lambda group: len(group.samples[0].prompt_ids))
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
@@ -57,12 +66,12 @@ class StudentJudge:
 
     def _every_reply(self, state: State, question: Question) -> Group:
         """Each valid reply, as far as the answer's end. Unlike sampling, scoring these never gives junk."""
-        text = self._policy.text
-        prompt = student_prompt(Problem.model_construct(state=state, question=question), fields=self._fields)
+        text = self.policy.text
+        prompt = student_prompt(Problem.model_construct(state=state, question=question), fields=self.fields)
         prompt_ids, samples = text.encode(prompt), []
         for answer in answers_to(question):
             reply = reply_text(question, answer)
-            ids = text.encode_bare(f"{reply[:-1]}," if self._fields else reply)
+            ids = text.encode_bare(f"{reply[:-1]}," if self.fields else reply)
             if text.context and len(prompt_ids) + len(ids) > text.context:
                 raise JudgeError(
                     f"the request has {len(prompt_ids)} tokens and this model reads at most {text.context}"
@@ -73,8 +82,8 @@ class StudentJudge:
     @torch.no_grad()
     def _probabilities(self, groups: list[Group]) -> list[list[float]]:
         found: dict[int, list[float]] = {}
-        for packed in pack_groups(groups, self._policy.token_budget):
-            logprobs, _ = self._policy.logprobs([sample for group in packed for sample in group.samples], 1.0)  # [B, T]
+        for packed in pack_groups(groups, self.policy.token_budget):
+            logprobs, _ = self.policy.logprobs([sample for group in packed for sample in group.samples], 1.0)  # [B, T]
             totals = logprobs.sum(dim=1).split([len(group.samples) for group in packed])
             found |= {id(group): total.softmax(0).tolist() for group, total in zip(packed, totals, strict=True)}
         return [found[id(group)] for group in groups]

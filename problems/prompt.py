@@ -18,7 +18,9 @@ _PLACEHOLDERS = {
 }
 
 
-def student_prompt(problem: Problem, seed: int = 0, fields: Sequence[str] = ()) -> list[dict[str, str]]:
+def student_prompt(
+    problem: Problem, seed: int = 0, fields: Sequence[str] = (), reverse: bool = False
+) -> list[dict[str, str]]:
     """Chat messages. A choice's options are shuffled by the seed and the problem's id; levels keep their order.
 
     `fields` are what the reply must have besides the answer: "confidence", "reason" or both.
@@ -28,6 +30,7 @@ def student_prompt(problem: Problem, seed: int = 0, fields: Sequence[str] = ()) 
     if question.type == "choice":
         options.sort()
         random.Random(f"{seed} {problem.id}").shuffle(options)
+        options = options[::-1] if reverse else options
     form = ", ".join(f'"{name}": {_PLACEHOLDERS[name]}' for name in (question.type, *fields))
     # What problems have in common comes first, where one pass can serve them all.
     lines = [f"Reply with JSON only: {{{form}}}", as_text(question.instructions), "", as_text(problem.state), ""]

@@ -67,6 +67,7 @@ class Scored:
     replies: list[Reply]
     parts: dict[str, Sequence[float | None]]  # A part that is missing could not be scored
     failed: bool  # Whether a request to the judge did
+    all_wrong_yet_ranked: bool | None = None  # By the problem's label, which is used for this figure alone
 
 
 class TypedRewards:
@@ -93,6 +94,21 @@ class TypedRewards:
 
         reward.__name__ = part
         return reward
+
+    async def each_alone(self, problems: Sequence[Problem], replies: Sequence[Reply]) -> list[float | None]:
+        """For one reply to each problem, the weighted mean of the parts that need no group, with malformed as 0."""
+        weights = {name: w for name, w in self._settings.weights.items() if name not in ("exploration", "comparison")}
+
+        def mean(scored: Scored) -> float | None:
+            parts = [(weight, scored.parts[name][0]) for name, weight in weights.items() if not scored.failed]
+            known = [(weight, max(0.0, value)) for weight, value in parts if weight and value is not None]
+            return (
+                sum(weight * value for weight, value in known) / sum(weight for weight, _ in known) if known else None
+            )
+
+        return list(
+            map(mean, await all_of(self._score_group(p, [reply]) for p, reply in zip(problems, replies, strict=True)))
+        )
 
     async def _prefetch(self, rows: Sequence[Mapping[str, Any]]) -> None:
         with suppress(JudgeError, JudgeUnusable):  # It will come up again when the answer is needed.
@@ -128,13 +144,21 @@ class TypedRewards:
         if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
             return Scored(replies, {}, failed=True)
         parts = against_reference(problem.question, replies, reference, self._settings)
-        return Scored(replies, parts | (reviewed or {}), failed=reviewed is None)
+        parts |= reviewed or {}
+        judged = [
+            values for name, values in parts.items() if self._settings.weights.get(name) and name != "exploration"
+        ]
+        valid = {tuple(values[row] for values in judged) for row, reply in enumerate(replies) if not reply.failure}
+        misled = len(valid) > 1 and all(reply.answer != problem.label for reply in replies)
+        return Scored(replies, parts, reviewed is None, None if problem.label is None else misled)
 
 
 def _log(groups: Sequence[Scored], log_metric: Callable[..., None], log_extra: Callable[..., None]) -> None:
     log_extra("failure", [reply.failure for group in groups for reply in group.replies])
     for group in groups:
         log_metric("judge/failed", group.failed)
+        if group.all_wrong_yet_ranked is not None:
+            log_metric("judge/ranks_wrong_groups", group.all_wrong_yet_ranked)
         shares = Counter(reply.failure for reply in group.replies)
         log_metric("malformed", 1 - shares[None] / len(group.replies))
         for failure in FAILURES:

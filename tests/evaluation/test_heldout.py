@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from evaluation.heldout import differences, evaluate, judge_summary, summarise
+from evaluation.heldout import Generated, differences, evaluate, judge_summary, summarise
 from evaluation.intervals import paired_interval, wilson
 from evaluation.summary import closing_summary, verdict
 from problems import Problem
@@ -15,7 +15,7 @@ def outcomes(replies, labels, judged):
         Problem(state=f"s{n}\x1b[2J", question={"type": "decision", "instructions": "Q?"}, label=label)
         for n, label in enumerate(labels)
     ]
-    return problems, evaluate(problems, lambda _: [(reply, False) for reply in replies], judged)
+    return problems, evaluate(problems, lambda _: [Generated(reply, False) for reply in replies], judged)
 
 
 def test_wilson_matches_a_worked_value():

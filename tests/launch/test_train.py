@@ -142,7 +142,7 @@ def test_the_quickstarts_held_out_problems_share_no_phrase_with_its_training_one
         texts = [re.findall(r"[\w']+", problem.state.lower()) for problem in problems]
         return {tuple(words[start : start + 4]) for words in texts for start in range(len(words) - 3)}
 
-    data = load_data(load_settings("quickstart").problems)
+    data = load_data(load_settings("quickstart"))
     assert len(data.held_out) == 100 and not phrases(data.train) & phrases(data.held_out)
 
 

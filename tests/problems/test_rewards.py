@@ -116,3 +116,9 @@ def test_a_failed_request_scores_none_and_is_counted():
     assert parts["imitation"] == parts["exploration"] == [None, None] and parts["judge/failed"]
     parts = score(TEAM, replies, Scripted({"billing": 0, "shipping": 1}, lambda *_: None), comparison=1)
     assert parts["imitation"] == [0, 1] and parts["comparison"] == [None, None] and parts["judge/failed"]
+
+
+@pytest.mark.parametrize(("levels", "misled"), [([0, 1], True), ([0, 4], False), ([0, 0], False)])
+def test_a_group_that_is_all_wrong_and_still_ranked_is_counted(levels, misled):
+    judge, problem = Scripted({"0": 1, "1": 0, "2": 0, "3": 0, "4": 0}), MOOD.model_copy(update={"label": 4})
+    assert score(problem, [{"score": level} for level in levels], judge)["judge/ranks_wrong_groups"] == misled

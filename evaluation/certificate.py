@@ -1,0 +1,79 @@
+"""A judge measured against labels. Each true answer is a class with its own rate: accuracy alone hides a blind spot."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evaluation.intervals import wilson
+from judge.types import Value, key_of
+from problems.record import Problem
+
+VERSION = 1
+# A set with more distinct questions than this stands for a kind of task, and not for those very questions.
+FEW_QUESTIONS = 10
+
+
+@dataclass(frozen=True)
+class Mark:
+    kind: str
+    label: Value
+    verdict: Value | None  # None counts as an error
+
+
+def certify(
+    marks: Sequence[Mark], bar: float, tolerance: int, offered: Iterable[tuple[str, str]] = ()
+) -> dict[str, Any]:
+    """`offered` is each kind and key that a label could have been. One that no label is stays unmeasured."""
+    kinds = sorted({mark.kind for mark in marks})
+    both = [("decision", key) for key in ("true", "false") if "decision" in kinds]
+    rights: dict[tuple[str, str], list[bool]] = {pair: [] for pair in sorted({*offered, *both})}
+    for mark in marks:
+        near = (
+            mark.kind == "score" and mark.verdict is not None and abs(int(mark.verdict) - int(mark.label)) <= tolerance
+        )
+        rights.setdefault((mark.kind, key_of(mark.label)), []).append(near or mark.verdict == mark.label)
+    classes: list[dict[str, Any]] = [
+        {"kind": kind, "label": key, "right": sum(own), "n": len(own)}
+        | {"rate": sum(own) / len(own) if own else None, "interval": wilson(sum(own), len(own)) if own else (0, 1)}
+        for (kind, key), own in sorted(rights.items())
+    ]
+    status = "certified" if all(own["interval"][0] >= bar for own in classes) else "insufficient"
+    result = {"version": VERSION, "status": "refused" if any(own["interval"][1] < bar for own in classes) else status}
+    decisions = {own["label"]: own for own in classes if own["kind"] == "decision"}
+    for name, key in (("sensitivity", "true"), ("specificity", "false")):
+        result |= {name: decisions.get(key, {}).get("rate"), f"{name}_interval": decisions.get(key, {}).get("interval")}
+    result |= {"accuracy": sum(own["right"] for own in classes) / len(marks), "n": len(marks)}
+    result |= {"missing": sum(mark.verdict is None for mark in marks), "bar": bar, "tolerance": tolerance}
+    return result | {"kinds": kinds, "classes": classes}
+
+
+def question_hashes(problems: Iterable[Problem]) -> list[str]:
+    asked = {json.dumps([p.question.type, p.question.instructions], sort_keys=True) for p in problems}
+    return sorted(hashlib.sha256(text.encode()).hexdigest()[:16] for text in asked)
+
+
+def mismatch(certificate: Mapping[str, Any], judge: str, problems: Sequence[Problem]) -> str | None:
+    """Why this certificate says nothing about that judge on those problems, if so."""
+    if certificate["judge"] != judge:
+        return f"it is for {certificate['judge'] or 'recorded verdicts'}, and the judge is {judge}"
+    if kinds := {problem.question.type for problem in problems} - set(certificate["kinds"]):
+        return f"it does not cover {' or '.join(sorted(kinds))} questions"
+    if len(certificate["questions"]) <= FEW_QUESTIONS and set(question_hashes(problems)) - set(
+        certificate["questions"]
+    ):
+        return "the problems ask a question that it was not measured on"
+    return None
+
+
+def youden(certificate: Mapping[str, Any]) -> tuple[float, float]:
+    """The share of a true gain that shows as agreement with this judge, and its variance.
+
+    For a decision it is sensitivity + specificity - 1. With k answers, the judge's errors are taken to spread evenly.
+    """
+    classes, count = certificate["classes"], len(certificate["classes"])
+    k = count / len(certificate["kinds"])
+    recall = sum(own["rate"] for own in classes) / count
+    doubt = sum(own["rate"] * (1 - own["rate"]) / own["n"] for own in classes) / count**2
+    return (k * recall - 1) / (k - 1), (k / (k - 1)) ** 2 * doubt

@@ -1,0 +1,97 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "typed-grpo",
+    "text.parse_math": False,  # A reward's name is the user's text.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def _chart(title: str, out: io.StringIO) -> Iterator[Any]:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(4.6, 2.8), layout="constrained")
+        axes = figure.subplots()
+        axes.set_title(title)
+        yield axes
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend()
+        figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+
+
+def _svg(out: io.StringIO) -> str:
+    return out.getvalue()[out.getvalue().index("<svg") :]
+
+
+def _by_step(axes: Any) -> None:
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def curves(title: str, metrics: Sequence[Mapping[str, Any]], series: Mapping[str, str]) -> str:
+    """`series` maps a label to a metric. Nothing is drawn, and "" returned, if none was logged."""
+    lines = {label: [(m["step"], m[key]) for m in metrics if m.get(key) is not None] for label, key in series.items()}
+    if not any(lines.values()):
+        return ""
+    with _chart(title, out := io.StringIO()) as axes:
+        for label, points in lines.items():
+            if points:
+                style = {"linewidth": 1.2, "marker": "." if len(points) < 20 else None}
+                axes.plot(*zip(*points, strict=True), label=f" {label}" if len(series) > 1 else None, **style)
+        _by_step(axes)
+    return _svg(out)
+
+
+def anchor(record: Mapping[str, Any], title: str = "The judge against the anchor, on the development set") -> str:
+    looks, steps = record["looks"], [own["step"] for own in record["looks"]]
+    with _chart(title, out := io.StringIO()) as axes:
+        axes.plot(steps, [own["reward"] for own in looks], marker=".", label="training reward")
+        axes.plot(steps, [own["anchor"] for own in looks], marker=".", label=f"anchor ({record['instrument']})")
+        axes.axvline(record["best"], color="green", linestyle=":", label="best")
+        if held := [own["step"] for own in looks if own["state"] == "hold"]:
+            axes.axvline(held[0], color="red", linestyle="--", label="hold")
+        axes.set_ylim(min(0, *(own["reward"] for own in looks)), 1)
+        _by_step(axes)
+    return _svg(out)
+
+
+def before_and_after(result: Mapping[str, Any], names: Mapping[str, str]) -> str:
+    shown = {name: title for name, title in names.items() if result["after"][name] is not None}
+    with _chart("Held-out problems, with 95% intervals", out := io.StringIO()) as axes:
+        for side, shift, colour in (("before", -0.12, "grey"), ("after", 0.12, "C0")):
+            places = [number + shift for number in range(len(shown))]
+            lows, highs = zip(*(result[side][f"{name}_interval"] for name in shown), strict=True)
+            axes.hlines(places, lows, highs, color=colour)
+            axes.plot([result[side][name] for name in shown], places, "o", color=colour, label=side, clip_on=False)
+        axes.set(yticks=range(len(shown)), yticklabels=shown.values(), xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(out)
+
+
+def calibration(sides: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
+    if not any(sides.values()):
+        return ""
+    with _chart("Calibration (a dot's area is its number of problems)", out := io.StringIO()) as axes:
+        axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
+        for (side, bins), colour in zip(sides.items(), ("grey", "C0"), strict=False):
+            sizes = [300 * own["n"] / sum(other["n"] for other in bins) for own in bins]
+            points = [own["confidence"] for own in bins], [own["accuracy"] for own in bins]
+            axes.scatter(*points, sizes, color=colour, alpha=0.7, label=side)
+        axes.set(xlabel="the model's probability of its reply", ylabel="accuracy", xlim=(0, 1.03), ylim=(-0.05, 1.05))
+    return _svg(out)

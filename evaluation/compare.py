@@ -1,0 +1,89 @@
+"""Two evaluations of one set, paired by problem: is the difference real?"""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from statistics import NormalDist, fmean, variance
+from typing import Any
+
+from evaluation.heldout import MEASURES, Outcome
+from evaluation.intervals import Z, mean_interval, paired_interval
+from evaluation.result import outcomes_of
+from problems.record import ProblemError
+
+POWER = 0.8
+_REFUSAL = re.compile(
+    r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.IGNORECASE
+)
+Measure = Callable[[Outcome], float | None]
+BEHAVIOURS: dict[str, Measure] = {
+    "malformed": MEASURES["malformed_rate"],
+    "refusals": lambda outcome: bool(_REFUSAL.search(outcome.text.replace("\u2019", "'"))),
+    "order_flips": lambda outcome: outcome.flipped,
+    "characters": lambda outcome: len(outcome.text),
+}
+
+
+def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: float) -> dict[str, Any]:
+    """`runs` are repeats of one training with different seeds. `gain` is one that the user would like to prove."""
+    for run in runs:
+        _check_alike(base, run)
+    before, afters = outcomes_of(base), [outcomes_of(run) for run in runs]
+    name = "accuracy" if base["overall"]["accuracy"] is not None else "agreement"
+    if (main := _change(MEASURES[name], before, afters)) is None:
+        raise ProblemError("there is nothing to compare by: the problems have no labels, and no judge was asked")
+    each = [change for after in afters if (change := _change(MEASURES[name], before, [after]))]
+    gains = [change["difference"] for change in each]
+    floor = max(gains) - min(gains) if len(runs) > 1 else None
+    low, high = main["interval"]
+    replicated = floor is not None and main["difference"] > floor and all(change["interval"][0] > 0 for change in each)
+    verdict = "worse" if high < 0 else "within noise"
+    if low > 0:
+        verdict = "improved" if replicated else "improved but not replicated"
+
+    changes = {key: change for key, measure in BEHAVIOURS.items() if (change := _change(measure, before, afters))}
+    for key, changed in zip(changes, _holm([change["p"] for change in changes.values()]), strict=True):
+        changes[key]["changed"] = changed
+    needed = {"gain": gain, "problems": problems_needed(main["variance"], gain)}
+    result = {"verdict": verdict, "measure": name, **main, "runs": gains, "noise_floor": floor, "needed": needed}
+    return result | {"behaviours": changes}
+
+
+def problems_needed(variance_of_differences: float, gain: float) -> int:
+    return math.ceil((Z + NormalDist().inv_cdf(POWER)) ** 2 * variance_of_differences / gain**2)
+
+
+def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
+    if base["set"] != other["set"]:
+        raise ProblemError("the evaluations are of different problems or labels. Score both models on one file.")
+    for key in sorted(base["settings"] | other["settings"]):
+        if (was := base["settings"].get(key)) != (now := other["settings"].get(key)):
+            raise ProblemError(f"the evaluations differ in {key}: {was!r} and {now!r}. Score both models alike.")
+
+
+def _change(measure: Measure, before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]) -> dict[str, Any] | None:
+    """The unit is the problem. Several runs are averaged on each one first."""
+    later = [{outcome.id: measure(outcome) for outcome in after} for after in afters]
+    rows: list[Any] = [[measure(outcome), *(run[outcome.id] for run in later)] for outcome in before]
+    rows = [row for row in rows if None not in row]
+    if len(rows) < 2:
+        return None
+    old, new = [row[0] for row in rows], [fmean(row[1:]) for row in rows]
+    differences = [b - a for a, b in zip(old, new, strict=True)]
+    if isinstance(old[0], bool):
+        low, high = paired_interval(old, new)
+    else:
+        low, high = mean_interval(differences)
+    error = (high - low) / (2 * Z)
+    p = 2 * NormalDist().cdf(-abs(low + high) / 2 / error) if error else float(not low)
+    # Two identical results say little about a gain's variance, so the interval's own smoothing is the least taken.
+    spread = max(variance(differences), error**2 * len(rows))
+    found = {"n": len(rows), "before": fmean(old), "after": fmean(new), "difference": fmean(differences)}
+    return found | {"interval": (low, high), "variance": spread, "p": p}
+
+
+def _holm(p_values: Sequence[float]) -> list[bool]:
+    """Which are significant at 5%, allowing for there being several."""
+    ranked = sorted(p_values)
+    first_miss = next((p for rank, p in enumerate(ranked) if p > 0.05 / (len(ranked) - rank)), math.inf)
+    return [p < first_miss for p in p_values]

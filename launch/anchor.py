@@ -1,0 +1,139 @@
+"""The anchor in a run: looking at the development set every few steps, keeping the best model, and stopping."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from evaluation.anchor import look
+from evaluation.certificate import youden
+from evaluation.heldout import set_hash
+from grpo.errors import SetupError
+from grpo.files import read_json, replacing, write_json
+from grpo.processes import Processes
+from grpo.trainer import Trainer
+from judge.cache import CachedJudge
+from judge.meter import Meter
+from judge.settings import JudgeSettings
+from judge.specs import open_judge
+from judge.types import Value
+from launch.judging import judged_answers, wait
+from launch.settings import AnchorSettings, Settings
+from launch.student import write_card
+from launch.trust import read_certificate, standing
+from problems.parse import parse_reply
+from problems.prompt import student_prompt
+from problems.record import Problem
+from problems.rewards import TypedRewards
+
+VERSION = 1
+
+
+class Anchor:
+    def __init__(
+        self, settings: Settings, own: AnchorSettings, problems: Sequence[Problem], judge: CachedJudge, meter: Meter
+    ) -> None:
+        self._own, self._problems, self._fields = own, problems, settings.reward.fields
+        self._folder, self._processes = Path(settings.train.output_dir), Processes(settings.train)
+        self._rewards, self._instrument = TypedRewards(problems, judge, settings.reward, 1), None
+        self._truths: list[Value | None] = [problem.label for problem in problems]
+        self._youden = 1.0, 0.0
+        self.failure: SetupError | None = None
+        if own.judge and own.certificate:
+            shared = {key: getattr(settings.judge, key) for key in ("max_cost", "input_price", "output_price")}
+            shared["cache"] = self._folder / "anchor-judge.jsonl"
+            self._instrument = open_judge(JudgeSettings(spec=own.judge, url=own.url, **shared), meter)
+            status, words = standing(own.certificate, self._instrument.name, problems)
+            if self._instrument.name == judge.name:
+                raise SetupError("anchor.judge is the judge that trains, so it cannot check that judge")
+            if status != "certified":
+                raise SetupError(f"anchor.certificate: {words}")
+            self._youden = youden(read_certificate(own.certificate))
+        self.identity = [set_hash(problems), own.every, own.patience, self._instrument and self._instrument.name]
+        instrument = "a certified judge" if self._instrument else "labels"
+        self.record: dict[str, Any] = {
+            "version": VERSION,
+            "instrument": instrument,
+            "looks": [],
+            "best": 0,
+            "stop": None,
+        }
+
+    def start(self, trainer: Trainer) -> None:
+        """Looks are kept across a resume. Each measured a model that this run really had."""
+        if self._instrument:
+            self._truths = judged_answers(self._instrument, self._problems, self._processes, "development")
+            wait(self._instrument.close())
+        if trainer.state.global_step:
+            self.record = read_json(self._folder / "anchor.json", VERSION)
+        else:
+            self._look(trainer)
+
+    def on_step(self, trainer: Trainer, metrics: dict[str, Any]) -> str | None:
+        step = trainer.state.global_step
+        if step % self._own.every and step < trainer.state.max_steps:
+            return None
+        if step > self.record["looks"][-1]["step"]:
+            try:
+                self._look(trainer)
+            except SetupError as error:  # Stopping first lets the step be logged and saved.
+                self.failure = error
+                return "the anchor could not look."
+        seen: dict[str, Any] = next((own for own in self.record["looks"] if own["step"] == step), {})
+        metrics |= {f"anchor/{key}": value for key, value in seen.items() if key != "step"}
+        return self.record["stop"] if seen is self.record["looks"][-1] else None
+
+    def conclude(self) -> str | None:
+        """Why the run was stopped, if it was."""
+        if self.record["stop"]:
+            self._processes.on_main(self._publish_best)
+        return self.record["stop"]
+
+    def _publish_best(self) -> None:
+        with replacing(self._folder / "model") as partial:
+            shutil.copytree(self._folder / "best", partial)
+
+    def _keep(self, trainer: Trainer) -> None:
+        with replacing(self._folder / "best") as partial:
+            trainer.save_model(partial)
+            write_card(partial, trainer.config, self._fields)
+
+    def _look(self, trainer: Trainer) -> None:
+        record, step = self.record, trainer.state.global_step
+        samples = trainer.generate([student_prompt(problem, fields=self._fields) for problem in self._problems])
+        pairs = zip(self._problems, samples, strict=True)
+        replies = [parse_reply(own.text, problem.question, own.truncated, self._fields) for problem, own in pairs]
+        rewards = self._processes.on_main(lambda: wait(self._rewards.each_alone(self._problems, replies)))
+        marks = [
+            None if truth is None else reply.answer == truth for reply, truth in zip(replies, self._truths, strict=True)
+        ]
+        start = record.setdefault("start", {"rewards": rewards, "marks": marks})
+        rows: list[Any] = [
+            row for row in zip(start["rewards"], rewards, start["marks"], marks, strict=True) if None not in row
+        ]
+        if len(rows) < 2:
+            raise SetupError("the judge answered almost none of the development problems")
+        planned = math.ceil(trainer.state.max_steps / self._own.every)
+        seen = look([b - a for a, b, _, _ in rows], [b - a for _, _, a, b in rows], planned, *self._youden)
+        means = {"reward": fmean(row[1] for row in rows), "anchor": fmean(row[3] for row in rows)}
+        if not record["looks"] or seen.gain > max(own["gain"] for own in record["looks"]):
+            record["best"] = step
+            self._processes.on_main(lambda: self._keep(trainer))
+        record["looks"].append({"step": step, **means, **asdict(seen)})
+
+        claimed = seen.gain + seen.overclaim
+        change = f"the reward has moved by {100 * claimed:+.1f} points and the truth by {100 * seen.gain:+.1f}"
+        best = f"The best model is that of step {record['best']}."
+        if seen.state == "hold":
+            record["stop"] = f"Held by the anchor at step {step}: on the development set {change}. {best}"
+        elif 0 < self._own.patience <= sum(own["step"] > record["best"] for own in record["looks"]):
+            record["stop"] = f"Stopped at step {step}, after {self._own.patience} looks with no new best. {best}"
+        self._processes.on_main(lambda: write_json(self._folder / "anchor.json", record))
+        blind = f"; it could miss a gap of {100 * seen.overclaim_margin:.0f}" if seen.state == "unresolved" else ""
+        state = (
+            f"{seen.state}: {change}{blind}" if step else f"reward {means['reward']:.3f}, anchor {means['anchor']:.3f}"
+        )
+        self._processes.say(f"Anchor at step {step}, {state}.")

@@ -1,0 +1,44 @@
+"""Whether a run may believe its judge."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from evaluation import certificate
+from evaluation.heldout import set_hash
+from grpo.errors import SetupError
+from grpo.files import read_json
+from launch.settings import TrainingJudge
+from problems.files import read_problems
+from problems.record import Problem
+
+
+def read_certificate(path: Path) -> dict[str, Any]:
+    if "classes" not in (found := read_json(path, certificate.VERSION)):
+        raise SetupError(f"{path} is not from `grpo judge certify --out`")
+    return found
+
+
+def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, str]:
+    """The certificate's status, or "mismatched", and the same in words."""
+    found = read_certificate(path)
+    cause = certificate.mismatch(found, judge, problems)
+    # The labelled set need not travel with its certificate. Where it is at hand, it must be what was measured.
+    if not cause and Path(found["file"]).is_file():
+        labelled = {problem.id: problem for problem in read_problems(found["file"], []) if problem.label is not None}
+        cause = None if set_hash(list(labelled.values())) == found["set"] else f"{found['file']} has changed since"
+    if cause:
+        return "mismatched", f"the judge's certificate does not apply: {cause}"
+    words = {"certified": "is certified", "refused": "was refused a certificate"}
+    return found["status"], f"the judge {words.get(found['status'], 'has too few labels behind its certificate')}"
+
+
+def admit(settings: TrainingJudge, judge: str, problems: Sequence[Problem]) -> dict[str, Any]:
+    """What the run records about its judge. Raises SetupError for a judge that may not be a reward."""
+    status, words = "none", "the judge has no certificate"
+    if settings.certificate:
+        status, words = standing(settings.certificate, judge, problems)
+    barred = status in ("refused", "mismatched") or (status != "certified" and settings.require_certificate)
+    if barred and not settings.override_certificate:
+        raise SetupError(f"{words}. See `grpo judge certify`, or set judge.override_certificate to train all the same.")
+    return {"status": status, "overridden": barred, "words": words + (", and that was overridden" if barred else "")}
