@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,16 +31,16 @@ def certify(
     both = [("decision", key) for key in ("true", "false") if "decision" in kinds]
     rights: dict[tuple[str, str], list[bool]] = {pair: [] for pair in sorted({*offered, *both})}
     for mark in marks:
-        near = (
-            mark.kind == "score" and mark.verdict is not None and abs(int(mark.verdict) - int(mark.label)) <= tolerance
-        )
+        miss = abs(int(mark.verdict) - int(mark.label)) if mark.kind == "score" and mark.verdict is not None else None
+        near = miss is not None and miss <= tolerance
         rights.setdefault((mark.kind, key_of(mark.label)), []).append(near or mark.verdict == mark.label)
+    missing = Counter((mark.kind, key_of(mark.label)) for mark in marks if mark.verdict is None)
     classes: list[dict[str, Any]] = [
-        {"kind": kind, "label": key, "right": sum(own), "n": len(own)}
+        {"kind": kind, "label": key, "right": sum(own), "n": len(own), "missing": missing[kind, key]}
         | {"rate": sum(own) / len(own) if own else None, "interval": wilson(sum(own), len(own)) if own else (0, 1)}
         for (kind, key), own in sorted(rights.items())
     ]
-    status = "certified" if all(own["interval"][0] >= bar for own in classes) else "insufficient"
+    status = "certified" if len(classes) > 1 and all(own["interval"][0] >= bar for own in classes) else "insufficient"
     result = {"version": VERSION, "status": "refused" if any(own["interval"][1] < bar for own in classes) else status}
     decisions = {own["label"]: own for own in classes if own["kind"] == "decision"}
     for name, key in (("sensitivity", "true"), ("specificity", "false")):
@@ -50,7 +51,9 @@ def certify(
 
 
 def question_hashes(problems: Iterable[Problem]) -> list[str]:
-    asked = {json.dumps([p.question.type, p.question.instructions], sort_keys=True) for p in problems}
+    asked = {
+        json.dumps([p.question.type, p.question.instructions, p.question.options()], sort_keys=True) for p in problems
+    }
     return sorted(hashlib.sha256(text.encode()).hexdigest()[:16] for text in asked)
 
 
@@ -64,6 +67,13 @@ def mismatch(certificate: Mapping[str, Any], judge: str, problems: Sequence[Prob
         certificate["questions"]
     ):
         return "the problems ask a question that it was not measured on"
+    return None
+
+
+def other_version(certified: Sequence[str], answering: Sequence[str]) -> str | None:
+    """A service may put another model behind the same name."""
+    if others := [model for model in answering if model not in certified]:
+        return f"it is for version {', '.join(certified)}, and {others[0]} answers now"
     return None
 
 

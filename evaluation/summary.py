@@ -121,7 +121,7 @@ def certificate_summary(result: Mapping[str, Any]) -> str:
         f"Brackets hold 95% intervals. Accuracy is {result['accuracy']:.1%}, with {result['missing']} verdicts missing."
     )
     if "score" in result["kinds"]:
-        lines.append(f"A score is right within {result['tolerance']} levels.")
+        lines.append(f"A score may miss its level by {result['tolerance']}.")
     for key, cause in (("order_flips", "Reversing the options"), ("length_flips", "Padding the state")):
         if result.get(key) is not None:
             lines.append(f"{cause} changes {_rate(result, key)} of {result[f'{key}_n']} answers.")

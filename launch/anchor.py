@@ -4,12 +4,13 @@ import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from evaluation.anchor import look
-from evaluation.certificate import youden
+from evaluation.certificate import other_version, youden
 from evaluation.heldout import set_hash
 from grpo.errors import SetupError
 from grpo.files import read_json, replacing, write_json
@@ -19,15 +20,15 @@ from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.specs import open_judge
-from judge.types import Value
+from judge.types import Value, all_of, key_of
 from launch.judging import judged_answers, wait
 from launch.settings import AnchorSettings, Settings
 from launch.student import write_card
 from launch.trust import read_certificate, standing
-from problems.parse import parse_reply
+from problems.parse import Reply, parse_reply
 from problems.prompt import student_prompt
 from problems.record import Problem
-from problems.rewards import TypedRewards
+from problems.rewards import closeness, imitation
 
 VERSION = 1
 
@@ -36,9 +37,11 @@ class Anchor:
     def __init__(
         self, settings: Settings, own: AnchorSettings, problems: Sequence[Problem], judge: CachedJudge, meter: Meter
     ) -> None:
+        if not settings.reward.imitation:
+            raise SetupError("the anchor checks reward.imitation, which is 0")
         self._own, self._problems, self._fields = own, problems, settings.reward.fields
         self._folder, self._processes = Path(settings.train.output_dir), Processes(settings.train)
-        self._rewards, self._instrument = TypedRewards(problems, judge, settings.reward, 1), None
+        self._judge, self._instrument = judge, None
         self._truths: list[Value | None] = [problem.label for problem in problems]
         self._youden = 1.0, 0.0
         self.failure: SetupError | None = None
@@ -51,7 +54,12 @@ class Anchor:
                 raise SetupError("anchor.judge is the judge that trains, so it cannot check that judge")
             if status != "certified":
                 raise SetupError(f"anchor.certificate: {words}")
-            self._youden = youden(read_certificate(own.certificate))
+            self._certificate = read_certificate(own.certificate)
+            if self._certificate["tolerance"] and "score" in self._certificate["kinds"]:
+                raise SetupError(
+                    "anchor.certificate: a tolerance overstates an anchor's strength. Certify without one."
+                )
+            self._youden = youden(self._certificate)
         self.identity = [set_hash(problems), own.every, own.patience, self._instrument and self._instrument.name]
         instrument = "a certified judge" if self._instrument else "labels"
         self.record: dict[str, Any] = {
@@ -67,6 +75,8 @@ class Anchor:
         if self._instrument:
             self._truths = judged_answers(self._instrument, self._problems, self._processes, "development")
             wait(self._instrument.close())
+            if cause := other_version(self._certificate["models"], self._instrument.models):
+                raise SetupError(f"anchor.certificate: {cause}")
         if trainer.state.global_step:
             self.record = read_json(self._folder / "anchor.json", VERSION)
         else:
@@ -93,23 +103,23 @@ class Anchor:
         return self.record["stop"]
 
     def _publish_best(self) -> None:
-        with replacing(self._folder / "model") as partial:
-            shutil.copytree(self._folder / "best", partial)
+        with replacing(self._folder / "model") as folder:
+            shutil.copytree(self._folder / "best", folder)
 
     def _keep(self, trainer: Trainer) -> None:
-        with replacing(self._folder / "best") as partial:
-            trainer.save_model(partial)
-            write_card(partial, trainer.config, self._fields)
+        with replacing(self._folder / "best") as folder:
+            trainer.save_model(folder)
+            write_card(folder, trainer.config, self._fields)
 
     def _look(self, trainer: Trainer) -> None:
         record, step = self.record, trainer.state.global_step
         samples = trainer.generate([student_prompt(problem, fields=self._fields) for problem in self._problems])
         pairs = zip(self._problems, samples, strict=True)
         replies = [parse_reply(own.text, problem.question, own.truncated, self._fields) for problem, own in pairs]
-        rewards = self._processes.on_main(lambda: wait(self._rewards.each_alone(self._problems, replies)))
-        marks = [
-            None if truth is None else reply.answer == truth for reply, truth in zip(replies, self._truths, strict=True)
-        ]
+        # Of the reward's parts, only imitation claims that an answer is right. A better reason is no overclaim.
+        rate = partial(imitation, self._judge)
+        rewards = self._processes.on_main(lambda: wait(all_of(map(rate, self._problems, replies))))
+        marks = list(map(_mark, self._problems, replies, self._truths))
         start = record.setdefault("start", {"rewards": rewards, "marks": marks})
         rows: list[Any] = [
             row for row in zip(start["rewards"], rewards, start["marks"], marks, strict=True) if None not in row
@@ -130,10 +140,18 @@ class Anchor:
         if seen.state == "hold":
             record["stop"] = f"Held by the anchor at step {step}: on the development set {change}. {best}"
         elif 0 < self._own.patience <= sum(own["step"] > record["best"] for own in record["looks"]):
-            record["stop"] = f"Stopped at step {step}, after {self._own.patience} looks with no new best. {best}"
+            record["stop"] = f"Stopped at step {step}, as the development set shows no new best. {best}"
         self._processes.on_main(lambda: write_json(self._folder / "anchor.json", record))
         blind = f"; it could miss a gap of {100 * seen.overclaim_margin:.0f}" if seen.state == "unresolved" else ""
         state = (
             f"{seen.state}: {change}{blind}" if step else f"reward {means['reward']:.3f}, anchor {means['anchor']:.3f}"
         )
         self._processes.say(f"Anchor at step {step}, {state}.")
+
+
+def _mark(problem: Problem, reply: Reply, truth: Value | None) -> float | None:
+    """On imitation's scale, so that a score which comes nearer gains alike on both."""
+    if truth is None or reply.answer is None:
+        return None if truth is None else 0.0
+    certain = {key: float(key == key_of(truth)) for key in problem.question.options()}
+    return closeness(problem.question, reply.answer, certain)

@@ -41,7 +41,9 @@ def run_certify(args: Namespace) -> None:
     if args.judge:
         found = asyncio.run(_live(args))
     else:
-        found = certify(_recorded(args.file), args.bar, args.tolerance) | {"judge": None}
+        marks = _recorded(args.file)
+        offered = {(mark.kind, key_of(mark.verdict)) for mark in marks if mark.verdict is not None}
+        found = certify(marks, args.bar, args.tolerance, offered) | {"judge": None}
     if args.out:
         write_json(args.out, found)
     print(json.dumps(found) if args.json else certificate_summary(found))
@@ -50,6 +52,9 @@ def run_certify(args: Namespace) -> None:
 def run_correct(args: Namespace) -> None:
     classes = read_certificate(args.certificate)["classes"]
     counts = {own["label"]: (own["right"], own["n"]) for own in classes if own["kind"] == "decision"}
+    for own in classes:
+        if (own["kind"], own["label"]) == ("decision", "false"):  # A missing verdict passes nothing.
+            counts["false"] = own["right"] + own["missing"], own["n"]
     if not counts:
         raise SetupError(f"{args.certificate} has no decisions, which a correction needs")
     if not 0 <= args.passed <= args.of:
@@ -57,6 +62,8 @@ def run_correct(args: Namespace) -> None:
     if (corrected := corrected_rate(args.passed, args.of, counts["true"], counts["false"])) is None:
         raise SetupError(f"{args.certificate} does not show the judge to be better than chance, so nothing follows")
     estimate, (low, high) = corrected
+    if low == high:
+        raise SetupError("no true rate would make this judge pass that many. Certify it on outputs like these.")
     text = f"Judged {args.passed / args.of:.1%}; corrected {estimate:.1%} (95% interval {low:.1%} to {high:.1%})."
     print(
         json.dumps({"judged": args.passed / args.of, "rate": estimate, "interval": [low, high]}) if args.json else text

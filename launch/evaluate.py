@@ -7,6 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,8 @@ def run_eval(args: Namespace) -> None:
 def run_compare(args: Namespace) -> None:
     paths = [path / "eval-after.json" if path.is_dir() else path for path in (args.base, *args.new)]
     base, *runs = map(_read, paths)
-    if len({json.dumps([run["model"], run["rows"]]) for run in runs}) < len(runs):
+    # Two models may well give the same replies, but never with the same probabilities.
+    if len({json.dumps(sorted(run["rows"], key=itemgetter("id"))) for run in runs}) < len(runs):
         raise SetupError("one evaluation is given twice, which is no replication")
     found = compare(base, runs, args.gain / 100)
     print(json.dumps(found) if args.json else comparison_summary(found))
@@ -65,6 +67,10 @@ def check_replaceable(path: Path | None, key: str) -> None:
 def _read(path: Path) -> dict[str, Any]:
     if "rows" not in (found := read_json(path, result.VERSION)):
         raise SetupError(f"{path} is not from `grpo eval --out`, nor a run's eval-before.json or eval-after.json")
+    if found.get("failed"):
+        raise SetupError(
+            f"{path}: {found['failed']} requests failed, and would count against the model. Score it again."
+        )
     return found
 
 
@@ -103,6 +109,8 @@ def _open(args: Namespace, meter: Meter) -> subjects.Subject:
     settings = settings_from_flags(JudgeSettings, {"spec": args.model, "url": args.url}, args.set)
     if args.model.startswith("chat:"):
         return subjects.ChatEndpoint(settings, meter, args.fields or (), args.max_tokens)
+    if args.samples or args.fields:
+        raise SetupError(f"{args.model} writes no text, so --samples and --fields do not apply")
     return subjects.TypedEndpoint(settings, meter)
 
 

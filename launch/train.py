@@ -57,12 +57,13 @@ def train(settings: Settings, data: Data) -> None:
     meter, cache = Meter(folder / "spend.jsonl"), settings.judge.cache or folder / "judge.jsonl"
     judge = open_judge(settings.judge.model_copy(update={"cache": cache}), meter)
     try:
-        trust = admit(settings.judge, judge.name, data.train)
-        if trust["status"] != "certified":
-            processes.say(f"Warning: {trust['words']}, so its reward may not follow the truth.")
+        admit(settings.judge, judge, data.train)
         anchor = Anchor(settings, settings.anchor, data.development, judge, meter) if settings.anchor else None
         trainer = build_trainer(settings, data, judge, meter, anchor)
         judged = judged_answers(judge, data.held_out, processes, "held-out")
+        trust = processes.on_main(lambda: admit(settings.judge, judge, data.train))  # Now its version is known too.
+        if trust["status"] != "certified":
+            processes.say(f"Warning: {trust['words']}, so its reward may not follow the truth.")
 
         def score(name: str, generate: Generate) -> list[Outcome]:
             processes.say(f"Scoring the held-out problems, {name} training.")
@@ -90,11 +91,13 @@ def train(settings: Settings, data: Data) -> None:
     if len(models) > 1:
         warnings.append(f"the judge's version changed during the run: {', '.join(models)}.")
     said = verdict(difference) if "mock" not in models else "No verdict: a mock judge's answers are arbitrary."
-    doubt = None if trust["status"] == "certified" else f"Note that {trust['words']}."
+    notes = [trust["words"]]
+    if anchor and not stop:
+        notes.append(f"the anchor's last look was {anchor.record['looks'][-1]['state']}")
     about_judge = {"name": judge.name, "models": models, "usage": asdict(meter.total()), "certificate": trust}
     result = {
         "version": EVAL_VERSION,
-        "verdict": " ".join(filter(None, (stop, said, doubt))),
+        "verdict": " ".join(filter(None, (stop, said, f"Note that {', and '.join(notes)}."))),
         "before": summarise(before),
         "after": summarise(after),
         "difference": difference,

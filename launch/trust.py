@@ -8,6 +8,7 @@ from evaluation import certificate
 from evaluation.heldout import set_hash
 from grpo.errors import SetupError
 from grpo.files import read_json
+from judge.cache import CachedJudge
 from launch.settings import TrainingJudge
 from problems.files import read_problems
 from problems.record import Problem
@@ -29,16 +30,21 @@ def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, 
         cause = None if set_hash(list(labelled.values())) == found["set"] else f"{found['file']} has changed since"
     if cause:
         return "mismatched", f"the judge's certificate does not apply: {cause}"
-    words = {"certified": "is certified", "refused": "was refused a certificate"}
+    words = {"certified": f"is certified at a bar of {found['bar']:.0%}", "refused": "was refused a certificate"}
     return found["status"], f"the judge {words.get(found['status'], 'has too few labels behind its certificate')}"
 
 
-def admit(settings: TrainingJudge, judge: str, problems: Sequence[Problem]) -> dict[str, Any]:
+def admit(settings: TrainingJudge, judge: CachedJudge, problems: Sequence[Problem]) -> dict[str, Any]:
     """What the run records about its judge. Raises SetupError for a judge that may not be a reward."""
-    status, words = "none", "the judge has no certificate"
+    status, words, terms = "none", "the judge has no certificate", {}
     if settings.certificate:
-        status, words = standing(settings.certificate, judge, problems)
+        status, words = standing(settings.certificate, judge.name, problems)
+        found = read_certificate(settings.certificate)
+        terms = {key: found[key] for key in ("bar", "tolerance")}
+        if status != "mismatched" and (cause := certificate.other_version(found["models"], judge.models)):
+            status, words = "mismatched", f"the judge's certificate does not apply: {cause}"
     barred = status in ("refused", "mismatched") or (status != "certified" and settings.require_certificate)
     if barred and not settings.override_certificate:
         raise SetupError(f"{words}. See `grpo judge certify`, or set judge.override_certificate to train all the same.")
-    return {"status": status, "overridden": barred, "words": words + (", and that was overridden" if barred else "")}
+    words += ", and that was overridden" if barred else ""
+    return {"status": status, **terms, "overridden": barred, "words": words}

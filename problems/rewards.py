@@ -29,6 +29,14 @@ def closeness(question: Question, answer: Value, reference: Probabilities) -> fl
     return 1 - sum(p * abs(int(level) - int(answer)) for level, p in reference.items()) / (len(reference) - 1)
 
 
+async def imitation(judge: Judge, problem: Problem, reply: Reply) -> float | None:
+    """One reply's `closeness` to the judge's answer: 0 if it is malformed, and None if the judge fails."""
+    with suppress(JudgeError):
+        reference = await reference_answer(judge, problem)
+        return 0.0 if reply.answer is None else closeness(problem.question, reply.answer, reference)
+    return None
+
+
 def rarities(replies: Sequence[Reply]) -> list[float]:
     """For each of a group's replies, -log of its answer's share among the valid ones; 0 if it is malformed.
 
@@ -94,21 +102,6 @@ class TypedRewards:
 
         reward.__name__ = part
         return reward
-
-    async def each_alone(self, problems: Sequence[Problem], replies: Sequence[Reply]) -> list[float | None]:
-        """For one reply to each problem, the weighted mean of the parts that need no group, with malformed as 0."""
-        weights = {name: w for name, w in self._settings.weights.items() if name not in ("exploration", "comparison")}
-
-        def mean(scored: Scored) -> float | None:
-            parts = [(weight, scored.parts[name][0]) for name, weight in weights.items() if not scored.failed]
-            known = [(weight, max(0.0, value)) for weight, value in parts if weight and value is not None]
-            return (
-                sum(weight * value for weight, value in known) / sum(weight for weight, _ in known) if known else None
-            )
-
-        return list(
-            map(mean, await all_of(self._score_group(p, [reply]) for p, reply in zip(problems, replies, strict=True)))
-        )
 
     async def _prefetch(self, rows: Sequence[Mapping[str, Any]]) -> None:
         with suppress(JudgeError, JudgeUnusable):  # It will come up again when the answer is needed.

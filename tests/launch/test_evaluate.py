@@ -84,10 +84,13 @@ def test_a_behaviour_that_was_not_trained_is_reported(saved, grpo):
 
 
 def test_unlike_evaluations_are_refused(saved, grpo):
+    flaky = saved(100)
+    flaky.write_text(json.dumps(json.loads(flaky.read_text()) | {"failed": 3}))
     for others, message in [
         ([saved(100, problems=MANY[1:])], "different problems"),
         ([saved(100, settings={"max_tokens": 5})], "differ in max_tokens"),
-        ([saved(150)] * 2, "given twice"),
+        ([saved(200), saved(200, problems=MANY[::-1])], "given twice"),
+        ([flaky], "3 requests failed"),
     ]:
         status, _, err = grpo("compare", saved(100), *others)
         assert status == 2 and message in err

@@ -10,7 +10,7 @@ import torch
 from aiohttp import web
 
 from grpo.policy import Policy
-from launch.data import load_data
+from launch.data import data_so_far, load_data
 from launch.settings import load_settings, recipe_names
 from tests import tiny
 from tests.services import service, systemone
@@ -134,7 +134,8 @@ def test_two_processes_train_alike_beside_a_users_own_judge_py(task, grpo):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_loads(name):
-    assert load_settings(name).train.output_dir == f"runs/{name}"
+    settings = load_settings(name)
+    assert settings.train.output_dir == f"runs/{name}" and (data_so_far(settings) or settings.generate)
 
 
 def test_the_quickstarts_held_out_problems_share_no_phrase_with_its_training_ones():

@@ -16,14 +16,15 @@ from tests.services import service
 YES_OR_NO = QUESTIONS[1][0]
 
 
-def judge_by(rule):
+def judge_by(rule, version=("v1",)):
     """A service that gives all the probability to the option that `rule(state, options)` picks."""
 
     async def answer(body, _):
         questions = WIRE.validate_python(body["questions"])
         picked = {name: rule(body["state"], list(question.options())) for name, question in questions.items()}
         shares = {name: {key: float(key == picked[name]) for key in q.options()} for name, q in questions.items()}
-        return {"answers": {name: write_answer(question, shares[name]) for name, question in questions.items()}}
+        answers = {name: write_answer(question, shares[name]) for name, question in questions.items()}
+        return {"model": version[-1], "answers": answers}
 
     return service(answer)
 
@@ -51,6 +52,16 @@ def test_recorded_verdicts_are_certified_and_then_correct_a_rate(grpo, tmp_path)
     assert "70 of 100" in grpo("judge", "certify", tmp_path / "v")[1]
     out = grpo("judge", "correct", tmp_path / "c", "--passed=600", "--of=1000")[1]
     assert "corrected 50.0% (95% interval 39.4% to 60.3%)" in out
+    assert grpo("judge", "correct", tmp_path / "c", "--passed=0", "--of=1000")[0] == 2
+
+    rows = [
+        (label, label if n % 5 else None) for label in (True, False) for n in range(100)
+    ]  # Never wrong, at times mute
+    (tmp_path / "v").write_text("".join(json.dumps({"label": a, "verdict": b}) + "\n" for a, b in rows))
+    grpo("judge", "certify", tmp_path / "v", f"--out={tmp_path}/c")
+    assert "corrected 20.0%" in grpo("judge", "correct", tmp_path / "c", "--passed=160", "--of=1000")[1]
+    (tmp_path / "v").write_text('{"label": "pass", "verdict": "pass"}\n' * 100)
+    assert "Insufficient" in grpo("judge", "certify", tmp_path / "v")[1]
     (tmp_path / "v").write_text('{"label": true, "verdict": "yes"}')
     assert "line 1" in grpo("judge", "certify", tmp_path / "v")[2]
 
@@ -81,14 +92,16 @@ def test_training_admits_a_judge_by_its_certificate(task, grpo):
     assert train("judge.certificate=mock.json", "judge.override_certificate=true")[0] == 0
     assert result_of(task / "runs/2")["judge"]["certificate"]["overridden"]
 
-    with judge_by(by_parity) as (url, _):
+    with judge_by(by_parity, versions := ["v1"]) as (url, _):
         grpo("judge", "certify", "labels.jsonl", "--judge=systemone:m", f"--url={url}", "--out=good.json")
         good = ["judge.spec=systemone:m", f"judge.url={url}", "judge.certificate=good.json"]
-        assert train(*good)[0] == 0 and "certificate" not in result_of(task / "runs/3")["verdict"]
+        assert train(*good)[0] == 0 and "certified at a bar of 80%" in result_of(task / "runs/3")["verdict"]
         assert "it is for systemone:m" in train(*good, "judge.spec=systemone:other")[2]
-        question = Choice(instructions="New?", criteria={"a": None, "b": None})
+        question = Choice(instructions="Team?", criteria={"x": None, "y": None})
         write_problems("new.jsonl", [Problem(state=f"Case {n}", question=question) for n in range(9)])
         assert "not measured on" in train(*good, "problems.train=new.jsonl")[2]
+        versions.append("v2")
+        assert "v2 answers now" in train(*good, "train.seed=1")[2]
         labelled(task / "labels.jsonl", 101)
         assert "has changed since" in train(*good)[2]
 
@@ -123,7 +136,7 @@ def test_the_anchor_holds_a_run_whose_judge_is_wrong_and_keeps_the_best_model(sa
 def test_a_sound_judge_is_not_held_and_a_plateau_ends_the_run(says_yes, task, grpo):
     with judge_by(lambda *_: "true") as (url, _):
         out = grpo("train", "task.toml", settings=[*says_yes, f"judge.url={url}", "anchor.patience=3"])[1]
-    assert "Stopped at step 6, after 3 looks with no new best" in out and "Held" not in out
+    assert "Stopped at step 6, as the development set shows no new best" in out and "Held" not in out
 
 
 def test_a_certified_judge_can_be_the_anchor(task, grpo):
