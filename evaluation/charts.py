@@ -26,12 +26,12 @@ STYLE: Any = {
 @contextmanager
 def _chart(title: str, out: io.StringIO) -> Iterator[Any]:
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(4.6, 2.8), layout="constrained")
+        figure = Figure(figsize=(4.6, 3.0), layout="constrained")
         axes = figure.subplots()
         axes.set_title(title)
         yield axes
         if axes.get_legend_handles_labels()[0]:
-            axes.legend()
+            figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handlelength=1.2, fontsize=8)
         figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
 
