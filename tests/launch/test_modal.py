@@ -19,7 +19,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from modal.types import FileEntryType
 from packaging.requirements import Requirement
 
-from grpo_kernels.paths import hopper_trap
+from grpo_kernels.recurrent import hopper_trap
 from launch import cloud, remote, volume
 from launch.job import make_job
 from launch.settings import RECIPES, load_settings
