@@ -101,7 +101,7 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     return fmean(clock.times), clock.means["waiting"]
 
 
-def latency(folder: Path, steps: int = 8) -> None:
+def latency(folder: Path, steps: int = 6) -> None:
     for title, overrides in (("imitation", []), ("full reward", FULL_REWARD)):
         for seconds in (0, 0.5):
             with server(seconds) as url, ProcessPoolExecutor(1, SPAWN) as fresh:

@@ -39,14 +39,14 @@ def measure(title: str, job: dict) -> dict | None:
     return result and result | {"median": median(result["times"])}
 
 
-def trl_at_its_best(title: str, job: dict) -> dict | None:
+def trl_at_its_best(title: str, job: dict, also: list[int] | None) -> dict | None:
     """Starts with one group to a micro-batch, then doubles or halves it for as long as that is faster."""
     start = SETTINGS["num_generations"]
     rows = start * WORKLOADS[job["workload"]].prompts * job["scale"]
     best = measure(f"{title}, micro-batches of {start}", job | {"micro_batch": start})
     for factor in (2, 0.5):
         size, first = int(start * factor), best
-        while size and rows % size == 0:
+        while size and rows % size == 0 and (also is None or size in also):
             trial = job | {"micro_batch": size, "give_up_at": best and best["median"]}
             result = measure(f"{title}, micro-batches of {size}", trial)
             if result and (not best or result["median"] < best["median"]):
@@ -71,6 +71,7 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is not timed")
     parser.add_argument("--scale", type=int, default=1, help="multiply the number of prompts in a step")
+    parser.add_argument("--also", type=int, nargs="*", metavar="N", help="limit TRL's micro-batch sizes to 8 and these")
     parser.add_argument("--only-ours", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
@@ -88,7 +89,7 @@ def main() -> None:
             share = ours["operations"] * len(ours["times"]) / sum(ours["times"]) / ours["matmul_rate"]
             print(f"  => {share:.0%} of this machine's {ours['matmul_rate'] / 1e9:.0f} GFLOP/s in matrix products")
             for title, vllm in rivals.items():
-                if theirs := trl_at_its_best(title, job | {"vllm": vllm, "attention": ours["attention"]}):
+                if theirs := trl_at_its_best(title, job | {"vllm": vllm, "attention": ours["attention"]}, args.also):
                     speed, memory = theirs["median"] / ours["median"], ours["peak_bytes"] / theirs["peak_bytes"]
                     print(f"  => {speed:.1f} times as fast as {title}, in {memory:.0%} of its memory", flush=True)
 
