@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 # Tiny models gain nothing from threads, and tests that start processes would fight over the cores.
@@ -11,6 +12,12 @@ from grpo import Config, Trainer
 from tests import tiny
 
 PROMPTS = [{"prompt": text} for text in ("a", "Say hello.", "What is the colour of the sky?", "Count: 1, 2,", "Hm")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_interrupts():
+    """A suite that is started in the background inherits an ignored SIGINT, for which some tests would wait forever."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
