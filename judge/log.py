@@ -6,9 +6,11 @@ unfinished is closed off by the next writer, and readers skip it.
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import orjson
 from filelock import FileLock
@@ -25,13 +27,13 @@ class Log:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damaged: list[int] = []  # Numbers of the lines that could not be read
-        self._lock = FileLock(f"{path}.lock", poll_interval=0.001)
         self._offset = self._lines = 0
 
     def append(self, record: dict[str, Any]) -> None:
         line = orjson.dumps(record) + b"\n"
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock, self.path.open("ab+") as file:
+        if not os.path.exists(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(self.path) as file:
             if end := file.seek(0, os.SEEK_END):
                 file.seek(end - 1)
                 if file.read(1) != b"\n":
@@ -84,6 +86,20 @@ class Log:
                 return int(start + newline + 1)
             end = start
         return 0
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    """The file, open for appending and ours alone. Locking the file itself is much quicker than a lock file."""
+    if sys.platform == "win32":
+        with FileLock(f"{path}.lock", poll_interval=0.001), path.open("ab+") as file:
+            yield file
+    else:
+        import fcntl
+
+        with path.open("ab+") as file:  # Closing it flushes it, and only then unlocks it.
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
 
 
 def is_damaged(line: bytes) -> bool:
