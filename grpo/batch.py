@@ -1,7 +1,8 @@
 """Packing whole groups into micro-batches that fit a token budget."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -47,16 +48,31 @@ def micro_batches(groups: Sequence[Group], beta: float, policy: Policy) -> list[
     return [
         Batch.of(packed, policy.device, kind)
         for kind in (True, False)
-        for packed in pack_groups([group for group in groups if teaches(group) == kind], policy.token_budget)
+        for packed in pack_groups(
+            [part for group in groups if teaches(group) == kind for part in _parts(group, policy.token_budget)],
+            policy.token_budget,
+        )
     ]
 
 
-def pack_groups(groups: Sequence[Group], budget: int) -> list[list[Group]]:
-    def shape(group: Group) -> tuple[int, int, int]:
-        distinct = {tuple(sample.ids) for sample in group.samples}
-        return max(len(sample.prompt_ids) for sample in group.samples), len(distinct), max(map(len, distinct))
+def _parts(group: Group, budget: int) -> list[Group]:
+    """A group over the budget, cut evenly. Each part reads the prompt again, so none gets less room than that takes."""
+    prompt, rows, length = _shape(group)
+    count = min(rows, math.ceil(rows * length / max(budget - prompt, prompt)))
+    if count == 1:
+        return [group]
+    ranked = sorted({tuple(sample.ids) for sample in group.samples}, key=lambda ids: (len(ids), ids))
+    part_of = {ids: rank * count // rows for rank, ids in enumerate(ranked)}
+    return [replace(group, samples=[s for s in group.samples if part_of[tuple(s.ids)] == n]) for n in range(count)]
 
-    return pack(groups, shape, budget)
+
+def pack_groups(groups: Sequence[Group], budget: int) -> list[list[Group]]:
+    return pack(groups, _shape, budget)
+
+
+def _shape(group: Group) -> tuple[int, int, int]:
+    distinct = {tuple(sample.ids) for sample in group.samples}
+    return max(len(sample.prompt_ids) for sample in group.samples), len(distinct), max(map(len, distinct))
 
 
 def pack(items: Sequence[Item], shape: Callable[[Item], tuple[int, int, int]], budget: int) -> list[list[Item]]:

@@ -113,9 +113,11 @@ def _load_model(config: Config, text: Text, source: str, device: torch.device, b
             **adapters.quantization(config, adapted, bf16),
         )
     if device.type == "cpu":
-        # Loaded weights may be views of the file, whose alignment changes how products round.
+        # Loaded weights may be views of the file, whose alignment changes how products round. Copying the others too
+        # would leave their memory stranded in the heaps of the threads that loaded them.
         for weight in model.parameters():
-            weight.data = weight.data.clone()
+            if not weight.untyped_storage().resizable():
+                weight.data = weight.data.clone()
     if adapted:
         model = adapters.attach(model, config, source if source != text.base_name else None)
     if device.type == "cpu":

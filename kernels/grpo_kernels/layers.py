@@ -58,7 +58,10 @@ def _gated_mlp(module: Any, inputs: Tensor) -> Tensor:
     down = module.down_proj
     if type(down) is not nn.Linear or down.bias is not None or not suits(inputs, down.weight):
         return type(module).forward(module, inputs)
-    return _GatedProduct.apply(module.gate_proj(inputs), module.up_proj(inputs), down.weight)
+    gate, up = module.gate_proj(inputs), module.up_proj(inputs)
+    if not torch.is_grad_enabled():
+        return product(nn.functional.silu(gate, inplace=True).mul_(up), down.weight)
+    return _GatedProduct.apply(gate, up, down.weight)
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -40,7 +40,10 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
     if ONEDNN:
         outputs = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
     elif len(rows) <= THIN and weight.is_contiguous():
-        outputs = (weight @ rows.T).T.contiguous()  # This way round, the weights are read straight through.
+        # This way round, the weights are read straight through. 15 rows would take twice as long as 16.
+        spare = -len(rows) % 4 if len(rows) > 6 else 0
+        padded = torch.nn.functional.pad(rows, (0, 0, 0, spare)) if spare else rows
+        outputs = (weight @ padded.T).T[: len(rows)].contiguous()
     else:
         outputs = rows @ weight.T
     return outputs.view(*inputs.shape[:-1], -1)
