@@ -7,15 +7,17 @@ if TYPE_CHECKING:
     from grpo.config import Config
     from grpo.errors import RewardError, TrainingError
     from grpo.group import Group, Sample
+    from grpo.tasks import Task
     from grpo.trainer import Trainer
 
-__all__ = ["Config", "Group", "RewardError", "Sample", "Trainer", "TrainingError"]
+__all__ = ["Config", "Group", "RewardError", "Sample", "Task", "Trainer", "TrainingError"]
 
 _HOMES = {
     "Config": "config",
     "Group": "group",
     "RewardError": "errors",
     "Sample": "group",
+    "Task": "tasks",
     "Trainer": "trainer",
     "TrainingError": "errors",
 }

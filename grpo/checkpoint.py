@@ -25,7 +25,7 @@ class State:
 
     max_steps: int
     global_step: int = 0
-    prompts_drawn: int = 0
+    prompts_drawn: dict[str, int] = field(default_factory=dict)  # By task
     num_input_tokens_seen: int = 0
     epoch: float = 0.0
     warnings: dict[str, str] = field(default_factory=dict)

@@ -38,20 +38,27 @@ class Config:
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     max_redraws: Count = 0  # Rounds of replacing flat groups with fresh prompts
 
+    # Tools
+    max_tool_calling_iterations: PositiveCount | None = None  # Turns that may call; by default, as tokens allow
+    tool_timeout: PositiveAmount = 60.0  # Seconds for all of one episode's calls
+
     # Rewards
     reward_weights: tuple[float, ...] | None = None
     scale_rewards: Literal["group", "batch", "none"] = "group"
     reward_timeout: PositiveAmount | None = None  # Seconds for one call of one function
 
     # Loss
+    objective: Literal["grpo", "crpg", "crraft", "codpo", "dpo", "sft"] = "grpo"
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = "dapo"
     importance_sampling_level: Literal["token", "sequence"] = "token"
     epsilon: Amount = 0.2
     epsilon_high: Amount | None = None  # Becomes epsilon, or 5 for cispo
-    beta: Amount = 0.0
+    beta: Amount = 0.0  # For dpo and codpo, 0 becomes 0.1
     use_bias_correction_kl: bool = True
     mask_truncated_completions: bool = False
     num_iterations: PositiveCount = 1
+    kl_max: PositiveAmount | None = None  # Nats in one reply, for crpg and crraft
+    codpo_nll_weight: Amount = 1.0
 
     # Optimiser
     optim: Literal["adamw", "sgd"] = "adamw"
@@ -129,6 +136,24 @@ class Config:
         return 5.0 if self.loss_type == "cispo" else self.epsilon
 
 
+PER_TASK = frozenset(
+    {
+        "beta",
+        "codpo_nll_weight",
+        "kl_max",
+        "loss_type",
+        "max_completion_length",
+        "max_redraws",
+        "max_tool_calling_iterations",
+        "num_generations",
+        "objective",
+        "prompts_per_step",
+        "reward_weights",
+        "scale_rewards",
+        "temperature",
+    }
+)
+
 # Settings that leave the trained weights as they are, up to rounding, so that a run may resume with them changed.
 INCIDENTAL = frozenset(
     {
@@ -142,6 +167,7 @@ INCIDENTAL = frozenset(
         "save_steps",
         "save_total_limit",
         "token_budget",
+        "tool_timeout",
         "trust_remote_code",
     }
 )

@@ -60,8 +60,11 @@ class Prompts:
         return self._order[offset]
 
 
-def _is_message(turn: Any) -> bool:
-    return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
+def is_chat(turns: Any) -> bool:
+    def is_message(turn: Any) -> bool:
+        return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
+
+    return isinstance(turns, list) and bool(turns) and all(map(is_message, turns))
 
 
 def fingerprint(rows: Rows, name: str) -> str:
@@ -71,8 +74,7 @@ def fingerprint(rows: Rows, name: str) -> str:
         if not isinstance(row, Mapping) or "prompt" not in row:
             raise SetupError(f'{name}[{number}] must be a dict with a "prompt"')
         prompt = row["prompt"]
-        is_chat = isinstance(prompt, list) and all(map(_is_message, prompt))
-        if not prompt or not (isinstance(prompt, str) or is_chat):
+        if not prompt or not (isinstance(prompt, str) or is_chat(prompt)):
             raise SetupError(
                 f'{name}[{number}]: the prompt must be text or a list of messages with "role" and "content"'
             )

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-Prompt = str | list[dict[str, Any]]
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+GATE_MARGIN = 1.0  # How far below its group's worst passing reply a violating one ranks
 
 
 @dataclass
@@ -20,8 +23,19 @@ class Sample:
     ref_logprobs: list[float] | None = None  # The reference model's, when there is a KL term
     columns: dict[str, Any] = field(default_factory=dict)  # From a rollout function or `log_extra`
     rewards: dict[str, float | None] = field(default_factory=dict)  # By reward function
-    reward: float | None = None  # Their weighted sum; None if no function could score it
+    gates: dict[str, bool | None] = field(default_factory=dict)  # Whether it passed each; None if that is unknown
+    reward: float | None = None  # The weighted sum; None if no function could score it, or a gate left it in doubt
     advantage: float = 0.0
+    messages: list[Message] | None = None  # With tools, every turn; `text` is then the last thing it said
+    tool_faults: list[str | None] = field(default_factory=list)  # For each call, what went wrong, if anything
+
+    @property
+    def passes(self) -> bool:
+        return all(self.gates.values())
+
+    @property
+    def violates(self) -> bool:
+        return False in self.gates.values()
 
     @property
     def length(self) -> int:
@@ -34,10 +48,18 @@ class Group:
     index: int  # The prompt's row in the dataset
     prompt: Prompt
     samples: list[Sample]
+    baseline: Sample | None = None  # For CGPO, a fixed reply that is scored beside the samples
+
+    @property
+    def gated_rewards(self) -> list[float | None]:
+        """The rewards, with every violating reply put below every passing one, whatever it earned."""
+        passing = [sample.reward for sample in self.samples if sample.passes and sample.reward is not None]
+        floor = min(passing, default=0.0) - GATE_MARGIN
+        return [floor if sample.violates else sample.reward for sample in self.samples]
 
     @property
     def flat(self) -> bool:
         """Whether no completion did better than another, so that the group has nothing to teach."""
-        rewards = [sample.reward for sample in self.samples if sample.reward is not None]
+        rewards = [reward for reward in self.gated_rewards if reward is not None]
         # Sums that are equal on paper, such as 0.1 + 0.2 and 0.3, differ in their last bits.
         return not rewards or max(rewards) - min(rewards) <= 1e-12 * max(map(abs, rewards))

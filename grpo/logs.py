@@ -44,16 +44,18 @@ def rewind(path: Path, step: int) -> None:
         os.truncate(path, max((end for _, end in read_until(path, step)), default=0))
 
 
-def completion_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+def completion_records(step: int, task: str, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
     for group in groups:
         for sample in group.samples:
             yield {
                 "step": step,
+                **({"task": task} if task else {}),
                 "row": group.index,
                 "prompt": group.prompt,
-                "completion": sample.text,
+                "completion": sample.messages or sample.text,
                 "truncated": sample.truncated,
                 "rewards": sample.rewards,
+                **({"gates": sample.gates} if sample.gates else {}),
                 "reward": sample.reward,
                 "advantage": sample.advantage,
                 "columns": sample.columns,

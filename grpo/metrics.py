@@ -9,20 +9,16 @@ import torch
 
 from grpo.config import Config
 from grpo.group import Group
-from grpo.update import Update
+from grpo.objectives import drift
 
 Metrics = dict[str, float | None]
 
 
-def sampling_metrics(groups: Sequence[Group], logged: Iterable[tuple[str, float]]) -> Metrics:
-    """`logged` is what the reward functions passed to `log_metric`, in any process."""
+def sampling_metrics(groups: Sequence[Group]) -> Metrics:
+    """Those that also make sense over the groups of several tasks."""
     samples = [sample for group in groups for sample in group.samples]
     metrics: Metrics = {}
     metrics["reward"], metrics["reward_std"] = _mean_and_std(sample.reward for sample in samples)
-    for name in samples[0].rewards:
-        values = [sample.rewards[name] for sample in samples]
-        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)
-        metrics[f"rewards/{name}/unscored"] = values.count(None) / len(values)
     metrics["frac_reward_zero_std"] = fmean(group.flat for group in groups)
     metrics["groups_drawn"] = len(groups)
     metrics["completions/clipped_ratio"] = fmean(sample.truncated for sample in samples)
@@ -30,14 +26,38 @@ def sampling_metrics(groups: Sequence[Group], logged: Iterable[tuple[str, float]
         lengths = [sample.length for sample in chosen] or [0]
         for name, value in (("mean", fmean(lengths)), ("min", min(lengths)), ("max", max(lengths))):
             metrics[f"completions/{name}_{kind}length"] = value
+    if any(sample.gates for sample in samples):
+        metrics["violated"] = fmean(sample.violates for sample in samples)
+        metrics["frac_all_violate"] = fmean(all(sample.violates for sample in group.samples) for group in groups)
+    if any(sample.messages for sample in samples):
+        faults = [fault for sample in samples for fault in sample.tool_faults]
+        metrics["tools/call_frequency"] = len(faults) / len(samples)
+        metrics["tools/failure_frequency"] = sum(map(bool, faults)) / max(1, len(faults))
+        metrics |= {f"tools/{kind}": faults.count(kind) for kind in ("malformed", "failed", "timed_out")}
+    return metrics
+
+
+def task_metrics(groups: Sequence[Group], logged: Iterable[tuple[str, float]]) -> Metrics:
+    """`logged` is what the reward functions passed to `log_metric`, in any process."""
+    samples, metrics = [sample for group in groups for sample in group.samples], sampling_metrics(groups)
+    for name in samples[0].rewards:
+        values = [sample.rewards[name] for sample in samples]
+        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)
+        metrics[f"rewards/{name}/unscored"] = values.count(None) / len(values)
+    for name in samples[0].gates:
+        for kind, outcome in (("violated", False), ("unscored", None)):
+            metrics[f"gates/{name}/{kind}"] = fmean(sample.gates[name] is outcome for sample in samples)
+    if samples[0].ref_logprobs and groups[0].baseline:
+        metrics["kl_per_reply"] = fmean(map(drift, samples))
     series: dict[str, list[float]] = {}
     for name, value in logged:
         series.setdefault(name, []).append(value)
     return {name: _mean_and_std(values)[0] for name, values in series.items()} | metrics
 
 
-def update_metrics(update: Update, config: Config) -> Metrics:
-    rows = [row for row in update.rows if row["tokens"]] or update.rows
+def update_metrics(loss: float, rows: list[dict[str, float]], config: Config) -> Metrics:
+    rows = [row for row in rows if row["tokens"]] or rows
+    names = [name for name in (rows[0] if rows else ()) if all(name in row for row in rows)]
 
     def token_mean(name: str) -> float:
         return sum(row[name] * row["tokens"] for row in rows) / max(1, sum(row["tokens"] for row in rows))
@@ -46,18 +66,22 @@ def update_metrics(update: Update, config: Config) -> Metrics:
         by_row = config.importance_sampling_level == "sequence"
         return fmean(row[name] for row in rows) if by_row else token_mean(name)
 
-    metrics = {"loss": update.loss, "grad_norm": update.grad_norm, "learning_rate": update.learning_rate}
-    metrics |= {name: token_mean(name) for name in ("entropy", "kl") if name in rows[0]}
-    if all("sampler_gap" in row for row in rows):
+    metrics = {"loss": loss} | {name: token_mean(name) for name in ("entropy", "kl") if name in names}
+    metrics |= {name: fmean(row[name] for row in rows) for name in names if "/" in name}  # DPO's, by pair
+    if "sampler_gap" in names:
         metrics["sampling/sampling_logp_difference/mean"] = token_mean("sampler_gap")
-    if config.loss_type == "cispo":
+    if "cispo_clip_ratio" in names:
         metrics["cispo_clip_ratio"] = clipped("cispo_clip_ratio")
-    else:
+    if "clip_low" in names:
         metrics["clip_ratio/low_mean"], metrics["clip_ratio/high_mean"] = clipped("clip_low"), clipped("clip_high")
         metrics["clip_ratio/region_mean"] = clipped("clip_low") + clipped("clip_high")
         metrics["clip_ratio/low_min"] = min(row["clip_low"] for row in rows)
         metrics["clip_ratio/high_max"] = max(row["clip_high"] for row in rows)
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    return {name: finite(value) for name, value in metrics.items()}
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def peak_memory() -> int | None:

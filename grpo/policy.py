@@ -90,14 +90,18 @@ class Policy:
             return score(*arguments, self.paths.triton_head) if self.paths.shared_prompts else plain_score(*arguments)
 
     def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        self.text.tokenizer.save_pretrained(folder)
-        if (folder / "generation_config.json").exists() and self.text.all_stop_ids:
-            # Elsewhere too, a reply must end where it did in training.
-            GenerationConfig.from_pretrained(folder, eos_token_id=self.text.all_stop_ids).save_pretrained(folder)
+        save_model(self.model, self.text, folder)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
+
+
+def save_model(model: Any, text: Text, folder: Path) -> None:
+    model.save_pretrained(folder)
+    text.tokenizer.save_pretrained(folder)
+    if (folder / "generation_config.json").exists() and text.all_stop_ids:
+        # Elsewhere too, a reply must end where it did in training.
+        GenerationConfig.from_pretrained(folder, eos_token_id=text.all_stop_ids).save_pretrained(folder)
 
 
 def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:

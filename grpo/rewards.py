@@ -18,25 +18,28 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.data import Rows
 from grpo.errors import RewardError, SetupError
-from grpo.group import Group
+from grpo.group import Group, Prompt, Sample
 
 RewardFunc = Callable[..., Any]
 
 
 class Rewards:
-    def __init__(self, funcs: RewardFunc | Sequence[RewardFunc], config: Config) -> None:
-        listed = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
-        if not listed or not all(callable(func) for func in listed):
+    def __init__(
+        self, funcs: RewardFunc | Sequence[RewardFunc], config: Config, gates: Sequence[RewardFunc], needed: bool = True
+    ) -> None:
+        listed, barring = (list(own) if isinstance(own, list | tuple) else [own] for own in (funcs, gates))
+        if (needed and not listed) or not all(map(callable, listed)):
             raise SetupError("reward_funcs must be a function, or a list of at least one")
+        if not all(map(callable, barring)):
+            raise SetupError("gates must be a list of functions")
         weights = [1.0] * len(listed) if config.reward_weights is None else config.reward_weights
         if len(weights) != len(listed):
             raise SetupError(f"reward_weights has {len(weights)} entries for {len(listed)} reward functions")
-        names = [_name(func) for func in listed]
+        names = [_name(func) for func in listed + barring]
         # Two lambdas are two rewards, and each gets its own series in the log.
-        self.names = [
-            f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)
-        ]
-        self._funcs: dict[str, Any] = dict(zip(self.names, listed, strict=True))
+        names = [f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)]
+        self.names, self.gates = names[: len(listed)], names[len(listed) :]
+        self._funcs: dict[str, Any] = dict(zip(names, listed + barring, strict=True))
         self._weights = dict(zip(self.names, weights, strict=True))
         self._timeout = config.reward_timeout
         self._metrics: list[tuple[str, float]] = []
@@ -55,19 +58,20 @@ class Rewards:
                 asyncio.run_coroutine_threadsafe(func.preview(**arguments), background_loop())
 
     def score(self, groups: Sequence[Group], rows: Rows, state: Any) -> None:
-        samples = [sample for group in groups for sample in group.samples]
+        samples = [sample for group in groups for sample in _scored(group)]
         # Coroutines start first, so that they wait on the network while the plain functions run.
-        order = sorted(self.names, key=lambda name: not _is_async(self._funcs[name]))
+        order = sorted(self._funcs, key=lambda name: not _is_async(self._funcs[name]))
         calls = {name: self._start(self._funcs[name], self._arguments(groups, rows, state)) for name in order}
         try:
-            values = {name: self._finish(name, *calls[name], len(samples)) for name in self.names}
+            values = {name: self._finish(name, *calls[name], len(samples)) for name in self._funcs}
         finally:
             for future, _ in calls.values():
                 future.cancel()
         for number, sample in enumerate(samples):
             sample.rewards = {name: values[name][number] for name in self.names}
             terms = [self._weights[name] * value for name, value in sample.rewards.items() if value is not None]
-            sample.reward = math.fsum(terms) if terms else None
+            sample.gates = {name: _passed(name, values[name][number]) for name in self.gates}
+            sample.reward = math.fsum(terms) if terms and (sample.passes or sample.violates) else None
 
     def take_metrics(self) -> list[tuple[str, float]]:
         """What has been passed to `log_metric` since the last call."""
@@ -76,7 +80,7 @@ class Rewards:
 
     def _arguments(self, groups: Sequence[Group], rows: Rows, state: Any) -> dict[str, Any]:
         """Fresh lists for each function, so that one that edits them harms neither the others nor the update."""
-        entries = [(group, row, sample) for group, row in zip(groups, rows, strict=True) for sample in group.samples]
+        entries = [(group, row, sample) for group, row in zip(groups, rows, strict=True) for sample in _scored(group)]
         merged = [{**row, **sample.columns} for _, row, sample in entries]
         keys = dict.fromkeys(key for row in merged for key in row if key not in ("prompt", "completion"))
 
@@ -86,10 +90,8 @@ class Rewards:
 
         return {key: [row.get(key) for row in merged] for key in keys} | {
             "prompts": [deepcopy(group.prompt) for group, _, _ in entries],
-            "completions": [
-                sample.text if isinstance(group.prompt, str) else [{"role": "assistant", "content": sample.text}]
-                for group, _, sample in entries
-            ],
+            "completions": [completion(sample, group.prompt) for group, _, sample in entries],
+            "completion_group": [number for number, group in enumerate(groups) for _ in _scored(group)],
             "completion_ids": [list(sample.ids) for _, _, sample in entries],
             "completion_logprobs": [sample.logprobs and list(sample.logprobs) for _, _, sample in entries],
             "completion_truncated": [sample.truncated for _, _, sample in entries],
@@ -137,9 +139,16 @@ class Rewards:
         return _checked(name, result, count)
 
 
+def completion(sample: Sample, prompt: Prompt) -> Prompt:
+    """Text after a text prompt, and messages after messages."""
+    if isinstance(prompt, str):
+        return sample.text
+    return deepcopy(sample.messages) or [{"role": "assistant", "content": sample.text}]
+
+
 def reward_table(groups: Sequence[Group]) -> Tensor:
-    """[P, G] in float64, NaN where there is no score."""
-    table = [[math.nan if sample.reward is None else sample.reward for sample in group.samples] for group in groups]
+    """[P, G] in float64, after the gates, and NaN where there is no score."""
+    table = [[math.nan if reward is None else reward for reward in group.gated_rewards] for group in groups]
     return torch.tensor(table, dtype=torch.float64)
 
 
@@ -183,6 +192,16 @@ def _checked(name: str, result: Any, count: int) -> list[float | None]:
             raise RewardError(f"the reward {name} gave {value!r} to completion {number}; give a finite number or None")
         values.append(None if value is None or math.isnan(value) else float(value))
     return values
+
+
+def _scored(group: Group) -> list[Sample]:
+    return [*group.samples, group.baseline] if group.baseline else group.samples
+
+
+def _passed(name: str, value: float | None) -> bool | None:
+    if value not in (0, 1, None):
+        raise RewardError(f"the gate {name} gave {value:g}; give True, False or None")
+    return None if value is None else bool(value)
 
 
 def _unwrapped(func: Any) -> Any:

@@ -13,16 +13,17 @@ from tqdm import tqdm
 
 from grpo import checkpoint, logs
 from grpo.config import Config
-from grpo.data import Prompts, Rows, fingerprint
+from grpo.data import Rows
 from grpo.errors import HookError, SetupError
 from grpo.files import replacing, write_json
 from grpo.folder import claim
 from grpo.group import Group
 from grpo.health import symptoms
-from grpo.metrics import Metrics, sampling_metrics, update_metrics
+from grpo.metrics import Metrics, finite, sampling_metrics, task_metrics, update_metrics
 from grpo.policy import Policy
 from grpo.processes import Processes
 from grpo.signals import deferred_signals, obey
+from grpo.tasks import ActiveTask, identity
 from grpo.update import Update, Updater
 
 StepHook = Callable[[dict[str, Any]], str | None]
@@ -33,28 +34,23 @@ class Run:
         self,
         config: Config,
         processes: Processes,
-        prompts: Prompts,
+        tasks: Sequence[ActiveTask],
         sft_dataset: Rows,
-        rewards: Sequence[str],
         metadata: Mapping[str, Any] | None,
     ) -> None:
         self.config, self.processes, self.folder = config, processes, Path(config.output_dir)
-        self.epoch_size, self.rewards = prompts.epoch_size, rewards
-        identity = {
-            "train_dataset": prompts.fingerprint,
-            "sft_dataset": fingerprint(sft_dataset, "sft_dataset"),
-            "reward_funcs": list(rewards),
-        }
-        given = json.loads(json.dumps(dict(metadata or {}), default=str))  # As it will read back
-        self._metadata, self._max_steps = given | {"identity": identity | given.get("identity", {})}, prompts.max_steps
+        self.tasks, self._max_steps = tasks, max(task.prompts.max_steps for task in tasks)
+        given = dict(metadata or {})
+        given["identity"] = identity(tasks, sft_dataset) | given.get("identity", {})
+        self._metadata = json.loads(json.dumps(given, default=str))  # As it will read back
         self._lock: BaseFileLock | None = None
         processes.on_main(self._claim)
         self.checkpoint = self._latest()
         if len(set(processes.gather(self.checkpoint and self.checkpoint.name))) > 1:
             raise SetupError(f"to resume, every machine must see {self.folder}: put it on shared storage")
-        self.state = checkpoint.State(prompts.max_steps)
+        self.state = checkpoint.State(self._max_steps, prompts_drawn={task.name: 0 for task in tasks})
         if self.checkpoint:
-            self.state = checkpoint.read_state(self.checkpoint, prompts.max_steps)
+            self.state = checkpoint.read_state(self.checkpoint, self._max_steps)
             history = logs.read_until(self.folder / "metrics.jsonl", self.state.global_step)
             self.state.log_history = [record for record, _ in history]
         self._restored = False
@@ -133,7 +129,7 @@ class Recorder:
         self._sampling: Metrics | None = None
         self._clock = time.perf_counter()
         self.signal: int | None = None
-        self.drawn_before_round = run.state.prompts_drawn
+        self.drawn_before_round = dict(run.state.prompts_drawn)
 
     def next_round(self) -> bool:
         """Whether to sample again. Only here is nothing half done, so only here does a run save or stop."""
@@ -146,19 +142,27 @@ class Recorder:
         if state.global_step // every > self._step_at_last_round // every:
             self._save()
         self._step_at_last_round, self._sampling, self._clock = state.global_step, None, time.perf_counter()
-        self.drawn_before_round = state.prompts_drawn
+        self.drawn_before_round = dict(state.prompts_drawn)
         return state.global_step < state.max_steps and not self.signal and not state.stop_reason
 
-    def step(self, groups: Sequence[Group], update: Update, logged: list[tuple[str, float]]) -> None:
+    def step(self, drawn: Sequence[list[Group]], update: Update) -> None:
+        """`drawn` has each task's groups."""
         run, state, processes = self._run, self._run.state, self._run.processes
         state.global_step += 1
-        state.epoch = state.prompts_drawn / run.epoch_size
+        state.epoch = min(state.prompts_drawn[task.name] / task.prompts.epoch_size for task in run.tasks)
+        sampled = [(task, groups) for task, groups in zip(run.tasks, drawn, strict=True) if not task.offline]
         fresh = self._sampling is None
         if self._sampling is None:
-            self._sampling = sampling_metrics(groups, (pair for pairs in processes.gather(logged) for pair in pairs))
-            samples = (sample for group in groups for sample in group.samples)
+            self._sampling = sampling_metrics([group for _, own in sampled for group in own]) if sampled else {}
+            for task, groups in sampled:
+                logged = (pair for pairs in processes.gather(task.rewards.take_metrics()) for pair in pairs)
+                self._sampling |= _named(task_metrics(groups, logged), task)
+            samples = (sample for groups in drawn for group in groups for sample in group.samples)
             state.num_input_tokens_seen += sum(len(sample.prompt_ids) + sample.length for sample in samples)
-        metrics: dict[str, Any] = self._sampling | update_metrics(update, run.config)
+        metrics: dict[str, Any] = self._sampling | {"loss": finite(sum(update.losses))}
+        for task, loss, rows in zip(run.tasks, update.losses, update.rows, strict=True):
+            metrics |= _named(update_metrics(loss, rows, task.config), task)
+        metrics |= {"grad_norm": finite(update.grad_norm), "learning_rate": update.learning_rate}
         metrics = {"step": None, **metrics, "epoch": state.epoch} | {"step": state.global_step}  # First, and ours
         metrics |= {"num_tokens": state.num_input_tokens_seen, "step_time": time.perf_counter() - self._clock}
         state.log_history.append(metrics)
@@ -167,8 +171,9 @@ class Recorder:
             state.stop_reason = self._on_step(metrics) or state.stop_reason
 
         def write() -> None:
-            if fresh and run.config.log_completions:
-                logs.append(run.folder / "completions.jsonl", logs.completion_records(state.global_step, groups))
+            for task, groups in sampled if fresh and run.config.log_completions else ():
+                records = logs.completion_records(state.global_step, task.name, groups)
+                logs.append(run.folder / "completions.jsonl", records)
             logs.append(run.folder / "metrics.jsonl", [metrics])
             numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
             processes.accelerator.log(numbers, step=state.global_step)
@@ -176,16 +181,21 @@ class Recorder:
         processes.on_main(write)
         self._bar.update()
         processes.say(_progress_line(state))
-        for key, message in symptoms(state.log_history, run.rewards):
+        for key, message in symptoms(state.log_history, run.tasks):
             state.warnings.setdefault(key, f"at step {state.global_step}, {message}")
         for warning in list(state.warnings.values())[known_warnings:]:  # The hook may have added its own.
             processes.say(f"Warning: {warning}")
         self._clock = time.perf_counter()
 
 
+def _named(metrics: Metrics, task: ActiveTask) -> Metrics:
+    return {f"tasks/{task.name}/{key}": value for key, value in metrics.items()} if task.name else metrics
+
+
 def _progress_line(state: checkpoint.State) -> str:
     metrics, recent = state.log_history[-1], state.log_history[-10:]
-    shown = {"reward": "reward", "flat groups": "frac_reward_zero_std", "entropy": "entropy", "kl": "kl"}
+    shown = {"reward": "reward", "flat groups": "frac_reward_zero_std", "violations": "violated"}
+    shown |= {"entropy": "entropy", "kl": "kl"} if "reward" in metrics else {"loss": "loss"}
     figures = "  ".join(f"{label} {metrics[key]:.3f}" for label, key in shown.items() if metrics.get(key) is not None)
     left = (state.max_steps - state.global_step) * sum(step["step_time"] for step in recent) / len(recent)
     timing = f"{metrics['step_time']:.1f} s, {tqdm.format_interval(left)} left"

@@ -12,9 +12,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
 from grpo.config import Config
-from grpo.data import Rows
 from grpo.errors import SetupError
-from grpo.group import Prompt
+from grpo.group import Message, Prompt
 
 
 class Text:
@@ -42,7 +41,7 @@ class Text:
             return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
         if not self.tokenizer.chat_template:
             raise SetupError(f"{self._config.model} has no chat template: use an instruct model, or text prompts")
-        return self.encode_bare(self._render(prompt, add_generation_prompt=True))
+        return self.encode_bare(self.render(prompt, add_generation_prompt=True))
 
     def encode_bare(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -70,11 +69,6 @@ class Text:
             raise SetupError(f"{self._config.model} has no end-of-text token with which to close a completion")
         return int(closing)
 
-    def check_prompts(self, rows: Rows, name: str = "train_dataset") -> None:
-        for number, row in enumerate(rows):
-            length = len(self.encode(row["prompt"]))
-            self.check_fits(length, self._config.max_completion_length, f"{name}[{number}]")
-
     def check_fits(self, prompt: int, completion: int, where: str) -> None:
         """Prompts are never cut, as that would silently change the task."""
         if not prompt:
@@ -85,8 +79,8 @@ class Text:
                 f"context of {self.context}. Shorten the prompt or the completion, or remove the row."
             )
 
-    def _render(self, messages: list[dict[str, Any]], **options: bool) -> str:
-        options = {**self._config.chat_template_kwargs, **options}  # type: ignore[dict-item]
+    def render(self, messages: list[Message], **options: Any) -> str:
+        options = {**self._config.chat_template_kwargs, **options}
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     def _find_end_of_turn(self) -> int | None:
@@ -95,7 +89,7 @@ class Text:
             return None
         marker = "a reply that marks its place"
         turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": marker}]
-        _, _, after = self._render(turns).rpartition(marker)
+        _, _, after = self.render(turns).rpartition(marker)
         special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         return next((id_ for id_ in self.encode_bare(after) if id_ in special), None)
 

@@ -17,6 +17,7 @@ Shapes:  P prompts,  G completions a prompt,  B completions in a micro-batch,  T
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,17 +27,20 @@ from torch import Tensor
 
 from grpo.batch import Batch, micro_batches
 from grpo.config import Config
-from grpo.data import Prompts, Rows
+from grpo.data import Rows
 from grpo.errors import SetupError, blaming
 from grpo.group import Group, Prompt, Sample
+from grpo.objectives import OBJECTIVES
 from grpo.policy import Policy
 from grpo.processes import Processes
-from grpo.rewards import RewardFunc, Rewards, reward_table, set_advantages
-from grpo.rollout import RolloutFunc, add_reference_logprobs, from_rollout_func, greedy_replies, sample_groups
+from grpo.rewards import RewardFunc, reward_table, set_advantages
+from grpo.rollout import RolloutFunc, from_rollout_func, greedy_replies, sample_groups
 from grpo.run import Run
 from grpo.sft import check_demonstrations, supervised_warm_up
+from grpo.tasks import ActiveTask, Task, active_tasks, find_task
 from grpo.text import Text
-from grpo.update import Updater
+from grpo.tools import ToolFunc
+from grpo.update import Lesson, Updater
 
 
 class Trainer:
@@ -45,111 +49,122 @@ class Trainer:
     def __init__(
         self,
         config: Config,
-        train_dataset: Rows,
-        reward_funcs: RewardFunc | Sequence[RewardFunc],
+        train_dataset: Rows = (),
+        reward_funcs: RewardFunc | Sequence[RewardFunc] = (),
         *,
+        gates: Sequence[RewardFunc] = (),
+        tools: Sequence[ToolFunc] = (),
+        tasks: Sequence[Task] = (),
         sft_dataset: Rows = (),
         rollout_func: RolloutFunc | None = None,
         advantage_func: Callable[[Tensor, list[Group]], Tensor] | None = None,
         on_step: Callable[["Trainer", dict[str, Any]], str | None] | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        self.config = config
+        self.config, self._sft_dataset = config, sft_dataset
         self._rollout_func, self._advantage_func = rollout_func, advantage_func
         # Whatever can be wrong with the input is found before the model loads.
         self._processes = Processes(config)
-        self._rewards = Rewards(reward_funcs, config)
-        self._prompts, self._sft_dataset = Prompts(train_dataset, config), sft_dataset
-        self._run = Run(config, self._processes, self._prompts, sft_dataset, self._rewards.names, metadata)
+        self._tasks = active_tasks(config, Task("", train_dataset, reward_funcs, gates, tools), tasks)
+        self._run = Run(config, self._processes, self._tasks, sft_dataset, metadata)
         text = Text(config)
-        if rollout_func is None:
-            text.check_prompts(train_dataset)
-        check_demonstrations(sft_dataset, text)
+        for task in self._tasks:
+            task.open(text, own_rollout=bool(rollout_func))
+        check_demonstrations(sft_dataset, self._tasks, text)
 
-        self._policy = Policy.load(config, text, self._processes, self._run.checkpoint)
-        self._updater = Updater(self._policy, config, self._processes, self._prompts.max_steps)
+        self.policy = Policy.load(config, text, self._processes, self._run.checkpoint)
+        self._updater = Updater(self.policy, config, self._processes, self._run.state.max_steps)
         self._reference: Policy | None = None
         self._warm = self._run.checkpoint is not None
         self._on_step = partial(on_step, self) if on_step else None
         # What TRL's reward and rollout functions expect to find.
         self.state, self.accelerator = self._run.state, self._processes.accelerator
-        self.model, self.processing_class = self._policy.model, text.tokenizer
+        self.model, self.processing_class = self.policy.model, text.tokenizer
 
     def train(self) -> None:
-        config, state = self.config, self.state
+        config, state, tasks = self.config, self.state, self._tasks  # Most runs have a single task.
         self.warm_up()
-        if config.beta:
+        if any(task.needs_reference for task in tasks):
             # The KL penalty keeps the policy near this copy of where it started.
-            self._reference = self._reference or self._policy.frozen_copy()
+            self._reference = self._reference or self.policy.frozen_copy()
 
         # `recording` restores the last checkpoint, keeps the logs, and saves when the loop ends or is interrupted.
-        with self._run.recording(self._policy, self._reference, self._updater, self._on_step) as record:
+        with self._run.recording(self.policy, self._reference, self._updater, self._on_step) as record:
             while record.next_round():
-                groups, drawn = self._collect()  # Steps 1 to 3
-
-                rewards = reward_table(groups)  # [P, G]
-                if self._advantage_func:
-                    with blaming("advantage_func"):
-                        set_advantages(groups, self._advantage_func(rewards, groups))
-                else:
-                    set_advantages(groups, group_advantages(rewards, config.scale_rewards))  # Step 4
-
-                # Each process takes its share of the groups, and runs as many at once as its memory allows.
-                batches = micro_batches(self._processes.share(groups), config.beta, self._policy)
+                kept, drawn = zip(*map(self._collect, tasks), strict=True)  # Steps 1 to 3
+                lessons = list(map(self._lesson, tasks, kept))  # Step 4
 
                 # Sampling is costly, so the same completions may serve several updates. Each runs the model over every
                 # micro-batch for its tokens' log-probabilities, backpropagates the loss, and then steps the optimiser.
-                loss = partial(grpo_loss, config=config, denominator=loss_denominator(groups, config))
                 for _ in range(min(config.num_iterations, state.max_steps - state.global_step)):
-                    update = self._updater.update(batches, loss, state.global_step)  # Steps 5 and 6
-                    record.step(drawn, update, self._rewards.take_metrics())
+                    update = self._updater.update(lessons, state.global_step)  # Steps 5 and 6
+                    record.step(drawn, update)
 
-    def _collect(self) -> tuple[list[Group], list[Group]]:
+    def _collect(self, task: ActiveTask) -> tuple[list[Group], list[Group]]:
         """Draw, sample and score. Returns the P groups to train on, and every group that was drawn.
 
         A *flat* group, whose completions all earned the same, teaches nothing. With `max_redraws`, fresh prompts take
         the places of flat groups ("dynamic sampling" in DAPO, arXiv:2503.14476).
         """
-        wanted = self.config.prompts_per_step
+        wanted, source = task.config.prompts_per_step, partial(self._sample_and_score, task)
         drawn: list[Group] = []
-        for _ in range(1 + self.config.max_redraws):
+        for _ in range(1 + task.config.max_redraws):
             if missing := wanted - sum(not group.flat for group in drawn):
-                start = self.state.prompts_drawn + len(drawn)
-                drawn += self._processes.map(self._sample_and_score, range(start, start + missing))
-        self.state.prompts_drawn += len(drawn)
+                start = self.state.prompts_drawn[task.name] + len(drawn)
+                drawn += self._processes.map(task.given if task.offline else source, range(start, start + missing))
+        self.state.prompts_drawn[task.name] += len(drawn)
         kept = drawn if len(drawn) == wanted else sorted(drawn, key=lambda group: group.flat)[:wanted]
         return kept, drawn
 
-    def _sample_and_score(self, positions: Sequence[int]) -> list[Group]:
+    def _sample_and_score(self, task: ActiveTask, positions: Sequence[int]) -> list[Group]:
         """The scored groups for these positions in the endless, shuffled stream of prompts."""
-        groups, rows = self._prompts.at(positions)  # Step 1
+        groups, rows = task.prompts.at(positions)  # Step 1
         # A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group.
-        self._rewards.prefetch([*rows, *self._prompts.next_rows(positions, self.state.global_step)])
-        preview = partial(self._rewards.preview, self._prompts.rows, self.state)
+        task.rewards.prefetch([*rows, *task.prompts.next_rows(positions, self.state.global_step)])
+        preview = partial(task.rewards.preview, task.prompts.rows, self.state)
+        task.add_baselines(self._reference, groups, rows)  # Only CGPO's objectives have any.
         if self._rollout_func:
-            from_rollout_func(self._rollout_func, self, groups, self._policy.text)
+            from_rollout_func(self._rollout_func, self, groups, task.config, self.policy.text)
         else:
-            sample_groups(self._policy, groups, positions, self.config, on_sampled=preview)  # Step 2
-        if self._reference:
-            add_reference_logprobs(self._reference, groups, self.config)
-        self._rewards.score(groups, rows, self.state)  # Step 3
+            sample_groups(self.policy, groups, positions, task.config, task.fill, on_sampled=preview)  # Step 2
+        task.add_reference_logprobs(self._reference, self.policy, groups)
+        task.rewards.score(groups, rows, self.state)  # Step 3
         return groups
+
+    def _lesson(self, task: ActiveTask, groups: list[Group]) -> Lesson:
+        """What to learn from the scored groups: micro-batches with their advantages, and the loss to apply to them."""
+        config = task.config
+        if other := OBJECTIVES.get(config.objective):  # DPO and the rest are in objectives.py.
+            return replace(other(groups, config, self.policy, self._reference, self._processes), weight=task.weight)
+
+        rewards = reward_table(groups)  # [P, G]
+        if self._advantage_func:
+            with blaming("advantage_func"):
+                set_advantages(groups, self._advantage_func(rewards, groups))
+        else:
+            set_advantages(groups, group_advantages(rewards, config.scale_rewards))
+
+        # Each process takes its share of the groups, and runs as many at once as its memory allows.
+        batches = micro_batches(self._processes.share(groups), config.beta, self.policy)
+        loss = partial(grpo_loss, config=config, denominator=loss_denominator(groups, config))
+        return Lesson(batches, loss, config.temperature, task.weight)
 
     def warm_up(self) -> None:
         """Imitate `sft_dataset` for a few steps, once. GRPO can only reinforce what the model sometimes does."""
         if not self._warm:
-            supervised_warm_up(self._policy, self._sft_dataset, self.config, self._processes)
+            supervised_warm_up(self.policy, self._sft_dataset, self._tasks, self.config, self._processes)
             self._warm = True
 
     def save_model(self, folder: str | Path) -> None:
         """The policy as it is now. `train` does this by itself at the end, into the run's `model`."""
-        self._policy.save(Path(folder))
+        self.policy.save(Path(folder))
 
-    def generate(self, prompts: Sequence[Prompt]) -> list[Sample]:
+    def generate(self, prompts: Sequence[Prompt], task: str | None = None) -> list[Sample]:
         """The policy's greedy reply to each prompt, for evaluation. Every process must make the same call."""
         if isinstance(prompts, str):
             raise SetupError("generate takes a list of prompts")
-        return self._processes.map(lambda share: greedy_replies(self._policy, share, self.config), prompts)
+        own = find_task(self._tasks, task)
+        return self._processes.map(lambda share: greedy_replies(self.policy, share, own.config, own.fill), prompts)
 
 
 def group_advantages(rewards: Tensor, scale: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""One optimiser step over a list of micro-batches, for any objective: GRPO's or the supervised warm-up's."""
+"""One optimiser step over a list of micro-batches, for any objective and any number of tasks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,13 +17,23 @@ Objective = Callable[[Tensor, Batch], tuple[Tensor, dict[str, Tensor]]]
 
 
 @dataclass(frozen=True)
-class Update:
-    """What happened in one step, over all processes."""
+class Lesson:
+    """This process's share of what one task teaches in one step."""
 
-    loss: float
+    batches: Sequence[Batch]
+    objective: Objective
+    temperature: float
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Update:
+    """What happened in one step, over all processes. Lists have an entry for each lesson."""
+
+    losses: list[float]  # With their weights
     grad_norm: float  # Before clipping. If it is not finite, the step was skipped.
     learning_rate: float
-    rows: list[dict[str, float]]  # For each completion, its "tokens" and the mean over them of each figure
+    rows: list[list[dict[str, float]]]  # For each completion, its "tokens" and the mean over them of each figure
 
 
 class Updater:
@@ -45,24 +55,12 @@ class Updater:
             betas = config.adam_beta1, config.adam_beta2
             self.optimizer = torch.optim.AdamW(decays, betas=betas, eps=config.adam_epsilon, fused=True)
 
-    def update(self, batches: Sequence[Batch], objective: Objective, step: int) -> Update:
+    def update(self, lessons: Sequence[Lesson], step: int) -> Update:
         """Every process must call this, even with no batches. `step` counts from 0."""
         for weight in self._weights:
             # Zeros rather than None: a step on flat groups alone still moves Adam's momentum, as it does in TRL.
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
-        loss, rows = 0.0, []
-        for batch in batches:
-            with torch.set_grad_enabled(batch.teaches):
-                logprobs, entropy = self._policy.logprobs(batch.samples, self._config.temperature)  # [B, T]
-                if not hasattr(batch, "old_logprobs"):
-                    batch.old_logprobs = logprobs.detach()
-                part, figures = objective(logprobs, batch)
-            if batch.teaches:
-                part.backward()
-            loss += part.item()
-            if batch.sampler_logprobs is not None:
-                figures["sampler_gap"] = (batch.old_logprobs - batch.sampler_logprobs).abs()
-            rows += _row_means({**figures, "entropy": entropy}, batch.mask)
+        taught = [self._backward(lesson) for lesson in lessons]
 
         # Each part is already divided by the whole step's denominator, so the gradients are summed, not averaged.
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
@@ -75,8 +73,25 @@ class Updater:
             for group in self.optimizer.param_groups:
                 group["lr"] = rate
             self.optimizer.step()
-        losses, shares = zip(*self._processes.gather((loss, rows)), strict=True)
-        return Update(sum(losses), norm.item(), rate, [row for share in shares for row in share])
+        by_lesson = list(zip(*self._processes.gather(taught), strict=True))
+        losses = [sum(loss for loss, _ in shares) for shares in by_lesson]
+        return Update(losses, norm.item(), rate, [[row for _, rows in shares for row in rows] for shares in by_lesson])
+
+    def _backward(self, lesson: Lesson) -> tuple[float, list[dict[str, float]]]:
+        loss, rows = 0.0, []
+        for batch in lesson.batches:
+            with torch.set_grad_enabled(batch.teaches):
+                logprobs, entropy = self._policy.logprobs(batch.samples, lesson.temperature)  # [B, T]
+                if not hasattr(batch, "old_logprobs"):
+                    batch.old_logprobs = logprobs.detach()
+                part, figures = lesson.objective(logprobs, batch)
+            if batch.teaches:
+                (lesson.weight * part).backward()
+            loss += lesson.weight * part.item()
+            if batch.sampler_logprobs is not None:
+                figures["sampler_gap"] = (batch.old_logprobs - batch.sampler_logprobs).abs()
+            rows += _row_means({**figures, "entropy": entropy}, batch.mask)
+        return loss, rows
 
 
 def learning_rate(config: Config, step: int, max_steps: int) -> float:

@@ -34,7 +34,11 @@ def make_trainer(model_folder, tmp_path):
     """A small trainer. Keywords go to the Trainer or its Config, whichever has them."""
 
     def make(rewards=tiny.low_ids, rows=PROMPTS, architecture="llama", out="run", **keywords):
-        hooks = {key: keywords.pop(key) for key in list(keywords) if key.endswith(("_func", "sft_dataset", "on_step"))}
+        hooks = {
+            key: keywords.pop(key)
+            for key in list(keywords)
+            if key.endswith(("_func", "sft_dataset", "on_step", "gates", "tools", "tasks"))
+        }
         settings = {"max_steps": 2, "prompts_per_step": 2, "num_generations": 4, "max_completion_length": 6}
         settings |= {"learning_rate": 0.1, "optim": "sgd", "model": model_folder(architecture)}
         return Trainer(Config(output_dir=tmp_path / out, **settings | keywords), rows, rewards, **hooks)

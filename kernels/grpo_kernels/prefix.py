@@ -83,7 +83,7 @@ def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[
     return torch.tensor(ids, device=device), mask.flip(1) if left else mask
 
 
-def common_length(rows: Sequence[Ids]) -> int:
+def common_length(rows: Sequence[Sequence[object]]) -> int:
     """The length of the longest opening that all rows have."""
     for length, column in enumerate(zip(*rows, strict=False)):
         if len(set(column)) > 1:

@@ -251,7 +251,7 @@ def test_trained_ids_are_the_sampled_ids_never_the_text_encoded_again(make_train
         return rewards
 
     trainer = make_trainer(spy, max_steps=1)
-    policy = type(trainer._policy)
+    policy = type(trainer.policy)
     logprobs = policy.logprobs
     monkeypatch.setattr(
         policy, "logprobs", lambda self, samples, t: scored.extend(samples) or logprobs(self, samples, t)

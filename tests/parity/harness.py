@@ -44,6 +44,7 @@ class Case:
     settings: dict = field(default_factory=dict)
     sampled: bool = False  # Our sampler draws the completions, and TRL is fed what it drew
     env_mask: bool = False
+    tools: tuple = ()
     missing_rewards: bool = False
     trl_micro_batches: int = 1
     only_ours: dict = field(default_factory=dict)
@@ -122,12 +123,15 @@ def run_ours(case, model, folder):
                 "prompt_ids": [s.prompt_ids for s in samples],
                 "completion_ids": [s.ids for s in samples],
                 "logprobs": None,
+                **({"env_mask": [list(map(int, s.mask)) for s in samples]} if case.tools else {}),
             },
         )
         return group_advantages(rewards, config.scale_rewards)
 
     config = Config(model=model, output_dir=folder, prompts_per_step=PROMPTS, **BASE | case.settings | case.only_ours)
-    source = {"advantage_func": record} if case.sampled else {"rollout_func": fixed_completions(case)}
+    source = (
+        {"advantage_func": record, "tools": case.tools} if case.sampled else {"rollout_func": fixed_completions(case)}
+    )
     trainer = Trainer(
         config, ROWS, reward_funcs(case), on_step=lambda t, _: weights.append(tiny.flat(t.model)), **source
     )
