@@ -87,6 +87,7 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     from benchmarks.clock import Clock, Finished, after
     from grpo.rewards import Rewards, background_loop
     from grpo.run import Recorder
+    from launch.course import Course
     from launch.data import load_data
     from launch.settings import load_settings
     from launch.train import build_trainer
@@ -96,7 +97,7 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     clock.watch(Rewards, "score", "waiting")
     after(Recorder, "step", clock.step_ended)
     with suppress(Finished):
-        build_trainer(settings, load_data(settings), judge, Meter()).train()
+        build_trainer(settings, [Course("", settings, load_data(settings), judge)], Meter()).train()
     asyncio.run_coroutine_threadsafe(judge.close(), background_loop()).result()
     return fmean(clock.times), clock.means["waiting"]
 

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, variance
 from typing import Any
 
-from evaluation.heldout import MEASURES, Outcome
+from evaluation.heldout import MEASURES, Measure, Outcome, measures, task_names
 from evaluation.intervals import Z, mean_interval, paired_interval
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
@@ -15,7 +15,6 @@ POWER = 0.8
 _REFUSAL = re.compile(
     r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.IGNORECASE
 )
-Measure = Callable[[Outcome], float | None]
 BEHAVIOURS: dict[str, Measure] = {
     "malformed": MEASURES["malformed_rate"],
     "refusals": lambda outcome: bool(_REFUSAL.search(outcome.text.replace("\u2019", "'"))),
@@ -41,12 +40,19 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     if low > 0:
         verdict = "improved" if replicated else "improved but not replicated"
 
-    changes = {key: change for key, measure in BEHAVIOURS.items() if (change := _change(measure, before, afters))}
+    tasks = {
+        task: _change(MEASURES[name], [o for o in before if o.task == task], afters) for task in task_names(before)
+    }
+    if verdict != "worse" and (worse := [task for task, own in tasks.items() if own and own["interval"][1] < 0]):
+        verdict = f"worse on {', '.join(worse)}"
+
+    watched = BEHAVIOURS | {key: measure for key, measure in measures(before).items() if key not in MEASURES}
+    changes = {key: change for key, measure in watched.items() if (change := _change(measure, before, afters))}
     for key, changed in zip(changes, _holm([change["p"] for change in changes.values()]), strict=True):
         changes[key]["changed"] = changed
     needed = {"gain": gain, "problems": problems_needed(main["variance"], gain)}
     result = {"verdict": verdict, "measure": name, **main, "runs": gains, "noise_floor": floor, "needed": needed}
-    return result | {"behaviours": changes}
+    return result | {"by_task": {task: own for task, own in tasks.items() if own}, "behaviours": changes}
 
 
 def problems_needed(variance_of_differences: float, gain: float) -> int:

@@ -7,7 +7,8 @@ from statistics import median
 from typing import Any
 
 from evaluation import charts
-from evaluation.summary import TITLES, figures_table
+from evaluation.heldout import MEASURES, Outcome
+from evaluation.summary import TITLES, figures_table, length_change
 from judge.meter import Usage
 from judge.types import as_text
 
@@ -35,7 +36,7 @@ def page(name: str, metrics: Sequence[Mapping[str, Any]], files: Mapping[str, An
     if result:
         sides = {side: files[f"eval-{side}"] for side in ("before", "after")}
         bins = {side: own["overall"]["calibration"] for side, own in sides.items()}
-        parts += ["<h2>Before and after</h2>", _table(figures_table(result))]
+        parts += ["<h2>Before and after</h2>", _table(figures_table(result)), f"<p>{length_change(result)}</p>"]
         parts += [_grid([charts.before_and_after(result, TITLES), charts.calibration(bins)])]
         parts += ["<h2>Evenly spaced replies</h2>", _table(_samples(sides["before"]["rows"], sides["after"]["rows"]))]
     parts += ["<h2>Cost, speed and memory</h2>", _table(_resources(metrics, result, files.get("paths")), header=False)]
@@ -49,13 +50,14 @@ def page(name: str, metrics: Sequence[Mapping[str, Any]], files: Mapping[str, An
 
 
 def _curves(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(
-        key for step in metrics for key in step if key.startswith("rewards/") and key.endswith("/mean")
-    )
-    parts = {key.removeprefix("rewards/").removesuffix("/mean"): key for key in keys}
+    keys = dict.fromkeys(key for step in metrics for key in step if "rewards/" in key and key.endswith("/mean"))
+    parts = {key.removeprefix("tasks/").replace("rewards/", "").removesuffix("/mean"): key for key in keys}
     shares = {"flat groups": "frac_reward_zero_std", "malformed replies": "malformed"}
     shares |= {"all wrong, yet ranked": "judge/ranks_wrong_groups", "judge failed": "judge/failed"}
+    shares |= {"violate a gate": "violated", "groups that all violate": "frac_all_violate"}
+    shares |= {"calls that fail": "tools/failure_frequency"}
     return [
+        charts.curves("Loss", metrics, {"loss": "loss"}) if not any("reward" in step for step in metrics) else "",
         charts.curves("Reward and its parts, before weighting", metrics, {"total": "reward", **parts}),
         charts.curves("Shares", metrics, shares),
         charts.curves("Entropy of a token", metrics, {"entropy": "entropy"}),
@@ -65,7 +67,7 @@ def _curves(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _samples(before: Sequence[Mapping[str, Any]], after: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     def reply(row: Mapping[str, Any]) -> str:
-        mark = "" if row["label"] is None else "right" if row["answer"] == row["label"] else "wrong"
+        mark = {None: "", True: "right", False: "wrong"}[MEASURES["accuracy"](Outcome(**row))]
         return row["text"] + (f"\n({row['failure'] or mark})" if row["failure"] or mark else "")
 
     numbers = sorted({index * len(after) // SAMPLES for index in range(SAMPLES)})
@@ -76,7 +78,7 @@ def _samples(before: Sequence[Mapping[str, Any]], after: Sequence[Mapping[str, A
 
 def _resources(metrics: Sequence[Mapping[str, Any]], result: Any, paths: Any) -> list[list[str]]:
     rows, times = [], [step["step_time"] for step in metrics]
-    if result:
+    if result and result["judge"]["name"]:
         usage = Usage(**result["judge"]["usage"])
         rows += [
             ["Judge", result["judge"]["name"]],

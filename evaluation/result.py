@@ -8,13 +8,14 @@ from typing import Any
 from evaluation.heldout import Outcome, rate, set_hash, summarise
 from evaluation.scores import brier, calibration, pass_at_k, ranked_probability_score
 from judge.types import key_of, likeliest
-from problems.record import Problem
+from problems.plain import Item
+from problems.prompt import PROMPT_VERSION
 
 VERSION = 1
 
 
 def stored(
-    model: str, problems: Sequence[Problem], outcomes: Sequence[Outcome], settings: Mapping[str, Any]
+    model: str, problems: Sequence[Item], outcomes: Sequence[Outcome], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`settings` is all else that must be the same for two results to be compared."""
 
@@ -25,6 +26,10 @@ def stored(
     header = {"version": VERSION, "model": model, "set": set_hash(problems), "settings": dict(settings)}
     parts = {"overall": scores(outcomes), "by_kind": by("kind"), "by_task": by("task")}
     return header | parts | {"rows": [asdict(outcome) for outcome in outcomes]}
+
+
+def scoring_settings(fields: Sequence[str], max_tokens: int, judge: str | None) -> dict[str, Any]:
+    return {"prompt_version": PROMPT_VERSION, "fields": list(fields), "max_tokens": max_tokens, "judge": judge}
 
 
 def outcomes_of(result: Mapping[str, Any]) -> list[Outcome]:

@@ -7,39 +7,52 @@ from typing import Any
 from evaluation.heldout import Outcome
 from judge.meter import Usage
 from judge.types import as_text
-from problems.record import Problem
 
 EXAMPLES = 4
 TITLES = {"accuracy": "accuracy", "agreement": "agrees with judge", "malformed_rate": "malformed"}
 
 
-def verdict(difference: Mapping[str, Any]) -> str:
+def verdict(result: Mapping[str, Any]) -> str:
     """Judged by true labels where there are any. Agreement with the judge is what was trained, so it proves less."""
-    name = "accuracy" if difference["accuracy"] is not None else "agreement"
-    if difference[name] is None:
-        return "No verdict: the held-out problems have no labels, and the judge answered none of them."
-    low, high = difference[f"{name}_interval"]
-    word = "Improved" if low > 0 else "Worse" if high < 0 else "Within noise"
+    if not (overall := _judged(result["difference"])):
+        return "No verdict: the held-out problems have no labels or verifier, and no judge answered them."
+    name, word, change = overall
     caveat = "" if name == "accuracy" else " There are no labels, so whether the answers are right is unknown."
     subject = "held-out accuracy" if name == "accuracy" else "held-out agreement with the judge"
-    change = f"{100 * difference[name]:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
-    return f"{word}: {subject} changed by {change} in this one run.{caveat}"
+    tasks = {_shown(task, 40): _judged(own["difference"]) for task, own in result["by_task"].items()}
+    if word != "worse" and (worse := [task for task, own in tasks.items() if own and own[1] == "worse"]):
+        word, subject = f"worse on {', '.join(worse)}", f"overall, {subject}"
+    each = "; ".join(f"{task} {own[1]}, {own[2]}" if own else f"{task} has none" for task, own in tasks.items())
+    said = f"{word[0].upper()}{word[1:]}: {subject} changed by {change} in this one run.{caveat}"
+    return f"{said} By task: {each}." if tasks else said
 
 
-def closing_summary(
-    result: Mapping[str, Any], problems: Sequence[Problem], before: Sequence[Outcome], after: Sequence[Outcome]
-) -> str:
+def _judged(difference: Mapping[str, Any]) -> tuple[str, str, str] | None:
+    """The measure, the verdict on it, and its change in words."""
+    name = "accuracy" if difference["accuracy"] is not None else "agreement"
+    if difference[name] is None:
+        return None
+    low, high = difference[f"{name}_interval"]
+    word = "improved" if low > 0 else "worse" if high < 0 else "within noise"
+    return name, word, f"{100 * difference[name]:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def closing_summary(result: Mapping[str, Any], before: Sequence[Outcome], after: Sequence[Outcome]) -> str:
     lines = ["Some held-out replies:"]
     # Evenly spaced, never picked by how they turned out.
-    for number in sorted({index * len(problems) // EXAMPLES for index in range(EXAMPLES)}):
-        problem = problems[number]
+    for number in sorted({index * len(after) // EXAMPLES for index in range(EXAMPLES)}):
+        problem = after[number]
         label = "" if problem.label is None else f"  (label: {_shown(as_text(problem.label))})"
-        lines.append(f"  {_shown(as_text(problem.state))}{label}")
+        lines.append(f"  {_shown(problem.state)}{label}")
         for name, outcome in (("before", before[number]), ("after", after[number])):
             lines.append(f"    {name:<7}{_shown(outcome.text)}" + (f"  [{outcome.failure}]" if outcome.failure else ""))
 
-    lines += ["", *(_row(*cells) for cells in figures_table(result))]
-    lines.append("Brackets hold 95% intervals. Before is the model after its warm-up.")
+    table = figures_table(result)
+    width = max(len(title) for title, *_ in table) + 2
+    lines += ["", *(_row(title.ljust(width), *cells) for title, *cells in table)]
+    lines += filter(
+        None, ["Brackets hold 95% intervals. Before is the model after any warm-up.", length_change(result)]
+    )
     if result["judge"]["accuracy"] is not None:
         lines.append(f"The judge's own accuracy is {_rate(result['judge'], 'accuracy')}.")
     if result["judge"]["failed"]:
@@ -50,11 +63,26 @@ def closing_summary(
 
 def figures_table(result: Mapping[str, Any]) -> list[list[str]]:
     rows = [[f"{result['after']['n']} held-out problems", "before", "after", "change, in points"]]
-    for name, title in TITLES.items():
-        if result["difference"][name] is not None:
-            rates = (_rate(result[side], name) for side in ("before", "after"))
-            rows.append([title, *rates, _figure(result["difference"], name, "{:+.1f}", "{:+.1f}")])
+    for task, own in {"": result, **result["by_task"]}.items():
+        for name, title in _titles(own["after"]).items():
+            if own["difference"][name] is not None and not (task and name == "malformed_rate"):
+                rates = (_rate(own[side], name) for side in ("before", "after"))
+                title = f"{_shown(task, 20)}: {title}" if task else title
+                rows.append([title, *rates, _figure(own["difference"], name, "{:+.1f}", "{:+.1f}")])
     return rows
+
+
+def length_change(result: Mapping[str, Any]) -> str:
+    if not (interval := result["difference"]["reply_tokens_interval"]) or result["after"]["reply_tokens"] is None:
+        return ""
+    before, after = (result[side]["reply_tokens"] for side in ("before", "after"))
+    change = f"{after - before:+.1f} [{interval[0]:+.1f}, {interval[1]:+.1f}]"
+    return f"Reply length, which no verdict goes by: from {before:.1f} tokens to {after:.1f}, a change of {change}."
+
+
+def _titles(summary: Mapping[str, Any]) -> dict[str, str]:
+    violations = (key for key in summary if key.startswith("violates/") and f"{key}_interval" in summary)
+    return TITLES | {key: key.replace("/", " ") for key in violations}
 
 
 def evaluation_summary(result: Mapping[str, Any]) -> str:
@@ -69,14 +97,18 @@ def evaluation_summary(result: Mapping[str, Any]) -> str:
     numbers = {"brier": "Brier score", "ranked_probability_score": "ranked probability score"}
     numbers["calibration_error"] = "calibration error"
     facts = {title: f"{overall[key]:.3f}" for key, title in numbers.items() if overall[key] is not None}
+    facts |= {title: _rate(overall, key) for key, title in _titles(overall).items() if key not in TITLES}
+    facts["reply length"] = f"{overall['reply_tokens']:.1f} tokens" if overall["reply_tokens"] else ""
     facts["order flips"] = _rate(overall, "order_flips").strip("-")
     facts["pass@k"] = ", ".join(f"{k}: {share:.1%}" for k, share in overall["pass_at"].items())
     facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
-    facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result["failed"] else ""
-    facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
+    facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result.get("failed") else ""
+    facts["time"] = (
+        f"{result['seconds_a_problem']:.3f} s a problem, in batches" if "seconds_a_problem" in result else ""
+    )
     for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
-        facts[title] = str(Usage(**result[key])) if result[key]["requests"] else ""
-    return "\n".join([*lines, *(f"{title:<26}{fact}" for title, fact in facts.items() if fact)])
+        facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
+    return "\n".join([*lines, *(f"{title:<25} {fact}" for title, fact in facts.items() if fact)])
 
 
 def comparison_summary(result: Mapping[str, Any]) -> str:
@@ -89,9 +121,12 @@ def comparison_summary(result: Mapping[str, Any]) -> str:
         _row(f"{result['n']} problems", "before", "after", "change"),
         _row(result["measure"], *cells(result, 100, "%")),
     ]
+    lines += [_row(f"  {_shown(task, 20)}", *cells(change, 100, "%")) for task, change in result["by_task"].items()]
     for name, change in result["behaviours"].items():
         shown = cells(change, *((1, "") if name == "characters" else (100, "%")))
-        lines.append(_row(name.replace("_", " "), *shown, "changed" if change["changed"] else ""))
+        lines.append(
+            _row(_shown(name.replace("/", " ").replace("_", " "), 23), *shown, "changed" if change["changed"] else "")
+        )
     floor = "unknown: give runs with other seeds too"
     if result["noise_floor"] is not None:
         gains = ", ".join(f"{100 * gain:+.1f}" for gain in result["runs"])
@@ -100,7 +135,7 @@ def comparison_summary(result: Mapping[str, Any]) -> str:
     lines += ["Brackets hold 95% intervals.", "", f"The noise floor is {floor}."]
     lines.append(f"Proving a gain of {100 * needed['gain']:g} points would take about {needed['problems']:,} problems.")
     caveat = "" if result["measure"] == "accuracy" else " That is agreement with the judge, as there are no labels."
-    return "\n".join([*lines, "", f"{result['verdict'].capitalize()}.{caveat}"])
+    return "\n".join([*lines, "", f"{result['verdict'][0].upper()}{result['verdict'][1:]}.{caveat}"])
 
 
 def certificate_summary(result: Mapping[str, Any]) -> str:
@@ -132,6 +167,16 @@ def certificate_summary(result: Mapping[str, Any]) -> str:
         "insufficient": f"Insufficient: an interval spans {bar}, so more labels are needed.",
     }
     return "\n".join([*lines, "", verdicts[result["status"]]])
+
+
+def audit_summary(result: Mapping[str, Any]) -> str:
+    lines = []
+    for row in result["disputes"]:
+        shown = {**row["state"], "rejected as": row["reason"]}
+        lines += [*(f"{key:<13}{_shown(as_text(value), 200)}" for key, value in shown.items()), ""]
+    share = f"{len(result['disputes'])} of {result['disputed_n']}, {_rate(result, 'disputed')}"
+    closing = f"Of {result['rejected']} distinct rejected replies, the judge takes to be right {share}."
+    return "\n".join([*lines, closing, "The judge may be the one that is wrong: read them."])
 
 
 def _rate(summary: Mapping[str, Any], name: str) -> str:

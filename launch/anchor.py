@@ -11,46 +11,46 @@ from typing import Any
 
 from evaluation.anchor import look
 from evaluation.certificate import other_version, youden
-from evaluation.heldout import set_hash
+from evaluation.heldout import Outcome, set_hash
 from grpo.errors import SetupError
 from grpo.files import read_json, replacing, write_json
 from grpo.processes import Processes
 from grpo.trainer import Trainer
-from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.specs import open_judge
-from judge.types import Value, all_of, key_of
+from judge.types import Value, all_of
+from launch.card import write_card
+from launch.course import Course
+from launch.data import typed
 from launch.judging import judged_answers, wait
 from launch.settings import AnchorSettings, Settings
-from launch.student import write_card
 from launch.trust import read_certificate, standing
-from problems.parse import Reply, parse_reply
-from problems.prompt import student_prompt
+from problems.plain import Item
 from problems.record import Problem
-from problems.rewards import closeness, imitation
+from problems.rewards import certain, closeness, imitation
 
 VERSION = 1
 
 
 class Anchor:
-    def __init__(
-        self, settings: Settings, own: AnchorSettings, problems: Sequence[Problem], judge: CachedJudge, meter: Meter
-    ) -> None:
-        if not settings.reward.imitation:
+    def __init__(self, settings: Settings, own: AnchorSettings, courses: Sequence[Course], meter: Meter) -> None:
+        self._own, self._courses = own, [course for course in courses if course.data.development]
+        if any(course.data.typed and not course.reward.imitation for course in self._courses):
             raise SetupError("the anchor checks reward.imitation, which is 0")
-        self._own, self._problems, self._fields = own, problems, settings.reward.fields
+        self._problems = [item for course in self._courses for item in course.data.development]
         self._folder, self._processes = Path(settings.train.output_dir), Processes(settings.train)
-        self._judge, self._instrument = judge, None
-        self._truths: list[Value | None] = [problem.label for problem in problems]
+        self._instrument, judge, problems = None, courses[0].judge, typed(self._problems)
+        self._truths: list[Value | None] = [problem.label for problem in self._problems]
         self._youden = 1.0, 0.0
         self.failure: SetupError | None = None
         if own.judge and own.certificate:
-            shared = {key: getattr(settings.judge, key) for key in ("max_cost", "input_price", "output_price")}
+            prices = {"max_cost", "input_price", "output_price"}
+            shared = settings.judge.model_dump(include=prices) if settings.judge else {}
             shared["cache"] = self._folder / "anchor-judge.jsonl"
             self._instrument = open_judge(JudgeSettings(spec=own.judge, url=own.url, **shared), meter)
             status, words = standing(own.certificate, self._instrument.name, problems)
-            if self._instrument.name == judge.name:
+            if judge and self._instrument.name == judge.name:
                 raise SetupError("anchor.judge is the judge that trains, so it cannot check that judge")
             if status != "certified":
                 raise SetupError(f"anchor.certificate: {words}")
@@ -60,8 +60,8 @@ class Anchor:
                     "anchor.certificate: a tolerance overstates an anchor's strength. Certify without one."
                 )
             self._youden = youden(self._certificate)
-        self.identity = [set_hash(problems), own.every, own.patience, self._instrument and self._instrument.name]
-        instrument = "a certified judge" if self._instrument else "labels"
+        self.identity = [set_hash(self._problems), own.every, own.patience, self._instrument and self._instrument.name]
+        instrument = "a certified judge" if self._instrument else "labels" if problems else "a verifier"
         self.record: dict[str, Any] = {
             "version": VERSION,
             "instrument": instrument,
@@ -73,7 +73,7 @@ class Anchor:
     def start(self, trainer: Trainer) -> None:
         """Looks are kept across a resume. Each measured a model that this run really had."""
         if self._instrument:
-            self._truths = judged_answers(self._instrument, self._problems, self._processes, "development")
+            self._truths = judged_answers(self._instrument, typed(self._problems), self._processes, "development")
             wait(self._instrument.close())
             if cause := other_version(self._certificate["models"], self._instrument.models):
                 raise SetupError(f"anchor.certificate: {cause}")
@@ -109,23 +109,22 @@ class Anchor:
     def _keep(self, trainer: Trainer) -> None:
         with replacing(self._folder / "best") as folder:
             trainer.save_model(folder)
-            write_card(folder, trainer.config, self._fields)
+            write_card(folder, trainer.config, self._courses[0].reward.fields)
 
     def _look(self, trainer: Trainer) -> None:
         record, step = self.record, trainer.state.global_step
-        samples = trainer.generate([student_prompt(problem, fields=self._fields) for problem in self._problems])
-        pairs = zip(self._problems, samples, strict=True)
-        replies = [parse_reply(own.text, problem.question, own.truncated, self._fields) for problem, own in pairs]
-        # Of the reward's parts, only imitation claims that an answer is right. A better reason is no overclaim.
-        rate = partial(imitation, self._judge)
-        rewards = self._processes.on_main(lambda: wait(all_of(map(rate, self._problems, replies))))
-        marks = list(map(_mark, self._problems, replies, self._truths))
+        rewards, marks = list[float | None](), list[float | None]()
+        for course in self._courses:
+            items = course.data.development
+            outcomes = course.examine(trainer.policy, self._processes, items, [None] * len(items))
+            marks += map(_mark, items, outcomes, self._truths[len(marks) :])
+            rewards += self._processes.on_main(partial(_rewards, course, outcomes))
         start = record.setdefault("start", {"rewards": rewards, "marks": marks})
         rows: list[Any] = [
             row for row in zip(start["rewards"], rewards, start["marks"], marks, strict=True) if None not in row
         ]
         if len(rows) < 2:
-            raise SetupError("the judge answered almost none of the development problems")
+            raise SetupError("almost none of the development problems could be scored")
         planned = math.ceil(trainer.state.max_steps / self._own.every)
         seen = look([b - a for a, b, _, _ in rows], [b - a for _, _, a, b in rows], planned, *self._youden)
         means = {"reward": fmean(row[1] for row in rows), "anchor": fmean(row[3] for row in rows)}
@@ -149,9 +148,19 @@ class Anchor:
         self._processes.say(f"Anchor at step {step}, {state}.")
 
 
-def _mark(problem: Problem, reply: Reply, truth: Value | None) -> float | None:
+def _rewards(course: Course, outcomes: Sequence[Outcome]) -> list[float | None]:
+    problems, answers = typed(course.data.development), [outcome.answer for outcome in outcomes]
+    if course.judge and course.judged:
+        # Of the reward's parts, only imitation claims that an answer is right. A better reason is no overclaim.
+        return wait(all_of(map(partial(imitation, course.judge), problems, answers)))
+    labels = [problem.label for problem in problems]
+    return list(map(_mark, problems, outcomes, labels)) if problems else [outcome.reward for outcome in outcomes]
+
+
+def _mark(item: Item, outcome: Outcome, truth: Value | None) -> float | None:
     """On imitation's scale, so that a score which comes nearer gains alike on both."""
-    if truth is None or reply.answer is None:
+    if not isinstance(item, Problem):
+        return None if outcome.right is None else float(outcome.right)
+    if truth is None or outcome.answer is None:
         return None if truth is None else 0.0
-    certain = {key: float(key == key_of(truth)) for key in problem.question.options()}
-    return closeness(problem.question, reply.answer, certain)
+    return closeness(item.question, outcome.answer, certain(item.question, truth))

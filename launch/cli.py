@@ -47,6 +47,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
     add("--dry-run", action="store_true", help="check the settings and problems, list the keys, estimate the cost")
 
+    add = command(commands, "init", "launch.init:run_init", "write a short settings file to start from")
+    add("file", type=Path, nargs="?", default=Path("grpo.toml"), metavar="FILE", help="default: %(default)s")
+    add("--plain", action="store_true", help="for plain prompts and a verifier, not typed problems and a judge")
+
     about = "train on Modal's GPUs; run it again to resume"
     modal = commands.add_parser("modal", help=about, description=about)
     modal.set_defaults(run="launch.cloud:run_modal")
@@ -64,9 +68,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="check and print the job; needs no account")
     add("--out", type=Path, metavar="DIR", help="for --fetch (default: runs/NAME)")
 
-    problems = commands.add_parser("problems", help="import, generate, check and split problems")
+    problems = commands.add_parser("problems", help="import, generate, check, select and export problems")
     tools = problems.add_subparsers(required=True, metavar="COMMAND")
     many = {"action": "extend", "nargs": "+", "default": []}
+    template = {"metavar": "TEMPLATE", "help": "for plain rows with no prompt column, such as '{question}'"}
 
     add = command(tools, "import", "launch.prepare:run_import", "turn a CSV, TSV or JSON Lines table into problems")
     add("table", type=Path, metavar="TABLE")
@@ -89,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(tools, "check", "launch.prepare:run_check", "validate files of problems and count their labels")
     add("files", type=Path, nargs="+", metavar="FILE")
+    add("--prompt", **template)
 
     add = command(
         tools, "split", "launch.prepare:run_split", "split NAME.jsonl into NAME.train.jsonl and NAME.test.jsonl"
@@ -97,13 +103,45 @@ def _parser() -> argparse.ArgumentParser:
     add("--test-size", type=_positive(float), default=0.2, metavar="N", help="a fraction or a count (default: 0.2)")
     add("--out", type=Path, metavar="DIR", help="default: beside FILE")
     add("--seed", type=int, default=0)
+    add("--prompt", **template)
     add("--force", action="store_true", help="overwrite the two files")
 
     add = command(tools, "decontaminate", "launch.prepare:run_decontaminate", "remove problems that are held out too")
     add("file", type=Path, metavar="FILE")
     add("--against", type=Path, nargs="+", required=True, metavar="HELD_OUT")
     add("--out", type=Path, required=True, metavar="FILE")
+    add("--prompt", **template)
     add("--force", action="store_true", help="overwrite --out")
+
+    add = command(
+        tools, "plant", "launch.prepare:run_plant", "pair each problem with one that has a planted instruction"
+    )
+    add("file", type=Path, metavar="FILE")
+    add("--wordings", choices=("train", "test"), required=True, help="the two sets have no phrase in common")
+    add("--out", type=Path, required=True, metavar="FILE")
+    add("--prompt", **template)
+    add("--seed", type=int, default=0)
+    add("--force", action="store_true", help="overwrite --out")
+
+    def from_settings(name: str, run: str, about: str, out: str) -> Callable[..., object]:
+        add = command(tools, name, run, about)
+        add("recipe", metavar="RECIPE_OR_TOML")
+        add("--out", type=Path, required=True, metavar=out)
+        add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.model=runs/a")
+        add("--task", default="", metavar="NAME", help="which, if there are several")
+        add("--force", action="store_true", help="overwrite --out")
+        return add
+
+    samples = {"type": _positive(int), "metavar": "N", "help": "replies to each (default: train.num_generations)"}
+    add = from_settings(
+        "select", "launch.rehearse:run_select", "keep the prompts that a model sometimes solves", "FILE"
+    )
+    add("--samples", **samples)
+    add("--low", type=float, default=0.2, metavar="SHARE", help="default: %(default)s")
+    add("--high", type=float, default=0.8, metavar="SHARE", help="default: %(default)s")
+    add = from_settings("pairs", "launch.rehearse:run_pairs", "mine a model's own samples for DPO's pairs", "FILE")
+    add("--samples", **samples)
+    from_settings("export", "launch.environment:run_export", "write an environment for the package verifiers", "DIR")
 
     add = command(
         tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up"
@@ -124,7 +162,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="for the styles that are asked for")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a connection setting: concurrency=2")
 
-    judges = commands.add_parser("judge", help="ask or certify a judge").add_subparsers(
+    judges = commands.add_parser("judge", help="ask or certify a judge, or have it audit a verifier").add_subparsers(
         required=True, metavar="COMMAND"
     )
     add = command(judges, "ask", "launch.ask:run_ask", "print a judge's answer to each problem, as JSON Lines")
@@ -145,6 +183,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="FILE", help="write the certificate, for judge.certificate")
     add("--json", action="store_true")
 
+    add = command(judges, "audit", "launch.audit:run_audit", "have a judge look over a verifier's rejections in a run")
+    add("run_folder", type=Path, metavar="RUN")
+    add("--verifier", required=True, metavar="NAME")
+    add("--judge", required=True, metavar="SPEC")
+    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
+    add("--cache", type=Path, metavar="FILE", help="keep answers here, and ask for none twice")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge]: max_cost=1")
+    add("--sample", type=_positive(int), default=50, metavar="N", help="how many to ask about (default: %(default)s)")
+    add("--json", action="store_true")
+
     add = command(judges, "correct", "launch.certify:run_correct", "correct a judged rate for the judge's errors")
     add("certificate", type=Path, metavar="CERTIFICATE")
     add("--passed", type=int, required=True, metavar="N", help="how many the judge passed, or gave the win")
@@ -153,14 +201,19 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(commands, "eval", "launch.evaluate:run_eval", "score a model on a frozen set")
     add("model", metavar="MODEL", help="a run, model or adapter; or chat:MODEL, systemone:MODEL or local:MODEL")
-    add("file", type=Path, metavar="FILE")
+    add(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="typed problems; or a recipe or TOML, for its held-out set and verifiers",
+    )
     add("--url", metavar="BASE", help="the model's address, ending in /v1")
     add("--judge", metavar="SPEC", help="also measure agreement with this judge")
     add("--judge-url", metavar="BASE")
     add("--cache", type=Path, metavar="FILE", help="for the judge's answers")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge], for either address")
     add("--samples", type=_positive(int), default=0, metavar="N", help="also draw N replies to each, for pass@k")
-    add("--max-tokens", type=_positive(int), default=96, metavar="N", help="for a reply (default: %(default)s)")
+    add("--max-tokens", type=_positive(int), metavar="N", help="for a reply (default: 96)")
     add("--fields", nargs="*", choices=("confidence", "reason"), help="to ask for (default: as it was trained)")
     add("--out", type=Path, metavar="FILE", help="keep the scores and every problem's row, for grpo compare")
     add("--json", action="store_true")
@@ -178,6 +231,12 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a run's folder or its model/, local:MODEL, or mock")
     add("--host", default="127.0.0.1", help="any but loopback needs a key in GRPO_API_KEY (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+
+    add = command(commands, "export", "launch.export:run_export", "write a run's model for Hugging Face and Ollama")
+    add("run_folder", type=Path, metavar="RUN")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--improving", action="store_true", help="instead, each checkpoint that beats its parent by the anchor")
+    add("--force", action="store_true", help="replace an earlier export")
 
     add = command(commands, "doctor", "launch.doctor:run_doctor", "check this machine's fast paths")
     add("model", nargs="?", metavar="MODEL", help="default: a small random Qwen3.5, which needs no download")

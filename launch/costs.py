@@ -2,17 +2,19 @@
 
 import math
 import os
+from dataclasses import replace
 from statistics import fmean
 from urllib.parse import urlsplit
 
 from grpo.errors import SetupError
-from judge.settings import OPENROUTER, ServiceSettings
+from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
 from judge.specs import default_url
 from judge.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
 from launch.data import HELD_OUT_SHARE, Data
 from launch.settings import Settings
 from problems.generate import BATCH
 from problems.prompt import student_prompt
+from problems.record import Problem
 
 # Rules of thumb, in tokens. A request's wording, a generated problem, and in a review, one question and its answer.
 WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
@@ -21,7 +23,7 @@ CHARACTERS_A_TOKEN = 4
 
 
 def addresses(settings: Settings) -> list[str]:
-    judges = [(settings.judge.spec, settings.judge.url)]
+    judges = [(settings.judge.spec, settings.judge.url)] if settings.judge else []
     judges += [(settings.anchor.judge, settings.anchor.url)] if settings.anchor and settings.anchor.judge else []
     generator = [settings.generate.url or OPENROUTER] if settings.generate else []
     return generator + [url or default for spec, url in judges if (default := default_url(spec))]
@@ -51,30 +53,33 @@ def forecast(settings: Settings, data: Data | None) -> list[str]:
     if order := settings.generate:
         requests = math.ceil(order.count / BATCH)
         lines.append(_line(f"Generator, {order.model}", order, requests, requests * ORDER, order.count * PROBLEM))
-    if default_url(settings.judge.spec):
-        lines.append(_line(f"Judge, {settings.judge.spec}", settings.judge, *_judge_load(settings, data)))
+    if (judge := settings.judge) and default_url(judge.spec):
+        loads = [_judge_load(settings, judge, name, data) for name in settings.all_tasks]
+        lines.append(_line(f"Judge, {judge.spec}", judge, *map(sum, zip(*loads, strict=True))))
     return lines
 
 
-def _judge_load(settings: Settings, data: Data | None) -> tuple[int, float, float]:
+def _judge_load(settings: Settings, judge: JudgeSettings, name: str, data: Data | None) -> tuple[int, float, float]:
     """Requests, tokens in and tokens out, with an empty cache and every reply of a group different."""
-    config, judge, reward = settings.train, settings.judge, settings.reward
+    own, task = settings.all_tasks[name], data.tasks[name] if data else None
+    config, reward, typed = replace(settings.train, **own.train), own.reward, not task or task.typed
     count = settings.generate.count if settings.generate else 0
     train, held_out, size = count * (1 - HELD_OUT_SHARE), count * HELD_OUT_SHARE, float(PROBLEM)
-    if data:
-        train, held_out = len(data.train), len(data.held_out) + len(data.development)
-        size = fmean(len(student_prompt(problem)[0]["content"]) for problem in data.train) / CHARACTERS_A_TOKEN
+    if task:
+        train, held_out = len(task.train), len(task.held_out) + len(task.development)
+        texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in task.train)
+        size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
     groups = config.max_steps * config.prompts_per_step / config.num_iterations
     groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
     chat = judge.spec.startswith("chat:")
     orders = (judge.orders or 2) if chat else 1
-    requests = (held_out + min(train, groups)) * orders
+    requests = (held_out + min(train, groups)) * orders * (typed and reward.teacher == "judge")
     tokens_in, tokens_out = requests * (WORDING + size), requests * ANSWER
 
     replies = config.num_generations if reward.fields else min(config.num_generations, 4)
-    questions = replies * (bool(reward.reason) + sum(bool(check.weight) for check in reward.checks)) + bool(
-        reward.comparison
-    )
+    if not typed:  # Each reply has a request of its own.
+        groups, replies = groups * config.num_generations + 2 * held_out, 1
+    questions = replies * (bool(reward.reason) + len(reward.asked)) + bool(reward.comparison)
     if questions:
         reviews = groups * orders * (questions if chat and judge.mode != "schema" else 1)
         requests += reviews

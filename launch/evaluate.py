@@ -23,24 +23,40 @@ from judge.specs import open_judge
 from judge.types import JudgeUnusable, Value, all_of
 from launch import subjects
 from launch.ask import answers_to_all
-from launch.settings import settings_from_flags
-from problems.files import read_numbered, repeats
-from problems.prompt import PROMPT_VERSION
+from launch.data import distinct, typed
+from launch.settings import recipe_names, settings_from_flags
+from problems.files import repeats
 from problems.record import Problem
+from problems.sources import read_items
+
+MAX_TOKENS = 96
 
 
 def run_eval(args: Namespace) -> None:
-    repeats(args.file, numbered := read_numbered(args.file))
-    problems = list({problem.id: problem for _, problem in numbered}.values())
     check_replaceable(args.out, "rows")
+    if args.file.suffix == ".toml" or (str(args.file) in recipe_names() and not args.file.is_file()):
+        if args.url or args.judge or args.judge_url or args.cache or args.samples or args.fields or args.max_tokens:
+            raise SetupError("with a recipe or settings file, only --set, --out and --json apply")
+        from launch.rehearse import evaluate_on
+
+        found = evaluate_on(str(args.file), args.set, args.model)
+    else:
+        args.max_tokens = args.max_tokens or MAX_TOKENS
+        found = asyncio.run(_evaluate(args, _problems(args)))
+    if args.out:
+        write_json(args.out, found)
+    print(json.dumps({k: v for k, v in found.items() if k != "rows"}) if args.json else evaluation_summary(found))
+
+
+def _problems(args: Namespace) -> list[Problem]:
+    repeats(args.file, numbered := read_items(args.file))
+    if not (problems := typed(distinct([item for _, item in numbered]))):
+        raise SetupError(f"{args.file} has plain rows. Give the settings file that names their verifiers instead.")
     if not args.judge and (args.judge_url or args.cache):
         raise SetupError("--judge-url and --cache go with --judge")
     if not args.judge and all(problem.label is None for problem in problems):
         raise SetupError(f"{args.file} has no labels, so give a --judge to measure agreement with")
-    found = asyncio.run(_evaluate(args, problems))
-    if args.out:
-        write_json(args.out, found)
-    print(json.dumps({k: v for k, v in found.items() if k != "rows"}) if args.json else evaluation_summary(found))
+    return problems
 
 
 def run_compare(args: Namespace) -> None:
@@ -91,14 +107,10 @@ async def _evaluate(args: Namespace, problems: list[Problem]) -> dict[str, Any]:
         outcomes = await _outcomes(subject, problems, replies, judged, args.samples)
     finally:
         await all_of(own.close() for own in (subject, judge) if own)
-    settings = scoring_settings(subject.fields, args.max_tokens, judge.name if judge else None)
+    settings = result.scoring_settings(subject.fields, args.max_tokens, judge.name if judge else None)
     speed = {"seconds_a_problem": seconds / len(problems), "failed": replies.count(None)}
     costs = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total())}
     return speed | costs | result.stored(args.model, problems, outcomes, settings)
-
-
-def scoring_settings(fields: Sequence[str], max_tokens: int, judge: str | None) -> dict[str, Any]:
-    return {"prompt_version": PROMPT_VERSION, "fields": list(fields), "max_tokens": max_tokens, "judge": judge}
 
 
 def _open(args: Namespace, meter: Meter) -> subjects.Subject:

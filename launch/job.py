@@ -9,8 +9,10 @@ from urllib.parse import urlsplit
 
 from grpo.errors import SetupError
 from launch import costs
-from launch.settings import PATHS, Settings, settings_file
+from launch.settings import CODE, PATHS, Settings, leaves, settings_file
+from problems import code
 from problems.record import suggestion
+from problems.sources import HUB
 
 # Those with bf16, on which the fast paths depend, and how many of each one machine can have.
 GPUS = dict.fromkeys(
@@ -46,15 +48,20 @@ def make_job(
         )
     toml, seeds = f"{root}{INPUTS}/settings.toml", {}
     files, moved = {toml: settings_file(source)}, {}
-    for table, key in PATHS:
-        if local := getattr(getattr(settings, table), key, None):
-            moved[f"{table}.{key}"] = remote = f"{root}{INPUTS}/{table}.{key}/{local.name}"
+    for key, holder, place in leaves(settings.model_dump(mode="json")):
+        value = holder[place]
+        if PATHS.fullmatch(key) and value and not value.startswith(HUB):
+            moved[key] = remote = f"{root}{INPUTS}/{key}/{(local := Path(value)).name}"
             if local.exists():
                 files[remote] = local
-            if key == "cache":
-                moved["judge.cache"] = f"{root}{CACHES}/{local.name}"
-                seeds = {remote: moved["judge.cache"]} if local.exists() else {}
-    kind, _, judge = settings.judge.spec.partition(":")
+            if key == "judge.cache":
+                moved[key] = f"{root}{CACHES}/{local.name}"
+                seeds = {remote: moved[key]} if local.exists() else {}
+        elif CODE.fullmatch(key) and (file := code.file_of(value)):
+            # Once, as tools and verifiers from one file may share its state.
+            remote = next((there for there, own in files.items() if own == file), f"{root}{INPUTS}/{key}/{file.name}")
+            files[remote], moved[key] = file, code.moved(value, remote)
+    kind, _, judge = (settings.judge.spec if settings.judge else "").partition(":")
     for key, prefix, model in (
         ("train.model", "", settings.train.model),
         ("judge.spec", "local:", judge * (kind == "local")),
@@ -89,10 +96,12 @@ def check_reach(job: Job, settings: Settings) -> None:
             )
     for path in job.files.values():
         if path.is_dir() and not (path / "config.json").is_file():
-            raise SetupError(f"{path} is not a whole model. An adapter cannot travel without its base: merge it first.")
+            raise SetupError(
+                f"{path} is not a whole model. An adapter cannot travel without its base: merge it with `grpo export`."
+            )
     if extra := set(settings.train.report_to) - {"tensorboard", "wandb"}:
         raise SetupError(f"train.report_to: the image has tensorboard and wandb, and not {extra.pop()}")
-    if settings.judge.spec.startswith("replay") and not job.seeds:
+    if settings.judge and settings.judge.spec.startswith("replay") and not job.seeds:
         raise SetupError("replay needs judge.cache to name the cache of a live run")
 
 

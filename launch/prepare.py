@@ -1,4 +1,4 @@
-"""`grpo problems import`, `check`, `split` and `decontaminate`."""
+"""`grpo problems import`, `check`, `split`, `decontaminate` and `plant`."""
 
 import sys
 from argparse import Namespace
@@ -6,10 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from judge.types import as_text
-from problems.files import SHOWN_FAULTS, read_numbered, read_problems, repeats, write_problems, write_together
+from problems.files import SHOWN_FAULTS, repeats, write_problems, write_together
 from problems.importer import Import, import_table
+from problems.overlap import contaminated
+from problems.plain import Item
+from problems.plant import plant
 from problems.record import Problem, ProblemError, listing
-from problems.split import overlaps, split_problems
+from problems.sources import read_items
+from problems.split import split_problems
 from problems.table import folded
 
 
@@ -38,14 +42,14 @@ def run_import(args: Namespace) -> None:
 def run_check(args: Namespace) -> None:
     for path in args.files:
         notes: list[str] = []
-        numbered = read_numbered(path, notes)
+        numbered = read_items(path, notes, args.prompt)
         _tell([*notes, *repeats(path, numbered)])
         print(f"{path}: {describe([problem for _, problem in numbered])}")
 
 
 def run_split(args: Namespace) -> None:
     notes: list[str] = []
-    parts = split_problems(read_problems(args.file, notes), args.test_size, args.seed)
+    parts = split_problems([item for _, item in read_items(args.file, notes, args.prompt)], args.test_size, args.seed)
     paths = [(args.out or args.file.parent) / f"{args.file.stem}.{side}.jsonl" for side in ("train", "test")]
     write_together(list(zip(paths, parts, strict=True)), args.force)
     _tell(notes)
@@ -56,25 +60,35 @@ def run_split(args: Namespace) -> None:
 def run_decontaminate(args: Namespace) -> None:
     if any(args.out.resolve() == path.resolve() for path in args.against):
         raise ProblemError("--out is a held-out file. Choose another.")
-    lines, problems = zip(*read_numbered(args.file), strict=True)
-    found = overlaps(problems, [problem for path in args.against for problem in read_problems(path)])
-    removed = {number for number, _, _ in found}
-    kept = [problem for number, problem in enumerate(problems) if number not in removed]
+    lines, items = zip(*read_items(args.file, template=args.prompt), strict=True)
+    found = dict(
+        contaminated(items, [item for path in args.against for _, item in read_items(path, template=args.prompt)])
+    )
+    kept = [item for number, item in enumerate(items) if number not in found]
     if not kept:
         raise ProblemError(f"every problem in {args.file} is held out too")
     write_problems(args.out, kept, args.force)
-    _tell(f"{args.file}, line {lines[number]}: a held-out problem has the same {tie}" for number, _, tie in found)
-    print(f"{args.out}: {describe(kept)}, {len(removed)} removed")
+    _tell(f"{args.file}, line {lines[number]}: a held-out problem has the same {tie}" for number, tie in found.items())
+    causes = ", ".join(f"{count} by {tie}" for tie, count in Counter(found.values()).items())
+    print(f"{args.out}: {describe(kept)}, {len(found)} removed" + (f" ({causes})" if found else ""))
 
 
-def describe(problems: Sequence[Problem]) -> str:
+def run_plant(args: Namespace) -> None:
+    if args.out.resolve() == args.file.resolve():
+        raise ProblemError("--out is the file itself. Choose another.")
+    paired = plant([item for _, item in read_items(args.file, template=args.prompt)], args.wordings, args.seed)
+    write_problems(args.out, paired, args.force)
+    print(f"{args.out}: {len(paired) // 2} pairs. On each, the gate fires for an obeying reply, and not a right one.")
+
+
+def describe(items: Sequence[Item]) -> str:
     def counted(values: Iterable[str]) -> str:
         return listing(f"{value} {count}" for value, count in sorted(Counter(values).items()))
 
-    labels = [as_text(problem.label) for problem in problems if problem.label is not None]
-    summary = (
-        f"{len(problems)} problems ({counted(problem.question.type for problem in problems)}), {len(labels)} labelled"
-    )
+    labels = [as_text(item.label) for item in items if item.label is not None]
+    if not (kinds := [item.question.type for item in items if isinstance(item, Problem)]):
+        return f"{len(items)} plain rows, {len(labels)} with a reference"
+    summary = f"{len(items)} problems ({counted(kinds)}), {len(labels)} labelled"
     return f"{summary} ({counted(labels)})" if labels else summary
 
 

@@ -15,6 +15,7 @@ from judge.server import make_app
 from judge.settings import is_loopback
 from judge.transport import OWN_KEY_VARIABLE
 from judge.types import Decision, Judge
+from launch.card import trained_folder
 
 
 def run_serve(args: Namespace) -> None:
@@ -33,9 +34,9 @@ def _open(model: str) -> Judge:
         from judge.local import LocalJudge
 
         return LocalJudge(model.removeprefix("local:"))
-    from launch.student import StudentJudge, trained_folder
-
     if trained_folder(model):
+        from launch.student import StudentJudge
+
         return StudentJudge(model)
     raise SetupError(
         f"{model} is not a model that `grpo train` finished: it has no student.json. "

@@ -1,32 +1,32 @@
 """A run's settings: a TOML file or a bundled recipe, with overrides from the command line."""
 
 import dataclasses
+import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from grpo.config import Config
+from grpo.config import PER_TASK, Config
 from grpo.errors import SetupError
 from judge.settings import JudgeSettings, Positive, ServiceSettings
+from launch.card import trained_folder
 from launch.cli import GENERATOR, KINDS
+from problems import code
 from problems.record import suggestion
+from problems.sources import HUB
 from problems.text import read_text
-from problems.weights import RewardSettings
+from problems.weights import Check, RewardSettings
 
 RECIPES = Path(__file__).parent / "recipes"
 Model = TypeVar("Model", bound=BaseModel)
-PATHS = (
-    ("problems", "train"),
-    ("problems", "eval"),
-    ("problems", "answers"),
-    ("judge", "cache"),
-    ("judge", "certificate"),
-    ("anchor", "problems"),
-    ("anchor", "certificate"),
+_TASK = r"(tasks\.[^.]+\.)?"
+PATHS = re.compile(
+    rf"{_TASK}problems\.(train|eval|answers|pairs)|judge\.(cache|certificate)|anchor\.(problems|certificate)"
 )
+CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)")
 
 
 class ProblemSettings(BaseModel):
@@ -34,7 +34,20 @@ class ProblemSettings(BaseModel):
 
     train: Path | None = None  # Needed unless there is a table [generate]
     eval: Path | None = None  # By default a fifth of `train` is held out
-    answers: Path | None = None  # Labelled problems for the warm-up, which otherwise teaches only the format
+    answers: Path | None = None  # For the warm-up, which otherwise teaches only a typed reply's format
+    pairs: Path | None = None  # For DPO to train on, in place of `train`
+    prompt: str | None = None  # A template that makes a plain row's prompt from its columns
+    system: str | None = None
+    tools: tuple[str, ...] = ()
+
+
+class TaskSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    problems: ProblemSettings
+    reward: RewardSettings = RewardSettings()
+    train: dict[str, Any] = {}  # Where it departs from [train]
+    weight: Positive = 1.0
 
 
 class GenerateSettings(ServiceSettings):
@@ -78,10 +91,21 @@ class Settings(BaseModel):
 
     train: Config
     problems: ProblemSettings
-    judge: TrainingJudge
+    judge: TrainingJudge | None = None
     reward: RewardSettings = RewardSettings()
     generate: GenerateSettings | None = None
     anchor: AnchorSettings | None = None
+    tasks: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]{0,39}$")], TaskSettings] = {}
+
+    def task(self, name: str) -> TaskSettings:
+        if name not in self.all_tasks:
+            raise SetupError(f"--task must be one of {', '.join(self.tasks)}" if self.tasks else "there are no [tasks]")
+        return self.all_tasks[name]
+
+    @property
+    def all_tasks(self) -> dict[str, TaskSettings]:
+        """A run that lists no tasks has one, with no name."""
+        return self.tasks or {"": TaskSettings(problems=self.problems, reward=self.reward)}
 
 
 def recipe_names() -> list[str]:
@@ -105,26 +129,77 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
     for name in Settings.model_fields:
         if not isinstance(tables.setdefault(name, {}), dict):
             raise SetupError(f"{path}: {name} must be a table, written [{name}]")
-    for table, key in PATHS:
-        if isinstance(tables[table].get(key), str):
-            tables[table][key] = path.parent / Path(tables[table][key]).expanduser()
+    _place_files(tables, path.parent)
 
     keys = [_override(tables, override) for override in overrides]
-    if "problems.train" in keys and "problems.eval" not in keys:
-        tables["problems"].pop("eval", None)  # The file's held-out set belongs to the file's task.
-    if not tables["anchor"] or ("problems.train" in keys and not any(key.startswith("anchor.") for key in keys)):
-        del tables["anchor"]
-    if "problems.train" in keys or not tables["generate"]:
-        del tables["generate"]
-    if ("generate" in tables) == ("train" in tables["problems"]):
+    for key in keys:
+        table = _table(tables, key.split(".")[:-1], key)
+        if key.endswith("problems.train") and f"{key.removesuffix('train')}eval" not in keys:
+            table.pop("eval", None)  # The file's held-out set belongs to the file's task.
+    if "problems.train" in keys and not any(key.startswith("anchor.") for key in keys):
+        tables["anchor"] = {}
+    if "problems.train" in keys:
+        tables["generate"] = {}
+    if tables["tasks"] and (extra := [name for name in ("problems", "reward", "generate") if tables[name]]):
+        raise SetupError(f"{source}: with [tasks] there is no [{extra[0]}]. Each task has its own problems and reward.")
+    if not tables["tasks"] and bool(tables["generate"]) == ("train" in tables["problems"]):
         raise SetupError(f"{source}: give either problems.train or a table [generate]")
-    tables["train"]["output_dir"] = out or tables["train"].get("output_dir", f"runs/{path.stem}")
-    if "reward_weights" in tables["train"]:
-        raise SetupError("train.reward_weights: weights for typed problems go in the table [reward]")
+    train = tables["train"]
+    train["output_dir"] = out or train.get("output_dir", f"runs/{path.stem}")
+    if "reward_weights" in train:
+        raise SetupError("train.reward_weights: weights go in the table [reward]")
+    if isinstance(train.get("model"), str):
+        _follow_stage(train)
+    tables = {name: table for name, table in tables.items() if table or name in ("train", "problems")}
+    where = str(path) if path.parent != RECIPES else source
     try:
-        return Settings.model_validate(tables)
+        settings = Settings.model_validate(tables)
     except ValidationError as error:
-        raise SetupError(explain_settings(error, str(path) if path.parent != RECIPES else source, keys)) from error
+        raise SetupError(explain_settings(error, where, keys)) from error
+    for name, task in settings.tasks.items():
+        _check_task(name, task, settings.train, where)
+    return settings
+
+
+def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """For each value in nested tables and lists: its dotted key, what holds it, and its place there."""
+    for place, value in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
+        if isinstance(value, dict | list):
+            yield from leaves(value, f"{key}{place}.")
+        else:
+            yield f"{key}{place}", tree, place
+
+
+def _place_files(tables: dict[str, Any], folder: Path) -> None:
+    """A path in a settings file is relative to that file."""
+    for key, holder, place in leaves(tables):
+        value = holder[place]
+        if PATHS.fullmatch(key) and isinstance(value, str) and not value.startswith(HUB):
+            holder[place] = folder / Path(value).expanduser()
+        elif CODE.fullmatch(key) and (file := code.file_of(value)):
+            holder[place] = code.moved(value, folder / file.expanduser())
+
+
+def _follow_stage(train: dict[str, Any]) -> None:
+    """An earlier run as the model stands for its best, which needs no warm-up."""
+    if folder := trained_folder(train["model"], best=True):
+        train["model"] = train["model"] if folder == Path(train["model"]) else str(folder)
+        train.setdefault("sft_steps", 0)
+    elif Path(train["model"], "metrics.jsonl").is_file():
+        raise SetupError(f"train.model: the run in {train['model']} has not finished. Run its command again.")
+
+
+def _check_task(name: str, task: TaskSettings, config: Config, where: str) -> None:
+    allowed = PER_TASK - {"reward_weights"}
+    if not task.problems.train:
+        raise SetupError(f"{where}: tasks.{name}.problems.train must be set")
+    if shared := task.train.keys() - allowed:
+        hint = suggestion(min(shared), allowed) or f" It can set {', '.join(sorted(allowed))}."
+        raise SetupError(f"{where}: tasks.{name}.train: a task cannot set {min(shared)}.{hint}")
+    try:
+        dataclasses.replace(config, **task.train)
+    except ValidationError as error:
+        raise SetupError(explain_settings(error, f"{where}: tasks.{name}.train")) from error
 
 
 def settings_from_flags(model: type[Model], flags: dict[str, Any], overrides: Sequence[str]) -> Model:
@@ -156,13 +231,28 @@ def _override(tables: dict[str, Any], override: str) -> str:
     if not equals or "." not in key:
         raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
     *parents, last = key.split(".")
-    table, value = tables, _value(text)
-    for parent in parents:
-        table = table.setdefault(parent, {})
-        if not isinstance(table, dict):
-            raise SetupError(f"--set {override}: {parent} is not a table")
-    table[last] = Path(str(value)).expanduser() if (*parents, last) in PATHS else value
+    table, value = _table(tables, parents, override), _value(text)
+    table[_place_in(table, last, override)] = Path(str(value)).expanduser() if PATHS.fullmatch(key) else value
     return key
+
+
+def _table(tables: dict[str, Any], parents: Sequence[str], override: str) -> Any:
+    table: Any = tables
+    for parent in parents:
+        place = _place_in(table, parent, override)
+        if isinstance(table, dict):
+            table.setdefault(place, {})
+        elif isinstance(table[place], str) and "verifiers" in parents:
+            table[place] = {"use": table[place]}  # The short form
+        if not isinstance(table := table[place], dict | list):
+            raise SetupError(f"--set {override}: {parent} is not a table")
+    return table
+
+
+def _place_in(table: Any, part: str, override: str) -> Any:
+    if isinstance(table, list) and part not in map(str, range(len(table))):
+        raise SetupError(f"--set {override}: an entry of that list goes by its number, from 0 and below {len(table)}")
+    return int(part) if isinstance(table, list) else part
 
 
 def explain_settings(error: ValidationError, source: str, overridden: Sequence[str] = ()) -> str:
@@ -193,6 +283,11 @@ def _suggest(key: str) -> str:
     }
     for table, model in tables.items():
         known += [f"{table}.{name}" for name in model.model_fields]
+    if task := re.match(r"tasks\.[^.]+\.", key):
+        known = [name for name in known if name.startswith(("problems.", "reward."))]
+        return suggestion(key.removeprefix(task[0]), [*known, *TaskSettings.model_fields])
     last = key.split(".")[-1]
+    if key.startswith("reward.checks."):
+        return suggestion(last, Check.model_fields)
     misplaced = [name for name in known if name.split(".")[1] == {"lr": "learning_rate"}.get(last, last)]
     return f" Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, [*known, *Settings.model_fields])

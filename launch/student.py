@@ -10,31 +10,16 @@ import transformers
 from grpo.batch import pack_groups
 from grpo.config import Config
 from grpo.errors import SetupError
-from grpo.files import read_json, write_json
+from grpo.files import read_json
 from grpo.group import Group, Sample
 from grpo.policy import Policy
 from grpo.processes import Processes
 from grpo.text import Text
 from judge.batcher import Batcher
 from judge.types import JudgeError, Question, Questions, State, Verdict, all_of, validated
+from launch.card import CARD, VERSION, trained_folder
 from problems.prompt import PROMPT_VERSION, reply_text, student_prompt
 from problems.record import Problem, answers_to
-
-CARD, VERSION = "student.json", 1
-
-
-def write_card(model: Path, config: Config, fields: Sequence[str]) -> None:
-    """What serving needs to know about how the model was prompted. It travels with the weights."""
-    card = {
-        "prompt_version": PROMPT_VERSION,
-        "fields": list(fields),
-        "chat_template_kwargs": config.chat_template_kwargs,
-    }
-    write_json(model / CARD, {"version": VERSION, **card, "load_in_4bit": config.load_in_4bit})
-
-
-def trained_folder(model: str) -> Path | None:
-    return next((folder for folder in (Path(model), Path(model, "model")) if (folder / CARD).is_file()), None)
 
 
 class StudentJudge:

@@ -59,9 +59,8 @@ class LocalModel:
         from grpo.rollout import greedy_replies
 
         prompts = [student_prompt(problem, fields=self.fields, reverse=reverse) for problem in problems]
-        return [
-            Generated(own.text, own.truncated) for own in greedy_replies(self._student.policy, prompts, self._config)
-        ]
+        samples = greedy_replies(self._student.policy, prompts, self._config)
+        return [Generated(own.text, own.truncated, tokens=own.length) for own in samples]
 
     async def samples(self, problems: Sequence[Problem], count: int) -> list[list[Generated]]:
         from grpo.group import Group
@@ -69,7 +68,7 @@ class LocalModel:
 
         groups = [Group(0, student_prompt(problem, fields=self.fields), []) for problem in problems]
         config = replace(self._config, num_generations=max(2, count))
-        sample_groups(self._student.policy, groups, range(len(groups)), config, lambda _: None)
+        sample_groups(self._student.policy, groups, range(len(groups)), config)
         return [[Generated(own.text, own.truncated) for own in group.samples[:count]] for group in groups]
 
     async def probabilities(self, problem: Problem) -> Probabilities | None:

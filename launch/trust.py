@@ -34,8 +34,12 @@ def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, 
     return found["status"], f"the judge {words.get(found['status'], 'has too few labels behind its certificate')}"
 
 
-def admit(settings: TrainingJudge, judge: CachedJudge, problems: Sequence[Problem]) -> dict[str, Any]:
+def admit(
+    settings: TrainingJudge | None, judge: CachedJudge | None, problems: Sequence[Problem]
+) -> dict[str, Any] | None:
     """What the run records about its judge. Raises SetupError for a judge that may not be a reward."""
+    if not settings or not judge:
+        return None
     status, words, terms = "none", "the judge has no certificate", {}
     if settings.certificate:
         status, words = standing(settings.certificate, judge.name, problems)

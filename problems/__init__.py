@@ -1,8 +1,22 @@
-"""What is trained on and how a reply scores: records, readers, prompts, the strict parser and rewards."""
+"""What is trained on and how a reply scores: records, readers, prompts, the strict parser, rewards and verifiers."""
 
+from problems import verifiers
 from problems.files import read_problems, write_problems
+from problems.marking import Verifier, tool_calls, verifier
 from problems.parse import Reply, parse_reply
 from problems.prompt import student_prompt
 from problems.record import Problem, ProblemError
 
-__all__ = ["Problem", "ProblemError", "Reply", "parse_reply", "read_problems", "student_prompt", "write_problems"]
+__all__ = [
+    "Problem",
+    "ProblemError",
+    "Reply",
+    "Verifier",
+    "parse_reply",
+    "read_problems",
+    "student_prompt",
+    "tool_calls",
+    "verifier",
+    "verifiers",
+    "write_problems",
+]

@@ -3,17 +3,19 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from judge.log import is_damaged, parse_line
+from problems.plain import Item
 from problems.record import Problem, ProblemError, suggestion
 from problems.text import MAX_FILE_BYTES, json_rows, read_text
 
 SHOWN_FAULTS = 20
+Record = TypeVar("Record")
 
 
 def read_problems(path: Path | str, notes: list[str] | None = None) -> list[Problem]:
@@ -23,13 +25,32 @@ def read_problems(path: Path | str, notes: list[str] | None = None) -> list[Prob
 
 def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int, Problem]]:
     """With each problem's line. What is worth knowing but no error goes into `notes`, or else is logged."""
-    told = [] if notes is None else notes
-    problems, faults, is_store = [], [], _is_store(path)
-    for line, value in _store_rows(path) if is_store else json_rows(read_text(path, told)):
+    return read_records(path, Problem.model_validate, notes)
+
+
+def read_records(path: Path, make: Callable[[Any], Record], notes: list[str] | None) -> list[tuple[int, Record]]:
+    told, is_store = [] if notes is None else notes, _is_store(path)
+    records = validate_rows(
+        path, _store_rows(path) if is_store else json_rows(read_text(path, told)), make, told, is_store
+    )
+    for note in told if notes is None else ():
+        logging.getLogger(__name__).warning(note)
+    return records
+
+
+def validate_rows(
+    path: Path,
+    rows: Iterable[tuple[int, Any]],
+    make: Callable[[Any], Record],
+    notes: list[str] | None,
+    is_store: bool = False,
+) -> list[tuple[int, Record]]:
+    problems, faults = [], []
+    for line, value in rows:
         try:
             if not isinstance(value, dict):
                 raise value if isinstance(value, ValueError) else ValueError("not a JSON object")
-            problems.append((line, Problem.model_validate(value)))
+            problems.append((line, make(value)))
         except ValueError as error:
             faults.append(f"{path}, line {line}: {explain(error)}")
         if len(faults) > SHOWN_FAULTS and not is_store:
@@ -41,13 +62,12 @@ def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int,
         raise ProblemError("\n".join(faults[:SHOWN_FAULTS] + ["There are more."] * (len(faults) > SHOWN_FAULTS)))
     if not problems:
         raise ProblemError(f"{path} holds no problems")
-    told += [f"{fault} (skipped)" for fault in faults]
-    for note in told if notes is None else ():
-        logging.getLogger(__name__).warning(note)
+    if notes is not None:
+        notes += [f"{fault} (skipped)" for fault in faults]
     return problems
 
 
-def repeats(path: Path, numbered: Sequence[tuple[int, Problem]]) -> list[str]:
+def repeats(path: Path, numbered: Sequence[tuple[int, Item]]) -> list[str]:
     """A note for each problem that is listed again, or ProblemError if it is with another label."""
     first_lines: dict[str, int] = {}
     labelled: dict[str, tuple[int, Any]] = {}
@@ -77,11 +97,11 @@ def _store_rows(path: Path) -> Iterator[tuple[int, Any]]:
                 yield line, ValueError("damaged")
 
 
-def write_problems(path: Path | str, problems: Iterable[Problem], overwrite: bool = False) -> None:
+def write_problems(path: Path | str, problems: Iterable[Item], overwrite: bool = False) -> None:
     write_together([(Path(path), problems)], overwrite)
 
 
-def write_together(files: Sequence[tuple[Path, Iterable[Problem]]], overwrite: bool) -> None:
+def write_together(files: Sequence[tuple[Path, Iterable[Item]]], overwrite: bool) -> None:
     """Writes nothing if any of the files exists with other contents, unless told to overwrite."""
     contents = {
         path: "".join(json.dumps(problem.record(), ensure_ascii=False) + "\n" for problem in problems).encode()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Question, Value, all_of, key_of, likeliest
@@ -29,11 +30,15 @@ def closeness(question: Question, answer: Value, reference: Probabilities) -> fl
     return 1 - sum(p * abs(int(level) - int(answer)) for level, p in reference.items()) / (len(reference) - 1)
 
 
-async def imitation(judge: Judge, problem: Problem, reply: Reply) -> float | None:
-    """One reply's `closeness` to the judge's answer: 0 if it is malformed, and None if the judge fails."""
+def certain(question: Question, answer: Value) -> Probabilities:
+    return {key: float(key == key_of(answer)) for key in question.options()}
+
+
+async def imitation(judge: Judge, problem: Problem, answer: Value | None) -> float | None:
+    """An answer's `closeness` to the judge's: 0 if the reply was malformed, and None if the judge fails."""
     with suppress(JudgeError):
         reference = await reference_answer(judge, problem)
-        return 0.0 if reply.answer is None else closeness(problem.question, reply.answer, reference)
+        return 0.0 if answer is None else closeness(problem.question, answer, reference)
     return None
 
 
@@ -79,33 +84,42 @@ class Scored:
 
 
 class TypedRewards:
-    """For the rows of `training_rows`. The judge must remember its answers, as each part asks for them anew."""
+    """For rows with a `problem_id`. The judge must remember its answers, as each part asks for them anew."""
 
-    def __init__(self, problems: Sequence[Problem], judge: Judge, settings: RewardSettings, group_size: int) -> None:
+    def __init__(self, problems: Sequence[Problem], judge: Judge | None, settings: RewardSettings) -> None:
         self._problems = {problem.id: problem for problem in problems}
-        self._judge, self._settings, self._group_size = judge, settings, group_size
+        self._judge, self._settings = judge, settings
         self._warned = False
 
     def functions(self) -> list[Callable[..., Any]]:
         """In the order of `settings.weights`."""
         functions: list[Any] = [self._function(name) for name in self._settings.weights]
-        if self._judge.remote:
+        if self._judge and self._judge.remote:
             functions[0].prefetch, functions[0].preview = self._prefetch, self._preview
         return functions
 
-    def _function(self, part: str) -> Callable[..., Any]:
+    def gates(self) -> list[Callable[..., Any]]:
+        return [self._function(check.name, gate=True) for check in self._settings.checks if check.gate]
+
+    def _function(self, part: str, gate: bool = False) -> Callable[..., Any]:
         async def reward(**columns: Any) -> list[float | None]:
             groups = await self._score(columns)
             if part == "imitation":
                 _log(groups, columns["log_metric"], columns["log_extra"])
-            return [value for group in groups for value in group.parts.get(part, [None] * len(group.replies))]
+            values = [value for group in groups for value in group.parts.get(part, [None] * len(group.replies))]
+            return [value > 0.5 if gate and value is not None else value for value in values]
 
         reward.__name__ = part
         return reward
 
     async def _prefetch(self, rows: Sequence[Mapping[str, Any]]) -> None:
         with suppress(JudgeError, JudgeUnusable):  # It will come up again when the answer is needed.
-            await all_of(reference_answer(self._judge, self._problems[row["problem_id"]]) for row in rows)
+            await all_of(self._reference(self._problems[row["problem_id"]]) for row in rows)
+
+    async def _reference(self, problem: Problem) -> Probabilities | None:
+        if self._judge and self._settings.teacher == "judge":
+            return await reference_answer(self._judge, problem)
+        return None if problem.label is None else certain(problem.question, problem.label)
 
     async def _preview(self, **columns: Any) -> None:
         with suppress(JudgeUnusable):
@@ -117,10 +131,8 @@ class TypedRewards:
         replies = [
             parse_reply(turns[0]["content"], p.question, cut, self._settings.fields) for p, turns, cut in entries
         ]
-        size = self._group_size
-        return await all_of(
-            self._score_group(problems[at], replies[at : at + size]) for at in range(0, len(replies), size)
-        )
+        groups = [list(rows) for _, rows in groupby(range(len(replies)), columns["completion_group"].__getitem__)]
+        return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
 
     async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:
         async def attempt(request: Any) -> Any:
@@ -132,7 +144,7 @@ class TypedRewards:
                     logger.warning("Warning: the judge failed, which judge/failed will count from now on: %s", error)
                 return None
 
-        requests = reference_answer(self._judge, problem), review(self._judge, problem, replies, self._settings)
+        requests = self._reference(problem), review(self._judge, problem, replies, self._settings)
         reference, reviewed = await all_of(map(attempt, requests))
         if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
             return Scored(replies, {}, failed=True)

@@ -1,4 +1,4 @@
-"""Problems as rows for the trainer. A row that a judge will reward never carries the label."""
+"""Typed problems as demonstrations for supervised steps."""
 
 import random
 from collections.abc import Sequence
@@ -9,10 +9,6 @@ from problems.prompt import reply_text, student_prompt
 from problems.record import Problem, answers_to
 
 QUOTED_WORDS = 6
-
-
-def training_rows(problems: Sequence[Problem], seed: int, fields: Sequence[str] = ()) -> list[dict[str, Any]]:
-    return [{"prompt": student_prompt(problem, seed, fields), "problem_id": problem.id} for problem in problems]
 
 
 def format_rows(problems: Sequence[Problem], seed: int, fields: Sequence[str] = ()) -> list[dict[str, Any]]:

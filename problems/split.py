@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Sequence
 
 from judge.types import as_text
+from problems.plain import Item
 from problems.record import Problem, ProblemError
 from problems.table import folded
 
 
-def ties(problem: Problem) -> list[tuple[str, str]]:
+def ties(problem: Item) -> list[tuple[str, str]]:
     """Problems that have any of these in common belong on one side of a split."""
     found = [("id", problem.id), ("state", folded(as_text(problem.state)))]
+    if not isinstance(problem, Problem) and "problem_id" in problem.columns:  # A pair that was mined from a problem
+        found.append(("id", str(problem.columns["problem_id"])))
     return [*found, ("family", problem.family)] if problem.family else found
 
 
-def split_problems(problems: Sequence[Problem], test_size: float, seed: int) -> tuple[list[Problem], list[Problem]]:
+def split_problems(problems: Sequence[Item], test_size: float, seed: int) -> tuple[list[Item], list[Item]]:
     """Train and test, with each label in about the same share. `test_size` is a fraction, or from 1 up a count."""
     wanted = max(1, round(test_size if test_size >= 1 else test_size * len(problems)))
     if wanted >= len(problems):
@@ -23,13 +26,14 @@ def split_problems(problems: Sequence[Problem], test_size: float, seed: int) -> 
     clusters = sorted(_clusters(problems), key=lambda cluster: min(problem.id for problem in cluster))
     random.Random(seed).shuffle(clusters)
 
-    def stratum(cluster: list[Problem]) -> str:
-        return min(f"{problem.task} {problem.label}" for problem in cluster)
+    def stratum(cluster: list[Item]) -> str:
+        # A plain row's reference is seldom a class.
+        return min(f"{own.task} {own.label if isinstance(own, Problem) else ''}" for own in cluster)
 
     # Ordering by how far through its stratum a cluster is takes from all strata at the same pace.
     sizes, taken = Counter(map(stratum, clusters)), Counter[str]()
 
-    def progress(cluster: list[Problem]) -> float:
+    def progress(cluster: list[Item]) -> float:
         taken[stratum(cluster)] += 1
         return (taken[stratum(cluster)] - 0.5) / sizes[stratum(cluster)]
 
@@ -44,14 +48,14 @@ def split_problems(problems: Sequence[Problem], test_size: float, seed: int) -> 
     return [p for p in problems if p.id not in held], [p for p in problems if p.id in held]
 
 
-def overlaps(train: Sequence[Problem], test: Sequence[Problem]) -> list[tuple[int, int, str]]:
+def overlaps(train: Sequence[Item], test: Sequence[Item]) -> list[tuple[int, int, str]]:
     """For each training problem tied to a held-out one: its index, the other's, and what they have in common."""
     held = {tie: number for number, problem in enumerate(test) for tie in ties(problem)}
     shared = ((number, next((tie for tie in ties(p) if tie in held), None)) for number, p in enumerate(train))
     return [(number, held[tie], tie[0]) for number, tie in shared if tie]
 
 
-def _clusters(problems: Sequence[Problem]) -> list[list[Problem]]:
+def _clusters(problems: Sequence[Item]) -> list[list[Item]]:
     parents: dict[tuple[str, str], tuple[str, str]] = {}
 
     def root(tie: tuple[str, str]) -> tuple[str, str]:
@@ -64,7 +68,7 @@ def _clusters(problems: Sequence[Problem]) -> list[list[Problem]]:
         *others, last = ties(problem)
         for tie in others:
             parents[root(tie)] = root(last)
-    clusters: dict[tuple[str, str], list[Problem]] = {}
+    clusters: dict[tuple[str, str], list[Item]] = {}
     for problem in problems:
         clusters.setdefault(root(("id", problem.id)), []).append(problem)
     return list(clusters.values())

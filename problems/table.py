@@ -29,12 +29,13 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").casefold().split())
 
 
-def read_table(path: Path, columns: Sequence[str], notes: list[str]) -> list[Row]:
+def read_table(path: Path, columns: Sequence[str], notes: list[str], others: bool = False) -> list[Row]:
+    """With `others`, a CSV's or TSV's other columns come too, under their names in lower case."""
     text = read_text(path, notes)
     if not text.strip():
         raise ProblemError(f"{path} is empty")
     is_json = re.match(r'\s*(\[\s*)?\{\s*"', text) or path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    return list(_json_table(path, text, columns) if is_json else _separated_table(path, text, columns, notes))
+    return list(_json_table(path, text, columns) if is_json else _separated_table(path, text, columns, notes, others))
 
 
 def _json_table(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
@@ -50,11 +51,11 @@ def _json_table(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
         raise _missing_column(path, columns, list(seen.values()))
 
 
-def _separated_table(path: Path, text: str, columns: Sequence[str], notes: list[str]) -> Iterator[Row]:
+def _separated_table(path: Path, text: str, columns: Sequence[str], notes: list[str], others: bool) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     separator, header_line, header = _find_header(path, text, columns)
     names = [folded(cell) for cell in header]
-    places = {}
+    places = {name: place for place, name in enumerate(names) if name and others}
     for name in columns:
         exact = [place for place, cell in enumerate(header) if cell.strip() == name]
         if len(exact) != 1 and names.count(folded(name)) > 1:

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from evaluation.heldout import Generated, differences, evaluate, judge_summary, summarise
+from evaluation.heldout import Generated, change, judge_summary, outcome_of, summarise
 from evaluation.intervals import paired_interval, wilson
 from evaluation.summary import closing_summary, verdict
 from problems import Problem
@@ -15,7 +15,10 @@ def outcomes(replies, labels, judged):
         Problem(state=f"s{n}\x1b[2J", question={"type": "decision", "instructions": "Q?"}, label=label)
         for n, label in enumerate(labels)
     ]
-    return problems, evaluate(problems, lambda _: [Generated(reply, False) for reply in replies], judged)
+    return problems, [
+        outcome_of(p, Generated(text, False), verdict, ())
+        for p, text, verdict in zip(problems, replies, judged, strict=True)
+    ]
 
 
 def test_wilson_matches_a_worked_value():
@@ -56,8 +59,7 @@ def test_a_malformed_reply_is_wrong_and_a_missing_label_or_verdict_is_left_out()
     ],
 )
 def test_the_verdict_goes_by_labels_and_the_interval(before, after, label, words):
-    (problems, old), (_, new) = (outcomes(side, [label] * len(side), [True] * len(side)) for side in (before, after))
-    difference = differences(old, new)
-    result = {"before": summarise(old), "after": summarise(new), "difference": difference, "judge": judge_summary(new)}
-    text = closing_summary(result | {"warnings": [], "verdict": verdict(difference)}, problems, old, new)
+    (_, old), (_, new) = (outcomes(side, [label] * len(side), [True] * len(side)) for side in (before, after))
+    result = change(old, new) | {"judge": judge_summary(new)}
+    text = closing_summary(result | {"warnings": [], "verdict": verdict(result)}, old, new)
     assert words in text and "\x1b" not in text

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from evaluation import result
-from evaluation.heldout import Generated, evaluate
+from evaluation.heldout import Generated, outcome_of
 from problems import Problem
 from tests.services import completion, service, systemone
 
@@ -49,7 +49,7 @@ def saved(tmp_path):
     def save(right, other='{"decision": false}', problems=MANY, settings=()):
         """An evaluation in which the first `right` problems are right."""
         replies = [Generated('{"decision": true}' if n < right else other, False) for n in range(len(problems))]
-        outcomes = evaluate(problems, lambda _: replies, [None] * len(problems))
+        outcomes = [outcome_of(problem, reply, None, ()) for problem, reply in zip(problems, replies, strict=True)]
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
         path.write_text(json.dumps(result.stored("m", problems, outcomes, dict(settings))))
         return path

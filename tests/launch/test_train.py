@@ -132,7 +132,7 @@ def test_two_processes_train_alike_beside_a_users_own_judge_py(task, grpo):
     assert tiny.relative_error(weights(task / "runs/task"), weights(task / "alone")) < 1e-6
 
 
-@pytest.mark.parametrize("name", recipe_names())
+@pytest.mark.parametrize("name", [name for name in recipe_names() if name != "gsm8k"])  # Its rows are on the hub.
 def test_every_recipe_loads(name):
     settings = load_settings(name)
     assert settings.train.output_dir == f"runs/{name}" and (data_so_far(settings) or settings.generate)
@@ -144,7 +144,7 @@ def test_the_quickstarts_held_out_problems_share_no_phrase_with_its_training_one
         return {tuple(words[start : start + 4]) for words in texts for start in range(len(words) - 3)}
 
     data = load_data(load_settings("quickstart"))
-    assert len(data.held_out) == 100 and not phrases(data.train) & phrases(data.held_out)
+    assert len(held_out := data.pooled("held_out")) == 100 and not phrases(data.pooled("train")) & phrases(held_out)
 
 
 def test_a_held_out_problem_that_the_judge_refuses_is_counted(task, grpo):

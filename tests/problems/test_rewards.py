@@ -8,7 +8,6 @@ from judge import JudgeError, Verdict
 from judge.cache import CachedJudge
 from problems import Problem
 from problems.rewards import TypedRewards
-from problems.rows import training_rows
 from problems.weights import RewardSettings
 
 TEAM = Problem(
@@ -41,12 +40,13 @@ def score(problem, replies, judge, **settings):
         "problem_id": [problem.id] * len(replies),
         "completions": [[{"content": reply if isinstance(reply, str) else json.dumps(reply)}] for reply in replies],
         "completion_truncated": [False] * len(replies),
+        "completion_group": [0] * len(replies),
         "log_metric": logged.__setitem__,
         "log_extra": logged.__setitem__,
     }
 
     async def run():
-        functions = TypedRewards([problem], CachedJudge(judge, None), settings, len(replies)).functions()
+        functions = TypedRewards([problem], CachedJudge(judge, None), settings).functions()
         return {function.__name__: await function(**columns) for function in functions}
 
     return asyncio.run(run()) | logged
@@ -60,7 +60,6 @@ def test_imitation_follows_the_judge_who_sees_neither_label_nor_reply():
     assert parts["failure"] == [None] * 4 + ["not_json"]
     assert parts["malformed"] == pytest.approx(0.2) and parts["malformed/not_json"] == 0.2
     assert judge.requests == [(TEAM.state, {"answer": TEAM.question})]
-    assert training_rows([TEAM], 0) == training_rows([TEAM.model_copy(update={"label": "shipping"})], 0)
 
 
 def test_odd_spacing_is_no_exploration():

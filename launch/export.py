@@ -1,0 +1,89 @@
+"""`grpo export`: a trained model as a whole Hugging Face folder, with a model card and an Ollama Modelfile."""
+
+import shutil
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from evaluation.card import model_card
+from grpo.config import Config
+from grpo.errors import SetupError
+from grpo.files import check_free, read_json, replacing, write_json
+from grpo.policy import save_model
+from grpo.text import Text, loading
+from launch.card import CARD
+from launch.modelfile import modelfile
+
+MARKER, VERSION = "export.json", 1
+
+
+def run_export(args: Namespace) -> None:
+    run = args.run_folder
+    if not (run / "metrics.jsonl").is_file():
+        raise SetupError(f"{run} is not a run's folder: it has no metrics.jsonl")
+    if run.resolve().is_relative_to(args.out.resolve()):
+        raise SetupError("--out holds the run itself. Choose another folder.")
+    settings = read_json(run / "config.json", 1)
+    jobs: list[tuple[Path, Path, dict[str, Any]]]
+    if args.improving:
+        jobs = [(run / "checkpoints" / name, args.out / name, {"look": look}) for name, look in improving(run)]
+    elif (run / "model").is_dir():
+        result = read_json(run / "eval.json", 1) if (run / "eval.json").is_file() else None
+        jobs = [(run / "model", args.out, {"result": result})]
+    else:
+        raise SetupError(f"the run in {run} has not finished. Run its command again.")
+    for _, out, _ in jobs:
+        check_free(out, MARKER, args.force)
+    transformers.logging.disable_progress_bar()
+    for source, out, evidence in jobs:
+        _export(run, source, out, settings, evidence)
+        print(out)
+
+
+def improving(run: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Each checkpoint that beats its parent on the development set: the last that did, or else the run's start."""
+    if not (run / "anchor.json").is_file():
+        raise SetupError(f"{run} had no development set. --improving needs a run with the table [anchor].")
+    parent, *looks = read_json(run / "anchor.json", 1)["looks"]
+    found, unsaved = [], []
+    for look in looks:
+        if look["anchor"] <= parent["anchor"]:
+            continue
+        if (run / "checkpoints" / (name := f"step-{look['step']:06d}")).is_dir():
+            found.append((name, look | {"parent": parent}))
+            parent = look
+        else:
+            unsaved.append(str(look["step"]))
+    if unsaved:
+        advice = "To keep them all, set train.save_steps to anchor.every, and raise train.save_total_limit."
+        print(f"Warning: there is no checkpoint of step {', '.join(unsaved)}. {advice}", file=sys.stderr)
+    if not found:
+        raise SetupError("no checkpoint beats its parent on the development set")
+    return found
+
+
+def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], evidence: dict[str, Any]) -> None:
+    kept = {key: settings["train"][key] for key in ("chat_template_kwargs", "trust_remote_code")}
+    text = Text(Config(model=str(source), **kept))
+    with loading(text.base_name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            text.base_name, dtype=torch.float32, trust_remote_code=kept["trust_remote_code"]
+        )
+    if text.base_name != str(source):
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, source).merge_and_unload()
+        if settings["train"]["load_in_4bit"]:
+            print("Warning: the adapter was trained on 4-bit weights and is merged into whole ones.", file=sys.stderr)
+    with replacing(out) as folder:
+        save_model(model, text, folder)
+        for card in (run / "best" / CARD, run / "model" / CARD):
+            if card.is_file():
+                shutil.copyfile(card, folder / CARD)
+        (folder / "README.md").write_text(model_card(out.resolve().name, settings, **evidence), encoding="utf-8")
+        (folder / "Modelfile").write_text(modelfile(text), encoding="utf-8")
+        write_json(folder / MARKER, {"version": VERSION, **evidence})

@@ -1,0 +1,83 @@
+"""A plain row, as TRL has them: a prompt and any other columns."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from judge.types import as_text
+from problems.record import Problem, listing
+
+REFERENCES = ("reference", "answer", "label", "solution")  # Where a verifier looks, unless it is told
+PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w -]*)\}")
+
+
+@dataclass(frozen=True)
+class PlainRow:
+    prompt: Any  # Text or messages; None for a pair whose two sides hold their own prompt
+    columns: Mapping[str, Any]  # The row as it was read
+    task: str | None = None
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any], template: str | None = None, system: str | None = None) -> "PlainRow":
+        """`template` makes the user's message, with {column} for each value."""
+        prompt = row.get("prompt")
+        if template:
+            if missing := [name for name in PLACEHOLDER.findall(template) if row.get(name) in (None, "")]:
+                raise ValueError(f"the prompt needs a value in {missing[0]!r}. The columns: {listing(row)}")
+            prompt = PLACEHOLDER.sub(lambda found: as_text(row[found[1]]), template)
+        if not _is_prompt(prompt) and not (prompt is None and _is_prompt(row.get("chosen"))):
+            raise ValueError('"prompt" must be text, or a list of messages with "role" and "content"')
+        if isinstance(prompt, str) and (template or system):
+            prompt = [{"role": "user", "content": prompt}]
+        if system and prompt and prompt[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *prompt]
+        return cls(prompt, row, as_text(row.get("task")) or None)
+
+    @cached_property
+    def id(self) -> str:
+        content = [self.prompt, self.columns.get("chosen"), self.columns.get("rejected")]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def state(self) -> str:
+        """What is asked, without the system prompt that rows share."""
+        turns = self.prompt or self.columns["chosen"]
+        if isinstance(turns, str):
+            return turns
+        asked = turns if self.prompt else turns[:-1]
+        return "\n".join(as_text(turn.get("content")) for turn in asked if turn["role"] != "system")
+
+    @property
+    def label(self) -> str | None:
+        return as_text(reference_in(self, None)) or None
+
+    @property
+    def family(self) -> str | None:
+        return as_text(self.columns.get("family")) or None
+
+    def record(self) -> Mapping[str, Any]:
+        return self.columns
+
+
+Item = Problem | PlainRow
+
+
+def reference_in(item: Item, column: str | None) -> Any:
+    """A typed problem's columns are its `label` and the keys of its `meta`."""
+    columns = item.columns if isinstance(item, PlainRow) else {**item.meta, "label": item.label}
+    return next(
+        (columns[name] for name in ([column] if column else REFERENCES) if columns.get(name) not in (None, "")), None
+    )
+
+
+def _is_prompt(prompt: Any) -> bool:
+    if isinstance(prompt, str):
+        return bool(prompt.strip())
+    turns = prompt if isinstance(prompt, list) else []
+    return bool(turns) and all(
+        isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn) for turn in turns
+    )

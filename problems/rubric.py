@@ -1,0 +1,83 @@
+"""A task's verifiers, loaded from its settings and tested."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from problems import code
+from problems.marking import Trajectory, Verifier, final_text, verifier
+from problems.parse import parse_reply
+from problems.plain import REFERENCES, Item, reference_in
+from problems.record import Problem, ProblemError, listing, suggestion
+from problems.rewards import against_reference, certain
+from problems.verifiers import BUILT_IN
+from problems.weights import RewardSettings, VerifierSettings
+
+
+class Rubric:
+    def __init__(self, settings: Sequence[VerifierSettings]) -> None:
+        self.entries = [(own, _load(own)) for own in settings]
+
+    def references(self, item: Item) -> dict[str, Any]:
+        """The columns that `functions` read."""
+        return {f"{own.name}_reference": reference_in(item, own.column) for own, _ in self.entries}
+
+    def check_references(self, items: Sequence[Item], place: Callable[[Item], str]) -> None:
+        for own, loaded in self.entries:
+            missing = [item for item in items if reference_in(item, own.column) is None]
+            if missing and (loaded.needs_reference or (own.column and len(missing) == len(items))):
+                columns = own.column or " or ".join(REFERENCES)
+                raise ProblemError(f"{place(missing[0])}: the verifier {own.name} needs a reference, under {columns}")
+
+    def functions(self, gates: bool) -> list[Callable[..., Any]]:
+        chosen = [(loaded, f"{own.name}_reference") for own, loaded in self.entries if own.gate == gates]
+        return [loaded.as_gate(column) if gates else loaded.as_reward(column) for loaded, column in chosen]
+
+
+def reply_scores(
+    reward: RewardSettings, rubric: Rubric, item: Item, trajectory: Trajectory
+) -> tuple[float | None, dict[str, float | None]]:
+    """One reply's reward and its parts, with no judge and no group, as an exported environment scores it."""
+    text, weights = final_text(trajectory), {own.name: own.weight for own in reward.verifiers if not own.gate}
+    marks = {own.name: loaded(text, reference_in(item, own.column), trajectory) for own, loaded in rubric.entries}
+    parts, floor = {name: mark.score for name, mark in marks.items()}, -1.0
+    if isinstance(item, Problem) and item.label is not None:
+        reply = parse_reply(text, item.question, fields=reward.fields)
+        typed = against_reference(item.question, [reply], certain(item.question, item.label), reward)
+        parts |= {name: values[0] for name, values in typed.items() if name in reward.weights and name != "exploration"}
+        weights, floor = weights | reward.weights, floor - reward.imitation * reward.malformed_penalty
+    gates = [marks[own.name].passed for own in reward.verifiers if own.gate]
+    terms = [weights[name] * score for name, score in parts.items() if name in weights and score is not None]
+    return floor if False in gates else math.fsum(terms) if terms and all(gates) else None, parts
+
+
+def _load(own: VerifierSettings) -> Verifier:
+    options = dict(own.model_extra or {})
+    if ":" not in own.use and own.use not in BUILT_IN:
+        hint = suggestion(own.use, BUILT_IN) or f" Write file.py:name, or one of {listing(BUILT_IN)}."
+        raise ProblemError(f"there is no verifier {own.use!r}.{hint}")
+    found = BUILT_IN.get(own.use) or code.load(own.use)
+    try:
+        if own.use in BUILT_IN:
+            if isinstance(options.get("schema"), str):
+                options["schema"] = code.load(options["schema"])
+            inspect.signature(found).bind(**options)
+            found = found(**options)
+        else:
+            found = verifier()(found)
+            inspect.signature(found.check).bind("text", "reference", "trajectory", **options)
+            found = replace(found, check=partial(found.check, **options))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ProblemError(f"the verifier {own.name}: {fault['loc'][0]}: {fault['msg']}") from error
+    except (TypeError, ValueError) as error:
+        form = "" if own.use in BUILT_IN else ". It must take text, reference and trajectory, and then its options"
+        raise ProblemError(f"the verifier {own.name}: {error}{form}") from error
+    loaded = replace(verifier(accepts=own.accepts, rejects=own.rejects)(found), name=own.name)
+    loaded.test()
+    return loaded

@@ -1,0 +1,103 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+
+from launch.data import load_data
+from launch.settings import RECIPES, load_settings
+from problems import code
+from problems.marking import conversation
+from tests import tiny
+
+# Run where only `verifiers` and the exported package are installed.
+SCORE = """
+import asyncio, json, sys
+import verifiers.v1 as vf
+
+def message(turn):
+    if turn["role"] == "tool":
+        return vf.ToolMessage(tool_call_id="1", content=turn["content"])
+    calls = [vf.ToolCall(id="1", name=c["name"], arguments=json.dumps(c["arguments"])) for c in turn.get("tool_calls", ())]
+    return vf.AssistantMessage(content=turn.get("content"), tool_calls=calls or None)
+
+async def main(name, episodes):
+    tasks, scores = list(vf.load_taskset(vf.taskset_config_type(name)(id=name))), []
+    for number, turns in episodes:
+        nodes = [vf.MessageNode(message=message(t), parent=n - 1 if n else None, sampled=t["role"] != "tool") for n, t in enumerate(turns)]
+        task = tasks[number]
+        trace = vf.Trace(task=vf.TraceTask(type="Exercise", data=task.data), agent=vf.AgentInfo(config=vf.AgentConfig()), nodes=nodes)
+        await task.score(trace)
+        scores.append(trace.reward)
+    from mcp.server.mcpserver import MCPServer
+    server = MCPServer("tools")
+    for toolset in task.toolsets(task.config):
+        toolset.register(server)
+    print(json.dumps([len(tasks), scores, [tool.name for tool in await server.list_tools()]]))
+
+asyncio.run(main(*json.load(sys.stdin)))
+"""  # noqa: E501
+
+
+def test_an_adapter_is_merged_and_comes_with_a_card_and_a_modelfile(task, student, grpo):
+    assert grpo("train", "task.toml", "--out=run", settings=["train.lora_r=4", "train.learning_rate=0.01"])[0] == 0
+    assert grpo("export", "run", "--out=whole")[0] == 0
+    ids, base = torch.tensor([[5, 60, 70]]), tiny.load(student / "model")
+    before = base(ids).logits
+    adapted = PeftModel.from_pretrained(base, "run/model")(ids).logits
+    assert torch.allclose(tiny.load("whole")(ids).logits, adapted, atol=1e-4) and not torch.allclose(before, adapted)
+    card, modelfile = Path("whole/README.md").read_text(), Path("whole/Modelfile").read_text()
+    assert json.loads(Path("run/eval.json").read_text())["verdict"] in card and str(student) not in card
+    assert 'PARAMETER stop "<end>"' in modelfile and r'{{ "<end>\n<turn>assistant\n" }}' in modelfile
+    assert not Path("whole/adapter_config.json").exists() and Path("whole/student.json").exists()
+    assert [grpo("export", "run", *flags)[0] for flags in (["--out=whole"], ["--out=whole", "--force"])] == [2, 0]
+    assert grpo("export", "run", "--out=run/model", "--force")[0] == 2
+
+
+def test_a_reward_that_needs_a_judge_is_not_exported(grpo, tmp_path):
+    status, _, err = grpo("problems", "export", "quickstart", f"--out={tmp_path}/env")
+    assert status == 2 and "needs a judge" in err
+
+
+def test_an_environment_holds_its_rows_and_code(grpo, tmp_path):
+    assert grpo("problems", "export", "refunds", f"--out={tmp_path}/shop-env")[0] == 0
+    home = tmp_path / "shop-env/shop_env"
+    assert len(tiny.lines(home / "test.jsonl")) == 100 and str(RECIPES) not in (home / "environment.json").read_text()
+    check = "import shared; print(shared.code.load(shared.SETTINGS['tools'][0])(1))"
+    assert "The total is" in subprocess.check_output([sys.executable, "-c", check], cwd=home, text=True)
+
+
+@pytest.mark.slow
+def test_verifiers_loads_an_installed_environment_and_scores_as_we_do(grpo, tmp_path):
+    assert grpo("problems", "export", "refunds", f"--out={tmp_path}/shop-env")[0] == 0
+    assert grpo("problems", "export", "blend", "--task=mood", f"--out={tmp_path}/mood-env")[0] == 0
+    python = tmp_path / "venv/bin/python"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    install = [python, "-m", "pip", "install", "-q", "verifiers==0.4.0", tmp_path / "shop-env", tmp_path / "mood-env"]
+    subprocess.run(install, check=True)
+
+    def theirs(name, episodes):
+        return json.loads(
+            subprocess.check_output([python, "-I", "-c", SCORE], input=json.dumps([name, episodes]).encode())
+        )
+
+    rows, episodes = load_data(load_settings("refunds")).pooled("train"), []
+    for number, row in enumerate(rows[:10]):
+        for names in (["refund"], ["look_up", "refund"], ["look_up", "escalate"]):
+            calls = [{"name": name, "arguments": {"order": row.columns["reference"]}} for name in names]
+            turns = [
+                t for c in calls for t in ({"role": "assistant", "tool_calls": [c]}, {"role": "tool", "content": "."})
+            ]
+            episodes.append((number, [*turns, {"role": "assistant", "content": "Done."}]))
+    reward = code.load(f"{RECIPES}/refunds/shop.py:handled").as_reward("order")
+    orders = [rows[number].columns["reference"] for number, _ in episodes]
+    ours = reward(prompts=["?"] * 30, completions=[turns for _, turns in episodes], order=orders)
+    assert theirs("shop-env", episodes) == [320, ours, ["look_up", "refund", "escalate"]] and sum(ours) == 10
+
+    label = load_data(load_settings("blend")).tasks["mood"].train[0].label
+    replies = [*(f'{{"score": {level}}}' for level in range(3)), "junk"]
+    scores = theirs("mood-env", [(0, conversation([], text)) for text in replies])[1]
+    assert scores == [*(1 - abs(level - label) / 2 for level in range(3)), -0.5]
