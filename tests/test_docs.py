@@ -31,7 +31,7 @@ def commands(block):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("grpo ")]
 
 
-@pytest.mark.parametrize("block", [block for block in blocks("python") if "await " not in block.values[0]])
+@pytest.mark.parametrize("block", blocks("python"))
 def test_python_examples_run(block, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(block.replace(STUDENT, model_folder()), {})
