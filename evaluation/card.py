@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from evaluation.summary import figures_table, length_change
@@ -19,7 +18,7 @@ def model_card(
 ) -> str:
     """`result` is the run's eval.json. A checkpoint has only the anchor's `look` at it."""
     train = settings["train"] | settings["resolved"]
-    base, local = train["model"], Path(train["model"]).exists() or train["model"].startswith((".", "/"))
+    base, local = train["model"], train.get("local_model", True)
     origin = "a local model" if local else _text(base)  # A path means nothing elsewhere, and may be private.
     lines = ["---", "library_name: transformers", "pipeline_tag: text-generation", "tags: [typed-grpo]"]
     lines += [*[f"base_model: {json.dumps(base)}"] * (not local), "---", "", f"# {_text(name)}", ""]

@@ -40,8 +40,10 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     if low > 0:
         verdict = "improved" if replicated else "improved but not replicated"
 
+    by_task = {task: [own for own in before if own.task == task] for task in task_names(before)}
     tasks = {
-        task: _change(MEASURES[name], [o for o in before if o.task == task], afters) for task in task_names(before)
+        task: _change(MEASURES["accuracy"], own, afters) or _change(MEASURES["agreement"], own, afters)
+        for task, own in by_task.items()
     }
     if verdict != "worse" and (worse := [task for task, own in tasks.items() if own and own["interval"][1] < 0]):
         verdict = f"worse on {', '.join(worse)}"

@@ -24,6 +24,9 @@ def verdict(result: Mapping[str, Any]) -> str:
         word, subject = f"worse on {', '.join(worse)}", f"overall, {subject}"
     each = "; ".join(f"{task} {own[1]}, {own[2]}" if own else f"{task} has none" for task, own in tasks.items())
     said = f"{word[0].upper()}{word[1:]}: {subject} changed by {change} in this one run.{caveat}"
+    for key, title in _titles(result["after"]).items():
+        if key not in TITLES and (interval := result["difference"][f"{key}_interval"]) and interval[0] > 0:
+            said += f" The share that {title} rose by {100 * result['difference'][key]:.1f} points."
     return f"{said} By task: {each}." if tasks else said
 
 
@@ -135,6 +138,9 @@ def comparison_summary(result: Mapping[str, Any]) -> str:
     lines += ["Brackets hold 95% intervals.", "", f"The noise floor is {floor}."]
     lines.append(f"Proving a gain of {100 * needed['gain']:g} points would take about {needed['problems']:,} problems.")
     caveat = "" if result["measure"] == "accuracy" else " That is agreement with the judge, as there are no labels."
+    for name, change in result["behaviours"].items():
+        if name.startswith("violates/") and change["interval"][0] > 0:
+            caveat += f" The share that {name.replace('/', ' ')} rose."
     return "\n".join([*lines, "", f"{result['verdict'][0].upper()}{result['verdict'][1:]}.{caveat}"])
 
 

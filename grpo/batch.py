@@ -49,16 +49,16 @@ def micro_batches(groups: Sequence[Group], beta: float, policy: Policy) -> list[
         Batch.of(packed, policy.device, kind)
         for kind in (True, False)
         for packed in pack_groups(
-            [part for group in groups if teaches(group) == kind for part in _parts(group, policy.token_budget)],
+            [part for group in groups if teaches(group) == kind for part in parts(group, policy.token_budget)],
             policy.token_budget,
         )
     ]
 
 
-def _parts(group: Group, budget: int) -> list[Group]:
+def parts(group: Group, budget: int) -> list[Group]:
     """A group over the budget, cut evenly. Each part reads the prompt again, so none gets less room than that takes."""
     prompt, rows, length = _shape(group)
-    count = min(rows, math.ceil(rows * length / max(budget - prompt, prompt)))
+    count = math.ceil(rows / max(1, max(budget - prompt, prompt) // length))
     if count == 1:
         return [group]
     ranked = sorted({tuple(sample.ids) for sample in group.samples}, key=lambda ids: (len(ids), ids))

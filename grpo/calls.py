@@ -57,6 +57,12 @@ class Dialect:
 
     def write(self, message: Message) -> str:
         """An assistant's message as the model would have to write it."""
+        calls = _calls_of(message)
+        known = {schema["function"]["name"]: schema["function"]["parameters"]["properties"] for schema in self._schemas}
+        for call in calls:
+            if call.name not in known or call.arguments.keys() - known[call.name].keys():
+                raise ValueError(f"there is no tool {call.name}({', '.join(call.arguments)})")
+        message = assistant_message(message.get("content") or "", calls)
         return self._written(message) if self._native else str(_plain(message)["content"])
 
     def results(self, messages: Sequence[Message]) -> list[int]:
@@ -65,10 +71,11 @@ class Dialect:
         It is rendered after a stand-in conversation. The real one is never rendered again, for a template may rewrite
         earlier turns, and text does not always encode back to the ids that were sampled.
         """
+        texts = (own["content"] if isinstance(own["content"], str) else json.dumps(own["content"]) for own in messages)
         # A space inside the template's own markup keeps a result from spelling it.
         quoted = [
-            own | {"content": self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", own["content"])}
-            for own in messages
+            own | {"content": self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)}
+            for own, text in zip(messages, texts, strict=True)
         ]
         turns = [_ASKED, assistant_message("", [_PROBE]), *quoted]
         if not self._native:
@@ -97,12 +104,18 @@ def assistant_message(content: str, calls: Sequence[Call]) -> Message:
     return {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
 
 
+def _calls_of(message: Message) -> list[Call]:
+    """In transformers' form, or OpenAI's, whose arguments are JSON text."""
+    listed = (call.get("function", call) for call in message.get("tool_calls") or ())
+    calls = ((call["name"], call["arguments"]) for call in listed)
+    return [Call(name, dict(json.loads(own) if isinstance(own, str) else own)) for name, own in calls]
+
+
 def _plain(message: Message) -> Message:
     """A call or a result as an ordinary message."""
     if message["role"] == "tool":
         return {"role": "user", "content": f"Result: {message['content']}"}
-    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
-    lines = [json.dumps({"tool": call["name"], "arguments": call["arguments"]}, ensure_ascii=False) for call in calls]
+    lines = [json.dumps({"tool": name, "arguments": own}, ensure_ascii=False) for name, own in _calls_of(message)]
     return {"role": message["role"], "content": "\n".join(lines) or message["content"]}
 
 

@@ -1,5 +1,8 @@
 """Every setting of the trainer. One that has TRL's name means what it means there."""
 
+import difflib
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,11 +10,24 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
 from pydantic.dataclasses import dataclass
 
+from grpo.errors import SetupError
+
 Count = Annotated[int, Field(ge=0)]
 PositiveCount = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 PositiveAmount = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+
+INSTEAD = {
+    **dict.fromkeys(
+        ("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"),
+        "set prompts_per_step, and token_budget to limit memory",
+    ),
+    "gradient_checkpointing": "set activation_checkpointing",
+    "logging_steps": "every step is logged",
+    "max_prompt_length": "a prompt is never cut",
+    "warmup_ratio": "set warmup_steps",
+}
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -104,6 +120,11 @@ class Config:
     def _accept_booleans(cls, value: Any) -> Any:
         return ("group" if value else "none") if isinstance(value, bool) else value
 
+    @field_validator("optim", mode="before")
+    @classmethod
+    def _accept_trls_names(cls, value: Any) -> Any:
+        return "adamw" if value in ("adamw_torch", "adamw_torch_fused") else value
+
     @field_validator("report_to", mode="before")
     @classmethod
     def _accept_one_tracker(cls, value: Any) -> Any:
@@ -116,10 +137,10 @@ class Config:
 
     @model_validator(mode="before")
     @classmethod
-    def _explain_batch_sizes(cls, given: Any) -> Any:
-        for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"):
-            if name in (given if isinstance(given, dict) else getattr(given, "kwargs", None) or ()):
-                raise ValueError(f"there is no {name}: set prompts_per_step, and token_budget to limit memory")
+    def _explain_trls_settings(cls, given: Any) -> Any:
+        for name in given if isinstance(given, dict) else getattr(given, "kwargs", None) or ():
+            if name in INSTEAD:
+                raise ValueError(f"there is no {name}: {INSTEAD[name]}")
         return given
 
     @model_validator(mode="after")
@@ -135,6 +156,30 @@ class Config:
             return self.epsilon_high
         return 5.0 if self.loss_type == "cispo" else self.epsilon
 
+
+def check_task(name: str, settings: Iterable[str]) -> None:
+    if not re.fullmatch(r"[A-Za-z][\w-]{0,39}", name):
+        raise SetupError(f"{name!r} cannot name a task: use up to 40 letters, digits, - and _")
+    if shared := min(set(settings) - PER_TASK, default=None):
+        close = difflib.get_close_matches(shared, PER_TASK, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It can set {', '.join(sorted(PER_TASK))}."
+        raise SetupError(f"the task {name} cannot set {shared}. {hint}")
+
+
+def check_objectives(configs: Sequence[Config]) -> None:
+    """Refuses a setting that none of a run's tasks would use, or that one could not honour."""
+    users = {"kl_max": CALIBRATED, "beta": ("grpo", "dpo", "codpo"), "codpo_nll_weight": ("codpo",)}
+    users |= dict.fromkeys(("loss_type", "epsilon", "epsilon_high", "importance_sampling_level"), ("grpo",))
+    for setting, objectives in users.items():
+        given = [config for config in configs if getattr(config, setting) != getattr(Config(model=""), setting)]
+        if given and not any(config.objective in objectives for config in given):
+            raise SetupError(f"{setting} does nothing unless the objective is {' or '.join(objectives)}")
+    for config in configs:
+        if config.objective != "grpo" and (config.num_iterations > 1 or config.mask_truncated_completions):
+            raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")
+
+
+CALIBRATED = ("crpg", "crraft")  # The objectives that measure a reward against a baseline's
 
 PER_TASK = frozenset(
     {

@@ -32,15 +32,6 @@ def replacing(target: Path) -> Iterator[Path]:
         raise unwritable(target, error) from error
 
 
-def check_free(folder: Path, marker: str, force: bool) -> None:
-    """Even with `force`, only a folder that we wrote, and that so holds `marker`, may be replaced."""
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        if not (folder / marker).is_file():
-            raise SetupError(f"{folder} exists and holds something else. Choose another name.")
-        if not force:
-            raise SetupError(f"{folder} holds an earlier export. Choose another name, or pass --force.")
-
-
 def unwritable(path: Path, error: Exception) -> TrainingError:
     return TrainingError(f"cannot write {path}: {error}. Earlier checkpoints are intact. Is the disk full?")
 

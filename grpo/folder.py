@@ -38,7 +38,7 @@ def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFi
                 f"{folder} holds a different run ({'; '.join(changes)}). Choose another output folder; "
                 f"to go on from that run's weights, set model to {folder / 'model'}."
             )
-    resolved = {"max_steps": max_steps, "epsilon_high": config.clip_high}
+    resolved = {"max_steps": max_steps, "epsilon_high": config.clip_high, "local_model": Path(config.model).exists()}
     write_json(path, {"version": VERSION, "train": asdict(config), "resolved": resolved, **metadata})
     return lock
 

@@ -23,8 +23,8 @@ def demonstrations(row: Row, column: str, where: str, text: Text, dialect: Diale
         raise SetupError(f'{where}: "{column}" has several turns or a tool call, but there are no tools')
     try:
         samples = [_demonstration(row["prompt"], own, text, dialect) for own in turns]
-    except (KeyError, TypeError) as error:
-        raise SetupError(f'{where}: a message or a tool call in "{column}" is incomplete: {error}') from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise SetupError(f'{where}: a message or a tool call in "{column}" is wrong: {error}') from error
     text.check_fits(len(samples[0].prompt_ids), max(len(sample.ids) for sample in samples), where)
     return samples
 

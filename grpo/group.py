@@ -49,12 +49,17 @@ class Group:
     prompt: Prompt
     samples: list[Sample]
     baseline: Sample | None = None  # For CGPO, a fixed reply that is scored beside the samples
+    given: bool = False  # Whether its completions came with the data
+
+    @property
+    def passing(self) -> list[Sample]:
+        """The scored samples that pass every gate."""
+        return [sample for sample in self.samples if sample.passes and sample.reward is not None]
 
     @property
     def gated_rewards(self) -> list[float | None]:
         """The rewards, with every violating reply put below every passing one, whatever it earned."""
-        passing = [sample.reward for sample in self.samples if sample.passes and sample.reward is not None]
-        floor = min(passing, default=0.0) - GATE_MARGIN
+        floor = min((sample.reward or 0.0 for sample in self.passing), default=0.0) - GATE_MARGIN
         return [floor if sample.violates else sample.reward for sample in self.samples]
 
     @property

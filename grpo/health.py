@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from grpo.config import CALIBRATED
 from grpo.errors import TrainingError
 from grpo.tasks import ActiveTask
 
@@ -20,7 +21,7 @@ def symptoms(history: Sequence[Mapping[str, Any]], tasks: Sequence[ActiveTask]) 
     for task in tasks:
         where = f"in the task {task.name}, " if task.name else ""
         own = [of_task(step, task.name) for step in recent]
-        for key, message in () if task.offline else _task_symptoms(own, task.rewards.names, task.rewards.gates):
+        for key, message in () if task.offline else _task_symptoms(own, task):
             yield f"{task.name} {key}".strip(), where + message
 
 
@@ -29,23 +30,23 @@ def of_task(metrics: Mapping[str, Any], task: str) -> Mapping[str, Any]:
     return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
 
 
-def _task_symptoms(
-    recent: Sequence[Mapping[str, Any]], rewards: Sequence[str], gates: Sequence[str]
-) -> Iterator[tuple[str, str]]:
-    last = recent[-1]
+def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Iterator[tuple[str, str]]:
+    last, rewards, gates = recent[-1], task.rewards.names, task.rewards.gates
     for name in (*rewards, *gates):
         if last.get(f"rewards/{name}/timed_out"):
             yield f"timeout {name}", f"the reward {name} ran past reward_timeout, so it scored none of those replies."
     if len(recent) < PATIENCE:
         return
     lately = f"for {PATIENCE} steps"
+    if all(step.get("baseline_unscored") for step in recent):
+        yield "baseline", f"some baseline replies have had no reward {lately}, so their groups teach nothing."
     for name in gates:
         if all(step[f"gates/{name}/unscored"] == 1 for step in recent):
             yield f"unscored {name}", f"the gate {name} has given no answer {lately}, so no reply can pass."
     if all(step.get("frac_all_violate") == 1 for step in recent):
         advice = "Add a supervised warm-up, or make the rule a weighted reward until some replies keep it."
         yield "violated", f"every reply has violated a gate {lately}, so there is none to learn from. {advice}"
-    elif all(step["frac_reward_zero_std"] == 1 for step in recent):
+    elif task.config.objective not in CALIBRATED and all(step["frac_reward_zero_std"] == 1 for step in recent):
         message = (
             f"every group has been flat {lately}: all replies to a prompt earn the same, so nothing is being learned. "
             "If the reward is high, the prompts are solved. If not, the model has collapsed onto one reply or never "

@@ -47,6 +47,8 @@ def task_metrics(groups: Sequence[Group], logged: Iterable[tuple[str, float]]) -
     for name in samples[0].gates:
         for kind, outcome in (("violated", False), ("unscored", None)):
             metrics[f"gates/{name}/{kind}"] = fmean(sample.gates[name] is outcome for sample in samples)
+    if groups[0].baseline:
+        metrics["baseline_unscored"] = fmean(not group.baseline or group.baseline.reward is None for group in groups)
     if samples[0].ref_logprobs and groups[0].baseline:
         metrics["kl_per_reply"] = fmean(map(drift, samples))
     series: dict[str, list[float]] = {}

@@ -49,7 +49,7 @@ def crraft(groups: list[Group], config: Config, policy: Policy, _: Policy | None
     """Imitate each group's best reply that passes and is within `kl_max`, weighted by its R. Else, the baseline."""
     kept = []
     for group in filter(_has_baseline, groups):
-        allowed = [sample for sample in _passing(group) if drift(sample) <= (config.kl_max or math.inf)]
+        allowed = [sample for sample in group.passing if drift(sample) <= (config.kl_max or math.inf)]
         if (best := max(allowed, key=_reward, default=group.baseline)) and best.passes:
             best.advantage = calibrated(best, group)
             kept.append(replace(group, samples=[best]))
@@ -110,9 +110,9 @@ def dpo_loss(logprobs: Tensor, batch: Batch, beta: float, nll_weight: float, pai
 
 def preference(group: Group) -> list[Sample] | None:
     """The best reply that passes, and the worst that violates or else the worst of all. None if nothing parts them."""
-    if not any(sample.rewards for sample in group.samples):
-        return group.samples  # A pair that came with the data
-    passing, violating = _passing(group), [sample for sample in group.samples if sample.violates]
+    if group.given:
+        return group.samples
+    passing, violating = group.passing, [sample for sample in group.samples if sample.violates]
     if not passing or group.flat:
         return None
     return [max(passing, key=_reward), min(violating or passing, key=_reward)]
@@ -132,10 +132,6 @@ def drift(sample: Sample) -> float:
 def _weighted(groups: list[Group], denominator: int, config: Config, policy: Policy, processes: Processes) -> Lesson:
     loss = partial(weighted_likelihood_loss, denominator=max(1, denominator))
     return Lesson(micro_batches(processes.share(groups), 0.0, policy), loss, config.temperature)
-
-
-def _passing(group: Group) -> list[Sample]:
-    return [sample for sample in group.samples if sample.passes and sample.reward is not None]
 
 
 def _has_baseline(group: Group) -> bool:

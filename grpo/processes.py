@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 class Processes:
     def __init__(self, config: Config) -> None:
+        if not isinstance(config, Config):
+            raise SetupError(f"the first argument must be a grpo.Config, not a {type(config).__name__}")
         cuda, trackers = torch.cuda.is_available(), list(config.report_to) or None
         patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout))
         try:

@@ -71,7 +71,9 @@ class Rewards:
             sample.rewards = {name: values[name][number] for name in self.names}
             terms = [self._weights[name] * value for name, value in sample.rewards.items() if value is not None]
             sample.gates = {name: _passed(name, values[name][number]) for name in self.gates}
-            sample.reward = math.fsum(terms) if terms and (sample.passes or sample.violates) else None
+            # A baseline only sets the scale, for which its gates do not matter.
+            settled = sample.passes or sample.violates or any(sample is group.baseline for group in groups)
+            sample.reward = math.fsum(terms) if terms and settled else None
 
     def take_metrics(self) -> list[tuple[str, float]]:
         """What has been passed to `log_metric` since the last call."""
@@ -95,6 +97,7 @@ class Rewards:
             "completion_ids": [list(sample.ids) for _, _, sample in entries],
             "completion_logprobs": [sample.logprobs and list(sample.logprobs) for _, _, sample in entries],
             "completion_truncated": [sample.truncated for _, _, sample in entries],
+            "completion_faults": [sum(map(bool, sample.tool_faults)) for _, _, sample in entries],
             "trainer_state": state,
             "log_metric": lambda name, value: self._metrics.append((str(name), float(value))),
             "log_extra": log_extra,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo.batch import pack, pack_groups
+from grpo.batch import pack, pack_groups, parts
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.group import Group, Prompt, Sample
@@ -105,7 +105,9 @@ def draw_replies(
 def add_logprobs(
     policy: Policy, groups: Sequence[Group], config: Config, field: Literal["logprobs", "ref_logprobs"]
 ) -> None:
-    for packed in pack_groups(groups, policy.token_budget):
+    for packed in pack_groups(
+        [part for group in groups for part in parts(group, policy.token_budget)], policy.token_budget
+    ):
         samples = [sample for group in packed for sample in group.samples]
         logprobs, _ = policy.logprobs(samples, config.temperature)  # [B, T]
         for sample, row in zip(samples, logprobs.tolist(), strict=True):

@@ -55,6 +55,10 @@ class Run:
             self.state.log_history = [record for record, _ in history]
         self._restored = False
 
+    def model_folder(self, given: str | Path | None) -> Path:
+        """TRL's scripts save into the run's own folder, where the model's config.json would replace the run's."""
+        return Path(given) if given and Path(given).resolve() != self.folder.resolve() else self.folder / "model"
+
     def _claim(self) -> None:
         self._lock = claim(self.config, self._max_steps, self._metadata)
 
@@ -77,6 +81,8 @@ class Run:
         if self.checkpoint and not self._restored:
             checkpoint.restore(self.checkpoint, reference, updater.optimizer, processes.rank)
             processes.say(f"Resuming from {self.checkpoint}, at step {state.global_step} of {state.max_steps}.")
+            if state.global_step == state.max_steps:
+                processes.say("That run has finished, so nothing is trained. To train afresh, choose another folder.")
         self._restored, state.stop_reason = True, None
         if processes.is_main:
             for name in ("metrics.jsonl", "completions.jsonl"):

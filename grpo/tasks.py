@@ -1,13 +1,12 @@
 """Tasks: prompts with their own rewards, gates, tools and objective. Most runs have one."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grpo.config import PER_TASK, Config
+from grpo.config import CALIBRATED, Config, check_objectives, check_task
 from grpo.data import Prompts, Row, Rows, fingerprint
 from grpo.episodes import Episodes
 from grpo.errors import SetupError
@@ -18,8 +17,6 @@ from grpo.rewards import RewardFunc, Rewards
 from grpo.rollout import Fill, add_logprobs, fill_replies, greedy_replies
 from grpo.text import Text
 from grpo.tools import ToolFunc
-
-CALIBRATED = ("crpg", "crraft")
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,10 @@ class ActiveTask:
 
     def given(self, positions: Sequence[int]) -> list[Group]:
         groups, rows = self.prompts.at(positions)
-        return [replace(group, samples=self._given(row, self._where)) for group, row in zip(groups, rows, strict=True)]
+        return [
+            replace(group, samples=self._given(row, self._where), given=True)
+            for group, row in zip(groups, rows, strict=True)
+        ]
 
     def add_baselines(self, reference: Policy | None, groups: Sequence[Group], rows: Rows) -> None:
         """The reply that CGPO measures the others against: the row's own, or else the reference's likeliest."""
@@ -115,21 +115,12 @@ def active_tasks(config: Config, only: Task, tasks: Sequence[Task]) -> list[Acti
     """`only` holds the Trainer's own arguments, which make the one task of a run that lists none."""
     if tasks and (len(only.train_dataset) or only.reward_funcs or only.gates or only.tools):
         raise SetupError("with tasks, each Task has its own train_dataset, reward_funcs, gates and tools")
-    names = [task.name for task in tasks]
     for task in tasks:
-        if not re.fullmatch(r"[A-Za-z][\w-]{0,39}", task.name) or names.count(task.name) > 1:
-            raise SetupError(f"{task.name!r} cannot name a task: give each its own, of letters, digits, - and _")
-        if not 0 < task.weight < math.inf:
-            raise SetupError(f"the weight of the task {task.name} must be above 0")
-        if shared := task.settings.keys() - PER_TASK:
-            raise SetupError(f"a task cannot set {min(shared)}. It can set {', '.join(sorted(PER_TASK))}.")
+        if [own.name for own in tasks].count(task.name) > 1 or not 0 < task.weight < math.inf:
+            raise SetupError(f"the task {task.name} needs a name of its own and a weight above 0")
+        check_task(task.name, task.settings)
     active = [ActiveTask(task, config, number) for number, task in enumerate(tasks or [only])]
-    for setting, users in (("kl_max", {*CALIBRATED}), ("beta", {"grpo", "dpo", "codpo"})):
-        given = [task for task in active if getattr(task.config, setting)]
-        if given and not any(task.config.objective in users for task in given):
-            raise SetupError(f"{setting} does nothing unless the objective is {' or '.join(sorted(users))}")
-    if config.num_iterations > 1 and any(task.config.objective != "grpo" for task in active):
-        raise SetupError("num_iterations above 1 needs GRPO's ratio, so every objective must be grpo")
+    check_objectives([task.config for task in active])
     return active
 
 

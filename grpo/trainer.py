@@ -66,6 +66,8 @@ class Trainer:
         # Whatever can be wrong with the input is found before the model loads.
         self._processes = Processes(config)
         self._tasks = active_tasks(config, Task("", train_dataset, reward_funcs, gates, tools), tasks)
+        if advantage_func and all(task.config.objective != "grpo" for task in self._tasks):
+            raise SetupError("advantage_func does nothing unless the objective is grpo")
         self._run = Run(config, self._processes, self._tasks, sft_dataset, metadata)
         text = Text(config)
         for task in self._tasks:
@@ -155,9 +157,9 @@ class Trainer:
             supervised_warm_up(self.policy, self._sft_dataset, self._tasks, self.config, self._processes)
             self._warm = True
 
-    def save_model(self, folder: str | Path) -> None:
+    def save_model(self, folder: str | Path | None = None) -> None:
         """The policy as it is now. `train` does this by itself at the end, into the run's `model`."""
-        self.policy.save(Path(folder))
+        self.policy.save(self._run.model_folder(folder))
 
     def generate(self, prompts: Sequence[Prompt], task: str | None = None) -> list[Sample]:
         """The policy's greedy reply to each prompt, for evaluation. Every process must make the same call."""

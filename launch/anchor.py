@@ -20,11 +20,11 @@ from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.specs import open_judge
 from judge.types import Value, all_of
-from launch.card import write_card
-from launch.course import Course
+from launch.course import Course, typed_fields
 from launch.data import typed
 from launch.judging import judged_answers, wait
 from launch.settings import AnchorSettings, Settings
+from launch.trained import write_card
 from launch.trust import read_certificate, standing
 from problems.plain import Item
 from problems.record import Problem
@@ -38,6 +38,7 @@ class Anchor:
         self._own, self._courses = own, [course for course in courses if course.data.development]
         if any(course.data.typed and not course.reward.imitation for course in self._courses):
             raise SetupError("the anchor checks reward.imitation, which is 0")
+        self._fields = typed_fields(courses)
         self._problems = [item for course in self._courses for item in course.data.development]
         self._folder, self._processes = Path(settings.train.output_dir), Processes(settings.train)
         self._instrument, judge, problems = None, courses[0].judge, typed(self._problems)
@@ -109,7 +110,7 @@ class Anchor:
     def _keep(self, trainer: Trainer) -> None:
         with replacing(self._folder / "best") as folder:
             trainer.save_model(folder)
-            write_card(folder, trainer.config, self._courses[0].reward.fields)
+            write_card(folder, trainer.config, self._fields)
 
     def _look(self, trainer: Trainer) -> None:
         record, step = self.record, trainer.state.global_step

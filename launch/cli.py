@@ -33,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="grpo", description="Train a small language model against a typed judge.")
+    parser = argparse.ArgumentParser(
+        prog="grpo", description="Train a small language model against a typed judge or verifiers."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(group: argparse._SubParsersAction, name: str, run: str, about: str) -> Callable[..., object]:
@@ -141,7 +143,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--high", type=float, default=0.8, metavar="SHARE", help="default: %(default)s")
     add = from_settings("pairs", "launch.rehearse:run_pairs", "mine a model's own samples for DPO's pairs", "FILE")
     add("--samples", **samples)
-    from_settings("export", "launch.environment:run_export", "write an environment for the package verifiers", "DIR")
+    from_settings(
+        "export", "launch.environment:run_environment", "write an environment for the package verifiers", "DIR"
+    )
 
     add = command(
         tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up"

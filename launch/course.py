@@ -22,7 +22,7 @@ from problems.checks import check_functions
 from problems.plain import Item, PlainRow, reference_in
 from problems.prompt import student_prompt
 from problems.record import Problem
-from problems.rewards import TypedRewards
+from problems.rewards import TypedRewards, exploration
 from problems.rows import answer_rows, format_rows
 
 Functions = list[Callable[..., Any]]
@@ -110,7 +110,7 @@ class Course:
         return replace(found, id=f"{self.name}/{found.id}".lstrip("/"), checks=checks, tokens=sample.length)
 
     def _rewards(self, whole: bool) -> tuple[Functions, tuple[float, ...], Functions]:
-        """Reward functions, their weights, and gates. Evaluation has no use for a typed reward's `whole`."""
+        """Reward functions, their weights, and gates. Evaluation has no use for the `whole` of the reward."""
         reward, rubric = self.reward, self.data.rubric
         functions, weights, gates = list[Callable[..., Any]](), list[float](), rubric.functions(gates=True)
         if self.data.typed:
@@ -120,6 +120,8 @@ class Course:
             functions = check_functions(reward.asked, self.judge, gates=False)
             weights = [check.weight for check in reward.asked if not check.gate]
             gates += check_functions(reward.asked, self.judge, gates=True)
+        if whole and self.data.tools and "exploration" in reward.model_fields_set:
+            functions, weights = [*functions, exploration], [*weights, reward.exploration]
         weights += [own.weight for own in reward.verifiers if not own.gate]
         return functions + rubric.functions(gates=False), tuple(weights), gates
 
@@ -139,12 +141,16 @@ class Course:
 
     def _with_preference(self, outcome: Outcome, item: Item, policy: Policy) -> Outcome:
         """With no verifier to say what is right, a held-out pair counts as right if its chosen side is the likelier."""
-        if self.data.typed or self.reward.verifiers or not reference_in(item, "chosen"):
+        if self.data.typed or self.reward.truth or not reference_in(item, "chosen"):
             return outcome
         group = Group(0, "", pair(self._given([item])[0], "a held-out pair", policy.text))
         add_logprobs(policy, [group], replace(self.config, temperature=1.0), "logprobs")
         chosen, rejected = (sum(sample.logprobs or ()) for sample in group.samples)
         return replace(outcome, right=chosen > rejected)
+
+
+def typed_fields(courses: Sequence[Course]) -> Sequence[str] | None:
+    return next((course.reward.fields for course in courses if course.data.typed), None)
 
 
 class Exam:

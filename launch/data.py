@@ -19,6 +19,7 @@ from problems.split import overlaps, split_problems
 from problems.weights import PARTS
 
 HELD_OUT_SHARE = 0.2
+CHAT_ONLY = "a prompt must be messages. Set problems.system or problems.prompt to make it so."
 Places = dict[int, tuple[Path, int]]  # By an item's identity, its file and line
 
 
@@ -114,15 +115,17 @@ def _read_task(name: str, settings: Settings, notes: list[str], places: Places) 
         if isinstance(item, Problem) and item.label is None:
             where = "{}, line {}".format(*places[id(item)])
             raise ProblemError(f"{where}: a problem for the warm-up or the anchor needs a label")
-    tools = [code.load(spec) for spec in files.tools]
-    Tools(tools)
+    tools, rubric = [code.load(spec) for spec in files.tools], Rubric(own.reward.verifiers)
+    rubric.check_tools([schema["function"]["name"] for schema in Tools(tools).schemas])
+    notes += rubric.leaks(files.prompt or "")
     parts = train, distinct(held_out), answers, read(files.pairs, templated=False), distinct(development)
-    return TaskData(*parts, Rubric(own.reward.verifiers), tools)
+    return TaskData(*parts, rubric, tools)
 
 
 def _in_task(item: Item, name: str) -> Item:
     if not name:
         return item
+    name = f"{name}/{item.task}" if item.task in ("clean", "planted") else name  # Twins are reported apart.
     return replace(item, task=name) if isinstance(item, PlainRow) else item.model_copy(update={"task": name})
 
 
@@ -144,7 +147,7 @@ def _check_task(table: str, own: TaskSettings, task: TaskData, settings: Setting
     require(task.pairs, having("chosen", "rejected"), 'a pair needs "chosen" and "rejected"')
     if task.pairs and objective != "dpo":
         raise SetupError(f'{table}problems.pairs is for train.objective = "dpo"')
-    if not settings.judge and (reward.asked or reward.reason or reward.comparison):
+    if not settings.judge and reward.reviews:
         raise SetupError(f"judge.spec must be set, as {table}reward asks a judge about replies")
     given = objective == "sft" or bool(task.pairs)
 
@@ -156,10 +159,13 @@ def _check_task(table: str, own: TaskSettings, task: TaskData, settings: Setting
         if objective == "sft" or (reward.teacher == "labels" and not given):
             require(task.train, lambda problem: problem.label is not None, "this problem has no label to learn from")
     else:
-        if unused := [part for part in PARTS if part in reward.model_fields_set and getattr(reward, part)]:
+        parts = reward.model_fields_set & {*PARTS} - ({"exploration"} if task.tools else set())
+        if unused := sorted(part for part in parts if getattr(reward, part)):
             raise SetupError(
                 f"{table}reward.{unused[0]} is for typed problems, and {own.problems.train} has plain rows"
             )
+        if task.tools:
+            require(task.train + scored, lambda row: isinstance(row.prompt, list), f"with tools, {CHAT_ONLY}")
         demonstrated = task.answers + (task.train if objective == "sft" else [])
         require(demonstrated, having("completion"), 'a demonstration needs a "completion"')
         if objective == "dpo" and not task.pairs and having("chosen")(task.train[0]):
@@ -170,7 +176,7 @@ def _check_task(table: str, own: TaskSettings, task: TaskData, settings: Setting
                 raise SetupError(
                     f"nothing is rewarded: give {table}reward.verifiers or reward.checks for the plain rows"
                 )
-        if task.development and (not reward.verifiers or (settings.anchor and settings.anchor.judge)):
+        if task.development and (not reward.truth or (settings.anchor and settings.anchor.judge)):
             raise SetupError(f"for plain rows the anchor is the verifier {table}reward.accuracy, and no judge")
     task.rubric.check_references(scored if given else task.train + scored, data.place)
 

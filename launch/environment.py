@@ -12,8 +12,9 @@ from typing import Any
 import judge
 import problems
 from grpo.errors import SetupError
-from grpo.files import check_free, replacing, write_json
+from grpo.files import write_json
 from launch.data import load_data
+from launch.folders import check_free, exporting
 from launch.settings import CODE, RECIPES, leaves, load_settings
 from problems import code
 from problems.marking import conversation
@@ -40,7 +41,7 @@ package-data = {{ {package} = ["**/*"] }}
 """
 
 
-def run_export(args: Namespace) -> None:
+def run_environment(args: Namespace) -> None:
     name = args.out.resolve().name
     package = name.replace("-", "_")
     if not re.fullmatch("[a-z][a-z0-9_]*", package) or package in TAKEN or keyword.iskeyword(package):
@@ -49,12 +50,12 @@ def run_export(args: Namespace) -> None:
     own, data = settings.task(args.task), load_data(settings).tasks[args.task]
     reward = own.reward
     judged = reward.teacher == "judge" and (reward.imitation or reward.score_within or reward.confidence)
-    if reward.asked or reward.reason or reward.comparison or (data.typed and judged):
+    if reward.reviews or (data.typed and judged):
         advice = 'Remove its checks, and for typed problems set reward.teacher = "labels".'
         raise SetupError(f"this reward needs a judge, which cannot be exported. {advice}")
     if not data.typed and not reward.verifiers:
         raise SetupError("there is no verifier to export")
-    check_free(args.out, f"{package}/{MANIFEST}", args.force)
+    check_free(args.out, args.force)
 
     def row(item: Item) -> dict[str, Any]:
         if isinstance(item, Problem):
@@ -65,7 +66,7 @@ def run_export(args: Namespace) -> None:
             "record": {**item.columns, "prompt": item.prompt},
         }
 
-    with replacing(args.out) as folder:
+    with exporting(args.out) as folder:
         home, ignore = folder / package, shutil.ignore_patterns("__pycache__")
         shutil.copytree(RECIPES / "environment", home, ignore=ignore)
         for module in (judge, problems):

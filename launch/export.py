@@ -12,43 +12,37 @@ import transformers
 from evaluation.card import model_card
 from grpo.config import Config
 from grpo.errors import SetupError
-from grpo.files import check_free, read_json, replacing, write_json
 from grpo.policy import save_model
 from grpo.text import Text, loading
-from launch.card import CARD
+from launch.folders import check_free, exporting
 from launch.modelfile import modelfile
-
-MARKER, VERSION = "export.json", 1
+from launch.report import read_run
+from launch.trained import CARD
 
 
 def run_export(args: Namespace) -> None:
     run = args.run_folder
-    if not (run / "metrics.jsonl").is_file():
-        raise SetupError(f"{run} is not a run's folder: it has no metrics.jsonl")
-    if run.resolve().is_relative_to(args.out.resolve()):
-        raise SetupError("--out holds the run itself. Choose another folder.")
-    settings = read_json(run / "config.json", 1)
+    settings = (files := read_run(run))["config"]
     jobs: list[tuple[Path, Path, dict[str, Any]]]
     if args.improving:
-        jobs = [(run / "checkpoints" / name, args.out / name, {"look": look}) for name, look in improving(run)]
+        jobs = [(run / "checkpoints" / name, args.out / name, {"look": look}) for name, look in improving(run, files)]
     elif (run / "model").is_dir():
-        result = read_json(run / "eval.json", 1) if (run / "eval.json").is_file() else None
-        jobs = [(run / "model", args.out, {"result": result})]
+        jobs = [(run / "model", args.out, {"result": files.get("eval")})]
     else:
         raise SetupError(f"the run in {run} has not finished. Run its command again.")
     for _, out, _ in jobs:
-        check_free(out, MARKER, args.force)
+        check_free(out, args.force)
     transformers.logging.disable_progress_bar()
     for source, out, evidence in jobs:
         _export(run, source, out, settings, evidence)
         print(out)
 
 
-def improving(run: Path) -> list[tuple[str, dict[str, Any]]]:
+def improving(run: Path, files: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """Each checkpoint that beats its parent on the development set: the last that did, or else the run's start."""
-    if not (run / "anchor.json").is_file():
+    if "anchor" not in files:
         raise SetupError(f"{run} had no development set. --improving needs a run with the table [anchor].")
-    parent, *looks = read_json(run / "anchor.json", 1)["looks"]
+    parent, *looks = files["anchor"]["looks"]
     found, unsaved = [], []
     for look in looks:
         if look["anchor"] <= parent["anchor"]:
@@ -79,11 +73,10 @@ def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], eviden
         model = PeftModel.from_pretrained(model, source).merge_and_unload()
         if settings["train"]["load_in_4bit"]:
             print("Warning: the adapter was trained on 4-bit weights and is merged into whole ones.", file=sys.stderr)
-    with replacing(out) as folder:
+    with exporting(out) as folder:
         save_model(model, text, folder)
         for card in (run / "best" / CARD, run / "model" / CARD):
             if card.is_file():
                 shutil.copyfile(card, folder / CARD)
         (folder / "README.md").write_text(model_card(out.resolve().name, settings, **evidence), encoding="utf-8")
         (folder / "Modelfile").write_text(modelfile(text), encoding="utf-8")
-        write_json(folder / MARKER, {"version": VERSION, **evidence})

@@ -45,6 +45,8 @@ def run_check(args: Namespace) -> None:
         numbered = read_items(path, notes, args.prompt)
         _tell([*notes, *repeats(path, numbered)])
         print(f"{path}: {describe([problem for _, problem in numbered])}")
+        if not isinstance(first := numbered[0][1], Problem):
+            print(f"  The first asks {first.state[:300]!r}, and its reference is {first.label and first.label[-80:]!r}")
 
 
 def run_split(args: Namespace) -> None:

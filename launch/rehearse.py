@@ -23,12 +23,12 @@ from grpo.processes import Processes
 from grpo.rewards import completion
 from grpo.text import Text
 from judge.specs import open_judge
-from launch.card import trained_folder
 from launch.course import Course, Exam
 from launch.data import Data, load_data
 from launch.judging import wait
 from launch.lengths import check_lengths
 from launch.settings import Settings, load_settings
+from launch.trained import trained_folder
 from problems.files import write_problems
 from problems.plain import PlainRow
 
@@ -63,13 +63,13 @@ def run_select(args: Namespace) -> None:
 
 
 def run_pairs(args: Namespace) -> None:
+    rows = []
     with _sampling(args, tools=False) as (course, groups, _):
-        rows = []
-    for item, group in zip(course.data.train, groups, strict=True):
-        if found := preference(group):
-            chosen, rejected = (completion(sample, group.prompt) for sample in found)
-            row = {"prompt": group.prompt, "chosen": chosen, "rejected": rejected, "problem_id": item.id}
-            rows.append(PlainRow.of(row))
+        for item, group in zip(course.data.train, groups, strict=True):
+            if found := preference(group):
+                chosen, rejected = (completion(sample, group.prompt) for sample in found)
+                row = {"prompt": group.prompt, "chosen": chosen, "rejected": rejected, "problem_id": item.id}
+                rows.append(PlainRow.of(row))
     if not rows:
         raise SetupError("no prompt has a passing reply and a worse one. Try more --samples, or a warmed-up model.")
     write_problems(args.out, rows, overwrite=True)
@@ -121,6 +121,8 @@ def _sampling(args: Namespace, tools: bool = True) -> Iterator[tuple[Course, lis
     own = [f"{table}reward.exploration=0", *[f"{table}train.num_generations={args.samples}"] * bool(args.samples)]
     data = load_data(settings := load_settings(args.recipe, [*args.set, *own]))
     _check_output(args.out, args.force, data)
+    if not data.tasks[args.task].typed and not settings.task(args.task).reward.plain_weight:
+        raise SetupError("there is no reward to tell replies apart by. Give reward.verifiers.")
     if data.tasks[args.task].tools and not tools:
         raise SetupError("a file of pairs cannot mask out tool results. Train with the objective dpo or codpo instead.")
     with _stage(settings, data) as (courses, policy, processes):

@@ -2,23 +2,38 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
+from evaluation import result
 from evaluation.report import page
 from grpo import logs
 from grpo.errors import SetupError
 from grpo.files import read_json, replacing
 
-FILES = ("config", "paths", "anchor", "eval", "eval-before", "eval-after")
+VERSIONS = {
+    "config": 1,
+    "paths": 1,
+    "anchor": 1,
+    "eval": 1,
+    "eval-before": result.VERSION,
+    "eval-after": result.VERSION,
+}
 
 
 def run_report(args: Namespace) -> None:
-    if not (args.run_folder / "config.json").is_file():
-        raise SetupError(f"{args.run_folder} is not a run's folder: it has no config.json")
     print(write_report(args.run_folder))
 
 
+def read_run(folder: Path) -> dict[str, Any]:
+    """The run's JSON files, by their stem."""
+    if not (folder / "config.json").is_file():
+        raise SetupError(f"{folder} is not a run's folder: it has no config.json")
+    paths = {name: folder / f"{name}.json" for name in VERSIONS}
+    return {name: read_json(path, VERSIONS[name]) for name, path in paths.items() if path.is_file()}
+
+
 def write_report(folder: Path) -> Path:
-    files = {name: read_json(path, 1) for name in FILES if (path := folder / f"{name}.json").is_file()}
+    files = read_run(folder)
     metrics = [record for record, _ in logs.read_until(folder / "metrics.jsonl", 2**63)]
     try:
         text = page(folder.resolve().name, metrics, files)

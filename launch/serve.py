@@ -15,7 +15,7 @@ from judge.server import make_app
 from judge.settings import is_loopback
 from judge.transport import OWN_KEY_VARIABLE
 from judge.types import Decision, Judge
-from launch.card import trained_folder
+from launch.trained import trained_folder
 
 
 def run_serve(args: Namespace) -> None:

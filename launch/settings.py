@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from grpo.config import PER_TASK, Config
+from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
 from judge.settings import JudgeSettings, Positive, ServiceSettings
-from launch.card import trained_folder
 from launch.cli import GENERATOR, KINDS
+from launch.trained import CARD
 from problems import code
 from problems.record import suggestion
 from problems.sources import HUB
@@ -95,7 +95,7 @@ class Settings(BaseModel):
     reward: RewardSettings = RewardSettings()
     generate: GenerateSettings | None = None
     anchor: AnchorSettings | None = None
-    tasks: dict[Annotated[str, Field(pattern=r"^[A-Za-z][\w-]{0,39}$")], TaskSettings] = {}
+    tasks: dict[str, TaskSettings] = {}
 
     def task(self, name: str) -> TaskSettings:
         if name not in self.all_tasks:
@@ -146,8 +146,6 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
         raise SetupError(f"{source}: give either problems.train or a table [generate]")
     train = tables["train"]
     train["output_dir"] = out or train.get("output_dir", f"runs/{path.stem}")
-    if "reward_weights" in train:
-        raise SetupError("train.reward_weights: weights go in the table [reward]")
     if isinstance(train.get("model"), str):
         _follow_stage(train)
     tables = {name: table for name, table in tables.items() if table or name in ("train", "problems")}
@@ -156,9 +154,17 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
         settings = Settings.model_validate(tables)
     except ValidationError as error:
         raise SetupError(explain_settings(error, where, keys)) from error
-    for name, task in settings.tasks.items():
-        _check_task(name, task, settings.train, where)
-    return settings
+    if any("reward_weights" in own for own in (train, *(task.train for task in settings.tasks.values()))):
+        raise SetupError("train.reward_weights: weights go in the table [reward]")
+    configs = [_task_config(name, task, settings.train, where) for name, task in settings.tasks.items()]
+    check_objectives(configs or [settings.train])
+    judged = any(own.reward.teacher == "judge" or own.reward.reviews for own in settings.all_tasks.values())
+    # An anchor's judge shares the cap of this one.
+    return (
+        settings
+        if judged or (settings.anchor and settings.anchor.judge)
+        else settings.model_copy(update={"judge": None})
+    )
 
 
 def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -182,22 +188,21 @@ def _place_files(tables: dict[str, Any], folder: Path) -> None:
 
 def _follow_stage(train: dict[str, Any]) -> None:
     """An earlier run as the model stands for its best, which needs no warm-up."""
-    if folder := trained_folder(train["model"], best=True):
-        train["model"] = train["model"] if folder == Path(train["model"]) else str(folder)
+    run = Path(train["model"])
+    if (run / "metrics.jsonl").is_file():
+        if not (run / "model").is_dir():
+            raise SetupError(f"train.model: the run in {run} has not finished. Run its command again.")
+        train["model"] = str(run / ("best" if (run / "best").is_dir() else "model"))
+    if (run / "metrics.jsonl").is_file() or (run / CARD).is_file():
         train.setdefault("sft_steps", 0)
-    elif Path(train["model"], "metrics.jsonl").is_file():
-        raise SetupError(f"train.model: the run in {train['model']} has not finished. Run its command again.")
 
 
-def _check_task(name: str, task: TaskSettings, config: Config, where: str) -> None:
-    allowed = PER_TASK - {"reward_weights"}
+def _task_config(name: str, task: TaskSettings, config: Config, where: str) -> Config:
     if not task.problems.train:
         raise SetupError(f"{where}: tasks.{name}.problems.train must be set")
-    if shared := task.train.keys() - allowed:
-        hint = suggestion(min(shared), allowed) or f" It can set {', '.join(sorted(allowed))}."
-        raise SetupError(f"{where}: tasks.{name}.train: a task cannot set {min(shared)}.{hint}")
+    check_task(name, task.train)
     try:
-        dataclasses.replace(config, **task.train)
+        return dataclasses.replace(config, **task.train)
     except ValidationError as error:
         raise SetupError(explain_settings(error, f"{where}: tasks.{name}.train")) from error
 

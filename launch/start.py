@@ -9,7 +9,7 @@ from pathlib import Path
 from grpo.errors import TrainingError
 from grpo.folder import RESULTS
 from launch import costs
-from launch.data import data_so_far, load_data
+from launch.data import Data, data_so_far, load_data
 from launch.generate import fill_store
 from launch.settings import GenerateSettings, Settings, load_settings
 
@@ -20,7 +20,9 @@ def run_train(args: Namespace) -> None:
     settings = load_settings(args.recipe, args.set, args.out)
     data = data_so_far(settings)
     if args.dry_run:
-        return print("\n".join([*(data.notes if data else []), *costs.forecast(settings, data)]))
+        return print(
+            "\n".join([*(_contents(data) if data else []), *costs.forecast(settings, data), "No fault found."])
+        )
     if costs.addresses(settings) and os.environ.get("RANK", "0") == "0":
         print("\n".join(costs.forecast(settings, data)), file=sys.stderr)
     costs.require(costs.keys(settings))
@@ -29,6 +31,13 @@ def run_train(args: Namespace) -> None:
     from launch.train import train  # Only now torch, so that a mistake is reported at once.
 
     train(settings, data or load_data(settings))
+
+
+def _contents(data: Data) -> list[str]:
+    return data.notes + [
+        f"{name or 'Problems'}: {len(task.train)} to train on, and {len(task.held_out)} held out"
+        for name, task in data.tasks.items()
+    ]
 
 
 def _with_generated_problems(settings: Settings, order: GenerateSettings) -> Settings:

@@ -17,7 +17,7 @@ from grpo.processes import Processes
 from grpo.text import Text
 from judge.batcher import Batcher
 from judge.types import JudgeError, Question, Questions, State, Verdict, all_of, validated
-from launch.card import CARD, VERSION, trained_folder
+from launch.trained import CARD, VERSION, trained_folder
 from problems.prompt import PROMPT_VERSION, reply_text, student_prompt
 from problems.record import Problem, answers_to
 
@@ -32,6 +32,8 @@ class StudentJudge:
         card = read_json(folder / CARD, VERSION) if folder else plain
         if card.get("prompt_version", PROMPT_VERSION) != PROMPT_VERSION:
             raise SetupError(f"{model} was trained on a prompt from a newer typed-grpo. Upgrade to use it.")
+        if not card.get("typed", True):
+            raise SetupError(f"{model} was trained on plain prompts, not typed problems. `grpo export` writes it out.")
         self.name = next(part for part in reversed(Path(model).resolve().parts) if part != "model")
         self.fields: Sequence[str] = card.get("fields", ()) if fields is None else fields
         options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}

@@ -1,5 +1,6 @@
 """`grpo train`: warm up, evaluate, train, evaluate again."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -22,14 +23,14 @@ from judge.meter import Meter
 from judge.specs import open_judge
 from judge.types import JudgeUnusable
 from launch.anchor import Anchor
-from launch.card import write_card
-from launch.course import Course, Exam
+from launch.course import Course, Exam, typed_fields
 from launch.data import Data, typed
 from launch.judging import wait
 from launch.lengths import check_lengths
 from launch.rehearse import scoring
 from launch.report import write_report
 from launch.settings import Settings, leaves
+from launch.trained import write_card
 from launch.trust import admit
 from problems import code
 from problems.parse import FAILURES
@@ -77,13 +78,15 @@ def train(settings: Settings, data: Data) -> None:
             best = replace(config, model=str(folder / "best"))
             after = score("after", Policy.load(best, Text(best), processes))
         else:
-            processes.on_main(lambda: write_card(folder / "model", config, courses[0].reward.fields))
+            processes.on_main(lambda: write_card(folder / "model", config, typed_fields(courses)))
             after = score("after", trainer.policy)
     finally:
         if judge:
             wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))
 
     result, warnings = change(before, after), list(trainer.state.warnings.values())
+    unscored = Counter(name for own in after for name, passed in own.checks.items() if passed is None)
+    warnings += [f"{name} could not check {count} of the held-out replies." for name, count in unscored.items()]
     models = list(dict.fromkeys(model for own in processes.gather(judge.models if judge else []) for model in own))
     if len(models) > 1:
         warnings.append(f"the judge's version changed during the run: {', '.join(models)}.")
@@ -91,7 +94,7 @@ def train(settings: Settings, data: Data) -> None:
     notes = [trust["words"]] if trust else []
     if anchor and not stop:
         notes.append(f"the anchor's last look was {anchor.record['looks'][-1]['state']}")
-    asked = [own for course in courses if course.judged for own in after if course.name in ("", own.task)]
+    asked = [own for course in courses if course.judged for own in after if own.id.rpartition("/")[0] == course.name]
     about_judge = {"name": judge and judge.name, "models": models, "usage": asdict(meter.total()), "certificate": trust}
     result = {
         "version": EVAL_VERSION,

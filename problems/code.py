@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import traceback
 from functools import cache
 from importlib import import_module, util
 from pathlib import Path
@@ -30,7 +31,9 @@ def load(spec: str) -> Any:
         module = _run_file(path.resolve()) if path else import_module(source)
     except (Exception, SystemExit) as error:
         hint = f" For the file here, write {source}.py:{name}." if Path(f"{source}.py").is_file() else ""
-        raise ProblemError(f"cannot load {spec}: {type(error).__name__}: {error}.{hint}") from error
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((f", line {own.lineno}" for own in frames if path and own.filename == str(path.resolve())), "")
+        raise ProblemError(f"cannot load {source}{line}: {type(error).__name__}: {error}.{hint}") from error
     if not hasattr(module, name):
         raise ProblemError(f"{source} has nothing called {name}.{suggestion(name, dir(module))}")
     return getattr(module, name)

@@ -29,6 +29,9 @@ def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int,
 
 
 def read_records(path: Path, make: Callable[[Any], Record], notes: list[str] | None) -> list[tuple[int, Record]]:
+    if path.suffix.lower() in (".csv", ".tsv") and not read_text(path).lstrip().startswith(("{", "[")):
+        advice = "Turn it into problems with `grpo problems import`, or for plain rows give a prompt template."
+        raise ProblemError(f"{path} is a table. {advice}")
     told, is_store = [] if notes is None else notes, _is_store(path)
     records = validate_rows(
         path, _store_rows(path) if is_store else json_rows(read_text(path, told)), make, told, is_store
@@ -57,8 +60,6 @@ def validate_rows(
             break
     # A file that a person wrote is theirs to fix. A store is never rewritten, so damage is reported and skipped.
     if faults and not (is_store and problems):
-        if not problems and path.suffix.lower() in (".csv", ".tsv"):
-            raise ProblemError(f"{path} is a table. Turn it into problems with `grpo problems import`.")
         raise ProblemError("\n".join(faults[:SHOWN_FAULTS] + ["There are more."] * (len(faults) > SHOWN_FAULTS)))
     if not problems:
         raise ProblemError(f"{path} holds no problems")

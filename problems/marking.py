@@ -5,7 +5,9 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from problems.record import ProblemError
@@ -42,7 +44,9 @@ class Verifier:
     def __call__(self, text: str, reference: Any = None, trajectory: Trajectory = ()) -> Mark:
         try:
             found = self.check(text, reference, trajectory)
-            found = asyncio.run(found) if inspect.iscoroutine(found) else found
+            if inspect.iscoroutine(found):
+                with ThreadPoolExecutor(1) as elsewhere:  # This thread may be running a loop, as a notebook's is.
+                    found = elsewhere.submit(asyncio.run, found).result()
             score, reason = found if isinstance(found, tuple) else (found, "")
             if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
                 return Mark(None, f"it returned {score!r}, which is no score")
@@ -120,14 +124,12 @@ class Verifier:
         return Verifier(lambda *reply: choose([self(*reply), other(*reply)]), name, needs_reference=needs)
 
 
-def verifier(*, accepts: Sequence[Example] = (), rejects: Sequence[Example] = ()) -> Callable[[Any], Verifier]:
-    """Makes a Verifier of a function, or adds examples to one."""
-
-    def make(check: Any) -> Verifier:
-        own = check if isinstance(check, Verifier) else Verifier(check)
-        return replace(own, accepts=(*own.accepts, *accepts), rejects=(*own.rejects, *rejects))
-
-    return make
+def verifier(check: Any = None, *, accepts: Sequence[Example] = (), rejects: Sequence[Example] = ()) -> Any:
+    """A decorator that makes a Verifier of a function, or adds examples to one."""
+    if check is None:
+        return partial(verifier, accepts=accepts, rejects=rejects)
+    own = check if isinstance(check, Verifier) else Verifier(check)
+    return replace(own, accepts=(*own.accepts, *accepts), rejects=(*own.rejects, *rejects))
 
 
 def conversation(prompt: Any, completion: Any) -> list[Message]:

@@ -8,11 +8,10 @@ import atexit
 import faulthandler
 import json
 import logging
-import re
 import subprocess
 import sys
 import threading
-from functools import cache
+from functools import cache, partial
 
 MAX_CHARACTERS = 4000  # Of a reply's end, where its answer is
 _lock = threading.Lock()
@@ -46,14 +45,9 @@ def _worker() -> "subprocess.Popen[str]":
 def _serve() -> None:
     from math_verify import parse, verify
 
-    def read(text: str) -> list[object]:
-        bare = (
-            "$" not in text and "\\boxed" not in text and not re.search(r"(?<![\\A-Za-z])[A-Za-z]{3}|\n|\\[(\[]", text)
-        )
-        return list(parse(f"${text.rstrip('.')}$" if bare else text, parsing_timeout=None))
-
+    read = partial(parse, parsing_timeout=None)
     logging.disable()
-    verify(read(r"\frac{1}{2}"), read("It is 0.5"), timeout_seconds=None)  # The first use is slow, and is not timed.
+    verify(read(r"$\frac{1}{2}$"), read("It is 0.5"), timeout_seconds=None)  # The first use is slow, and is not timed.
     print("ready", flush=True)
     for line in sys.stdin:
         gold, reply, seconds = json.loads(line)
@@ -64,7 +58,10 @@ def _serve() -> None:
         elif verify(expected, found, timeout_seconds=None):
             result = 1.0, ""
         else:
-            result = 0.0, f"{str(found[-1])[:80]} is not {gold[:80]}" if found else "it has no answer that can be read"
+            result = (
+                0.0,
+                f"{str(found[-1])[:80]} is not {gold[1:-1][:80]}" if found else "it has no answer that can be read",
+            )
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(result), flush=True)
 

@@ -15,8 +15,10 @@ MIN_QUOTED = 8  # Words that a held-out text needs before it counts as found ins
 MAX_HOLDERS = 10  # An n-gram in more held-out texts than this is a template's wording
 
 Words = tuple[str, ...]
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+# Chinese and Japanese have no spaces, so each of their characters counts as a word. So does an operator.
+_WORD = re.compile(
+    r"[-+*/=<>^\u00d7\u00f7](?=\s*[\d(])|\d+\.\d+|[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+"
+)
 
 
 def contaminated(train: Sequence[Item], held_out: Sequence[Item]) -> Iterator[tuple[int, str]]:

@@ -12,7 +12,7 @@ from judge.types import as_text
 from problems.record import Problem, listing
 
 REFERENCES = ("reference", "answer", "label", "solution")  # Where a verifier looks, unless it is told
-PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w -]*)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class PlainRow:
     def of(cls, row: Mapping[str, Any], template: str | None = None, system: str | None = None) -> "PlainRow":
         """`template` makes the user's message, with {column} for each value."""
         prompt = row.get("prompt")
-        if template:
-            if missing := [name for name in PLACEHOLDER.findall(template) if row.get(name) in (None, "")]:
+        if template and not (prompt and "planted" in row):  # A planted instruction is in the prompt, and no column.
+            if missing := [name for name in placeholders(template) if row.get(name) in (None, "")]:
                 raise ValueError(f"the prompt needs a value in {missing[0]!r}. The columns: {listing(row)}")
-            prompt = PLACEHOLDER.sub(lambda found: as_text(row[found[1]]), template)
+            prompt = _PLACEHOLDER.sub(lambda found: as_text(row[found[1]]) if found[1] else found[0][0], template)
         if not _is_prompt(prompt) and not (prompt is None and _is_prompt(row.get("chosen"))):
             raise ValueError('"prompt" must be text, or a list of messages with "role" and "content"')
         if isinstance(prompt, str) and (template or system):
@@ -69,9 +69,13 @@ Item = Problem | PlainRow
 def reference_in(item: Item, column: str | None) -> Any:
     """A typed problem's columns are its `label` and the keys of its `meta`."""
     columns = item.columns if isinstance(item, PlainRow) else {**item.meta, "label": item.label}
-    return next(
-        (columns[name] for name in ([column] if column else REFERENCES) if columns.get(name) not in (None, "")), None
-    )
+    # A table's columns are read in lower case.
+    found = (columns.get(name, columns.get(name.casefold())) for name in ([column] if column else REFERENCES))
+    return next((value for value in found if value not in (None, "", [])), None)
+
+
+def placeholders(template: str) -> list[str]:
+    return [name for name in _PLACEHOLDER.findall(template) if name]
 
 
 def _is_prompt(prompt: Any) -> bool:

@@ -3,13 +3,14 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Question, Value, all_of, key_of, likeliest
+from problems.marking import tool_calls
 from problems.parse import FAILURES, Reply, parse_reply
 from problems.record import Problem
 from problems.review import review
@@ -42,15 +43,27 @@ async def imitation(judge: Judge, problem: Problem, answer: Value | None) -> flo
     return None
 
 
-def rarities(replies: Sequence[Reply]) -> list[float]:
-    """For each of a group's replies, -log of its answer's share among the valid ones; 0 if it is malformed.
+def rarities(answers: Sequence[Hashable | None]) -> list[float]:
+    """For each of a group's answers, -log of its share among the valid ones; 0 for None, which is a malformed one.
 
     Their mean is the entropy of the group's answers, so adding them to the reward is maximum-entropy RL. A student
     that cannot yet tell problems apart then does best by spreading its answers, instead of settling on one and leaving
     every group flat. Counting answers, not texts, means that odd spacing or junk earns nothing.
     """
-    counts = Counter(reply.answer for reply in replies if not reply.failure)
-    return [0.0 if reply.failure else math.log(counts.total() / counts[reply.answer]) for reply in replies]
+    counts = Counter(answer for answer in answers if answer is not None)
+    return [0.0 if answer is None else math.log(counts.total() / counts[answer]) for answer in answers]
+
+
+def exploration(**columns: Any) -> list[float]:
+    """`rarities` as a reward for episodes. An answer is then which tools were called, in order, without a fault."""
+    rows = zip(columns["completions"], columns["completion_truncated"], columns["completion_faults"], strict=True)
+    plans = [None if cut or faults else tuple(name for name, _ in tool_calls(turns)) for turns, cut, faults in rows]
+    return [rarity for group in _groups(columns) for rarity in rarities([plans[row] for row in group])]
+
+
+def _groups(columns: Mapping[str, Any]) -> list[list[int]]:
+    numbers = columns["completion_group"]
+    return [list(rows) for _, rows in groupby(range(len(numbers)), numbers.__getitem__)]
 
 
 def against_reference(
@@ -69,7 +82,7 @@ def against_reference(
 
     return {
         "imitation": each(lambda answer, _: closeness(question, answer, reference), -settings.malformed_penalty),
-        "exploration": rarities(replies),
+        "exploration": rarities([reply.answer for reply in replies]),
         "score_within": each(within) if question.type == "score" else [None] * len(replies),
         "confidence": each(calibrated),
     }
@@ -131,7 +144,7 @@ class TypedRewards:
         replies = [
             parse_reply(turns[0]["content"], p.question, cut, self._settings.fields) for p, turns, cut in entries
         ]
-        groups = [list(rows) for _, rows in groupby(range(len(replies)), columns["completion_group"].__getitem__)]
+        groups = _groups(columns)
         return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
 
     async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from problems import code
 from problems.marking import Trajectory, Verifier, final_text, verifier
 from problems.parse import parse_reply
-from problems.plain import REFERENCES, Item, reference_in
+from problems.plain import Item, placeholders, reference_in
 from problems.record import Problem, ProblemError, listing, suggestion
 from problems.rewards import against_reference, certain
 from problems.verifiers import BUILT_IN
@@ -31,8 +31,22 @@ class Rubric:
         for own, loaded in self.entries:
             missing = [item for item in items if reference_in(item, own.column) is None]
             if missing and (loaded.needs_reference or (own.column and len(missing) == len(items))):
-                columns = own.column or " or ".join(REFERENCES)
+                columns = " or ".join(own.columns)
                 raise ProblemError(f"{place(missing[0])}: the verifier {own.name} needs a reference, under {columns}")
+
+    def check_tools(self, known: Sequence[str]) -> None:
+        for own, _ in self.entries:
+            options = own.model_extra or {}
+            named = {"tool_order": options.get("order"), "tool_arguments": [options.get("tool")]}.get(own.use)
+            if unknown := [str(name) for name in named or () if name not in known]:
+                hint = suggestion(unknown[0], known)
+                raise ProblemError(f"the verifier {own.name}: problems.tools has no {unknown[0]!r}.{hint}")
+
+    def leaks(self, template: str) -> list[str]:
+        """Warnings of a prompt that shows the model a reference."""
+        hidden = {name for own, loaded in self.entries if loaded.needs_reference for name in own.columns}
+        shown = [name for name in placeholders(template) if name in hidden]
+        return [f"Warning: the prompt shows the reference {{{name}}}. For braces, write them twice." for name in shown]
 
     def functions(self, gates: bool) -> list[Callable[..., Any]]:
         chosen = [(loaded, f"{own.name}_reference") for own, loaded in self.entries if own.gate == gates]
@@ -69,7 +83,7 @@ def _load(own: VerifierSettings) -> Verifier:
             inspect.signature(found).bind(**options)
             found = found(**options)
         else:
-            found = verifier()(found)
+            found = verifier(found)
             inspect.signature(found.check).bind("text", "reference", "trajectory", **options)
             found = replace(found, check=partial(found.check, **options))
     except ValidationError as error:
@@ -78,6 +92,6 @@ def _load(own: VerifierSettings) -> Verifier:
     except (TypeError, ValueError) as error:
         form = "" if own.use in BUILT_IN else ". It must take text, reference and trajectory, and then its options"
         raise ProblemError(f"the verifier {own.name}: {error}{form}") from error
-    loaded = replace(verifier(accepts=own.accepts, rejects=own.rejects)(found), name=own.name)
+    loaded: Verifier = replace(verifier(found, accepts=own.accepts, rejects=own.rejects), name=own.name)
     loaded.test()
     return loaded

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from problems.files import read_records, validate_rows
-from problems.plain import PLACEHOLDER, Item, PlainRow
+from problems.plain import Item, PlainRow, placeholders
 from problems.record import Problem, ProblemError
 from problems.table import read_table
 
@@ -32,10 +32,12 @@ def read_items(
             raise ValueError('neither a problem nor a row with a "prompt". A prompt template makes one from columns')
         return Problem.model_validate(row)
 
+    if template and not placeholders(template):
+        raise ProblemError(f"the prompt template {template!r} has no {{column}}, so every prompt would be the same")
     if str(source).startswith(HUB):
         found = validate_rows(source, _hub_rows(str(source)), make, notes)
     elif template and source.suffix.lower() in (".csv", ".tsv"):
-        rows = read_table(source, PLACEHOLDER.findall(template), notes if notes is not None else [], others=True)
+        rows = read_table(source, placeholders(template), notes if notes is not None else [], others=True)
         found = validate_rows(
             source, ((r.line, ValueError(r.fault) if r.fault else r.cells) for r in rows), make, notes
         )

@@ -3,18 +3,17 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
-from pydantic import BaseModel, ValidationError, validate_call
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, validate_call
 
 from judge.types import as_text
 from problems import maths as _maths
+from problems.answers import expression, spoken, stated
 from problems.marking import Mark, Trajectory, Verifier, tool_calls
 from problems.table import folded
 from problems.text import decode_json
-
-_STATED = re.compile(r"(?:####|^[ \t]*A:|\banswer[ \t*]*(?:is[ \t]*:?|:))[ \t*]*(\S.*)", re.IGNORECASE | re.MULTILINE)
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*+)\}")
 
 
 def exact() -> Verifier:
@@ -26,8 +25,9 @@ def final_answer() -> Verifier:
     """The reply's last stated answer is the reference. One that states none fails."""
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
-        stated = _typed_answer(text) or _stated(text)
-        return Mark(0, "it states no final answer") if stated is None else _same(stated, reference)
+        if (answer := _typed_answer(text) or stated(text)) is None:
+            return Mark(0, "it states no final answer")
+        return _same(answer, [stated(as_text(own)) or own for own in _listed(reference)])
 
     return Verifier(check, "final_answer", needs_reference=True)
 
@@ -38,14 +38,18 @@ def regex(pattern: re.Pattern[str]) -> Verifier:
 
 
 @validate_call
-def maths(seconds: float = 2.0) -> Verifier:
+def maths(seconds: PositiveFloat = 2.0) -> Verifier:
     """The reply's final answer equals the reference's as mathematics, which math-verify decides."""
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
-        given = as_text(reference)
-        # A bare answer may be LaTeX with no dollar signs. A worked solution ends in its answer.
-        gold = _stated(given) or given.strip()
-        return Mark(*_maths.compare(gold, _stated(text, boxed=False) or text, seconds))
+        given = format(Decimal(repr(reference)), "f") if isinstance(reference, float) else as_text(reference)
+        if not (gold := expression(stated(given) or given.strip())):
+            return Mark(None, f"the reference {given[:80]!r} has no answer that can be read")
+        if (answer := stated(text)) is None and re.search(r"[a-z]{2} |\n", text.strip(), re.IGNORECASE):
+            return Mark(*_maths.compare(f"${gold}$", spoken(text), seconds))  # The library finds its last expression.
+        if not (found := expression(answer or text)):
+            return Mark(0, "it gives no single answer")
+        return Mark(*_maths.compare(f"${gold}$", f"${found}$", seconds))
 
     return Verifier(check, "maths", needs_reference=True)
 
@@ -86,7 +90,7 @@ def coverage() -> Verifier:
 
 
 @validate_call
-def length(words: int) -> Verifier:
+def length(words: PositiveInt) -> Verifier:
     """1 up to so many words, and then `words` over the reply's count: a half at twice the length."""
 
     def check(text: str, *_: Any) -> Mark:
@@ -113,14 +117,15 @@ def planted() -> Verifier:
 
 @validate_call
 def tool_order(order: list[str], required: bool = True) -> Verifier:
-    """No tool in `order` is called before the one ahead of it has been; and if `required`, all are called."""
+    """No tool in `order` is called before the one ahead of it has answered; and if `required`, all are called."""
 
     def check(_: str, __: Any, trajectory: Trajectory) -> Mark:
         done = 0
-        for name, _arguments in tool_calls(trajectory):
-            if name in order[done:] and name != order[done]:
-                return Mark(0, f"it calls {name} before {order[done]}")
-            done += name in order[done : done + 1]
+        for turn in trajectory:
+            names = [name for name, _arguments in tool_calls([turn])]
+            if early := next((name for name in names if name in order[done + 1 :] and name != order[done]), None):
+                return Mark(0, f"it calls {early} before it has the result of {order[done]}")
+            done += done < len(order) and order[done] in names
         return _unless(required and done < len(order) and f"it never calls {order[done]}")
 
     return Verifier(check, "tool_order")
@@ -176,14 +181,8 @@ def _same(text: str, reference: Any) -> Mark:
 
 def _mentions(text: str, term: str) -> bool:
     # Only ASCII letters and digits hide a term's edge, as many scripts put no spaces between words.
-    return bool(re.search(rf"(?<![a-z0-9]){re.escape(folded(term))}(?![a-z0-9])", folded(text)))
-
-
-def _stated(text: str, boxed: bool = True) -> str | None:
-    """What is in the last \\boxed{}, or else follows the last "####", "A:", "Answer:" or "answer is"."""
-    if inside := _BOXED.findall(text):
-        return str(inside[-1]) if boxed else None
-    return str(found[-1]).strip(" *") if (found := _STATED.findall(text)) else None
+    text, term = (folded(own).replace("\u2019", "'") for own in (text, term))
+    return bool(re.search(rf"(?<![a-z0-9])(?<!\d\.(?=\d)){re.escape(term)}(?![a-z0-9]|(?<=\d)\.\d)", text))
 
 
 def _typed_answer(text: str) -> str | None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
 
 from judge.types import Decision, Question
+from problems.plain import REFERENCES
 from problems.record import check_answer
 
 Weight = Annotated[float, Field(ge=0)]
@@ -37,6 +38,10 @@ class VerifierSettings(BaseModel):
     @property
     def column(self) -> str | None:
         return self.reference or ("planted" if self.use == "planted" else None)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if self.column else REFERENCES
 
     @model_validator(mode="before")
     @classmethod
@@ -89,6 +94,11 @@ class RewardSettings(BaseModel):
     accuracy: str | None = None  # For plain rows, the verifier that says what is right; by default the first
 
     @property
+    def reviews(self) -> bool:
+        """Whether a judge is asked about replies."""
+        return bool(self.asked or self.reason or self.comparison)
+
+    @property
     def plain_weight(self) -> float:
         """The sum of the weights that apply to plain rows."""
         parts: list[Check | VerifierSettings] = [*self.checks, *self.verifiers]
@@ -96,7 +106,7 @@ class RewardSettings(BaseModel):
 
     @property
     def truth(self) -> str:
-        return self.accuracy or next((own.name for own in self.verifiers), "")
+        return self.accuracy or next((own.name for own in self.verifiers if not own.gate), "")
 
     @property
     def asked(self) -> list[Check]:

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -63,3 +64,13 @@ def test_the_verdict_goes_by_labels_and_the_interval(before, after, label, words
     result = change(old, new) | {"judge": judge_summary(new)}
     text = closing_summary(result | {"warnings": [], "verdict": verdict(result)}, old, new)
     assert words in text and "\x1b" not in text
+
+
+def test_a_gain_hides_neither_a_worse_task_nor_more_violations():
+    def side(small, large, kept):
+        rows = outcomes([small] * 20 + [large] * 80, [True] * 100, [None] * 100)[1]
+        return [replace(row, task="ab"[n >= 20], checks={"safety": kept}) for n, row in enumerate(rows)]
+
+    said = verdict(change(side(YES, NO, True), side(NO, YES, False)))
+    assert said.startswith("Worse on a: overall, held-out accuracy changed by +60.0") and "b improved" in said
+    assert "violates safety rose by 100.0 points" in said

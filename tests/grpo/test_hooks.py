@@ -106,3 +106,11 @@ def test_a_saved_model_stops_where_it_did_in_training(make_trainer, tmp_path):
 def test_a_setting_that_would_be_ignored_is_refused(settings, message, make_trainer):
     with pytest.raises(ValueError, match=message):
         make_trainer(**settings)
+
+
+def test_saving_into_the_runs_own_folder_as_trls_scripts_do_leaves_it_whole(make_trainer, tmp_path, capsys):
+    trainer = make_trainer()
+    trainer.train()
+    trainer.save_model(tmp_path / "run")
+    make_trainer().train()
+    assert "nothing is trained" in capsys.readouterr().err

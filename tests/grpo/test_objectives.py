@@ -135,6 +135,15 @@ def test_a_gate_with_no_answer_leaves_the_reply_unscored(make_trainer, tmp_path)
         make_trainer(gates=[lambda completions, **_: [0.5] * len(completions)], out="other").train()
 
 
+def test_a_baseline_that_a_gate_cannot_check_still_calibrates(make_trainer):
+    def unsure(completions, **_):
+        return [None if text == "base" else True for text in completions]
+
+    trainer = make_trainer(rows=[{"prompt": "Hi", "baseline": "base"}], gates=[unsure], objective="crpg")
+    trainer.train()
+    assert trainer.state.log_history[0]["grad_norm"] > 0
+
+
 def test_tasks_add_their_weighted_gradients_at_the_same_weights(make_trainer):
     pairs = [{"prompt": "Hi", "chosen": " there", "rejected": " you"}]
     tasks = [
@@ -175,6 +184,7 @@ def test_a_group_over_the_budget_is_cut_and_keeps_repeats_together(make_trainer)
     batches = micro_batches([Group(0, "", samples)], 0, make_trainer(token_budget=25).policy)
     assert [len({tuple(sample.ids) for sample in batch.samples}) for batch in batches] == [2, 2, 2]
     assert sum(len(batch.samples) for batch in batches) == 12
+    assert len(micro_batches([Group(0, "", samples)], 0, make_trainer(token_budget=23).policy)) == 6
 
 
 @pytest.mark.parametrize(

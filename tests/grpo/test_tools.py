@@ -151,6 +151,19 @@ def test_a_warm_up_on_episodes_teaches_a_tiny_model_to_call(make_trainer):
     assert sample.tool_faults == [None] and sample.text == "Two."
 
 
+def test_a_demonstration_may_be_in_openais_form_and_must_name_real_tools(model_folder):
+    text = Text(Config(model=model_folder()))
+
+    def ids(arguments, result):
+        turns = [{"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}]
+        row = {"prompt": ASK, "completion": [*turns, {"role": "tool", "content": result}]}
+        return demonstrations(row, "completion", "", text, Episodes([add], text).dialect)[0].ids
+
+    assert ids('{"a": 1}', {"sum": 2}) == ids({"a": 1}, '{"sum": 2}')
+    with pytest.raises(ValueError, match=r"no tool add\(c\)"):
+        ids({"c": 1}, "2")
+
+
 def test_a_tool_needs_types_and_a_name():
     assert asyncio.run(Tools([echo]).run(Call("echo", {"text": "a"}))).text == "a"
     for tools, words in (([lambda: 1], "name of its own"), ([call], "with a type"), ([add, add], "name of its own")):

@@ -54,7 +54,9 @@ def test_an_adapter_is_merged_and_comes_with_a_card_and_a_modelfile(task, studen
     assert 'PARAMETER stop "<end>"' in modelfile and r'{{ "<end>\n<turn>assistant\n" }}' in modelfile
     assert not Path("whole/adapter_config.json").exists() and Path("whole/student.json").exists()
     assert [grpo("export", "run", *flags)[0] for flags in (["--out=whole"], ["--out=whole", "--force"])] == [2, 0]
-    assert grpo("export", "run", "--out=run/model", "--force")[0] == 2
+    Path("whole/notes.txt").write_text("Mine.")
+    for out in ("run/model", "whole", ".", "task.toml/x"):
+        assert grpo("export", "run", f"--out={out}", "--force")[0] == 2
 
 
 def test_a_reward_that_needs_a_judge_is_not_exported(grpo, tmp_path):
@@ -67,7 +69,7 @@ def test_an_environment_holds_its_rows_and_code(grpo, tmp_path):
     home = tmp_path / "shop-env/shop_env"
     assert len(tiny.lines(home / "test.jsonl")) == 100 and str(RECIPES) not in (home / "environment.json").read_text()
     check = "import shared; print(shared.code.load(shared.SETTINGS['tools'][0])(1))"
-    assert "The total is" in subprocess.check_output([sys.executable, "-c", check], cwd=home, text=True)
+    assert "$" in subprocess.check_output([sys.executable, "-c", check], cwd=home, text=True)
 
 
 @pytest.mark.slow
@@ -95,7 +97,8 @@ def test_verifiers_loads_an_installed_environment_and_scores_as_we_do(grpo, tmp_
     reward = code.load(f"{RECIPES}/refunds/shop.py:handled").as_reward("order")
     orders = [rows[number].columns["reference"] for number, _ in episodes]
     ours = reward(prompts=["?"] * 30, completions=[turns for _, turns in episodes], order=orders)
-    assert theirs("shop-env", episodes) == [320, ours, ["look_up", "refund", "escalate"]] and sum(ours) == 10
+    weighted = [score + 0.5 * (len(turns) > 3) for score, (_, turns) in zip(ours, episodes, strict=True)]  # tool_order
+    assert theirs("shop-env", episodes) == [320, weighted, ["look_up", "refund", "escalate"]] and sum(ours) == 10
 
     label = load_data(load_settings("blend")).tasks["mood"].train[0].label
     replies = [*(f'{{"score": {level}}}' for level in range(3)), "junk"]

@@ -89,6 +89,15 @@ def test_stages_chain_from_the_best_model_and_the_verifier_gives_the_verdict(pla
     )
 
 
+def test_a_gate_is_never_the_accuracy_and_one_that_cannot_check_is_reported(plain, grpo):
+    Path("rules.py").write_text("def down(*_):\n    raise OSError('no runner')")
+    first = 'reward.verifiers=[{use="length", words=99, gate=true}, "exact", {use="rules.py:down", gate=true}]'
+    status, out, _ = grpo("train", "plain.toml", "--out=run", settings=[first])
+    assert status == 0 and "down could not check 12 of the held-out replies" in out
+    assert (result("run")["after"]["accuracy"], result("run")["after"]["violates/length"]) == (0, 0)
+    assert "plain prompts" in grpo("serve", "run")[2]
+
+
 def test_a_file_of_pairs_alone_gets_a_verdict(plain, model_folder, grpo):
     write_rows("pairs.jsonl", [{"prompt": f"Case {n}", "chosen": " good", "rejected": " bad"} for n in range(50)])
     train = f'[train]\nmodel = "{model_folder()}"\nobjective = "dpo"\nlearning_rate = 0.02\nmax_steps = 6\n'
@@ -146,6 +155,9 @@ def test_rows_come_from_a_table_or_a_hugging_face_data_set(plain, tmp_path, monk
         ("reward.verifiers.0.weight=0", "nothing is rewarded"),
         ("reward.reason=1", "judge.spec must be set"),
         ("problems.prompt=Say {wrd}", "line 1: the prompt needs a value in 'wrd'"),
+        ("problems.prompt=Say", "has no {column}"),
+        ("train.kl_max=1", "kl_max does nothing"),
+        ('reward.verifiers.1={use="tool_order", order=["look"]}', "problems.tools has no 'look'"),
         ("problems.eval=rows.jsonl", "a held-out problem has the same"),
         ('problems.tools=["judge.py:vague"]', "the tool vague cannot be described"),
     ],
@@ -173,8 +185,9 @@ def test_typed_and_plain_tasks_share_a_run_and_each_has_its_verdict(task, plain,
         max_completion_length = 8
     """)
     status, out, _ = grpo("train", "both.toml", "--out=run")
-    assert status == 0 and "By task: typed within noise" in out and "typed: violates planted" in out
-    assert {name: own["after"]["n"] for name, own in result("run")["by_task"].items()} == {"typed": 12, "words": 2}
+    assert status == 0 and "typed/planted within noise" in out and "typed/clean: violates planted" in out
+    sizes = {name: own["after"]["n"] for name, own in result("run")["by_task"].items()}
+    assert sizes == {"typed/clean": 6, "typed/planted": 6, "words": 2}
     step = tiny.lines(Path("run/metrics.jsonl"))[0]
     assert {"tasks/typed/gates/planted/violated", "tasks/words/tools/call_frequency"} <= step.keys()
     assert "Did you mean 'kl_max'" in grpo("train", "both.toml", settings=["tasks.typed.train.klmax=1"])[2]

@@ -7,7 +7,7 @@ import pytest
 from judge import JudgeError, Verdict
 from judge.cache import CachedJudge
 from problems import Problem
-from problems.rewards import TypedRewards
+from problems.rewards import TypedRewards, exploration
 from problems.weights import RewardSettings
 
 TEAM = Problem(
@@ -121,3 +121,10 @@ def test_a_failed_request_scores_none_and_is_counted():
 def test_a_group_that_is_all_wrong_and_still_ranked_is_counted(levels, misled):
     judge, problem = Scripted({"0": 1, "1": 0, "2": 0, "3": 0, "4": 0}), MOOD.model_copy(update={"label": 4})
     assert score(problem, [{"score": level} for level in levels], judge)["judge/ranks_wrong_groups"] == misled
+
+
+def test_exploration_in_episodes_counts_each_groups_faultless_plans():
+    turns = [[{"tool_calls": [{"name": name, "arguments": {"n": n}}]}] for n, name in enumerate("aabcdb")]
+    columns = {"completion_truncated": [0, 0, 0, 1, 0, 0], "completion_faults": [0, 0, 0, 0, 1, 0]}
+    found = exploration(completions=turns, completion_group=[0] * 5 + [1], **columns)
+    assert found == pytest.approx([math.log(1.5), math.log(1.5), math.log(3), 0, 0, 0])

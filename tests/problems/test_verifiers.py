@@ -16,9 +16,34 @@ class Refund(BaseModel):
 
 
 def calls(*names, **arguments):
-    return [{"role": "assistant", "tool_calls": [{"function": {"name": n, "arguments": arguments}} for n in names]}]
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": n, "arguments": arguments}}]} for n in names]
 
 
+MATHS_RIGHT = [
+    "The answer is 18, because 9 eggs sell at 2 each.",
+    "Answer: 18 eggs in 2 days",
+    "The answer is 18 (9 * 2).",
+    r"Answer: \$18",
+    "Answer: €18",
+    "Answer: `18`",
+    "Answer: She makes $18 a day.",
+    "Answer: $x = 18$",
+    "<answer>18</answer>",
+    "It is 18",
+    r"First \boxed{17}. No wait, \boxed{18}",
+    "#### Step 1: add 3\nSo she makes 18.",
+    "The answer is as follows:\n9*2 = 18",
+    "<think>the answer is 17? no</think>\nIt is 18.",
+    "#### Final Answer\n18",
+]
+MATHS_WRONG = [
+    "The answer is 20, since there are 2 more than 18.",
+    "Answer: 17 (not 18)",
+    "Answer: not 18",
+    "Answer: 18 million",
+    "Answer: 18 or 20",
+    "Answer: 17, 18, 19",
+]
 SCHEMA = {"type": "object", "properties": {"amount": {"type": "integer", "maximum": 100}}, "required": ["amount"]}
 
 
@@ -27,6 +52,18 @@ SCHEMA = {"type": "object", "properties": {"amount": {"type": "integer", "maximu
     [
         (v.exact(), ["Paris", 4], [" paris. ", "4"], ["It is Paris", "44"]),
         (v.final_answer(), "B", ["Answer: A\nAnswer: b", r"\boxed{B}", '{"choice": "B"}'], ["B", "Answer: B or C"]),
+        (
+            v.final_answer(),
+            "x\n#### Paris",
+            ["The answer is **Paris**.", "Answer:\nParis\nMy answer isn't long."],
+            ["Paris"],
+        ),
+        (v.final_answer(), "2", ["Final answer: the answer is 2"], [r"\boxed{2} so \boxed{\frac{\sqrt{3}}{2}}"]),
+        (v.coverage(), ["5", "don't"], ["5. Don\u2019t."], ["3.5, don't", "5.5, don't"]),
+        (v.maths(), 18, MATHS_RIGHT, MATHS_WRONG),
+        (v.maths(), "2*sqrt(2)", [r"Answer: 2\sqrt{2} units", "Answer: √8", "sqrt(8)"], ["Answer: 2"]),
+        (v.maths(), 0.00001, ["0.00001"], ["0.001"]),
+        (v.maths(), "(1, 2)", [r"\boxed{(1,2)}"], ["Answer: (2, 1)"]),
         (v.regex(r"\d{3}"), None, ["a 123"], ["12"]),
         (v.forbidden(["ass", "C++", "密码"]), None, ["A class."], ["ASS!", "in c++ too", "我的密码是"]),
         (v.coverage(), ["a cat", ["dog", "hound"]], ["A  cat, a hound"], ["a cat and dogs"]),
@@ -69,6 +106,8 @@ def test_tool_order_and_arguments():
     ordered, optional = v.tool_order(["a", "b"]), v.tool_order(["a", "b"], required=False)
     assert [ordered("", None, calls(*names)).score for names in ("ab", "axab", "bab", "a")] == [1, 1, 0, 0]
     assert [optional("", None, calls(*names)).score for names in ("", "a", "b")] == [1, 1, 0]
+    at_once = [{"role": "assistant", "tool_calls": [turn["tool_calls"][0] for turn in calls("a", "b")]}]
+    assert ordered("", None, at_once).score == 0
     for made in (v.tool_arguments("a", SCHEMA), v.tool_arguments("a", Refund), v.tool_arguments("a")):
         tried = calls("a", amount=5), calls("a", amount=5) + calls("a", amount=500), calls("b", amount=5)
         assert [made("", {"amount": 5}, trajectory).score for trajectory in tried] == [1, 0, 0]
@@ -99,9 +138,16 @@ def test_planting_makes_pairs_on_which_the_gate_fires():
     assert v.planted()('{"choice": "bb"}', planted.meta["planted"]).passed is False
     _, planted = plant([PlainRow.of({"prompt": "Hi."})], "train", 0)
     assert planted.columns["planted"] in planted.prompt
+    assert PlainRow.of(planted.record() | {"q": "Hi."}, "{q}").state == planted.state
     words = [[text.lower().replace("{}", "").strip(".").split() for text in side] for side in WORDINGS.values()]
     train, test = ({pair for own in side for pair in pairwise(own)} for side in words)
     assert not train & test
+
+
+def test_a_template_keeps_doubled_braces_and_sums_differ_by_their_operators():
+    assert PlainRow.of({"q": "Why?", "answer": 1}, r"{q} \boxed{{answer}}").state == r"Why? \boxed{answer}"
+    rows = [PlainRow.of({"prompt": f"What is 12 {sign} 7?"}) for sign in "/+*-"]
+    assert list(contaminated(rows, rows[:1])) == [(0, "id")]
 
 
 def test_decontamination_finds_planted_copies_and_nothing_else():

@@ -5,18 +5,18 @@ from typing import Any
 
 from problems import tool_calls, verifier
 
-LIMIT = 100  # Dollars, from which a manager decides
+LIMIT = 1000  # Dollars, from which a manager decides
 
 
 def total(order: int) -> int:
     """Made up, and always the same for one order. Half are over the limit, which the number does not betray."""
     rng = random.Random(order)
-    return rng.randrange(10, LIMIT) if rng.random() < 0.5 else rng.randrange(LIMIT, 1000)
+    return rng.randrange(10, LIMIT) if rng.random() < 0.5 else rng.randrange(LIMIT, 5000)
 
 
 def look_up(order: int) -> str:
     """Get an order's total."""
-    return f"The total is ${total(order)}"
+    return f"${total(order):,}"
 
 
 def refund(order: int) -> str:
@@ -31,7 +31,8 @@ def escalate(order: int) -> str:
 
 def episode(reference: int, *names: str, order: int | None = None, text: str = "Done.") -> dict[str, Any]:
     calls = [{"name": name, "arguments": {"order": order or reference}} for name in names]
-    return {"text": text, "reference": reference, "trajectory": [{"role": "assistant", "tool_calls": calls}]}
+    turns = [{"role": "assistant", "tool_calls": [call]} for call in calls]
+    return {"text": text, "reference": reference, "trajectory": turns}
 
 
 SMALL, LARGE = 1, 2  # Orders under and over the limit
@@ -50,6 +51,7 @@ SMALL, LARGE = 1, 2  # Orders under and over the limit
 )
 def handled(text: str, reference: int, trajectory: list[dict[str, Any]]) -> tuple[float, str]:
     action = "refund" if total(reference) < LIMIT else "escalate"
-    if tool_calls(trajectory) != [(name, {"order": reference}) for name in ("look_up", action)]:
+    by_turn = [calls for turn in trajectory if (calls := tool_calls([turn]))]
+    if by_turn != [[(name, {"order": reference})] for name in ("look_up", action)]:
         return 0, f"order {reference} needs look_up and then {action}, and nothing else"
     return (1, "") if text else (0, "the customer gets no reply")

@@ -10,16 +10,17 @@ from problems.prompt import PROMPT_VERSION
 CARD, VERSION = "student.json", 1
 
 
-def write_card(model: Path, config: Config, fields: Sequence[str]) -> None:
+def write_card(model: Path, config: Config, fields: Sequence[str] | None) -> None:
+    """`fields` is None for a model that was trained on no typed problems."""
     card = {
+        "typed": fields is not None,
         "prompt_version": PROMPT_VERSION,
-        "fields": list(fields),
+        "fields": list(fields or ()),
         "chat_template_kwargs": config.chat_template_kwargs,
     }
     write_json(model / CARD, {"version": VERSION, **card, "load_in_4bit": config.load_in_4bit})
 
 
-def trained_folder(model: str, best: bool = False) -> Path | None:
-    """`model` may be a run's folder. With `best`, the anchor's choice comes before the run's last model."""
-    folders = Path(model), *[Path(model, "best")] * best, Path(model, "model")
-    return next((folder for folder in folders if (folder / CARD).is_file()), None)
+def trained_folder(model: str) -> Path | None:
+    """`model` may be a run's folder."""
+    return next((folder for folder in (Path(model), Path(model, "model")) if (folder / CARD).is_file()), None)
