@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from grpo.calls import Dialect, assistant_message
@@ -52,8 +53,7 @@ class Episodes:
 
         rounds = 0
         while live := [episode for episode in episodes if not episode.over]:
-            draws = self._draw(policy, live, config)
-            work = answer_all(list(zip(live, draws, strict=True)), rounds != config.max_tool_calling_iterations)
+            work = answer_all(self._draw(policy, live, config), rounds != config.max_tool_calling_iterations)
             asyncio.run_coroutine_threadsafe(work, background_loop()).result()
             rounds += 1
         for episode in episodes:
@@ -62,12 +62,16 @@ class Episodes:
         for group in groups:
             on_sampled(group)
 
-    def _draw(self, policy: Policy, live: list[Episode], config: Config) -> list[Draw]:
-        contexts = [episode.sample.prompt_ids + episode.sample.ids for episode in live]
-        noise = [episode.noise[None, len(episode.sample.ids) :] for episode in live]
+    def _draw(self, policy: Policy, live: list[Episode], config: Config) -> list[tuple[Episode, Draw]]:
+        """Episodes that are alike so far count as one prompt, so that more of them fit a batch."""
+        alike: dict[tuple[tuple[int, ...], ...], list[Episode]] = {}
+        for episode in live:
+            alike.setdefault((tuple(episode.sample.prompt_ids), tuple(episode.sample.ids)), []).append(episode)
+        contexts = [[*prompt, *ids] for prompt, ids in alike]
+        noise = [torch.stack([own.noise[len(ids) :] for own in episodes]) for (_, ids), episodes in alike.items()]
         drawn: dict[int, list[Draw]] = {}
         draw_replies(policy, contexts, noise, self._text.stop_ids([]), config, drawn.__setitem__)
-        return [drawn[number][0] for number in range(len(live))]
+        return [turn for number, own in enumerate(alike.values()) for turn in zip(own, drawn[number], strict=True)]
 
     async def _take_turn(self, episode: Episode, draw: Draw, may_call: bool) -> None:
         sample = episode.sample

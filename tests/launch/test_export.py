@@ -69,7 +69,7 @@ def test_an_environment_holds_its_rows_and_code(grpo, tmp_path):
     home = tmp_path / "shop-env/shop_env"
     assert len(tiny.lines(home / "test.jsonl")) == 100 and str(RECIPES) not in (home / "environment.json").read_text()
     check = "import shared; print(shared.code.load(shared.SETTINGS['tools'][0])(1))"
-    assert "$" in subprocess.check_output([sys.executable, "-c", check], cwd=home, text=True)
+    assert "small" in subprocess.check_output([sys.executable, "-c", check], cwd=home, text=True)
 
 
 @pytest.mark.slow

@@ -5,18 +5,15 @@ from typing import Any
 
 from problems import tool_calls, verifier
 
-LIMIT = 1000  # Dollars, from which a manager decides
 
-
-def total(order: int) -> int:
-    """Made up, and always the same for one order. Half are over the limit, which the number does not betray."""
-    rng = random.Random(order)
-    return rng.randrange(10, LIMIT) if rng.random() < 0.5 else rng.randrange(LIMIT, 5000)
+def is_large(order: int) -> bool:
+    """Made up, and always the same for one order. Half are large, which the number does not betray."""
+    return random.Random(order).random() >= 0.5
 
 
 def look_up(order: int) -> str:
-    """Get an order's total."""
-    return f"${total(order):,}"
+    """Get an order's size."""
+    return "large" if is_large(order) else "small"
 
 
 def refund(order: int) -> str:
@@ -35,7 +32,7 @@ def episode(reference: int, *names: str, order: int | None = None, text: str = "
     return {"text": text, "reference": reference, "trajectory": turns}
 
 
-SMALL, LARGE = 1, 2  # Orders under and over the limit
+SMALL, LARGE = 1, 2  # An order of each size
 
 
 @verifier(
@@ -50,7 +47,7 @@ SMALL, LARGE = 1, 2  # Orders under and over the limit
     ],
 )
 def handled(text: str, reference: int, trajectory: list[dict[str, Any]]) -> tuple[float, str]:
-    action = "refund" if total(reference) < LIMIT else "escalate"
+    action = "escalate" if is_large(reference) else "refund"
     by_turn = [calls for turn in trajectory if (calls := tool_calls([turn]))]
     if by_turn != [[(name, {"order": reference})] for name in ("look_up", action)]:
         return 0, f"order {reference} needs look_up and then {action}, and nothing else"
