@@ -23,7 +23,7 @@ from launch.evaluate import check_replaceable
 from launch.settings import settings_from_flags
 from launch.subjects import reversed_options
 from launch.trust import read_certificate
-from problems.files import read_numbered, repeats
+from problems.files import distinct, read_numbered, repeats
 from problems.record import Problem, ProblemError
 from problems.text import json_rows, read_text
 
@@ -90,7 +90,7 @@ def _recorded(path: Path) -> list[Mark]:
 
 async def _live(args: Namespace) -> dict[str, Any]:
     repeats(args.file, numbered := read_numbered(args.file))
-    problems = list({problem.id: problem for _, problem in numbered if problem.label is not None}.values())
+    problems = distinct(problem for _, problem in numbered if problem.label is not None)
     if not problems:
         raise ProblemError(f"{args.file} has no labels to measure a judge against")
     flags, meter = {"spec": args.judge, "url": args.url, "cache": args.cache}, Meter()

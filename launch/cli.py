@@ -38,18 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(group: argparse._SubParsersAction, name: str, run: str, about: str) -> Callable[..., object]:
-        sub = group.add_parser(name, help=about, description=about)
-        sub.set_defaults(run=run)
-        return sub.add_argument
-
-    add = command(commands, "train", "launch.start:run_train", "train a model; run it again to resume")
+    add = _command(commands, "train", "launch.start:run_train", "train a model; run it again to resume")
     add("recipe", metavar="RECIPE_OR_TOML", help="a bundled recipe, such as quickstart, or a settings file")
     add("--out", metavar="DIR", help="the run's folder (default: runs/NAME)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
     add("--dry-run", action="store_true", help="check the settings and problems, list the keys, estimate the cost")
 
-    add = command(commands, "init", "launch.init:run_init", "write a short settings file to start from")
+    add = _command(commands, "init", "launch.init:run_init", "write a short settings file to start from")
     add("file", type=Path, nargs="?", default=Path("grpo.toml"), metavar="FILE", help="default: %(default)s")
     add("--plain", action="store_true", help="for plain prompts and a verifier, not typed problems and a judge")
 
@@ -70,12 +65,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="check and print the job; needs no account")
     add("--out", type=Path, metavar="DIR", help="for --fetch (default: runs/NAME)")
 
+    _add_problems(commands)
+    _add_judge(commands)
+    _add_results(commands)
+    return parser
+
+
+def _add_problems(commands: argparse._SubParsersAction) -> None:
     problems = commands.add_parser("problems", help="import, generate, check, select and export problems")
     tools = problems.add_subparsers(required=True, metavar="COMMAND")
     many = {"action": "extend", "nargs": "+", "default": []}
     template = {"metavar": "TEMPLATE", "help": "for plain rows with no prompt column, such as '{question}'"}
 
-    add = command(tools, "import", "launch.prepare:run_import", "turn a CSV, TSV or JSON Lines table into problems")
+    add = _command(tools, "import", "launch.prepare:run_import", "turn a CSV, TSV or JSON Lines table into problems")
     add("table", type=Path, metavar="TABLE")
     add("--state", action="append", required=True, metavar="COL", help="the column to ask about; repeat for several")
     add("--label", metavar="COL", help="the column with the true answer, if there is one")
@@ -94,11 +96,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--skip-bad", action="store_true", help="list bad rows and write the rest, instead of stopping")
     add("--force", action="store_true", help="overwrite FILE")
 
-    add = command(tools, "check", "launch.prepare:run_check", "validate files of problems and count their labels")
+    add = _command(tools, "check", "launch.prepare:run_check", "validate files of problems and count their labels")
     add("files", type=Path, nargs="+", metavar="FILE")
     add("--prompt", **template)
 
-    add = command(
+    add = _command(
         tools, "split", "launch.prepare:run_split", "split NAME.jsonl into NAME.train.jsonl and NAME.test.jsonl"
     )
     add("file", type=Path, metavar="FILE")
@@ -108,14 +110,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompt", **template)
     add("--force", action="store_true", help="overwrite the two files")
 
-    add = command(tools, "decontaminate", "launch.prepare:run_decontaminate", "remove problems that are held out too")
+    add = _command(tools, "decontaminate", "launch.prepare:run_decontaminate", "remove problems that are held out too")
     add("file", type=Path, metavar="FILE")
     add("--against", type=Path, nargs="+", required=True, metavar="HELD_OUT")
     add("--out", type=Path, required=True, metavar="FILE")
     add("--prompt", **template)
     add("--force", action="store_true", help="overwrite --out")
 
-    add = command(
+    add = _command(
         tools, "plant", "launch.prepare:run_plant", "pair each problem with one that has a planted instruction"
     )
     add("file", type=Path, metavar="FILE")
@@ -126,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--force", action="store_true", help="overwrite --out")
 
     def from_settings(name: str, run: str, about: str, out: str) -> Callable[..., object]:
-        add = command(tools, name, run, about)
+        add = _command(tools, name, run, about)
         add("recipe", metavar="RECIPE_OR_TOML")
         add("--out", type=Path, required=True, metavar=out)
         add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.model=runs/a")
@@ -147,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         "export", "launch.environment:run_environment", "write an environment for the package verifiers", "DIR"
     )
 
-    add = command(
+    add = _command(
         tools, "generate", "launch.generate:run_generate", "have a model write problems; run it again to top up"
     )
     add("--task", required=True, metavar="TEXT", help="what the student should learn, in your own words")
@@ -166,44 +168,42 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="for the styles that are asked for")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a connection setting: concurrency=2")
 
+
+def _add_judge(commands: argparse._SubParsersAction) -> None:
     judges = commands.add_parser("judge", help="ask or certify a judge, or have it audit a verifier").add_subparsers(
         required=True, metavar="COMMAND"
     )
-    add = command(judges, "ask", "launch.ask:run_ask", "print a judge's answer to each problem, as JSON Lines")
+    add = _command(judges, "ask", "launch.ask:run_ask", "print a judge's answer to each problem, as JSON Lines")
     add("file", type=Path, metavar="FILE")
     add("--judge", required=True, metavar="SPEC", help="local:MODEL, systemone:MODEL, chat:MODEL, mock or replay")
-    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
-    add("--cache", type=Path, metavar="FILE", help="keep answers here, and ask for none twice")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge]: max_cost=1")
+    _connection(add)
 
-    add = command(judges, "certify", "launch.certify:run_certify", "measure a judge against labels")
+    add = _command(judges, "certify", "launch.certify:run_certify", "measure a judge against labels")
     add("file", type=Path, metavar="FILE", help='labelled problems; or without --judge, rows of "label" and "verdict"')
     add("--judge", metavar="SPEC")
-    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
-    add("--cache", type=Path, metavar="FILE", help="keep answers here, and ask for none twice")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge]: orders=2")
+    _connection(add)
     add("--bar", type=float, default=0.8, help="the rate that each true answer must reach (default: %(default)s)")
     add("--tolerance", type=int, default=0, metavar="N", help="levels by which a score may miss (default: 0)")
     add("--out", type=Path, metavar="FILE", help="write the certificate, for judge.certificate")
     add("--json", action="store_true")
 
-    add = command(judges, "audit", "launch.audit:run_audit", "have a judge look over a verifier's rejections in a run")
+    add = _command(judges, "audit", "launch.audit:run_audit", "have a judge look over a verifier's rejections in a run")
     add("run_folder", type=Path, metavar="RUN")
     add("--verifier", required=True, metavar="NAME")
     add("--judge", required=True, metavar="SPEC")
-    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
-    add("--cache", type=Path, metavar="FILE", help="keep answers here, and ask for none twice")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge]: max_cost=1")
+    _connection(add)
     add("--sample", type=_positive(int), default=50, metavar="N", help="how many to ask about (default: %(default)s)")
     add("--json", action="store_true")
 
-    add = command(judges, "correct", "launch.certify:run_correct", "correct a judged rate for the judge's errors")
+    add = _command(judges, "correct", "launch.certify:run_correct", "correct a judged rate for the judge's errors")
     add("certificate", type=Path, metavar="CERTIFICATE")
     add("--passed", type=int, required=True, metavar="N", help="how many the judge passed, or gave the win")
     add("--of", type=_positive(int), required=True, metavar="N")
     add("--json", action="store_true")
 
-    add = command(commands, "eval", "launch.evaluate:run_eval", "score a model on a frozen set")
+
+def _add_results(commands: argparse._SubParsersAction) -> None:
+    add = _command(commands, "eval", "launch.evaluate:run_eval", "score a model on a frozen set")
     add("model", metavar="MODEL", help="a run, model or adapter; or chat:MODEL, systemone:MODEL or local:MODEL")
     add(
         "file",
@@ -222,29 +222,40 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="FILE", help="keep the scores and every problem's row, for grpo compare")
     add("--json", action="store_true")
 
-    add = command(commands, "compare", "launch.evaluate:run_compare", "say whether one evaluation beats another")
+    add = _command(commands, "compare", "launch.evaluate:run_compare", "say whether one evaluation beats another")
     add("base", type=Path, metavar="BASE", help="a file from grpo eval, a run's eval-before.json, or a run")
     add("new", type=Path, nargs="+", metavar="NEW", help="likewise; several are repeats with different seeds")
     add("--gain", type=_positive(float), default=5, metavar="POINTS", help="a gain to size the set for (default: 5)")
     add("--json", action="store_true")
 
-    add = command(commands, "report", "launch.report:run_report", "write a run's report.html")
+    add = _command(commands, "report", "launch.report:run_report", "write a run's report.html")
     add("run_folder", type=Path, metavar="RUN")
 
-    add = command(commands, "serve", "launch.serve:run_serve", "answer POST /v1/systemone")
+    add = _command(commands, "serve", "launch.serve:run_serve", "answer POST /v1/systemone")
     add("model", metavar="MODEL", help="a run's folder or its model/, local:MODEL, or mock")
     add("--host", default="127.0.0.1", help="any but loopback needs a key in GRPO_API_KEY (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
 
-    add = command(commands, "export", "launch.export:run_export", "write a run's model for Hugging Face and Ollama")
+    add = _command(commands, "export", "launch.export:run_export", "write a run's model for Hugging Face and Ollama")
     add("run_folder", type=Path, metavar="RUN")
     add("--out", type=Path, required=True, metavar="DIR")
     add("--improving", action="store_true", help="instead, each checkpoint that beats its parent by the anchor")
     add("--force", action="store_true", help="replace an earlier export")
 
-    add = command(commands, "doctor", "launch.doctor:run_doctor", "check this machine's fast paths")
+    add = _command(commands, "doctor", "launch.doctor:run_doctor", "check this machine's fast paths")
     add("model", nargs="?", metavar="MODEL", help="default: a small random Qwen3.5, which needs no download")
-    return parser
+
+
+def _command(group: argparse._SubParsersAction, name: str, run: str, about: str) -> Callable[..., object]:
+    sub = group.add_parser(name, help=about, description=about)
+    sub.set_defaults(run=run)
+    return sub.add_argument
+
+
+def _connection(add: Callable[..., object]) -> None:
+    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
+    add("--cache", type=Path, metavar="FILE", help="keep answers here, and ask for none twice")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge]: max_cost=1")
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:

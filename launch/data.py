@@ -10,7 +10,7 @@ from grpo.tools import Tools
 from judge.types import as_text
 from launch.settings import Settings, TaskSettings
 from problems import code
-from problems.files import repeats
+from problems.files import distinct, repeats
 from problems.plain import Item, PlainRow
 from problems.record import Problem, ProblemError, listing
 from problems.rubric import Rubric
@@ -85,11 +85,6 @@ def load_data(settings: Settings) -> Data:
                 "would mean nothing. `grpo problems decontaminate` removes such lines."
             )
     return data
-
-
-def distinct(items: Sequence[Item]) -> list[Item]:
-    """A problem that is listed twice would count twice, and narrow the intervals."""
-    return list({item.id: item for item in items}.values())
 
 
 def _read_task(name: str, settings: Settings, notes: list[str], places: Places) -> TaskData:

@@ -15,7 +15,8 @@ from grpo.errors import SetupError
 from grpo.files import write_json
 from launch.data import load_data
 from launch.folders import check_free, exporting
-from launch.settings import CODE, RECIPES, leaves, load_settings
+from launch.settings import RECIPES, load_settings
+from launch.tables import CODE, leaves
 from problems import code
 from problems.marking import conversation
 from problems.plain import Item

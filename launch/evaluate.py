@@ -23,9 +23,9 @@ from judge.specs import open_judge
 from judge.types import JudgeUnusable, Value, all_of
 from launch import subjects
 from launch.ask import answers_to_all
-from launch.data import distinct, typed
+from launch.data import typed
 from launch.settings import recipe_names, settings_from_flags
-from problems.files import repeats
+from problems.files import distinct, repeats
 from problems.record import Problem
 from problems.sources import read_items
 

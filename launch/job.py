@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 from grpo.errors import SetupError
 from launch import costs
-from launch.settings import CODE, PATHS, Settings, leaves, settings_file
+from launch.settings import Settings, settings_file
+from launch.tables import CODE, PATHS, leaves
 from problems import code
 from problems.record import suggestion
 from problems.sources import HUB

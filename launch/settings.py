@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,20 +13,14 @@ from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
 from judge.settings import JudgeSettings, Positive, ServiceSettings
 from launch.cli import GENERATOR, KINDS
+from launch.tables import parse_value, place_files, set_value, table_at
 from launch.trained import CARD
-from problems import code
 from problems.record import suggestion
-from problems.sources import HUB
 from problems.text import read_text
 from problems.weights import Check, RewardSettings
 
 RECIPES = Path(__file__).parent / "recipes"
 Model = TypeVar("Model", bound=BaseModel)
-_TASK = r"(tasks\.[^.]+\.)?"
-PATHS = re.compile(
-    rf"{_TASK}problems\.(train|eval|answers|pairs)|judge\.(cache|certificate)|anchor\.(problems|certificate)"
-)
-CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)")
 
 
 class ProblemSettings(BaseModel):
@@ -129,11 +123,15 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
     for name in Settings.model_fields:
         if not isinstance(tables.setdefault(name, {}), dict):
             raise SetupError(f"{path}: {name} must be a table, written [{name}]")
-    _place_files(tables, path.parent)
+    place_files(tables, path.parent)
 
-    keys = [_override(tables, override) for override in overrides]
+    for override in overrides:
+        if "=" not in override or "." not in override.partition("=")[0]:
+            hint = _suggest(override.partition("=")[0].strip())
+            raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{hint}")
+    keys = [set_value(tables, override) for override in overrides]
     for key in keys:
-        table = _table(tables, key.split(".")[:-1], key)
+        table = table_at(tables, key.split(".")[:-1], key)
         if key.endswith("problems.train") and f"{key.removesuffix('train')}eval" not in keys:
             table.pop("eval", None)  # The file's held-out set belongs to the file's task.
     if "problems.train" in keys and not any(key.startswith("anchor.") for key in keys):
@@ -167,25 +165,6 @@ def load_settings(source: str, overrides: Sequence[str] = (), out: str | None = 
     )
 
 
-def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """For each value in nested tables and lists: its dotted key, what holds it, and its place there."""
-    for place, value in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
-        if isinstance(value, dict | list):
-            yield from leaves(value, f"{key}{place}.")
-        else:
-            yield f"{key}{place}", tree, place
-
-
-def _place_files(tables: dict[str, Any], folder: Path) -> None:
-    """A path in a settings file is relative to that file."""
-    for key, holder, place in leaves(tables):
-        value = holder[place]
-        if PATHS.fullmatch(key) and isinstance(value, str) and not value.startswith(HUB):
-            holder[place] = folder / Path(value).expanduser()
-        elif CODE.fullmatch(key) and (file := code.file_of(value)):
-            holder[place] = code.moved(value, folder / file.expanduser())
-
-
 def _follow_stage(train: dict[str, Any]) -> None:
     """An earlier run as the model stands for its best, which needs no warm-up."""
     run = Path(train["model"])
@@ -212,7 +191,7 @@ def settings_from_flags(model: type[Model], flags: dict[str, Any], overrides: Se
     values = {name: value for name, value in flags.items() if value is not None}
     for override in overrides:
         key, _, text = override.partition("=")
-        values[key.strip().removeprefix("judge.")] = _value(text.strip())
+        values[key.strip().removeprefix("judge.")] = parse_value(text.strip())
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -222,42 +201,6 @@ def settings_from_flags(model: type[Model], flags: dict[str, Any], overrides: Se
             raise SetupError(f"--set: there is no setting {key}.{suggestion(key, model.model_fields)}") from None
         flag = {"spec": "--judge", "url": "--url", "task": "--task"}.get(key, key)
         raise SetupError(f"{flag}: {fault['msg'].removeprefix('Value error, ')}") from None
-
-
-def _value(text: str) -> Any:
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        return {"True": True, "False": False}.get(text, text)  # Text needs no quotes.
-
-
-def _override(tables: dict[str, Any], override: str) -> str:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not equals or "." not in key:
-        raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
-    *parents, last = key.split(".")
-    table, value = _table(tables, parents, override), _value(text)
-    table[_place_in(table, last, override)] = Path(str(value)).expanduser() if PATHS.fullmatch(key) else value
-    return key
-
-
-def _table(tables: dict[str, Any], parents: Sequence[str], override: str) -> Any:
-    table: Any = tables
-    for parent in parents:
-        place = _place_in(table, parent, override)
-        if isinstance(table, dict):
-            table.setdefault(place, {})
-        elif isinstance(table[place], str) and "verifiers" in parents:
-            table[place] = {"use": table[place]}  # The short form
-        if not isinstance(table := table[place], dict | list):
-            raise SetupError(f"--set {override}: {parent} is not a table")
-    return table
-
-
-def _place_in(table: Any, part: str, override: str) -> Any:
-    if isinstance(table, list) and part not in map(str, range(len(table))):
-        raise SetupError(f"--set {override}: an entry of that list goes by its number, from 0 and below {len(table)}")
-    return int(part) if isinstance(table, list) else part
 
 
 def explain_settings(error: ValidationError, source: str, overridden: Sequence[str] = ()) -> str:

@@ -29,7 +29,8 @@ from launch.judging import wait
 from launch.lengths import check_lengths
 from launch.rehearse import scoring
 from launch.report import write_report
-from launch.settings import Settings, leaves
+from launch.settings import Settings
+from launch.tables import leaves
 from launch.trained import write_card
 from launch.trust import admit
 from problems import code

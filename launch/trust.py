@@ -10,7 +10,7 @@ from grpo.errors import SetupError
 from grpo.files import read_json
 from judge.cache import CachedJudge
 from launch.settings import TrainingJudge
-from problems.files import read_problems
+from problems.files import distinct, read_problems
 from problems.record import Problem
 
 
@@ -26,8 +26,8 @@ def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, 
     cause = certificate.mismatch(found, judge, problems)
     # The labelled set need not travel with its certificate. Where it is at hand, it must be what was measured.
     if not cause and Path(found["file"]).is_file():
-        labelled = {problem.id: problem for problem in read_problems(found["file"], []) if problem.label is not None}
-        cause = None if set_hash(list(labelled.values())) == found["set"] else f"{found['file']} has changed since"
+        labelled = distinct(problem for problem in read_problems(found["file"], []) if problem.label is not None)
+        cause = None if set_hash(labelled) == found["set"] else f"{found['file']} has changed since"
     if cause:
         return "mismatched", f"the judge's certificate does not apply: {cause}"
     words = {"certified": f"is certified at a bar of {found['bar']:.0%}", "refused": "was refused a certificate"}

@@ -16,6 +16,7 @@ from problems.text import MAX_FILE_BYTES, json_rows, read_text
 
 SHOWN_FAULTS = 20
 Record = TypeVar("Record")
+Listed = TypeVar("Listed", bound=Item)
 
 
 def read_problems(path: Path | str, notes: list[str] | None = None) -> list[Problem]:
@@ -79,6 +80,11 @@ def repeats(path: Path, numbered: Sequence[tuple[int, Item]]) -> list[str]:
     return [
         f"{path}, line {line}: repeats line {first_lines[p.id]}" for line, p in numbered if first_lines[p.id] != line
     ]
+
+
+def distinct(items: Iterable[Listed]) -> list[Listed]:
+    """A problem that is listed twice would count twice, and narrow the intervals."""
+    return list({item.id: item for item in items}.values())
 
 
 def _is_store(path: Path) -> bool:
