@@ -32,7 +32,8 @@ class Tools:
         self._funcs = {func.__name__: func for func in funcs}
         if len(self._funcs) < len(funcs) or "<lambda>" in self._funcs:
             raise SetupError("each tool needs a name of its own")
-        self._models, self.schemas = {}, []
+        self._models: dict[str, type[BaseModel]] = {}
+        self.schemas: list[dict[str, Any]] = []
         for name, func in self._funcs.items():
             try:
                 self._models[name] = _arguments_model(func)

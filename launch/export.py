@@ -15,6 +15,7 @@ from grpo.errors import SetupError
 from grpo.policy import save_model
 from grpo.text import Text, loading
 from launch.folders import check_free, exporting
+from launch.gguf_file import needs_gguf, write_gguf
 from launch.modelfile import modelfile
 from launch.report import read_run
 from launch.trained import CARD
@@ -79,4 +80,6 @@ def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], eviden
             if card.is_file():
                 shutil.copyfile(card, folder / CARD)
         (folder / "README.md").write_text(model_card(out.resolve().name, settings, **evidence), encoding="utf-8")
-        (folder / "Modelfile").write_text(modelfile(text), encoding="utf-8")
+        if as_gguf := needs_gguf(model, text):
+            write_gguf(model, text, folder / "model.gguf")
+        (folder / "Modelfile").write_text(modelfile(text, "./model.gguf" if as_gguf else "."), encoding="utf-8")

@@ -11,14 +11,14 @@ from grpo.text import Text
 _MARK = "a message that marks its place"
 
 
-def modelfile(text: Text) -> str:
+def modelfile(text: Text, weights: str) -> str:
     stops = [
         f"PARAMETER stop {json.dumps(text.tokenizer.decode([id_]), ensure_ascii=False)}" for id_ in text.all_stop_ids
     ]
     # Greedy, as in evaluation. Ollama's own default would also penalise the repeats that JSON is made of.
     sampling = ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
     template = _template(text) if text.tokenizer.chat_template else "{{ .Prompt }}"
-    return "\n".join(["FROM .", f'TEMPLATE """{template}"""', *stops, *sampling, ""])
+    return "\n".join([f"FROM {weights}", f'TEMPLATE """{template}"""', *stops, *sampling, ""])
 
 
 def _template(text: Text) -> str:

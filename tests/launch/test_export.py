@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from peft import PeftModel
@@ -52,6 +53,9 @@ def test_an_adapter_is_merged_and_comes_with_a_card_and_a_modelfile(task, studen
     card, modelfile = Path("whole/README.md").read_text(), Path("whole/Modelfile").read_text()
     assert json.loads(Path("run/eval.json").read_text())["verdict"] in card and str(student) not in card
     assert 'PARAMETER stop "<end>"' in modelfile and r'{{ "<end>\n<turn>assistant\n" }}' in modelfile
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader("whole/model.gguf").tensors}
+    keys = tiny.load("whole").model.layers[0].self_attn.k_proj.weight
+    assert "FROM ./model.gguf" in modelfile and tensors["blk.0.attn_k.weight"][:3].tolist() == keys[[0, 4, 1]].tolist()
     assert not Path("whole/adapter_config.json").exists() and Path("whole/student.json").exists()
     assert [grpo("export", "run", *flags)[0] for flags in (["--out=whole"], ["--out=whole", "--force"])] == [2, 0]
     Path("whole/notes.txt").write_text("Mine.")
