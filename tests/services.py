@@ -3,6 +3,10 @@
 import asyncio
 import itertools
 import json
+import os
+import re
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -31,6 +35,18 @@ def serving(app):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@contextmanager
+def grpo_serve(model, *flags):
+    """The command itself, in a process of its own. Yields its address."""
+    command = [sys.executable, "-m", "grpo", "serve", model, "--port=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"GRPO_API_KEY": ""}) as server:
+        try:
+            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+/v1", line)))
+        finally:
+            server.terminate()
+        assert server.wait() == 0
 
 
 @contextmanager

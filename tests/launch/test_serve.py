@@ -1,8 +1,4 @@
 import json
-import os
-import re
-import subprocess
-import sys
 import urllib.error
 import urllib.request
 
@@ -14,18 +10,13 @@ from judge.mock import MockJudge
 from judge.server import MAX_BODY_BYTES, make_app
 from problems import read_problems, student_prompt
 from tests import tiny
-from tests.services import outcomes, serving
+from tests.services import grpo_serve, outcomes, serving
 
 
 @pytest.fixture(scope="module")
 def url(student):
-    command, env = [sys.executable, "-m", "grpo", "serve", student, "--port=0"], os.environ | {"GRPO_API_KEY": ""}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:
-        try:
-            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+/v1", line)))
-        finally:
-            server.terminate()
-        assert server.wait() == 0
+    with grpo_serve(student) as address:
+        yield address
 
 
 def test_the_official_client_gets_all_three_kinds(url):
