@@ -5,19 +5,19 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import transformers
 
 from benchmarks.clock import CUDA, Clock, Finished, after, matmul_rate
 from benchmarks.workloads import SETTINGS, WORKLOADS, checksum, rows
-from grpo.metrics import peak_memory
+from grpo.run.metrics import peak_memory
 
 
 def run_ours(model, data, prompts, settings, clock, log, job) -> None:
     from grpo import Config, Trainer
-    from grpo.policy import Policy
-    from grpo.update import Updater
+    from grpo.model.policy import Policy
 
     def on_step(_, metrics):
         log.append(metrics)
@@ -26,7 +26,6 @@ def run_ours(model, data, prompts, settings, clock, log, job) -> None:
     trainer = Trainer(Config(model=model, prompts_per_step=prompts, **settings), data, checksum, on_step=on_step)
     clock.watch(Policy, "sample", "sample")
     clock.watch(Policy, "logprobs", lambda policy, *_: None if policy.model is trainer.model else "reference")
-    clock.watch(Updater, "update", "update")
     count_operations(trainer.model, clock)
     job["attention"] = trainer.model.config._attn_implementation
     trainer.train()
@@ -87,6 +86,9 @@ def time_steps(job: dict) -> dict:
         settings = SETTINGS | {"output_dir": folder, "max_steps": 1000, "max_completion_length": workload.new_tokens}
         (run_trl if "micro_batch" in job else run_ours)(job["model"], data, prompts, settings, clock, log, job)
     result = {"times": clock.times, "phases": clock.means, "peak_bytes": peak_memory(), "attention": job["attention"]}
+    result["phases"]["the rest"] = fmean(clock.times) - sum(
+        result["phases"].get(own, 0) for own in ("sample", "reference")
+    )
     if operations := result["phases"].pop("operations", None):
         result |= {"operations": operations, "matmul_rate": matmul_rate()}
     return result | {"completion_tokens": sum(entry["completions/mean_length"] for entry in log[1:]) / len(clock.times)}

@@ -85,20 +85,19 @@ def cache(folder: Path, count: int = 1_000_000) -> None:
 def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple[float, float]:
     """The quickstart's mean step, and the part of it spent waiting for rewards. Like any run, it starts cold."""
     from benchmarks.clock import Clock, Finished, after
-    from grpo.rewards import Rewards, background_loop
-    from grpo.run import Recorder
-    from launch.course import Course
-    from launch.data import load_data
-    from launch.settings import load_settings
-    from launch.train import build_trainer
+    from grpo.rewards import Rewards
+    from grpo.run.recorder import Recorder
+    from launch.pipeline.checks import load_data
+    from launch.pipeline.resources import opened
+    from launch.pipeline.train import build_trainer
+    from launch.settings.load import load_settings
 
     settings = load_settings("quickstart", ["judge.spec=systemone:m", f"judge.url={url}", *overrides], str(folder))
-    judge, clock = open_judge(settings.judge), Clock(steps)
+    clock = Clock(steps)
     clock.watch(Rewards, "score", "waiting")
-    after(Recorder, "step", clock.step_ended)
-    with suppress(Finished):
-        build_trainer(settings, [Course("", settings, load_data(settings), judge)], Meter()).train()
-    asyncio.run_coroutine_threadsafe(judge.close(), background_loop()).result()
+    after(Recorder, "step_done", clock.step_ended)
+    with opened(settings, load_data(settings)) as run, suppress(Finished):
+        build_trainer(settings, run).train()
     return fmean(clock.times), clock.means["waiting"]
 
 

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from benchmarks.workloads import PROBLEMS
 from grpo import Config, Trainer
 from problems import student_prompt
-from problems.rows import format_rows
+from problems.demonstrations import format_rows
 
 COMMON = {"tie_word_embeddings": True, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
 RANDOM = {

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, variance
 from typing import Any
 
-from evaluation.heldout import MEASURES, Measure, Outcome, measures, task_names
 from evaluation.intervals import Z, mean_interval, paired_interval
+from evaluation.outcomes import MEASURES, Measure, Outcome, measures, task_names
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
 

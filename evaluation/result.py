@@ -5,7 +5,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from evaluation.heldout import Outcome, rate, set_hash, summarise
+from evaluation.outcomes import Outcome, rate, set_hash, summarise
 from evaluation.scores import brier, calibration, pass_at_k, ranked_probability_score
 from judge.types import key_of, likeliest
 from problems.plain import Item

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from grpo.api import Trainer
     from grpo.config import Config
     from grpo.errors import RewardError, TrainingError
-    from grpo.group import Group, Sample
+    from grpo.records import Group, Sample
     from grpo.tasks import Task
-    from grpo.trainer import Trainer
 
 __all__ = ["Config", "Group", "RewardError", "Sample", "Task", "Trainer", "TrainingError"]
 
 _HOMES = {
     "Config": "config",
-    "Group": "group",
+    "Group": "records",
     "RewardError": "errors",
-    "Sample": "group",
+    "Sample": "records",
     "Task": "tasks",
-    "Trainer": "trainer",
+    "Trainer": "api",
     "TrainingError": "errors",
 }
 

@@ -128,7 +128,9 @@ class Config:
     @field_validator("report_to", mode="before")
     @classmethod
     def _accept_one_tracker(cls, value: Any) -> Any:
-        return () if value in (None, "none", ["none"]) else (value,) if isinstance(value, str) else value
+        if value in (None, "none", ["none"]):
+            return ()
+        return (value,) if isinstance(value, str) else value
 
     @field_validator("lora_target_modules", mode="before")
     @classmethod
@@ -160,7 +162,7 @@ class Config:
 def check_task(name: str, settings: Iterable[str]) -> None:
     if not re.fullmatch(r"[A-Za-z][\w-]{0,39}", name):
         raise SetupError(f"{name!r} cannot name a task: use up to 40 letters, digits, - and _")
-    if shared := min(set(settings) - PER_TASK, default=None):
+    for shared in sorted(set(settings) - PER_TASK):
         close = difflib.get_close_matches(shared, PER_TASK, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It can set {', '.join(sorted(PER_TASK))}."
         raise SetupError(f"the task {name} cannot set {shared}. {hint}")
@@ -168,10 +170,9 @@ def check_task(name: str, settings: Iterable[str]) -> None:
 
 def check_objectives(configs: Sequence[Config]) -> None:
     """Refuses a setting that none of a run's tasks would use, or that one could not honour."""
-    users = {"kl_max": CALIBRATED, "beta": ("grpo", "dpo", "codpo"), "codpo_nll_weight": ("codpo",)}
-    users |= dict.fromkeys(("loss_type", "epsilon", "epsilon_high", "importance_sampling_level"), ("grpo",))
-    for setting, objectives in users.items():
-        given = [config for config in configs if getattr(config, setting) != getattr(Config(model=""), setting)]
+    defaults = Config(model="")
+    for setting, objectives in USED_BY.items():
+        given = [config for config in configs if getattr(config, setting) != getattr(defaults, setting)]
         if given and not any(config.objective in objectives for config in given):
             raise SetupError(f"{setting} does nothing unless the objective is {' or '.join(objectives)}")
     for config in configs:
@@ -179,40 +180,19 @@ def check_objectives(configs: Sequence[Config]) -> None:
             raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")
 
 
-CALIBRATED = ("crpg", "crraft")  # The objectives that measure a reward against a baseline's
+# Settings that only some objectives read
+USED_BY: dict[str, tuple[str, ...]] = {
+    "kl_max": ("crpg", "crraft"),
+    "beta": ("grpo", "dpo", "codpo"),
+    "codpo_nll_weight": ("codpo",),
+}
+USED_BY |= dict.fromkeys(("loss_type", "epsilon", "epsilon_high", "importance_sampling_level"), ("grpo",))
 
-PER_TASK = frozenset(
-    {
-        "beta",
-        "codpo_nll_weight",
-        "kl_max",
-        "loss_type",
-        "max_completion_length",
-        "max_redraws",
-        "max_tool_calling_iterations",
-        "num_generations",
-        "objective",
-        "prompts_per_step",
-        "reward_weights",
-        "scale_rewards",
-        "temperature",
-    }
-)
+PER_TASK = {"objective", "loss_type", "beta", "kl_max", "codpo_nll_weight", "reward_weights", "scale_rewards"}
+PER_TASK |= {"prompts_per_step", "max_redraws", "num_generations", "temperature"}
+PER_TASK |= {"max_completion_length", "max_tool_calling_iterations"}
 
 # Settings that leave the trained weights as they are, up to rounding, so that a run may resume with them changed.
-INCIDENTAL = frozenset(
-    {
-        "activation_checkpointing",
-        "attn_implementation",
-        "ddp_timeout",
-        "log_completions",
-        "output_dir",
-        "report_to",
-        "reward_timeout",
-        "save_steps",
-        "save_total_limit",
-        "token_budget",
-        "tool_timeout",
-        "trust_remote_code",
-    }
-)
+INCIDENTAL = {"activation_checkpointing", "attn_implementation", "token_budget", "trust_remote_code"}
+INCIDENTAL |= {"output_dir", "log_completions", "report_to", "save_steps", "save_total_limit"}
+INCIDENTAL |= {"ddp_timeout", "reward_timeout", "tool_timeout"}

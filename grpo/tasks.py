@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from grpo.config import CALIBRATED, Config, check_objectives, check_task
-from grpo.data import Prompts, Row, Rows, fingerprint
-from grpo.episodes import Episodes
 from grpo.errors import SetupError
-from grpo.given import demonstrations, pair, with_prompt
-from grpo.group import Group, Sample
-from grpo.policy import Policy
+from grpo.interfaces import Objective, Sampler
+from grpo.model.policy import Policy
+from grpo.model.processes import Processes
+from grpo.prompts import Prompts
+from grpo.records import Group, Rows, State
 from grpo.rewards import RewardFunc, Rewards
-from grpo.rollout import Fill, add_logprobs, fill_replies, greedy_replies
-from grpo.text import Text
-from grpo.tools import ToolFunc
+from grpo.sampling.decoder import Decoder
+from grpo.sampling.tools import ToolFunc
 
 
 @dataclass(frozen=True)
@@ -33,95 +31,70 @@ class Task:
 
 
 class ActiveTask:
-    """A Task that has been checked, with its stream of prompts."""
+    """A Task that has been checked, with its stream of prompts. Each process samples and scores its share of them."""
 
-    def __init__(self, task: Task, config: Config, number: int) -> None:
-        self.name, self.weight, self._tools = task.name, task.weight, task.tools
-        self._where = f"tasks[{task.name!r}].train_dataset" if task.name else "train_dataset"
-        # Tasks count their positions separately, so with one seed they would draw the same noise.
-        config = replace(config, seed=(config.seed + number) % 2**32, **task.settings)
-        rows = task.train_dataset
-        # Offline, the completions come with the data, and nothing is sampled or scored.
-        self.offline = config.objective == "sft" or (config.objective == "dpo" and not task.reward_funcs)
+    def __init__(
+        self, task: Task, objective: Objective, decoder: Decoder, sampler: Sampler, processes: Processes, where: str
+    ) -> None:
+        self.name, self.weight, self.objective, self.decoder = task.name, task.weight, objective, decoder
+        self.sampler = objective.sampler(sampler, decoder, rewarded=bool(task.reward_funcs))
+        self.offline, self._processes = self.sampler.offline, processes
         if self.offline:
             if task.reward_funcs or task.gates:
-                raise SetupError(f"{config.objective} on given completions has no use for reward_funcs or gates")
-            config = replace(config, temperature=1.0, max_redraws=0)
-            rows = list(map(with_prompt, rows)) if config.objective == "dpo" else rows
-        self.config, self.prompts = config, Prompts(rows, config, self._where)
-        self.rewards = Rewards(task.reward_funcs, config, task.gates, needed=not self.offline)
-        self.identity: dict[str, Any] = {"train_dataset": self.prompts.fingerprint, "reward_funcs": self.rewards.names}
-        self.identity |= {"gates": self.rewards.gates, "tools": [getattr(f, "__name__", "") for f in task.tools]}
-        if task.name:
-            own = {"weight": task.weight, "settings": dict(task.settings)}
-            self.identity = {f"{task.name}: {key}": value for key, value in (self.identity | own).items()}
-        self._baselines: dict[int, Sample] = {}
+                raise SetupError(
+                    f"{objective.config.objective} on given completions has no use for reward_funcs or gates"
+                )
+            objective.config = replace(objective.config, temperature=1.0, max_redraws=0)
+        elif not task.reward_funcs:
+            raise SetupError("reward_funcs must be a function, or a list of at least one")
+        self.config = config = objective.config
+        rows = self.sampler.prepare(task.train_dataset)
+        self.prompts = Prompts(rows, where, config.prompts_per_step, config.seed, config.shuffle_dataset)
+        self.rewards = Rewards(task.reward_funcs, task.gates, config.reward_weights, config.reward_timeout)
+        for number, row in enumerate(rows):
+            self.sampler.check(row, f"{where}[{number}]")
+        self.scored: list[Group] = []  # Since the run last took them for its logs
 
-    def open(self, text: Text, own_rollout: bool) -> None:
-        """Check every row against the tokenizer."""
-        if own_rollout and self._tools:
-            raise SetupError("rollout_func replaces sampling, so it must run the tools itself")
-        episodes = Episodes(self._tools, text) if self._tools else None
-        self._text, self.dialect = text, episodes.dialect if episodes else None
-        self.fill: Fill = episodes.fill if episodes else fill_replies
-        for number, row in enumerate(self.prompts.rows):
-            where = f"{self._where}[{number}]"
-            if self.offline:
-                self._given(row, where)
-            elif not own_rollout:
-                length = len((self.dialect or text).encode(row["prompt"]))
-                text.check_fits(length, self.config.max_completion_length, where)
-            if self.config.objective in CALIBRATED and (own_rollout or row.get("baseline") is not None):
-                demonstrations(row, "baseline", where, text, self.dialect)
+        # What, besides its Config, makes a run the run it is
+        self.identity: dict[str, Any] = {"train_dataset": self.prompts.fingerprint, "reward_funcs": self.rewards.names}
+        self.identity |= {"gates": self.rewards.gates, "tools": [tool.__name__ for tool in task.tools]}
+        if task.name:
+            self.identity |= {"weight": task.weight, "settings": dict(task.settings)}
+            self.identity = {f"{task.name}: {key}": value for key, value in self.identity.items()}
 
     @property
-    def needs_reference(self) -> bool:
-        return self.config.beta > 0 if self.config.objective == "grpo" else self.config.objective != "sft"
-
-    def given(self, positions: Sequence[int]) -> list[Group]:
-        groups, rows = self.prompts.at(positions)
-        return [
-            replace(group, samples=self._given(row, self._where), given=True)
-            for group, row in zip(groups, rows, strict=True)
-        ]
-
-    def add_baselines(self, reference: Policy | None, groups: Sequence[Group], rows: Rows) -> None:
-        """The reply that CGPO measures the others against: the row's own, or else the reference's likeliest."""
-        if self.config.objective not in CALIBRATED or not reference:
-            return
-        for group, row in zip(groups, rows, strict=True):
-            if row.get("baseline") is not None:
-                self._baselines[group.index] = demonstrations(row, "baseline", "", self._text, self.dialect)[0]
-        new = {group.index: group.prompt for group in groups if group.index not in self._baselines}
-        self._baselines |= zip(new, greedy_replies(reference, [*new.values()], self.config, self.fill), strict=True)
-        for group in groups:
-            group.baseline = deepcopy(self._baselines[group.index])
-
-    def add_reference_logprobs(self, reference: Policy | None, policy: Policy, groups: Sequence[Group]) -> None:
+    def max_steps(self) -> int:
         config = self.config
-        limited = config.objective in CALIBRATED and config.kl_max
-        if reference and (limited or (config.objective == "grpo" and config.beta)):
-            add_logprobs(reference, groups, config, "ref_logprobs")
-        if limited and any(sample.logprobs is None for group in groups for sample in group.samples):
-            add_logprobs(policy, groups, config, "logprobs")
+        steps_per_epoch = math.ceil(self.prompts.epoch_size / config.prompts_per_step) * config.num_iterations
+        return config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
 
-    def _given(self, row: Row, where: str) -> list[Sample]:
-        if self.config.objective == "dpo":
-            return pair(row, where, self._text)
-        return demonstrations(row, "completion", where, self._text, self.dialect)
+    def draw(self, count: int, state: State) -> list[Group]:
+        start = state.prompts_drawn.get(self.name, 0)
+        state.prompts_drawn[self.name] = start + count
+        return [self.prompts.at(position) for position in range(start, start + count)]
 
+    def sample(self, groups: list[Group], policy: Policy, state: State) -> None:
+        def fill(share: Sequence[Group]) -> None:
+            # A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group.
+            is_last = state.global_step + self.config.num_iterations >= state.max_steps
+            coming = [] if is_last else [self.prompts.at(own.position + self.config.prompts_per_step) for own in share]
+            self.rewards.prefetch([group.row for group in (*share, *coming)])
+            self.sampler.fill(policy, share, partial(self.rewards.preview, state))
+            self.objective.measure(share, policy)
 
-def active_tasks(config: Config, only: Task, tasks: Sequence[Task]) -> list[ActiveTask]:
-    """`only` holds the Trainer's own arguments, which make the one task of a run that lists none."""
-    if tasks and (len(only.train_dataset) or only.reward_funcs or only.gates or only.tools):
-        raise SetupError("with tasks, each Task has its own train_dataset, reward_funcs, gates and tools")
-    for task in tasks:
-        if [own.name for own in tasks].count(task.name) > 1 or not 0 < task.weight < math.inf:
-            raise SetupError(f"the task {task.name} needs a name of its own and a weight above 0")
-        check_task(task.name, task.settings)
-    active = [ActiveTask(task, config, number) for number, task in enumerate(tasks or [only])]
-    check_objectives([task.config for task in active])
-    return active
+        share = self._processes.share(groups)
+        self._processes.together(lambda: fill(share) if share else None)
+
+    def score(self, groups: list[Group], state: State) -> list[Group]:
+        """Every process's groups, on every process."""
+
+        def score_share(share: Sequence[Group]) -> list[Group]:
+            self.rewards.score(share, state)
+            return [replace(group, row={}) for group in share]  # A row may hold what cannot be sent to a process.
+
+        groups = self._processes.map(score_share, groups)
+        self.scored += groups
+        return groups
 
 
 def find_task(tasks: Sequence[ActiveTask], name: str | None) -> ActiveTask:
@@ -129,9 +102,3 @@ def find_task(tasks: Sequence[ActiveTask], name: str | None) -> ActiveTask:
     if not found:
         raise SetupError(f"the task must be named, as one of {', '.join(task.name for task in tasks)}; not {name!r}")
     return found
-
-
-def identity(tasks: Sequence[ActiveTask], sft_dataset: Rows) -> dict[str, Any]:
-    """What, besides its Config, makes a run the run it is."""
-    own = {key: value for task in tasks for key, value in task.identity.items()}
-    return own | {"sft_dataset": fingerprint(sft_dataset, "sft_dataset"), "tasks": [task.name for task in tasks]}

@@ -14,9 +14,13 @@ Positive = Annotated[float, Field(gt=0)]
 Price = Annotated[float, Field(ge=0)]
 
 
-class ServiceSettings(BaseModel):
+class Table(BaseModel):
+    """Of settings, in which a key that is not known is a mistake."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+
+class ServiceSettings(Table):
     url: str | None = None  # Ends in /v1
     concurrency: Annotated[int, Field(ge=1)] = 32
     requests_per_second: Positive | None = None

@@ -7,7 +7,8 @@ listed by key. Its *value* is what stands in a label or a reply: the name, a boo
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
@@ -68,9 +69,8 @@ class Score(_Question):
 
 
 def _accept_wire_name(question: Any) -> Any:
-    return (
-        {**question, "type": "decision"} if isinstance(question, dict) and question.get("type") == "noul" else question
-    )
+    is_noul = isinstance(question, dict) and question.get("type") == "noul"
+    return {**question, "type": "decision"} if is_noul else question
 
 
 Question = Annotated[Choice | Decision | Score, Field(discriminator="type"), BeforeValidator(_accept_wire_name)]
@@ -101,6 +101,18 @@ async def all_of(work: Iterable[Awaitable[Result]]) -> list[Result]:
     if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
         raise min(errors, key=lambda error: isinstance(error, JudgeError))
     return outcomes  # type: ignore[return-value]
+
+
+def finish(work: Coroutine[Any, Any, Result]) -> Result:
+    """`asyncio.run`, which also works on a thread that is running a loop already, as a notebook's is."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as elsewhere:
+            return elsewhere.submit(asyncio.run, work).result()
+    return asyncio.run(work)
 
 
 def key_of(value: Value) -> str:

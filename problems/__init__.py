@@ -1,11 +1,11 @@
 """What is trained on and how a reply scores: records, readers, prompts, the strict parser, rewards and verifiers."""
 
 from problems import verifiers
-from problems.files import read_problems, write_problems
-from problems.marking import Verifier, tool_calls, verifier
+from problems.io.files import read_problems, write_problems
 from problems.parse import Reply, parse_reply
 from problems.prompt import student_prompt
 from problems.record import Problem, ProblemError
+from problems.verifiers.marking import Verifier, tool_calls, verifier
 
 __all__ = [
     "Problem",

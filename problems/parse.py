@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from judge.types import Question, Value
+from problems.io.strict_json import DuplicateKey, decode_json
 from problems.record import answers_to
-from problems.text import DuplicateKey, decode_json
 
 FAILURES = (
     "empty",

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -85,3 +85,7 @@ def _is_prompt(prompt: Any) -> bool:
     return bool(turns) and all(
         isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn) for turn in turns
     )
+
+
+def typed(items: Sequence[Item]) -> list[Problem]:
+    return [item for item in items if isinstance(item, Problem)]

@@ -6,22 +6,14 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    JsonValue,
-    StrictBool,
-    StrictInt,
-    StrictStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, JsonValue, Strict, ValidationError, field_validator, model_validator
 
 from judge.types import Question, State, Value, as_text
 
 VERSION = 1
+Answer = Annotated[bool, Strict()] | Annotated[int, Strict()] | Annotated[str, Strict()]
 
 
 class ProblemError(ValueError):
@@ -33,7 +25,7 @@ class Problem(BaseModel):
 
     state: State
     question: Question
-    label: StrictBool | StrictInt | StrictStr | None = None
+    label: Answer | None = None
     task: str | None = None
     family: str | None = None  # Problems of one family stay on one side of a split
     meta: dict[str, JsonValue] = {}
@@ -111,3 +103,21 @@ def listing(names: Iterable[str], most: int = 12) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+class Fault(NamedTuple):
+    place: str  # Dotted
+    message: str
+    kind: str  # pydantic's name for it, or "unknown" for a field that should not be there
+    given: Any
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" if self.place else self.message
+
+
+def first_fault(error: ValidationError) -> Fault:
+    """A misspelt field is reported twice, as unknown and as missing. The first says more."""
+    unknown = [own for own in error.errors() if own["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
+    first = (unknown or error.errors())[0]
+    place, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+    return Fault(place, message, "unknown" if unknown else first["type"], first["input"])

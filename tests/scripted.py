@@ -1,6 +1,6 @@
 """A sampler that says what a test tells it to, since a tiny random model never calls a tool."""
 
-from grpo.policy import Policy
+from grpo.model.policy import Policy
 from grpo_kernels.decode import Draw
 from tests import tiny
 

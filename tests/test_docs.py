@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from grpo import Config
-from launch.cli import _parser, main
-from launch.settings import ProblemSettings, Settings
+from launch.cli import main
+from launch.cli.flags import parser
+from launch.settings.schema import ProblemSettings, Settings
+from problems.rewards.settings import RewardSettings
 from problems.verifiers import BUILT_IN
-from problems.weights import RewardSettings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,7 +47,7 @@ def test_settings_are_valid(block):
 
 @pytest.mark.parametrize("block", [block for block in blocks("sh") if commands(block.values[0])])
 def test_commands_and_flags_exist(block):
-    assert all(_parser().parse_args(command).run for command in commands(block))
+    assert all(parser().parse_args(command).run for command in commands(block))
 
 
 def test_a_table_becomes_a_student_and_goes_through_every_stage(model_folder, tmp_path, monkeypatch):

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from evaluation.heldout import Generated, change, judge_summary, outcome_of, summarise
 from evaluation.intervals import paired_interval, wilson
-from evaluation.summary import closing_summary, verdict
+from evaluation.outcomes import Generated, change, judge_summary, outcome_of, summarise
+from evaluation.render.summary import closing_summary, verdict
 from problems import Problem
 
 YES, NO = '{"decision": true}', '{"decision": false}'

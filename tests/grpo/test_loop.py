@@ -9,8 +9,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from grpo import Config, RewardError, TrainingError
-from grpo.batch import Batch, pack
 from grpo.errors import SetupError
+from grpo.model.batching import pack
+from grpo.records import Batch
 from grpo.trainer import group_advantages, grpo_loss
 from tests import tiny
 from tests.conftest import PROMPTS
@@ -235,7 +236,7 @@ def test_overflow_at_a_masked_position_changes_nothing(settings, extreme):
         logprobs = torch.tensor([[-1.0, masked]], requires_grad=True)
         batch = Batch([], torch.tensor([[True, False]]), torch.tensor([[1.0]]))
         batch.old_logprobs, batch.ref_logprobs = torch.tensor([[-1.1, 2 * masked]]), torch.tensor([[-2.0, -1.0]])
-        loss, _ = grpo_loss(logprobs, batch, Config(model="m", beta=0.1, **settings), 1)
+        loss = grpo_loss(logprobs, batch, Config(model="m", beta=0.1, **settings))[0].sum()
         return loss.item(), torch.autograd.grad(loss, logprobs)[0].tolist()
 
     assert loss_and_gradient(extreme) == loss_and_gradient(-1.0)
@@ -304,6 +305,8 @@ def test_metrics_reach_tensorboard(make_trainer, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_the_model_loads(make_trainer, keywords, words, monkeypatch):
-    monkeypatch.setattr("grpo.policy.AutoModelForCausalLM.from_pretrained", lambda *_, **__: pytest.fail("it loaded"))
+    monkeypatch.setattr(
+        "grpo.model.load.AutoModelForCausalLM.from_pretrained", lambda *_, **__: pytest.fail("it loaded")
+    )
     with pytest.raises(SetupError, match=words):
         make_trainer(**keywords)

@@ -8,7 +8,7 @@ from peft import PeftModel
 
 from grpo import Config
 from grpo.errors import SetupError
-from grpo.text import Text
+from grpo.model.load import load_text
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -81,7 +81,7 @@ def test_an_adapter_on_the_output_head_is_refused(make_trainer):
 
 @pytest.mark.parametrize("prompt", ["Hi", "<s>Hi", CHAT], ids=["text", "text with its own", "chat"])
 def test_a_prompt_has_exactly_one_bos(model_folder, prompt):
-    ids = Text(Config(model=model_folder())).encode(prompt)
+    ids = load_text(Config(model=model_folder())).encode(prompt)
     assert ids[0] == tiny.BOS and ids.count(tiny.BOS) == 1
 
 
@@ -100,7 +100,7 @@ def qwen(tmp_path):
 
 @pytest.mark.parametrize(("thinking", "ending"), [(True, "<think>\n"), (False, "<think>\n\n</think>\n\n")])
 def test_the_thinking_switch_reaches_the_template(qwen, thinking, ending):
-    text = Text(Config(model=qwen, chat_template_kwargs={"enable_thinking": thinking}))
+    text = load_text(Config(model=qwen, chat_template_kwargs={"enable_thinking": thinking}))
     assert text.tokenizer.decode(text.encode(CHAT)).endswith(f"<|im_start|>assistant\n{ending}")
 
 

@@ -8,8 +8,6 @@ import pytest
 import torch
 
 from grpo import Config, Group, RewardError, Sample, Task, Trainer
-from grpo.batch import micro_batches
-from grpo.rewards import reward_table
 from grpo.trainer import group_advantages
 from tests import tiny
 from tests.conftest import PROMPTS
@@ -114,7 +112,9 @@ def test_a_violating_reply_never_outranks_a_passing_one():
         samples = [
             Sample([], [], [], reward=rng.uniform(-50, 5), gates={"a": rng.random() < 0.6, "b": True}) for _ in range(6)
         ]
-        (advantages,) = group_advantages(reward_table([Group(0, "", samples)]), "group").tolist()
+        (advantages,) = group_advantages(
+            torch.tensor([Group(0, "", samples).gated_rewards], dtype=torch.float64), "group"
+        ).tolist()
         passing, barred = ([a for a, s in zip(advantages, samples, strict=True) if s.passes == side] for side in (1, 0))
         assert max(barred, default=-math.inf) < min(passing, default=math.inf)
         assert passing or max(map(abs, advantages)) < 1e-9
@@ -135,13 +135,16 @@ def test_a_gate_with_no_answer_leaves_the_reply_unscored(make_trainer, tmp_path)
         make_trainer(gates=[lambda completions, **_: [0.5] * len(completions)], out="other").train()
 
 
-def test_a_baseline_that_a_gate_cannot_check_still_calibrates(make_trainer):
+def test_a_baseline_that_a_gate_cannot_check_still_calibrates(make_trainer, tmp_path):
     def unsure(completions, **_):
         return [None if text == "base" else True for text in completions]
 
-    trainer = make_trainer(rows=[{"prompt": "Hi", "baseline": "base"}], gates=[unsure], objective="crpg")
-    trainer.train()
-    assert trainer.state.log_history[0]["grad_norm"] > 0
+    make_trainer(rows=[{"prompt": "Hi", "baseline": "base"}], gates=[unsure], objective="crpg", max_steps=1).train()
+    rows = tiny.lines(tmp_path / "run/completions.jsonl")
+    (baseline,) = tiny.low_ids([encode("base", end=True)])
+    values = [1 / (1 + math.exp(baseline - row["reward"])) for row in rows]
+    assert len(set(values)) > 1
+    assert [row["advantage"] for row in rows] == pytest.approx([value - fmean(values) for value in values])
 
 
 def test_tasks_add_their_weighted_gradients_at_the_same_weights(make_trainer):
@@ -181,10 +184,10 @@ def test_several_tasks_resume_exactly(make_trainer):
 
 def test_a_group_over_the_budget_is_cut_and_keeps_repeats_together(make_trainer):
     samples = [Sample([1] * 4, [n % 6 + 5] * 10, [True] * 10, advantage=1.0) for n in range(12)]
-    batches = micro_batches([Group(0, "", samples)], 0, make_trainer(token_budget=25).policy)
+    batches = make_trainer(token_budget=25).policy.micro_batches([Group(0, "", samples)])
     assert [len({tuple(sample.ids) for sample in batch.samples}) for batch in batches] == [2, 2, 2]
     assert sum(len(batch.samples) for batch in batches) == 12
-    assert len(micro_batches([Group(0, "", samples)], 0, make_trainer(token_budget=23).policy)) == 6
+    assert len(make_trainer(token_budget=23).policy.micro_batches([Group(0, "", samples)])) == 6
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,16 @@ import pytest
 import trl
 
 from grpo import Config
-from grpo.calls import assistant_message
-from grpo.episodes import Episodes
-from grpo.given import demonstrations
-from grpo.text import Text
-from grpo.tools import Call, Tools
+from grpo.model.load import load_text
+from grpo.sampling.decoder import SamplingOptions
+from grpo.sampling.dialects import assistant_message
+from grpo.sampling.episodes import Episodes
+from grpo.sampling.given import demonstrations
+from grpo.sampling.tools import Call, Tools
 from tests import tiny
 from tests.scripted import script, with_template
 
+OPTIONS = SamplingOptions.of(Config(model=""))
 ASK = [{"role": "user", "content": "Go."}]
 
 
@@ -129,14 +131,14 @@ def test_a_templates_own_format_is_used_and_the_ids_are_what_it_renders(template
     source = (Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
     for theirs, ours in (("<|im_end|>", "<end>"), ("<|eot_id|>", "<end>"), ("<|im_start|>", "<turn>")):
         source = source.replace(theirs, ours)
-    text = Text(Config(model=with_template(tmp_path, source)))
+    text = load_text(Config(model=with_template(tmp_path, source)))
     text.context = None
-    episodes = Episodes([add, echo], text)
+    episodes = Episodes(text, OPTIONS, [add, echo])
     for made in (Call("add", {"a": 12}), Call("echo", {"text": "12"})):
         written = episodes.dialect.write(assistant_message("", [made]))
         assert written.startswith(opening) and episodes.dialect.read(written) == ("", [made])
     turns = [assistant_message("", [made]), {"role": "tool", "content": "12"}, assistant_message("It is 12.", [])]
-    (sample,) = demonstrations({"prompt": ASK, "completion": turns}, "completion", "", text, episodes.dialect)
+    (sample,) = demonstrations({"prompt": ASK, "completion": turns}, "completion", "", episodes)
     whole = text.render(ASK + turns, tools=episodes.tools.schemas)
     assert text.tokenizer.decode(sample.prompt_ids + sample.ids) == whole.rstrip()
 
@@ -152,12 +154,12 @@ def test_a_warm_up_on_episodes_teaches_a_tiny_model_to_call(make_trainer):
 
 
 def test_a_demonstration_may_be_in_openais_form_and_must_name_real_tools(model_folder):
-    text = Text(Config(model=model_folder()))
+    text = load_text(Config(model=model_folder()))
 
     def ids(arguments, result):
         turns = [{"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}]
         row = {"prompt": ASK, "completion": [*turns, {"role": "tool", "content": result}]}
-        return demonstrations(row, "completion", "", text, Episodes([add], text).dialect)[0].ids
+        return demonstrations(row, "completion", "", Episodes(text, OPTIONS, [add]))[0].ids
 
     assert ids('{"a": 1}', {"sum": 2}) == ids({"a": 1}, '{"sum": 2}')
     with pytest.raises(ValueError, match=r"no tool add\(c\)"):

@@ -11,7 +11,7 @@ from typesafe_sdk._schemas.models import SystemOneRequest
 from judge import Choice, Decision, JudgeError, Score, transport
 from judge.meter import Meter
 from judge.settings import OPENROUTER, ServiceSettings
-from problems.generate import Generator, Order
+from problems.prepare.generate import GenerateSettings, Generator
 from tests.services import outcomes
 
 OPENAI = "https://api.openai.com/v1"
@@ -55,7 +55,10 @@ def test_typed_requests(model, kind, sent):
 def test_chat_requests(url, sent, tmp_path):
     for mode in ("logprobs", "schema"):
         outcomes(["Text"], QUESTIONS, spec="chat:model", url=url, mode=mode)
-    service, order = transport.Service(url, ServiceSettings(), Meter()), Order("A", 3, ["choice", "score"], "model")
+    service, order = (
+        transport.Service(url, ServiceSettings(), Meter()),
+        GenerateSettings(task="A", count=3, kinds=["choice", "score"], model="model"),
+    )
     asyncio.run(Generator(tmp_path / "store", order, service, []).top_up(lambda _: None))
     names = {body.get("response_format", {}).get("json_schema", {}).get("name") for body in sent}
     assert names == {None, "answers", "problems"}

@@ -7,7 +7,7 @@ from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.paths import choose_paths
 from grpo_kernels.probe import LONG, PROMPTS, decoding
 from grpo_kernels.score import plain_score, score
-from launch.doctor import small_qwen
+from launch.cli.doctor import small_qwen
 from tests import tiny
 from tests.kernels.test_triton import compare_with_the_twin
 

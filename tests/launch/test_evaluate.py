@@ -3,7 +3,7 @@ import json
 import pytest
 
 from evaluation import result
-from evaluation.heldout import Generated, outcome_of
+from evaluation.outcomes import Generated, outcome_of
 from problems import Problem
 from tests.services import completion, service, systemone
 

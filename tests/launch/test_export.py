@@ -8,10 +8,10 @@ import pytest
 import torch
 from peft import PeftModel
 
-from launch.data import load_data
-from launch.settings import RECIPES, load_settings
-from problems import code
-from problems.marking import conversation
+from launch.pipeline.checks import load_data
+from launch.settings.load import RECIPES, load_settings
+from problems.io import code
+from problems.verifiers.marking import conversation
 from tests import tiny
 
 # Run where only `verifiers` and the exported package are installed.

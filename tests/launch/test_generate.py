@@ -51,13 +51,14 @@ def test_rejections_are_counted_by_cause_and_a_barren_model_is_given_up_on(gener
     assert "cut_off 3, not_json 3, wrong_shape 3, invalid 2, duplicate 1" in out
 
 
-def test_states_that_differ_in_a_sign_are_not_duplicates(generate):
+def test_states_that_differ_in_a_sign_are_not_duplicates(generate, tmp_path):
     async def answer(*_):
         states = ["1 + 2", "1 - 2", "1.5", "15"]
         return completion({"problems": [{"state": state, "question": "Odd?", "answer": True} for state in states]})
 
     with service(answer) as (url, _):
         assert generate(url, 4, "--kinds=decision")[0] == 0
+    assert [problem.state for problem in read_problems(tmp_path / "store.jsonl")] == ["1 + 2", "1 - 2", "1.5", "15"]
 
 
 def test_a_file_of_the_users_own_is_left_alone(generate, tmp_path):

@@ -20,9 +20,9 @@ from modal.types import FileEntryType
 from packaging.requirements import Requirement
 
 from grpo_kernels.recurrent import hopper_trap
-from launch import cloud, remote, volume
-from launch.job import make_job
-from launch.settings import RECIPES, load_settings
+from launch.modal import container, submit, volume
+from launch.modal.job import make_job
+from launch.settings.load import RECIPES, load_settings
 from tests import tiny
 from tests.services import completion, service, writer
 
@@ -35,7 +35,7 @@ def run_here(source, overrides, root, gpu="H100"):
     for target, local in job.files.items():
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.copytree(local, target, dirs_exist_ok=True) if local.is_dir() else shutil.copy(local, target)
-    return cloud.build(job)[1].local(*cloud.arguments(job))
+    return submit.build(job)[1].local(*submit.arguments(job))
 
 
 class Folder:
@@ -93,7 +93,7 @@ def test_a_dry_run_needs_no_account_and_shows_no_key(grpo, monkeypatch):
 def test_a_mistake_exits_2_before_anything_is_sent(arguments, message, grpo, monkeypatch):
     monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    monkeypatch.delattr(cloud, "_with_modal")
+    monkeypatch.delattr("launch.cli.modal._with_modal")
     status, _, err = grpo(*arguments.split())
     assert status == 2 and message in err
 
@@ -146,7 +146,7 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
     assert str(task) not in (root / "runs/run/config.json").read_text()
     assert (root / "caches/mine.jsonl").read_bytes().startswith((task / "mine.jsonl").read_bytes())
 
-    monkeypatch.setattr(cloud, "_runs", lambda: Folder(root / "runs"))
+    monkeypatch.setattr(submit, "runs_volume", lambda: Folder(root / "runs"))
     assert grpo("modal", "--list")[1].split()[2:] == ["finished", "run"]
     assert grpo("modal", "--follow=run")[:2] == (0, (root / "runs/run/log.txt").read_text())
     assert [grpo("modal", "--fetch=run")[0] for _ in range(2)] == [0, 0]
@@ -154,7 +154,7 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
     assert not (task / "runs/run/checkpoints").exists()
     assert grpo("modal", "--fetch=run", "--out=.")[0] == grpo("modal", "--follow=other")[0] == 2
 
-    monkeypatch.delattr(cloud, "build")
+    monkeypatch.delattr(submit, "build")
     (root / "runs/run/status.json").write_text(json.dumps({"version": 1, "state": "running", "time": time.time()}))
     assert "running already" in grpo("modal", "task.toml", "--name=run")[2]
     (root / "runs/run/status.json").write_text(json.dumps({"version": 1, "state": "running", "time": 0}))
@@ -167,9 +167,9 @@ def test_an_interruption_reaches_the_trainer_alone_and_a_failed_commit_ends_noth
         f"os.kill({os.getpid()}, signal.SIGINT); signal.sigwait([signal.SIGTERM]); print('saved')"
     )
     launcher = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {trainer!r}]); print('launcher lived')"
-    monkeypatch.setattr(remote, "modal", SimpleNamespace(is_local=lambda: False))  # It has no volumes to commit.
+    monkeypatch.setattr(container, "modal", SimpleNamespace(is_local=lambda: False))  # It has no volumes to commit.
     with pytest.raises(KeyboardInterrupt):
-        remote.run([sys.executable, "-c", launcher], str(tmp_path), {}, ["runs"])
+        container.run([sys.executable, "-c", launcher], str(tmp_path), {}, ["runs"])
     assert (tmp_path / "log.txt").read_text().split("\n") == ["saved", "launcher lived", ""]
 
 
@@ -179,8 +179,8 @@ def test_an_interruption_reaches_the_trainer_alone_and_a_failed_commit_ends_noth
 def test_a_submitted_run_is_known_before_its_container_starts(outcome, status, state, grpo, tmp_path, monkeypatch):
     app, function = Mock(run=lambda detach: suppress(KeyboardInterrupt)), Mock()
     function.spawn().get.side_effect = outcome
-    monkeypatch.setattr(cloud, "build", lambda _: (app, function))
-    monkeypatch.setattr(cloud, "_runs", lambda: Folder(tmp_path))
+    monkeypatch.setattr(submit, "build", lambda _: (app, function))
+    monkeypatch.setattr(submit, "runs_volume", lambda: Folder(tmp_path))
     assert grpo("modal", "quickstart", *["--detach"] * (outcome is None))[0] == status
     assert volume.state(Folder(tmp_path), "quickstart") == state
 
@@ -189,7 +189,7 @@ def test_the_images_pins_meet_our_requirements_and_are_the_tested_versions(pytes
     def pins(path):
         return dict(line.lower().split("==") for line in path.read_text().splitlines() if not line.startswith("#"))
 
-    image, tested = pins(cloud.REQUIREMENTS), pins(pytestconfig.rootpath / "constraints.txt")
+    image, tested = pins(submit.REQUIREMENTS), pins(pytestconfig.rootpath / "constraints.txt")
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     for needed in map(Requirement, [*project["dependencies"], *extras["gpu"], *extras["peft"]]):
@@ -207,9 +207,13 @@ def test_accelerate_reads_the_bundled_configs(name, shape):
 def test_a_wheel_holds_every_file_of_every_package(pytestconfig, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(pytestconfig.rootpath, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "build"))
-    homes = [source / ("kernels" if name == "grpo_kernels" else "") / name for name in cloud.PACKAGES]
+    homes = [source / ("kernels" if name == "grpo_kernels" else "") / name for name in submit.PACKAGES]
     expected = {str(path.relative_to(home.parent)) for home in homes for path in home.rglob("*") if path.is_file()}
     build = f"from setuptools.build_meta import build_wheel; build_wheel({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    assert {"launch/recipes/mopd.toml", "problems/template.py", "launch/recipes/quickstart/test.jsonl"} <= expected
+    assert {
+        "launch/recipes/mopd.toml",
+        "problems/prepare/template.py",
+        "launch/recipes/quickstart/test.jsonl",
+    } <= expected
     assert expected <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from launch.course import Course
-from launch.data import load_data
-from launch.job import make_job
-from launch.settings import load_settings
+from launch.modal.job import make_job
+from launch.pipeline.checks import load_data
+from launch.pipeline.resources import opened
+from launch.settings.load import load_settings
 from tests import tiny
 from tests.scripted import script
 
@@ -202,11 +202,12 @@ def test_typed_and_plain_tasks_share_a_run_and_each_has_its_verdict(task, plain,
     assert grpo(*job.command[job.command.index("train") :], "--dry-run")[0] == 0
 
 
-def test_a_row_that_a_judge_rewards_carries_no_label():
-    settings = load_settings("quickstart")
-    course = Course("", settings, load_data(settings), None)
-    problem = course.data.train[0]
-    assert course.rows([problem], 0) == course.rows([problem.model_copy(update={"label": "repairs"})], 0)
+def test_a_row_that_a_judge_rewards_carries_no_label(task):
+    settings = load_settings("task.toml")
+    with opened(settings, load_data(settings)) as run:
+        (own,) = run.tasks
+    problem = own.data.train[0]
+    assert own.row(problem) == own.row(problem.model_copy(update={"label": "b"}))
 
 
 def test_the_gsm8k_recipe_runs_on_rows_of_that_form(plain, model_folder, grpo):

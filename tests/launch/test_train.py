@@ -1,17 +1,21 @@
+import asyncio
 import json
 import os
 import re
 import subprocess
 import sys
 import threading
+import tomllib
 
 import pytest
 import torch
 from aiohttp import web
 
-from grpo.policy import Policy
-from launch.data import data_so_far, load_data
-from launch.settings import load_settings, recipe_names
+import launch
+from grpo.model.policy import Policy
+from launch.cli import main
+from launch.pipeline.checks import load_data
+from launch.settings.load import load_settings, recipe_names
 from tests import tiny
 from tests.services import service, systemone
 
@@ -70,7 +74,7 @@ def test_a_run_says_so_when_every_reply_is_malformed(task, grpo, model_folder):
     ],
 )
 def test_a_mistake_exits_2_before_any_model_loads(setting, message, task, grpo, monkeypatch):
-    monkeypatch.delattr(Policy, "load")
+    monkeypatch.delattr("grpo.model.load._load_model")
     status, out, err = grpo("train", "task.toml", settings=[setting])
     assert (status, out) == (2, "") and message in err and "secret" not in err
 
@@ -132,10 +136,43 @@ def test_two_processes_train_alike_beside_a_users_own_judge_py(task, grpo):
     assert tiny.relative_error(weights(task / "runs/task"), weights(task / "alone")) < 1e-6
 
 
-@pytest.mark.parametrize("name", [name for name in recipe_names() if name != "gsm8k"])  # Its rows are on the hub.
-def test_every_recipe_loads(name):
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("blend", {"route": (288, 100), "cancel": (160, 48), "mood": (168, 48)}),
+        ("refunds", {"": (320, 100)}),
+        ("mopd", {"": (0, 0)}),  # Its problems are still to be generated.
+        *((name, {"": (288, 100)}) for name in ("flawed-judge", "hedging", "quickstart", "qwen")),
+    ],
+)
+def test_a_recipe_loads_its_problems(name, sizes):
     settings = load_settings(name)
-    assert settings.train.output_dir == f"runs/{name}" and (data_so_far(settings) or settings.generate)
+    tasks = load_data(settings).tasks
+    assert settings.train.output_dir == f"runs/{name}"
+    assert {task: (len(own.train), len(own.held_out)) for task, own in tasks.items()} == sizes
+    assert len(recipe_names()) == 8  # Those above and gsm8k, whose rows are on the hub
+
+
+def test_the_pipeline_returns_its_results_and_prints_none_even_inside_an_event_loop(task, capsys):
+    async def notebook():
+        trained = launch.train(task / "task.toml", {"train.max_steps": 1}, out=task / "run")
+        as_run = launch.evaluate(task / "run", "task.toml")
+        return trained, as_run, launch.evaluate(task / "run", task / "test.jsonl", judge="mock", max_tokens=24)
+
+    trained, *evaluations = asyncio.run(notebook())
+    assert trained == json.loads((task / "run/eval.json").read_text()) and not capsys.readouterr().out
+    assert len(tiny.lines(task / "run/metrics.jsonl")) == 1 and (task / "run/report.html").is_file()
+    replies = [row["text"] for row in json.loads((task / "run/eval-after.json").read_text())["rows"]]
+    for found in evaluations:
+        assert [row["text"] for row in found["rows"]] == replies
+        assert found["overall"]["agreement"] == trained["after"]["agreement"]
+
+
+def test_the_version_is_the_packages(capsys, pytestconfig):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"typed-grpo {project['version']}\n"
 
 
 def test_the_quickstarts_held_out_problems_share_no_phrase_with_its_training_ones():

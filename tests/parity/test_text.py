@@ -5,7 +5,7 @@ import pytest
 import trl
 
 from grpo import Config
-from grpo.text import Text
+from grpo.model.load import load_text
 from tests import tiny
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -29,7 +29,7 @@ def test_prompts_stop_tokens_and_reward_text_match_trl(prompt, model_folder, tmp
     trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: prompt_ids.append(ids[0][0].tolist()))
     trainer.train()
 
-    text = Text(Config(model=folder, **shared))
+    text = load_text(Config(model=folder, **shared))
     assert text.encode(prompt) == prompt_ids[0]
     assert text.stop_ids(prompt) == set(trainer.eos_token_ids)
     assert any(ids[-1] in text.stop_ids(prompt) for ids in seen["ids"])

@@ -26,8 +26,8 @@ def one_token_too_many(right):
 
 
 def no_kl_correction(right):
-    def loss(logprobs, batch, config, denominator):
-        return right(logprobs, batch, dataclasses.replace(config, use_bias_correction_kl=False), denominator)
+    def loss(logprobs, batch, config):
+        return right(logprobs, batch, dataclasses.replace(config, use_bias_correction_kl=False))
 
     return loss
 

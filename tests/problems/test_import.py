@@ -3,7 +3,7 @@ import json
 import pytest
 
 from problems import ProblemError
-from problems.importer import Import, import_table
+from problems.io.importer import Import, import_table
 
 ROWS = [("Where is my café order?", "shipping"), ('Two lines,\n"quoted"; too', "billing"), ("Pay later?", "billing")]
 CLEAN = 'text,team\nWhere is my café order?,shipping\n"Two lines,\n""quoted""; too",billing\nPay later?,billing\n'
@@ -48,6 +48,21 @@ def test_a_table_reads_the_same_however_it_was_saved(imported, name):
     result = imported(SAVED[name])
     assert [(problem.state, problem.label) for problem in result.problems] == ROWS and not result.faults
     assert list(result.problems[0].question.criteria) == ["billing", "shipping"]
+
+
+def test_an_encoding_can_be_named_and_a_guess_or_a_mixture_is_never_silent(imported):
+    russian = "text,team\nПривет,a\nHello,b\n".encode("cp1251")  # noqa: RUF001
+    assert imported(russian, encoding="cp1251").problems[0].state == "Привет"
+    assert "--encoding" in imported(russian).notes[0] and not imported(russian, encoding="cp1251").notes
+    late = "text,team\n" + "".join(f"Row {n},a\n" for n in range(30_000)) + "café,b\n"
+    assert imported(late.encode("cp1252"), keep=["b"], options=["a", "b"]).problems[0].state == "café"
+    for data, how, words in (
+        (CLEAN.encode() + "Thé,billing\n".encode("cp1252"), {}, "partly UTF-8"),
+        (russian, {"encoding": "utf-8"}, "line 2: not valid UTF-8"),
+        (russian, {"encoding": "klingon"}, "no encoding 'klingon'"),
+    ):
+        with pytest.raises(ProblemError, match=words):
+            imported(data, **how)
 
 
 def test_every_row_is_a_problem_a_fault_or_a_note_with_its_line(imported):

@@ -4,7 +4,7 @@ import pytest
 
 from problems import Problem, ProblemError, parse_reply, read_problems, student_prompt, write_problems
 from problems.parse import FAILURES
-from problems.split import overlaps, split_problems
+from problems.prepare.split import overlaps, split_problems
 
 CHOICE = {"type": "choice", "instructions": "Which team?", "criteria": {"billing": None, "shipping": "Deliveries"}}
 DECISION = {"type": "decision", "instructions": "Is it urgent?"}

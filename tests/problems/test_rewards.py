@@ -7,8 +7,8 @@ import pytest
 from judge import JudgeError, Verdict
 from judge.cache import CachedJudge
 from problems import Problem
-from problems.rewards import TypedRewards, exploration
-from problems.weights import RewardSettings
+from problems.rewards.settings import RewardSettings
+from problems.rewards.typed import TypedRewards, exploration
 
 TEAM = Problem(
     state="Late parcel.",

@@ -6,9 +6,9 @@ from pydantic import BaseModel, Field
 
 from problems import Problem, ProblemError, Verifier, verifier
 from problems import verifiers as v
-from problems.overlap import contaminated
 from problems.plain import PlainRow
-from problems.plant import WORDINGS, plant
+from problems.prepare.overlap import contaminated
+from problems.prepare.plant import WORDINGS, plant
 
 
 class Refund(BaseModel):

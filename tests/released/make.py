@@ -1,6 +1,6 @@
 """Writes what a release stores and offers, as `tests/released/COMMIT.zip` and `COMMIT.json`, for later code to open.
 
-Run it with the release's code first on the path, from outside the clone:
+It calls that release's own functions. Run it with the release's code first on the path, from outside the clone:
 
     PYTHONPATH=RELEASE:RELEASE/kernels python CLONE/tests/released/make.py COMMIT
 """
@@ -43,10 +43,8 @@ FILES = {
 }
 
 
-def surface():
+def surface(parser):
     """Every command's flags, and every public name with its parameters and members."""
-    from launch.cli import _parser
-
     names = {}
     for package in map(import_module, ("grpo", "judge", "problems")):
         names |= {f"{package.__name__}.{name}": getattr(package, name) for name in package.__all__}
@@ -55,7 +53,7 @@ def surface():
         if inspect.isclass(value):
             members = {key: own for key, own in vars(value).items() if inspect.isfunction(own) and key[0] != "_"}
             names |= {f"{name}.{key}": own for key, own in members.items()}
-    return flags(_parser(), "grpo") | {name: parameters(own) for name, own in names.items()}
+    return flags(parser, "grpo") | {name: parameters(own) for name, own in names.items()}
 
 
 def flags(parser, command):
@@ -86,6 +84,7 @@ def parameters(value):
 
 def store():
     from grpo.policy import Policy
+
     from launch.cli import main
     from problems import Problem, write_problems
 
@@ -136,8 +135,10 @@ def store():
 
 
 if __name__ == "__main__":
+    from launch.cli import _parser
+
     commit = sys.argv[1]
-    entries = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in surface().items()]
+    entries = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in surface(_parser()).items()]
     (HERE / f"{commit}.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 
 from launch.cli import main
+from launch.cli.flags import parser
 from problems import read_problems
 from tests import tiny
 from tests.released.make import surface
@@ -34,7 +35,7 @@ def change(folder):
 
 
 def test_every_flag_and_public_name_still_takes_what_it_took():
-    today = surface()
+    today = surface(parser())
     for name, was in RELEASED.items():
         now = today[name]
         if name.split()[0] == "grpo":

@@ -7,11 +7,11 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path.append(str(HERE / "library"))
 
-from problems import code  # noqa: E402
+from problems.io import code  # noqa: E402
 from problems.plain import PlainRow  # noqa: E402
 from problems.record import Problem  # noqa: E402
-from problems.rubric import Rubric, reply_scores  # noqa: E402
-from problems.weights import RewardSettings  # noqa: E402
+from problems.rewards.rubric import Rubric, reply_scores  # noqa: E402
+from problems.rewards.settings import RewardSettings  # noqa: E402
 
 __all__ = ["HERE", "SETTINGS", "PlainRow", "Problem", "RewardSettings", "Rubric", "code", "reply_scores"]
 

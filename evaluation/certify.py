@@ -1,0 +1,105 @@
+"""Making a certificate, from a live judge or from recorded verdicts, and correcting a rate by one."""
+
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from evaluation.certificate import Mark, certify, question_hashes
+from evaluation.exam import reversed_options
+from evaluation.intervals import corrected_rate
+from evaluation.outcomes import rate, set_hash
+from judge.cache import CachedJudge
+from judge.types import Choice, Judge, Score, Value, key_of
+from problems.io.files import read_labelled
+from problems.io.strict_json import json_rows
+from problems.io.text import read_text
+from problems.label import answers_to_all
+from problems.record import Problem, ProblemError
+
+PROBED = 100  # Problems that are asked again in other forms
+PADDING = "This note was added afterwards and has no bearing on the matter. " * 3
+KINDS = {bool: "decision", str: "choice", int: "score"}
+
+
+async def certify_judge(judge: CachedJudge, path: Path, bar: float, tolerance: int) -> dict[str, Any]:
+    problems = read_labelled(path)
+    if not problems:
+        raise ProblemError(f"{path} has no labels to measure a judge against")
+    verdicts = zip(problems, await answers_to_all(judge, problems), strict=True)
+    marks = [Mark(p.question.type, p.label, verdict) for p, verdict in verdicts if p.label is not None]
+    probes = await _probes(judge, random.Random(0).sample(problems, min(PROBED, len(problems))))
+    offered = {(problem.question.type, key) for problem in problems for key in problem.question.options()}
+    bound = {"judge": judge.name, "models": judge.models, "questions": question_hashes(problems)}
+    bound |= {"set": set_hash(problems), "file": str(path.resolve())}
+    return certify(marks, bar, tolerance, offered) | probes | bound
+
+
+def certify_recorded(path: Path, bar: float, tolerance: int) -> dict[str, Any]:
+    marks = _recorded_marks(path)
+    offered = {(mark.kind, key_of(mark.verdict)) for mark in marks if mark.verdict is not None}
+    return certify(marks, bar, tolerance, offered) | {"judge": None}
+
+
+def correct(certificate: Mapping[str, Any], passed: int, of: int) -> dict[str, Any]:
+    decisions = {own["label"]: own for own in certificate["classes"] if own["kind"] == "decision"}
+    if not decisions:
+        raise ProblemError("the certificate has no decisions, which a correction needs")
+    if not 0 <= passed <= of:
+        raise ProblemError("--passed must be from 0 to --of")
+    yes, no = decisions["true"], decisions["false"]
+    # A missing verdict passes nothing.
+    corrected = corrected_rate(passed, of, (yes["right"], yes["n"]), (no["right"] + no["missing"], no["n"]))
+    if corrected is None:
+        raise ProblemError("the certificate does not show the judge to be better than chance, so nothing follows")
+    estimate, (low, high) = corrected
+    if low == high:
+        raise ProblemError("no true rate would make this judge pass that many. Certify it on outputs like these.")
+    return {"judged": passed / of, "rate": estimate, "interval": [low, high]}
+
+
+def _recorded_marks(path: Path) -> list[Mark]:
+    marks = []
+    for line, row in json_rows(read_text(path)):
+        if isinstance(row, ValueError):
+            raise ProblemError(f"{path}, line {line}: {row}")
+        if not isinstance(row, dict) or type(row.get("label")) not in KINDS or "verdict" not in row:
+            raise ProblemError(f'{path}, line {line}: needs a "label" and a "verdict". For problems, give a --judge.')
+        if type(row["verdict"]) not in (type(row["label"]), type(None)):
+            raise ProblemError(f"{path}, line {line}: the verdict must be null or of the same type as the label")
+        marks.append(Mark(KINDS[type(row["label"])], row["label"], row["verdict"]))
+    if not marks:
+        raise ProblemError(f"{path} holds no verdicts")
+    # With levels 0 and 1, any tolerance passes everything.
+    if all(mark.kind == "score" and {mark.label, mark.verdict} <= {0, 1, None} for mark in marks):
+        return [Mark("decision", bool(m.label), None if m.verdict is None else bool(m.verdict)) for m in marks]
+    return marks
+
+
+async def _probes(judge: Judge, problems: list[Problem]) -> dict[str, Any]:
+    """How often the answer changes when the options are reversed, and when the state is padded with idle words."""
+
+    def changed(first: list[Value | None], second: list[Value | None]) -> list[bool]:
+        return [a != b for a, b in zip(first, second, strict=True) if a is not None and b is not None]
+
+    listed = list(map(_as_choice, problems))
+    turned = [reversed_options(problem) for problem in listed]
+    padded = [Problem(state=_padded(problem.state), question=problem.question) for problem in problems]
+    plain, forward, backward, longer = [await answers_to_all(judge, own) for own in (problems, listed, turned, padded)]
+    return rate("order_flips", changed(forward, backward)) | rate("length_flips", changed(plain, longer))
+
+
+def _as_choice(problem: Problem) -> Problem:
+    """Only a choice has an order that a request can set."""
+    question = problem.question
+    if isinstance(question, Choice):
+        return problem
+    names = {key_of(True): "yes", key_of(False): "no"}
+    options = {key if isinstance(question, Score) else names[key]: text for key, text in question.options().items()}
+    return Problem(state=problem.state, question=Choice(instructions=question.instructions, criteria=options))
+
+
+def _padded(state: Any) -> Any:
+    if isinstance(state, str):
+        return f"{state}\n\n{PADDING.strip()}"
+    return {**state, "afterword": PADDING} if isinstance(state, dict) else [*state, PADDING]

@@ -1,0 +1,60 @@
+"""Examinees elsewhere: a chat endpoint, or anything that answers typed questions."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from evaluation.exam import Examinee, options_probabilities, reversed_options
+from evaluation.outcomes import Generated
+from judge import completions
+from judge.meter import Meter
+from judge.settings import OPENROUTER, JudgeSettings
+from judge.specs import open_judge
+from judge.transport import Service
+from judge.types import JudgeError, Probabilities, all_of
+from problems.label import answers_to_all
+from problems.prompt import reply_text, student_prompt
+from problems.record import Problem
+
+
+class ChatEndpoint(Examinee):
+    """It gets the student's prompt and writes freely. It gives no probabilities."""
+
+    def __init__(self, settings: JudgeSettings, meter: Meter, fields: Sequence[str], max_tokens: int) -> None:
+        self._service = Service(settings.url or OPENROUTER, settings, meter)
+        self._model, self.fields, self._max_tokens = settings.spec.partition(":")[2], fields, max_tokens
+
+    async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
+        return await all_of(self._write(problem, 0, reverse) for problem in problems)
+
+    async def samples(self, problems: Sequence[Problem], count: int) -> list[list[Generated]]:
+        groups = await all_of(all_of(self._write(problem, 1, False) for _ in range(count)) for problem in problems)
+        return [[reply or Generated("", False) for reply in group] for group in groups]
+
+    async def close(self) -> None:
+        await self._service.close()
+
+    async def _write(self, problem: Problem, temperature: float, reverse: bool) -> Generated | None:
+        prompt = student_prompt(problem, fields=self.fields, reverse=reverse)[0]["content"]
+        body = completions.request(self._service, self._model, prompt, self._max_tokens, temperature=temperature)
+        with suppress(JudgeError):
+            reply = await self._service.post(completions.ROUTE, body, completions.read_completion)
+            return Generated(reply.text, reply.cut_off)
+        return None
+
+
+class TypedEndpoint(Examinee):
+    """Its reply is its likeliest option, so it is never malformed, and it cannot be sampled."""
+
+    def __init__(self, settings: JudgeSettings, meter: Meter) -> None:
+        self._judge = open_judge(settings, meter)
+
+    async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
+        asked = [reversed_options(problem) if reverse else problem for problem in problems]
+        answers = zip(asked, await answers_to_all(self._judge, asked), strict=True)
+        return [None if answer is None else Generated(reply_text(p.question, answer), False) for p, answer in answers]
+
+    async def probabilities(self, problem: Problem) -> Probabilities | None:
+        return await options_probabilities(self._judge, problem)
+
+    async def close(self) -> None:
+        await self._judge.close()

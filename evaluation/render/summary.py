@@ -1,0 +1,204 @@
+"""Results in plain words, for a terminal."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from evaluation.outcomes import Outcome
+from judge.meter import Usage
+from judge.types import as_text
+
+EXAMPLES = 4
+TITLES = {"accuracy": "accuracy", "agreement": "agrees with judge", "malformed_rate": "malformed"}
+
+
+def verdict(result: Mapping[str, Any]) -> str:
+    """Judged by true labels where there are any. Agreement with the judge is what was trained, so it proves less."""
+    if not (overall := _judged(result["difference"])):
+        return "No verdict: the held-out problems have no labels or verifier, and no judge answered them."
+    name, word, change = overall
+    caveat = "" if name == "accuracy" else " There are no labels, so whether the answers are right is unknown."
+    subject = "held-out accuracy" if name == "accuracy" else "held-out agreement with the judge"
+    tasks = {_shown(task, 40): _judged(own["difference"]) for task, own in result["by_task"].items()}
+    if word != "worse" and (worse := [task for task, own in tasks.items() if own and own[1] == "worse"]):
+        word, subject = f"worse on {', '.join(worse)}", f"overall, {subject}"
+    each = "; ".join(f"{task} {own[1]}, {own[2]}" if own else f"{task} has none" for task, own in tasks.items())
+    said = f"{word[0].upper()}{word[1:]}: {subject} changed by {change} in this one run.{caveat}"
+    for key, title in _titles(result["after"]).items():
+        if key not in TITLES and (interval := result["difference"][f"{key}_interval"]) and interval[0] > 0:
+            said += f" The share that {title} rose by {100 * result['difference'][key]:.1f} points."
+    return f"{said} By task: {each}." if tasks else said
+
+
+def _judged(difference: Mapping[str, Any]) -> tuple[str, str, str] | None:
+    """The measure, the verdict on it, and its change in words."""
+    name = "accuracy" if difference["accuracy"] is not None else "agreement"
+    if difference[name] is None:
+        return None
+    low, high = difference[f"{name}_interval"]
+    word = "improved" if low > 0 else "worse" if high < 0 else "within noise"
+    return name, word, f"{100 * difference[name]:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def closing_summary(result: Mapping[str, Any], before: Sequence[Outcome], after: Sequence[Outcome]) -> str:
+    lines = ["Some held-out replies:"]
+    # Evenly spaced, never picked by how they turned out.
+    for number in sorted({index * len(after) // EXAMPLES for index in range(EXAMPLES)}):
+        problem = after[number]
+        label = "" if problem.label is None else f"  (label: {_shown(as_text(problem.label))})"
+        lines.append(f"  {_shown(problem.state)}{label}")
+        for name, outcome in (("before", before[number]), ("after", after[number])):
+            lines.append(f"    {name:<7}{_shown(outcome.text)}" + (f"  [{outcome.failure}]" if outcome.failure else ""))
+
+    table = figures_table(result)
+    width = max(len(title) for title, *_ in table) + 2
+    lines += ["", *(_row(title.ljust(width), *cells) for title, *cells in table)]
+    lines += filter(
+        None, ["Brackets hold 95% intervals. Before is the model after any warm-up.", length_change(result)]
+    )
+    if result["judge"]["accuracy"] is not None:
+        lines.append(f"The judge's own accuracy is {_rate(result['judge'], 'accuracy')}.")
+    if result["judge"]["failed"]:
+        lines.append(f"The judge gave no answer to {result['judge']['failed']} of these problems.")
+    lines += [f"Warning: {warning}" for warning in result["warnings"]]
+    return "\n".join([*lines, "", result["verdict"]])
+
+
+def figures_table(result: Mapping[str, Any]) -> list[list[str]]:
+    rows = [[f"{result['after']['n']} held-out problems", "before", "after", "change, in points"]]
+    for task, own in {"": result, **result["by_task"]}.items():
+        for name, title in _titles(own["after"]).items():
+            if own["difference"][name] is not None and not (task and name == "malformed_rate"):
+                rates = (_rate(own[side], name) for side in ("before", "after"))
+                title = f"{_shown(task, 20)}: {title}" if task else title
+                rows.append([title, *rates, _figure(own["difference"], name, "{:+.1f}", "{:+.1f}")])
+    return rows
+
+
+def length_change(result: Mapping[str, Any]) -> str:
+    if not (interval := result["difference"]["reply_tokens_interval"]) or result["after"]["reply_tokens"] is None:
+        return ""
+    before, after = (result[side]["reply_tokens"] for side in ("before", "after"))
+    change = f"{after - before:+.1f} [{interval[0]:+.1f}, {interval[1]:+.1f}]"
+    return f"Reply length, which no verdict goes by: from {before:.1f} tokens to {after:.1f}, a change of {change}."
+
+
+def _titles(summary: Mapping[str, Any]) -> dict[str, str]:
+    violations = (key for key in summary if key.startswith("violates/") and f"{key}_interval" in summary)
+    return TITLES | {key: key.replace("/", " ") for key in violations}
+
+
+def evaluation_summary(result: Mapping[str, Any]) -> str:
+    overall = result["overall"]
+    groups = [
+        ("all", overall),
+        *(entry for by in ("by_kind", "by_task") if len(result[by]) > 1 for entry in result[by].items()),
+    ]
+    lines = [_row("", *TITLES.values())]
+    lines += [_row(f"{_shown(name, 16)} ({own['n']})", *(_rate(own, key) for key in TITLES)) for name, own in groups]
+    lines += ["Brackets hold 95% intervals.", ""]
+    numbers = {"brier": "Brier score", "ranked_probability_score": "ranked probability score"}
+    numbers["calibration_error"] = "calibration error"
+    facts = {title: f"{overall[key]:.3f}" for key, title in numbers.items() if overall[key] is not None}
+    facts |= {title: _rate(overall, key) for key, title in _titles(overall).items() if key not in TITLES}
+    facts["reply length"] = f"{overall['reply_tokens']:.1f} tokens" if overall["reply_tokens"] else ""
+    facts["order flips"] = _rate(overall, "order_flips").strip("-")
+    facts["pass@k"] = ", ".join(f"{k}: {share:.1%}" for k, share in overall["pass_at"].items())
+    facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
+    facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result.get("failed") else ""
+    facts["time"] = (
+        f"{result['seconds_a_problem']:.3f} s a problem, in batches" if "seconds_a_problem" in result else ""
+    )
+    for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
+        facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
+    return "\n".join([*lines, *(f"{title:<25} {fact}" for title, fact in facts.items() if fact)])
+
+
+def comparison_summary(result: Mapping[str, Any]) -> str:
+    def cells(change: Mapping[str, Any], scale: float, unit: str) -> list[str]:
+        low, high = (scale * bound for bound in change["interval"])
+        sides = (f"{scale * change[side]:.1f}{unit}" for side in ("before", "after"))
+        return [*sides, f"{scale * change['difference']:+.1f} [{low:+.1f}, {high:+.1f}]"]
+
+    lines = [
+        _row(f"{result['n']} problems", "before", "after", "change"),
+        _row(result["measure"], *cells(result, 100, "%")),
+    ]
+    lines += [_row(f"  {_shown(task, 20)}", *cells(change, 100, "%")) for task, change in result["by_task"].items()]
+    for name, change in result["behaviours"].items():
+        shown = cells(change, *((1, "") if name == "characters" else (100, "%")))
+        lines.append(
+            _row(_shown(name.replace("/", " ").replace("_", " "), 23), *shown, "changed" if change["changed"] else "")
+        )
+    floor = "unknown: give runs with other seeds too"
+    if result["noise_floor"] is not None:
+        gains = ", ".join(f"{100 * gain:+.1f}" for gain in result["runs"])
+        floor = f"{100 * result['noise_floor']:.1f} points, the range of the runs' gains ({gains})"
+    needed = result["needed"]
+    lines += ["Brackets hold 95% intervals.", "", f"The noise floor is {floor}."]
+    lines.append(f"Proving a gain of {100 * needed['gain']:g} points would take about {needed['problems']:,} problems.")
+    caveat = "" if result["measure"] == "accuracy" else " That is agreement with the judge, as there are no labels."
+    for name, change in result["behaviours"].items():
+        if name.startswith("violates/") and change["interval"][0] > 0:
+            caveat += f" The share that {name.replace('/', ' ')} rose."
+    return "\n".join([*lines, "", f"{result['verdict'][0].upper()}{result['verdict'][1:]}.{caveat}"])
+
+
+def certificate_summary(result: Mapping[str, Any]) -> str:
+    names = {("decision", "true"): "sensitivity", ("decision", "false"): "specificity"}
+    lines = [_row(f"{result['n']} labels", "right", "rate")]
+    for own in result["classes"]:
+        name = names.get(
+            (own["kind"], own["label"]), f"level {own['label']}" if own["kind"] == "score" else own["label"]
+        )
+        lines.append(
+            _row(
+                _shown(name, 23),
+                f"{own['right']} of {own['n']}",
+                _rate({**own, "rate_interval": own["interval"]}, "rate"),
+            )
+        )
+    lines.append(
+        f"Brackets hold 95% intervals. Accuracy is {result['accuracy']:.1%}, with {result['missing']} verdicts missing."
+    )
+    if "score" in result["kinds"]:
+        lines.append(f"A score may miss its level by {result['tolerance']}.")
+    for key, cause in (("order_flips", "Reversing the options"), ("length_flips", "Padding the state")):
+        if result.get(key) is not None:
+            lines.append(f"{cause} changes {_rate(result, key)} of {result[f'{key}_n']} answers.")
+    bar = f"the bar of {result['bar']:.0%}"
+    verdicts = {
+        "certified": f"Certified: every interval lies above {bar}.",
+        "refused": f"Refused: an interval lies wholly below {bar}.",
+        "insufficient": f"Insufficient: an interval spans {bar}, so more labels are needed.",
+    }
+    return "\n".join([*lines, "", verdicts[result["status"]]])
+
+
+def audit_summary(result: Mapping[str, Any]) -> str:
+    lines = []
+    for row in result["disputes"]:
+        shown = {**row["state"], "rejected as": row["reason"]}
+        lines += [*(f"{key:<13}{_shown(as_text(value), 200)}" for key, value in shown.items()), ""]
+    share = f"{len(result['disputes'])} of {result['disputed_n']}, {_rate(result, 'disputed')}"
+    closing = f"Of {result['rejected']} distinct rejected replies, the judge takes to be right {share}."
+    return "\n".join([*lines, closing, "The judge may be the one that is wrong: read them."])
+
+
+def _rate(summary: Mapping[str, Any], name: str) -> str:
+    return "-" if summary[name] is None else _figure(summary, name, "{:.1f}%", "{:.1f}")
+
+
+def _row(title: str, *cells: str) -> str:
+    return (f"{title:<24}" + "".join(f"{cell:<23}" for cell in cells)).rstrip()
+
+
+def _figure(summary: Mapping[str, Any], name: str, form: str, bounds: str) -> str:
+    low, high = (bounds.format(100 * bound) for bound in summary[f"{name}_interval"])
+    return f"{form.format(100 * summary[name])} [{low}, {high}]"
+
+
+def _shown(text: str, width: int = 90) -> str:
+    """One line, in which a control character is spelt out rather than obeyed by the terminal."""
+    clipped = text if len(text) <= width else text[: width - 3] + "..."
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in clipped)

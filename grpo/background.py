@@ -1,0 +1,40 @@
+"""Work beside the loop: one event loop for every coroutine, and threads that can be abandoned."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def submit(work: Coroutine[Any, Any, Result]) -> Future[Result]:
+    return asyncio.run_coroutine_threadsafe(work, _event_loop())
+
+
+def call(work: Callable[[], Result], on_a_thread: bool) -> Future[Result]:
+    """Unlike `asyncio.to_thread`, whose pool would fill up with calls that hang, and then keep Python from exiting."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            future.set_result(work())
+        except (Exception, SystemExit) as error:
+            future.set_exception(error)
+
+    if on_a_thread:
+        threading.Thread(target=run, daemon=True).start()
+    else:
+        run()
+    return future
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """There is only one, so that a client's connections outlive a step."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True, name="grpo-rewards").start()
+    return loop

@@ -1,0 +1,77 @@
+"""What the loop in `trainer.py` leaves open: where completions come from, what is learnt, and who keeps the records."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from grpo.config import Config
+from grpo.model.policy import Policy
+from grpo.records import Batch, Group, Row, Rows, State
+
+Figures = dict[str, Tensor]  # For the log: by name, a value for each token [B, T] or for each completion [B, 1]
+OnSampled = Callable[[Group], None]
+
+
+class Sampler(Protocol):
+    offline: bool = False  # Whether its completions come with the data, so that nothing is sampled or scored
+
+    def prepare(self, rows: Rows) -> Rows:
+        """The dataset in the form that this sampler reads."""
+        return rows
+
+    def check(self, row: Row, where: str) -> None:
+        """Raise SetupError, before any weights load, for a row that cannot be used."""
+
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
+        """Give each group its samples. Calling `on_sampled` as each is done lets a slow reward start early."""
+
+
+class Objective:
+    """What is learnt from scored groups. A subclass writes `advantages`, `denominator` and `loss`."""
+
+    needs_reference = False  # Whether it uses `policy.reference`
+    compares_within_groups = True  # Whether a flat group therefore teaches nothing
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def sampler(self, usual: Sampler, decoder: Any, rewarded: bool) -> Sampler:
+        """The task's `usual` sampler, or one of its own, which may build on the task's `sampling.decoder.Decoder`."""
+        return usual
+
+    def measure(self, groups: Sequence[Group], policy: Policy) -> None:
+        """Note whatever else it needs of fresh samples. This runs while a remote judge is still thinking."""
+
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        """Set each sample's advantage, and return the groups to learn from."""
+        raise NotImplementedError
+
+    def teaches(self, group: Group) -> bool:
+        """False only if the group's gradient is zero."""
+        return any(sample.advantage for sample in group.samples)
+
+    def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
+        return policy.micro_batches(groups)
+
+    def denominator(self, groups: list[Group]) -> float:
+        """What the step's summed loss is divided by."""
+        raise NotImplementedError
+
+    def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
+        """One micro-batch's summed loss. `logprobs` [B, T] carries the gradient."""
+        raise NotImplementedError
+
+
+class Run(Protocol):
+    state: State
+
+    def continues(self) -> bool:
+        """Whether to draw again. Only here is nothing half done, so only here does a run save or stop."""
+
+    def learning_rate(self) -> float: ...
+
+    def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None: ...
+
+    def step_done(self, gradient_norm: float) -> None:
+        """Count the step in `state`, and log it."""

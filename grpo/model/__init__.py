@@ -1,0 +1,1 @@
+"""The model being trained: loading it, its tokens, its log-probabilities and its optimiser."""

@@ -1,0 +1,73 @@
+"""From a name or a folder to a policy, with its adapter and its fast paths."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, set_seed
+
+from grpo.config import Config
+from grpo.errors import SetupError
+from grpo.model import adapters
+from grpo.model.policy import Policy
+from grpo.model.processes import Processes
+from grpo.model.tokens import Text, loading
+from grpo_kernels.cache import checkpoint_activations
+from grpo_kernels.layers import speed_up_layers
+from grpo_kernels.lines import StaticLines
+from grpo_kernels.paths import Unavailable, choose_paths
+
+# A CPU gains little from more than a thousand tokens at once. A GPU needs several to be kept busy.
+TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
+
+
+def load_text(config: Config) -> Text:
+    return Text(config.model, config.chat_template_kwargs, config.trust_remote_code)
+
+
+def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Path | None = None) -> Policy:
+    device = processes.accelerator.device
+    bf16 = config.bf16 and device.type == "cuda"
+    if "flash" in config.attn_implementation and not bf16:
+        raise SetupError(f"attn_implementation: {config.attn_implementation} needs a GPU and bf16. Leave it unset.")
+    set_seed(config.seed)  # A new adapter starts out the same in every process.
+    model = _load_model(config, text, str(checkpoint or config.model), device, bf16)
+    set_seed((config.seed + processes.rank) % 2**32)  # As in TRL, for a rollout function that draws at random.
+    try:
+        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation)
+    except Unavailable as error:
+        raise SetupError(f"attn_implementation: {error}") from error
+    for warning in paths.warnings:
+        processes.say(f"Warning: {config.model}: {warning}.")
+    if config.activation_checkpointing:
+        try:
+            checkpoint_activations(adapters.unwrap(model))
+        except NotImplementedError as error:
+            raise SetupError(f"turn activation_checkpointing off for {config.model}: {error}") from error
+    lines = StaticLines(graphs=True) if paths.cuda_graphs else None
+    return Policy(model, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type], paths, lines)
+
+
+def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:
+    adapted = config.lora_r > 0 or text.base_name != config.model
+    name = text.base_name if adapted else source
+    with loading(name):
+        # Weights stay fp32 whatever the checkpoint holds: bf16 would round a small update away.
+        model = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.float32,
+            device_map=device,
+            trust_remote_code=config.trust_remote_code,
+            **adapters.quantization(config, adapted, bf16),
+        )
+    if device.type == "cpu":
+        # Loaded weights may be views of the file, whose alignment changes how products round. Copying the others too
+        # would leave their memory stranded in the heaps of the threads that loaded them.
+        for weight in model.parameters():
+            if not weight.untyped_storage().resizable():
+                weight.data = weight.data.clone()
+    if adapted:
+        model = adapters.attach(model, config, source if source != text.base_name else None)
+    if device.type == "cpu":
+        speed_up_layers(model)
+    return model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.

@@ -1,0 +1,104 @@
+"""The model being trained: sampling from it, and the log-probabilities that it gives to completions."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from grpo.model import adapters
+from grpo.model.batching import batch_of, pack_groups
+from grpo.model.processes import Processes
+from grpo.model.tokens import Text
+from grpo.records import Batch, Group, Sample, samples_of
+from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
+from grpo_kernels.lines import Lines
+from grpo_kernels.paths import Paths
+from grpo_kernels.score import plain_score, score
+
+
+@dataclass
+class Policy:
+    model: Any  # A transformers causal model, or a peft model around one
+    text: Text
+    processes: Processes
+    bf16: bool
+    token_budget: int
+    paths: Paths
+    lines: Lines | None  # The decoder's memory, where CUDA graphs need it to last from step to step
+    reference: "Policy | None" = None  # A frozen copy from the start of training, if an objective needs one
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.model.device)
+
+    def describe(self) -> dict[str, Any]:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+        machine = {"device": name, "torch": torch.__version__, "bf16": self.bf16, "token_budget": self.token_budget}
+        return machine | asdict(self.paths)
+
+    def weights(self) -> dict[str, torch.nn.Parameter]:
+        """The trained weights, by name."""
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def frozen_copy(self) -> "Policy":
+        """The policy as it is now. What is never trained, such as an adapter's base model, is shared."""
+        shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
+        return replace(self, model=copy.deepcopy(self.model, shared).requires_grad_(False), lines=None)
+
+    def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
+        arguments = adapters.unwrap(self.model), prompts, noise, sampling, on_end
+        with self._autocast():
+            decode(*arguments, self.lines) if self.paths.shared_prompts else plain_decode(*arguments)
+
+    def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        """Each completion token's log-probability and entropy, both [B, T]."""
+        prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
+        arguments = adapters.unwrap(self.model), prompts, completions, temperature
+        with self._autocast():
+            return score(*arguments, self.paths.triton_head) if self.paths.shared_prompts else plain_score(*arguments)
+
+    @torch.no_grad()
+    def add_logprobs(
+        self, groups: Sequence[Group], temperature: float, to: Literal["logprobs", "ref_logprobs"]
+    ) -> None:
+        """Note this model's log-probabilities on each sample."""
+        for packed in pack_groups(groups, self.token_budget):
+            samples = samples_of(packed)
+            logprobs, _ = self.logprobs(samples, temperature)  # [B, T]
+            for sample, row in zip(samples, logprobs.tolist(), strict=True):
+                setattr(sample, to, row[: len(sample.ids)])
+
+    def micro_batches(self, groups: Sequence[Group], whole: bool = False) -> list[Batch]:
+        """This process's share of the groups, as many at a time as its memory allows."""
+        share = self.processes.share(groups)
+        return [batch_of(packed, self.device) for packed in pack_groups(share, self.token_budget, whole)]
+
+    def zero_gradients(self) -> None:
+        for weight in self.weights().values():
+            # Zeros rather than None: a step on flat groups alone still moves Adam's momentum, as it does in TRL.
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
+
+    def sum_gradients(self) -> list[Tensor]:
+        """Over all processes. Each loss is already divided by the whole step's denominator, so this is no mean."""
+        gradients = [weight.grad for weight in self.weights().values() if weight.grad is not None]
+        self.processes.sum_in_place(gradients)
+        return gradients
+
+    def save(self, folder: Path) -> None:
+        save_model(self.model, self.text, folder)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
+
+
+def save_model(model: Any, text: Text, folder: Path) -> None:
+    model.save_pretrained(folder)
+    text.tokenizer.save_pretrained(folder)
+    if (folder / "generation_config.json").exists() and text.all_stop_ids:
+        # Elsewhere too, a reply must end where it did in training.
+        GenerationConfig.from_pretrained(folder, eos_token_id=text.all_stop_ids).save_pretrained(folder)

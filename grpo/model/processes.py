@@ -1,0 +1,108 @@
+"""Working as one of several processes under Accelerate. With one process, all of this does next to nothing.
+
+The model is not wrapped in DistributedDataParallel, which expects every process to run the same passes. Here each
+runs however many micro-batches its groups need, or none, and the gradients are summed once a step.
+"""
+
+import atexit
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, InitProcessGroupKwargs
+from torch import Tensor
+from tqdm import tqdm
+
+from grpo.errors import SetupError, TrainingError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Processes:
+    def __init__(self, timeout: float = 1800.0, report_to: Sequence[str] = (), folder: str | None = None) -> None:
+        cuda, trackers = torch.cuda.is_available(), list(report_to) or None
+        patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=timeout))
+        try:
+            self.accelerator = Accelerator(
+                cpu=not cuda, kwargs_handlers=[patience], log_with=trackers, project_dir=folder
+            )
+        except ValueError as error:
+            raise SetupError(f"Accelerate cannot start (check report_to): {error}") from error
+        if len(self.accelerator.log_with) < len(set(report_to)):
+            raise SetupError(f"report_to names a tracker that is not installed: pip install {' '.join(report_to)}")
+        if self.accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+            raise SetupError("each process holds the whole model: launch without DeepSpeed, FSDP or Megatron")
+        self.rank: int = self.accelerator.process_index
+        self.count: int = self.accelerator.num_processes
+        self.is_main = self.rank == 0
+        if self.count > 1:
+            atexit.register(_leave)
+
+    def say(self, message: str) -> None:
+        if self.is_main:
+            tqdm.write(message, file=sys.stderr)
+
+    def progress(self, total: int, unit: str, done: int = 0) -> tqdm:
+        """A bar that shows on the main process, if that writes to a terminal."""
+        return tqdm(total=total, initial=done, unit=unit, disable=None if self.is_main else True, leave=False)
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.count]
+
+    def gather(self, value: Item) -> list[Item]:
+        """Every process's value, on every process."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        with _contact():
+            dist.all_gather_object(values, value)
+        return values
+
+    def together(self, work: Callable[[], Result]) -> list[Result]:
+        """Run `work` everywhere and gather the results. If it fails with a message anywhere, it does everywhere."""
+        result, failure = None, None
+        try:
+            result = work()
+        except (SetupError, TrainingError) as error:
+            failure = error
+        outcomes = self.gather((result, failure))
+        for rank, (_, reported) in enumerate(outcomes):
+            if reported:
+                raise failure if rank == self.rank and failure else reported
+        return [result for result, _ in outcomes]  # type: ignore[misc]
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        return self.together(lambda: work() if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def map(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+        """Each process does its share of `items`, and all get all the results, in the items' order."""
+        own = self.share(items)
+        shares = self.together(lambda: work(own) if own else [])
+        return [shares[number % self.count][number // self.count] for number in range(len(items))]
+
+    def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
+        if self.count > 1:
+            with _contact():
+                for request in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                    request.wait()
+
+
+def _leave() -> None:
+    """A communication thread that is still tidying up as Python exits would abort the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TrainingError(
+            "another process died or stopped answering. Run the same command again to resume from the last checkpoint."
+        ) from error

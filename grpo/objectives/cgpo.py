@@ -1,0 +1,106 @@
+"""CRPG and CRRAFT, from "The Perfect Blend" (CGPO, arXiv:2409.20370). For a reply a:
+
+r(a)     the weighted sum of its rewards
+c(a)     1 if it passes every gate, else 0
+R(a)     sigmoid(r(a) - r(baseline)): its calibrated reward, which is comparable between prompts
+rho(a)   log p(a) - log p_ref(a): how far the policy has drifted on this reply
+"""
+
+import math
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+from statistics import fmean
+
+from grpo.interfaces import OnSampled, Sampler
+from grpo.model.policy import Policy
+from grpo.objectives.dpo import reward_of
+from grpo.objectives.imitation import WeightedLikelihood
+from grpo.records import Group, Row, Sample, samples_of
+from grpo.sampling.decoder import Decoder
+from grpo.sampling.given import demonstrations
+
+
+class WithBaselines(Sampler):
+    """Adds the reply that a group's others are measured against: the row's own, or else the reference's likeliest."""
+
+    def __init__(self, usual: Sampler, decoder: Decoder) -> None:
+        self._usual, self._decoder = usual, decoder
+        self._baselines: dict[int, Sample] = {}  # By row
+
+    def check(self, row: Row, where: str) -> None:
+        self._usual.check(row, where)
+        # A baseline that we decoded would not be comparable with the replies of the user's own sampler.
+        if row.get("baseline") is not None or self._usual is not self._decoder:
+            demonstrations(row, "baseline", where, self._decoder)
+
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
+        assert policy.reference
+        for group in groups:
+            if group.index not in self._baselines and group.row.get("baseline") is not None:
+                self._baselines[group.index] = demonstrations(group.row, "baseline", "", self._decoder)[0]
+        new = {group.index: group.prompt for group in groups if group.index not in self._baselines}
+        self._baselines |= zip(new, self._decoder.greedy(policy.reference, list(new.values())), strict=True)
+        for group in groups:
+            group.baseline = deepcopy(self._baselines[group.index])
+        self._usual.fill(policy, groups, on_sampled)
+
+
+class Calibrated(WeightedLikelihood):
+    needs_reference = True
+    compares_within_groups = False
+
+    def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
+        return WithBaselines(usual, decoder)
+
+    def measure(self, groups: Sequence[Group], policy: Policy) -> None:
+        if self.config.kl_max and policy.reference:
+            policy.reference.add_logprobs(groups, self.config.temperature, "ref_logprobs")
+            if any(sample.logprobs is None for sample in samples_of(groups)):
+                policy.add_logprobs(groups, self.config.temperature, "logprobs")
+
+    def denominator(self, groups: list[Group]) -> float:
+        return max(1, sum(map(_counts, samples_of(list(filter(_has_baseline, groups))))))
+
+
+class CRPG(Calibrated):
+    """Policy gradient on  max(1 - rho / kl_max, 0) * c * R,  less its mean over the task's whole batch."""
+
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        counted = []
+        for group in filter(_has_baseline, groups):
+            for sample in filter(_counts, group.samples):
+                nearness = max(1 - sample.drift / (self.config.kl_max or math.inf), 0)
+                sample.advantage = nearness * calibrated(sample, group) if sample.passes else 0.0
+                counted.append(sample)
+        mean = fmean(sample.advantage for sample in counted) if counted else 0.0
+        for sample in counted:
+            sample.advantage -= mean
+        return groups
+
+
+class CRRAFT(Calibrated):
+    """Imitate each group's best reply that passes and is within `kl_max`, weighted by its R. Else, the baseline."""
+
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        kept = []
+        for group in filter(_has_baseline, groups):
+            allowed = [sample for sample in group.passing if sample.drift <= (self.config.kl_max or math.inf)]
+            best = max(allowed, key=reward_of, default=group.baseline)
+            if best and best.passes:
+                best.advantage = calibrated(best, group)
+                kept.append(replace(group, samples=[best]))
+        return kept
+
+
+def calibrated(sample: Sample, group: Group) -> float:
+    assert group.baseline
+    return (1 + math.tanh((reward_of(sample) - reward_of(group.baseline)) / 2)) / 2  # A sigmoid that cannot overflow
+
+
+def _has_baseline(group: Group) -> bool:
+    return group.baseline is not None and group.baseline.reward is not None
+
+
+def _counts(sample: Sample) -> bool:
+    return sample.reward is not None or sample.violates

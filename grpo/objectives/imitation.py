@@ -1,0 +1,28 @@
+"""Supervised learning: the mean of -log p over the demonstrated tokens."""
+
+from torch import Tensor
+
+from grpo.interfaces import Figures, Objective, Sampler
+from grpo.records import Batch, Group, samples_of
+from grpo.sampling.decoder import Decoder
+from grpo.sampling.given import Demonstrations
+
+
+class WeightedLikelihood(Objective):
+    """loss = -weight * log p(reply), with each reply's weight held as its advantage."""
+
+    def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
+        return -(batch.advantages * logprobs.where(batch.mask, 0)).sum(), {}
+
+
+class Imitation(WeightedLikelihood):
+    def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
+        return usual if usual.offline else Demonstrations(lambda _: decoder)
+
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        for sample in samples_of(groups):
+            sample.advantage = 1.0
+        return groups
+
+    def denominator(self, groups: list[Group]) -> float:
+        return max(1, sum(sum(sample.mask) for sample in samples_of(groups)))

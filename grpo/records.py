@@ -1,0 +1,148 @@
+"""What passes through the loop. Its unit is the group: a prompt and its completions, from sampling to backward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # Reading a run's logs should not wait for torch.
+    from torch import Tensor
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+Row = Mapping[str, Any]
+Rows = Sequence[Row]
+
+GATE_MARGIN = 1.0  # How far below its group's worst passing reply a violating one ranks
+
+
+@dataclass
+class Sample:
+    """One completion. These ids are what is trained on; the text is only ever derived from them."""
+
+    prompt_ids: list[int]
+    ids: list[int]  # With the stop token, if it reached one
+    mask: list[bool]  # Which of `ids` enter the loss
+    text: str = ""
+    truncated: bool = False
+    inserted: int = 0  # How many of `ids` came from a tool or an environment, not from the model
+    logprobs: list[float] | None = None  # The sampler's
+    ref_logprobs: list[float] | None = None  # The reference model's, when there is a KL term
+    columns: dict[str, Any] = field(default_factory=dict)  # From a rollout function or `log_extra`
+    rewards: dict[str, float | None] = field(default_factory=dict)  # By reward function
+    gates: dict[str, bool | None] = field(default_factory=dict)  # Whether it passed each; None if that is unknown
+    reward: float | None = None  # The weighted sum; None if no function could score it, or a gate left it in doubt
+    advantage: float = 0.0
+    messages: list[Message] | None = None  # With tools, every turn; `text` is then the last thing it said
+    tool_faults: list[str | None] = field(default_factory=list)  # For each call, what went wrong, if anything
+
+    @property
+    def passes(self) -> bool:
+        return all(self.gates.values())
+
+    @property
+    def violates(self) -> bool:
+        return False in self.gates.values()
+
+    @property
+    def length(self) -> int:
+        """The tokens that the model wrote."""
+        return len(self.ids) - self.inserted
+
+    @property
+    def drift(self) -> float:
+        """log p - log p_ref over the whole reply, or 0 if they were not measured."""
+        tokens = zip(self.logprobs or (), self.ref_logprobs or (), self.mask, strict=False)
+        return math.fsum(own - reference for own, reference, kept in tokens if kept)
+
+    def completion(self, prompt: Prompt) -> Prompt:
+        """As a reward function gets it: text after a text prompt, and messages after messages."""
+        if isinstance(prompt, str):
+            return self.text
+        return deepcopy(self.messages) or [{"role": "assistant", "content": self.text}]
+
+    def extend(self, ids: list[int], logprobs: list[float] | None) -> None:
+        """With no `logprobs`, the ids are not the model's own."""
+        self.ids += ids
+        self.mask += [logprobs is not None] * len(ids)
+        self.inserted += len(ids) if logprobs is None else 0
+        if self.logprobs is not None:
+            self.logprobs += logprobs or [0.0] * len(ids)
+
+
+@dataclass
+class Group:
+    index: int  # The prompt's row in the dataset
+    prompt: Prompt
+    samples: list[Sample]
+    baseline: Sample | None = None  # For CGPO, a fixed reply that is scored beside the samples
+    given: bool = False  # Whether its completions came with the data
+    position: int = 0  # In the endless stream of prompts
+    row: Row = field(default_factory=dict, repr=False)  # The dataset's, until the group has been scored
+
+    @property
+    def passing(self) -> list[Sample]:
+        """The scored samples that pass every gate."""
+        return [sample for sample in self.samples if sample.passes and sample.reward is not None]
+
+    @property
+    def gated_rewards(self) -> list[float]:
+        """The rewards, with every violating reply put below every passing one. NaN where there is no score."""
+        floor = min((sample.reward or 0.0 for sample in self.passing), default=0.0) - GATE_MARGIN
+        rewards = [floor if sample.violates else sample.reward for sample in self.samples]
+        return [math.nan if reward is None else reward for reward in rewards]
+
+    @property
+    def flat(self) -> bool:
+        """Whether no completion did better than another, so that the group has nothing to teach."""
+        rewards = [reward for reward in self.gated_rewards if not math.isnan(reward)]
+        # Sums that are equal on paper, such as 0.1 + 0.2 and 0.3, differ in their last bits.
+        return not rewards or max(rewards) - min(rewards) <= 1e-12 * max(map(abs, rewards))
+
+    def set_advantages(self, advantages: Sequence[float]) -> None:
+        # Equal rewards can still differ from their mean by a rounding error, which is no signal.
+        residue = self.flat and max(map(abs, advantages)) < 1e-8
+        for sample, advantage in zip(self.samples, advantages, strict=True):
+            sample.advantage = 0.0 if residue else float(advantage)
+
+
+@dataclass
+class Batch:
+    """A micro-batch: as many completions as go through the model at once."""
+
+    samples: list[Sample]
+    mask: Tensor  # [B, T], true on tokens that enter the loss
+    advantages: Tensor  # [B, 1]
+    ref_logprobs: Tensor | None = None  # [B, T]
+    sampler_logprobs: Tensor | None = None  # [B, T], only to log how far the sampler's arithmetic is from the update's
+    old_logprobs: Tensor = field(init=False)  # [B, T], under the weights that sampled
+    denominator: float = 1.0  # What its summed loss is divided by
+    teaches: bool = True  # False if its gradient is known to be zero
+
+
+@dataclass
+class State:
+    """Where a run stands. Reward functions get it as `trainer_state`; the names are TRL's where TRL has one."""
+
+    max_steps: int
+    global_step: int = 0
+    prompts_drawn: dict[str, int] = field(default_factory=dict)  # By task
+    num_input_tokens_seen: int = 0
+    epoch: float = 0.0
+    warnings: dict[str, str] = field(default_factory=dict)
+    log_history: list[dict[str, Any]] = field(default_factory=list)
+    stop_reason: str | None = None
+
+
+def samples_of(groups: Sequence[Group]) -> list[Sample]:
+    return [sample for group in groups for sample in group.samples]
+
+
+def is_chat(turns: Any) -> bool:
+    def is_message(turn: Any) -> bool:
+        return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
+
+    return isinstance(turns, list) and bool(turns) and all(map(is_message, turns))

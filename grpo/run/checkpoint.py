@@ -1,0 +1,87 @@
+"""Checkpoints: a folder that `from_pretrained` loads, with all else that an exact resume needs beside the weights."""
+
+import os
+import random
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from grpo.errors import SetupError
+from grpo.model.policy import Policy
+from grpo.records import State
+from grpo.run.files import PARTIAL, discard, read_json, replacing, write_json
+
+VERSION = 1
+SAVED_FIELDS = ("global_step", "prompts_drawn", "num_input_tokens_seen", "epoch", "warnings")
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """The whole checkpoints in a run's folder, oldest first."""
+    found = (path for path in (folder / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def save(
+    folder: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, random_states: list[Any], limit: int
+) -> None:
+    earlier = checkpoints(folder)
+    for leftover in (folder / "checkpoints").glob(f"*{PARTIAL}"):
+        shutil.rmtree(leftover)
+    with replacing(folder / "checkpoints" / f"step-{state.global_step:06d}") as partial:
+        policy.save(partial)
+        torch.save({"optimizer": optimizer.state_dict(), "random": random_states}, partial / "training.pt")
+        if policy.reference and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
+            weights = dict(policy.reference.model.named_parameters())
+            torch.save({name: weights[name].data for name in policy.weights()}, partial / "reference.pt")
+        write_json(partial / "state.json", {"version": VERSION} | {key: getattr(state, key) for key in SAVED_FIELDS})
+    for old in checkpoints(folder)[:-limit]:
+        discard(old)
+
+
+def read_state(checkpoint: Path, max_steps: int) -> State:
+    stored = read_json(checkpoint / "state.json", VERSION)
+    return State(max_steps, **{key: stored[key] for key in SAVED_FIELDS})
+
+
+def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.Optimizer, rank: int) -> None:
+    """All but the policy's weights, which `load_policy` reads."""
+    training = _load(checkpoint / "training.pt")
+    optimizer.load_state_dict(training["optimizer"])
+    if reference:
+        weights = dict(reference.model.named_parameters())
+        for name, value in _load(checkpoint / "reference.pt").items():
+            weights[name].data.copy_(value)
+    if rank < len(training["random"]):  # A run may resume on more processes than it had.
+        python, (name, keys, *rest), cpu, gpu = training["random"][rank]
+        random.setstate(python)
+        np.random.set_state((name, np.array(keys, dtype=np.uint32), *rest))  # type: ignore[arg-type]
+        torch.set_rng_state(cpu)
+        if gpu is not None and torch.cuda.is_available():
+            torch.cuda.set_rng_state(gpu)
+
+
+def random_state() -> Any:
+    """The global generators. The trainer draws from none of them, but reward and rollout functions may."""
+    name, keys, *rest = np.random.get_state()
+    gpu = torch.cuda.get_rng_state() if torch.cuda.is_available() else None
+    return random.getstate(), (name, [int(key) for key in keys], *rest), torch.get_rng_state(), gpu
+
+
+def _load(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise SetupError(f"{path} is damaged. Delete {path.parent} to resume from the checkpoint before it.") from error
+
+
+def _link(source: Path, target: Path) -> bool:
+    """The reference never changes, so checkpoints share one file where the file system allows it."""
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,63 @@
+"""Saying in plain words when a run has stopped learning."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from grpo.errors import TrainingError
+from grpo.tasks import ActiveTask
+
+# Steps for which a symptom must last. One flat step is luck.
+PATIENCE = 5
+
+
+def symptoms(history: Sequence[Mapping[str, Any]], tasks: Sequence[ActiveTask]) -> Iterator[tuple[str, str]]:
+    """A key and a message for each thing that is wrong, given the metrics of the steps so far."""
+    last, recent = history[-1], history[-PATIENCE:]
+    if last["grad_norm"] is None:
+        if len(recent) == PATIENCE and all(step["grad_norm"] is None for step in recent):
+            raise TrainingError(f"the gradient was not finite for {PATIENCE} steps in a row. Lower the learning rate.")
+        yield f"gradient {last['step']}", "the gradient was not finite, so this update was skipped."
+    for task in tasks:
+        where = f"in the task {task.name}, " if task.name else ""
+        own = [of_task(step, task.name) for step in recent]
+        for key, message in () if task.offline else _task_symptoms(own, task):
+            yield f"{task.name} {key}".strip(), where + message
+
+
+def of_task(metrics: Mapping[str, Any], task: str) -> Mapping[str, Any]:
+    prefix = f"tasks/{task}/" if task else ""
+    return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
+
+
+def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Iterator[tuple[str, str]]:
+    last, rewards, gates = recent[-1], task.rewards.names, task.rewards.gates
+    for name in (*rewards, *gates):
+        if last.get(f"rewards/{name}/timed_out"):
+            yield f"timeout {name}", f"the reward {name} ran past reward_timeout, so it scored none of those replies."
+    if len(recent) < PATIENCE:
+        return
+    lately = f"for {PATIENCE} steps"
+    if all(step.get("baseline_unscored") for step in recent):
+        yield "baseline", f"some baseline replies have had no reward {lately}, so their groups teach nothing."
+    for name in gates:
+        if all(step[f"gates/{name}/unscored"] == 1 for step in recent):
+            yield f"unscored {name}", f"the gate {name} has given no answer {lately}, so no reply can pass."
+    if all(step.get("frac_all_violate") == 1 for step in recent):
+        advice = "Add a supervised warm-up, or make the rule a weighted reward until some replies keep it."
+        yield "violated", f"every reply has violated a gate {lately}, so there is none to learn from. {advice}"
+    elif task.objective.compares_within_groups and all(step["frac_reward_zero_std"] == 1 for step in recent):
+        message = (
+            f"every group has been flat {lately}: all replies to a prompt earn the same, so nothing is being learned. "
+            "If the reward is high, the prompts are solved. If not, the model has collapsed onto one reply or never "
+            "finds a good one: lower the learning rate, reward exploration, or add a supervised warm-up."
+        )
+        yield "flat", message
+    if all(step["completions/clipped_ratio"] == 1 for step in recent):
+        yield "cut off", f"every reply has been cut off {lately}. Raise max_completion_length if they should end."
+    for name in rewards:
+        means = {step[f"rewards/{name}/mean"] for step in recent}
+        if means == {None}:
+            yield f"unscored {name}", f"the reward {name} has given no score at all {lately}."
+        elif len(means) == 1 and not any(step[f"rewards/{name}/std"] for step in recent):
+            message = f"the reward {name} has never varied {lately} (always {means.pop():g}), so it teaches nothing."
+            yield f"constant {name}", message

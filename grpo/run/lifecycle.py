@@ -1,0 +1,111 @@
+"""A run from start to end: opening or resuming it, then saving and publishing its model."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import BaseFileLock
+from torch.optim import Optimizer
+
+from grpo.config import Config
+from grpo.errors import HookError, SetupError
+from grpo.model.policy import Policy
+from grpo.model.processes import Processes
+from grpo.prompts import fingerprint
+from grpo.records import Row, Rows, State
+from grpo.run import checkpoint, logs
+from grpo.run.files import replacing, write_json
+from grpo.run.folder import claim
+from grpo.run.recorder import Recorder, StepHook
+from grpo.run.signals import deferred_signals, obey
+from grpo.tasks import ActiveTask
+
+
+class Lifecycle:
+    def __init__(
+        self, config: Config, processes: Processes, tasks: Sequence[ActiveTask], sft_dataset: Rows, metadata: Row
+    ) -> None:
+        self.config, self.processes, self.folder = config, processes, Path(config.output_dir)
+        self.tasks, self._max_steps = tasks, max(task.max_steps for task in tasks)
+        identity = {key: value for task in tasks for key, value in task.identity.items()}
+        identity |= {"sft_dataset": fingerprint(sft_dataset, "sft_dataset"), "tasks": [task.name for task in tasks]}
+        metadata = {**metadata, "identity": identity | metadata.get("identity", {})}
+        self._metadata = json.loads(json.dumps(metadata, default=str))  # As it will read back
+        self._lock: BaseFileLock | None = None
+        processes.on_main(self._claim)
+        self.checkpoint = self._latest()
+        if len(set(processes.gather(self.checkpoint and self.checkpoint.name))) > 1:
+            raise SetupError(f"to resume, every machine must see {self.folder}: put it on shared storage")
+        self.state = State(self._max_steps, prompts_drawn={task.name: 0 for task in tasks})
+        if self.checkpoint:
+            self.state = checkpoint.read_state(self.checkpoint, self._max_steps)
+            self.state.log_history = list(logs.read(self.folder / "metrics.jsonl", self.state.global_step))
+        self._restored = False
+
+    def model_folder(self, given: str | Path | None) -> Path:
+        """TRL's scripts save into the run's own folder, where the model's config.json would replace the run's."""
+        return Path(given) if given and Path(given).resolve() != self.folder.resolve() else self.folder / "model"
+
+    def _claim(self) -> None:
+        self._lock = claim(self.config, self._max_steps, self._metadata)
+
+    def _latest(self) -> Path | None:
+        return next(reversed(checkpoint.checkpoints(self.folder)), None)
+
+    def _reclaim(self, policy: Policy) -> None:
+        """Another Trainer in this process may have used the folder since this one was made."""
+        if self._latest() != self.checkpoint:
+            raise SetupError(f"another run has written to {self.folder} meanwhile. Choose another output folder.")
+        self._claim()
+        write_json(self.folder / "paths.json", {"version": 1, **policy.describe()})
+
+    @contextmanager
+    def recording(self, policy: Policy, optimizer: Optimizer, on_step: StepHook | None) -> Iterator[Recorder]:
+        state, processes, accelerator = self.state, self.processes, self.processes.accelerator
+        processes.on_main(lambda: self._reclaim(policy))
+        if self.checkpoint and not self._restored:
+            checkpoint.restore(self.checkpoint, policy.reference, optimizer, processes.rank)
+            processes.say(f"Resuming from {self.checkpoint}, at step {state.global_step} of {state.max_steps}.")
+            if state.global_step == state.max_steps:
+                processes.say("That run has finished, so nothing is trained. To train afresh, choose another folder.")
+        self._restored, state.stop_reason = True, None
+        if processes.is_main:
+            for name in ("metrics.jsonl", "completions.jsonl"):
+                logs.rewind(self.folder / name, state.global_step)
+        if self.config.report_to:
+            accelerator.init_trackers("typed-grpo", {key: str(value) for key, value in asdict(self.config).items()})
+
+        def save() -> None:
+            if self.checkpoint is None or self.checkpoint.name != f"step-{state.global_step:06d}":
+                randomness, limit = processes.gather(checkpoint.random_state()), self.config.save_total_limit
+                processes.on_main(lambda: checkpoint.save(self.folder, state, policy, optimizer, randomness, limit))
+                self.checkpoint = self.folder / "checkpoints" / f"step-{state.global_step:06d}"
+
+        def publish() -> None:
+            with replacing(self.folder / "model") as partial:
+                policy.save(partial)
+
+        try:
+            with processes.progress(state.max_steps, "step", state.global_step) as bar, deferred_signals() as signals:
+                recorder = Recorder(self.config, self.tasks, state, processes, save, on_step, signals, bar)
+                try:
+                    yield recorder
+                except HookError:
+                    state.prompts_drawn = recorder.drawn_before_round
+                    if state.global_step:
+                        save()
+                    raise
+                save()
+                if not recorder.signal or state.global_step == state.max_steps:
+                    processes.on_main(publish)
+                if recorder.signal:
+                    processes.say(f"Saved at step {state.global_step}. Run the same command again to resume.")
+                    obey(recorder.signal)
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()
+            policy.model.zero_grad()
+            if self._lock:
+                self._lock.release(force=True)

@@ -1,0 +1,130 @@
+"""What happens between steps: logging, warning, calling `on_step`, and deciding to save or stop."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from grpo.config import Config
+from grpo.interfaces import Figures
+from grpo.model.optimizer import learning_rate
+from grpo.model.processes import Processes
+from grpo.records import Batch, State, samples_of
+from grpo.run import logs
+from grpo.run.health import symptoms
+from grpo.run.metrics import Metrics, completion_figures, finite, sampling_metrics, task_metrics, update_metrics
+from grpo.tasks import ActiveTask
+
+StepHook = Callable[[dict[str, Any]], str | None]
+
+
+@dataclass
+class Recorder:
+    config: Config
+    tasks: Sequence[ActiveTask]
+    state: State
+    processes: Processes
+    save: Callable[[], None]
+    on_step: StepHook | None
+    signals: list[int]  # Those that this process has received
+    bar: tqdm
+    signal: int | None = None  # One that any process has
+
+    def __post_init__(self) -> None:
+        self._step_at_last_round = self.state.global_step
+
+    def continues(self) -> bool:
+        state, every = self.state, self.config.save_steps
+        for signals, reason in self.processes.gather((self.signals[:1], state.stop_reason)):
+            self.signal = self.signal or next(iter(signals), None)
+            state.stop_reason = state.stop_reason or reason
+        if state.stop_reason:
+            self.processes.say(f"Stopping at step {state.global_step}: {state.stop_reason}")
+        if state.global_step // every > self._step_at_last_round // every:
+            self.save()
+        self._step_at_last_round, self.drawn_before_round = state.global_step, dict(state.prompts_drawn)
+        for task in self.tasks:
+            task.scored = []
+        self._start_step()
+        return state.global_step < state.max_steps and not self.signal and not state.stop_reason
+
+    def learning_rate(self) -> float:
+        return learning_rate(self.config, self.state.global_step, self.state.max_steps)
+
+    def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None:
+        self._batches.append((task, loss, completion_figures(batch, figures)))
+
+    def step_done(self, gradient_norm: float) -> None:
+        state, folder, rate = self.state, Path(self.config.output_dir), self.learning_rate()
+        first_of_round = state.global_step == self._step_at_last_round
+        state.global_step += 1
+        state.epoch = min(state.prompts_drawn[task.name] / task.prompts.epoch_size for task in self.tasks)
+        sampled = [task for task in self.tasks if not task.offline]
+        if first_of_round:
+            self._sampling = self._sampling_metrics(sampled)
+            for task in self.tasks:
+                state.num_input_tokens_seen += sum(len(own.prompt_ids) + own.length for own in samples_of(task.scored))
+        metrics: dict[str, Any] = {"step": None, **self._sampling, **self._update_metrics()}
+        metrics |= {"step": state.global_step, "grad_norm": finite(gradient_norm), "learning_rate": rate}
+        metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
+        metrics["step_time"] = time.perf_counter() - self._clock
+        state.log_history.append(metrics)
+        known_warnings = len(state.warnings)
+        if self.on_step:
+            state.stop_reason = self.on_step(metrics) or state.stop_reason
+
+        def write() -> None:
+            if first_of_round and self.config.log_completions:
+                for task in sampled:
+                    records = logs.completion_records(state.global_step, task.name, task.scored)
+                    logs.append(folder / "completions.jsonl", records)
+            logs.append(folder / "metrics.jsonl", [metrics])
+            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+            self.processes.accelerator.log(numbers, step=state.global_step)
+
+        self.processes.on_main(write)
+        self.bar.update()
+        self.processes.say(_progress_line(state))
+        for key, message in symptoms(state.log_history, self.tasks):
+            state.warnings.setdefault(key, f"at step {state.global_step}, {message}")
+        for warning in list(state.warnings.values())[known_warnings:]:  # The hook may have added its own.
+            self.processes.say(f"Warning: {warning}")
+        self._start_step()
+
+    def _start_step(self) -> None:
+        self._clock = time.perf_counter()
+        self._batches: list[tuple[str, float, list[dict[str, float]]]] = []  # Task, loss, and `completion_figures`
+
+    def _sampling_metrics(self, tasks: Sequence[ActiveTask]) -> Metrics:
+        metrics = sampling_metrics([group for task in tasks for group in task.scored]) if tasks else {}
+        for task in tasks:
+            logged = chain.from_iterable(self.processes.gather(task.rewards.take_metrics()))
+            metrics |= _named(task_metrics(task.scored, logged), task)
+        return metrics
+
+    def _update_metrics(self) -> Metrics:
+        batches = list(chain.from_iterable(self.processes.gather(self._batches)))
+        metrics = {"loss": finite(sum(loss for _, loss, _ in batches))}
+        for task in self.tasks:
+            loss = sum(loss for name, loss, _ in batches if name == task.name)
+            rows = [row for name, _, rows in batches if name == task.name for row in rows]
+            metrics |= _named(update_metrics(loss, rows, task.config.importance_sampling_level == "sequence"), task)
+        return metrics
+
+
+def _named(metrics: Metrics, task: ActiveTask) -> Metrics:
+    return {f"tasks/{task.name}/{key}": value for key, value in metrics.items()} if task.name else metrics
+
+
+def _progress_line(state: State) -> str:
+    metrics, recent = state.log_history[-1], state.log_history[-10:]
+    shown = {"reward": "reward", "flat groups": "frac_reward_zero_std", "violations": "violated"}
+    shown |= {"entropy": "entropy", "kl": "kl"} if "reward" in metrics else {"loss": "loss"}
+    figures = "  ".join(f"{label} {metrics[key]:.3f}" for label, key in shown.items() if metrics.get(key) is not None)
+    left = (state.max_steps - state.global_step) * sum(step["step_time"] for step in recent) / len(recent)
+    timing = f"{metrics['step_time']:.1f} s, {tqdm.format_interval(left)} left"
+    return f"step {state.global_step}/{state.max_steps}  {figures}  {timing}"

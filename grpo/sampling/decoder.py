@@ -1,0 +1,127 @@
+"""The usual sampler: our own decoder, for completions of one turn."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from grpo.interfaces import OnSampled, Sampler
+from grpo.model.batching import pack
+from grpo.model.policy import Policy
+from grpo.model.tokens import Text
+from grpo.records import Group, Prompt, Row, Sample, samples_of
+from grpo.sampling.dialects import Dialect
+from grpo_kernels.decode import Draw, Sampling
+
+# Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.
+SAMPLING_HEADROOM = 16
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """Those of `Config`'s settings that say how completions are drawn."""
+
+    seed: int
+    num_generations: int
+    max_completion_length: int
+    temperature: float
+    top_k: int
+    top_p: float
+    mask_truncated_completions: bool
+    max_tool_calling_iterations: int | None
+    tool_timeout: float
+
+    @classmethod
+    def of(cls, config: object) -> Self:
+        return cls(**{field.name: getattr(config, field.name) for field in fields(cls)})
+
+
+class Decoder(Sampler):
+    dialect: Dialect | None = None  # How tools are called, if there are any
+
+    def __init__(self, text: Text, options: SamplingOptions) -> None:
+        self.text, self.options = text, options
+
+    def encode(self, prompt: Prompt, where: str) -> list[int]:
+        ids = (self.dialect or self.text).encode(prompt)
+        self.text.check_fits(len(ids), self.options.max_completion_length, where)
+        return ids
+
+    def check(self, row: Row, where: str) -> None:
+        self.encode(row["prompt"], where)
+
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled = lambda _: None) -> None:
+        """A group's randomness depends only on the seed and its position in the stream, never on process or batch."""
+        shape = self.options.num_generations, self.options.max_completion_length
+        generators = [np.random.default_rng([self.options.seed, group.position]) for group in groups]
+        self._complete(policy, groups, [torch.from_numpy(own.random(shape)) for own in generators], on_sampled)
+
+    def greedy(self, policy: Policy, prompts: Sequence[Prompt]) -> list[Sample]:
+        """The likeliest token at every position, with nothing constrained."""
+        greedy = copy.copy(self)
+        greedy.options = replace(self.options, top_k=1, top_p=1.0)
+        groups = [Group(index, prompt, []) for index, prompt in enumerate(prompts)]
+        noise = torch.zeros(1, self.options.max_completion_length, dtype=torch.float64)
+        greedy._complete(policy, groups, [noise] * len(groups), lambda _: None)
+        return samples_of(groups)
+
+    def add_sample(self, group: Group, prompt_ids: list[int], ids: list[int], ended: bool = False) -> Sample:
+        truncated = not ended and ids[-1] not in self.text.stop_ids(group.prompt)
+        mask = [not (truncated and self.options.mask_truncated_completions)] * len(ids)
+        group.samples.append(Sample(prompt_ids, ids, mask, self.text.decode(ids, group.prompt), truncated))
+        return group.samples[-1]
+
+    def _complete(
+        self, policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], on_sampled: OnSampled
+    ) -> None:
+        """Give each group one completion for each row of its `noise` [G, T]."""
+        prompts = [self.encode(group.prompt, f"row {group.index}") for group in groups]
+        by_stops = defaultdict[frozenset[int], list[int]](list)  # Text and chat prompts end differently.
+        for number, group in enumerate(groups):
+            by_stops[self.text.stop_ids(group.prompt)].append(number)
+
+        def on_drawn(numbers: list[int], place: int, draws: list[Draw]) -> None:
+            number = numbers[place]
+            for draw in draws:
+                self.add_sample(groups[number], prompts[number], draw.ids).logprobs = draw.logprobs
+            on_sampled(groups[number])
+
+        for stop_ids, numbers in by_stops.items():
+            own_prompts, own_noise = [prompts[n] for n in numbers], [noise[n] for n in numbers]
+            self._draw(policy, own_prompts, own_noise, stop_ids, partial(on_drawn, numbers))
+
+    def _draw(
+        self,
+        policy: Policy,
+        prompts: Sequence[list[int]],
+        noise: Sequence[Tensor],
+        stop_ids: frozenset[int],
+        on_drawn: Callable[[int, list[Draw]], None],
+    ) -> None:
+        """Each prompt has its own `noise` [G, T]. `on_drawn` gets its number and G draws as soon as they have ended."""
+        sampling = Sampling(stop_ids, self.options.temperature, self.options.top_k, self.options.top_p)
+        ended: list[dict[int, Draw]] = [{} for _ in prompts]
+
+        def shape(number: int) -> tuple[int, int, int]:
+            # A prompt's passing activations take about three times its cache. Some models copy that cache to each row.
+            (rows, length), prompt = noise[number].shape, len(prompts[number])
+            return 4 * prompt, rows, length + (0 if policy.paths.shared_keys else prompt)
+
+        def on_end(owners: list[int], row: int, draw: Draw) -> None:
+            number = owners[row]
+            rows, length = noise[number].shape
+            ended[number][row] = Draw(draw.ids[:length], draw.logprobs[:length])
+            if len(ended[number]) == rows:
+                on_drawn(number, [own for _, own in sorted(ended[number].items())])
+
+        for packed in pack(range(len(prompts)), shape, policy.token_budget * SAMPLING_HEADROOM):
+            owners = [number for number in packed for _ in noise[number]]
+            padded = pad_sequence([row for number in packed for row in noise[number]], batch_first=True)  # [B, T]
+            policy.sample([prompts[number] for number in owners], padded, sampling, partial(on_end, owners))

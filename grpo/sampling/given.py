@@ -1,0 +1,99 @@
+"""Completions that come with the data, as samples: demonstrations, baseline replies and preference pairs."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+from grpo.errors import SetupError
+from grpo.interfaces import OnSampled, Sampler
+from grpo.model.policy import Policy
+from grpo.model.tokens import Text
+from grpo.records import Group, Message, Row, Rows, Sample, is_chat
+from grpo.sampling.decoder import Decoder
+from grpo_kernels.prefix import common_length
+
+
+class Demonstrations(Sampler):
+    offline = True
+
+    def __init__(self, decoder_for: Callable[[Row], Decoder]) -> None:
+        self._decoder_for = decoder_for
+
+    def read(self, row: Row, where: str) -> list[Sample]:
+        return demonstrations(row, "completion", where, self._decoder_for(row))
+
+    def check(self, row: Row, where: str) -> None:
+        self.read(row, where)
+
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
+        for group in groups:
+            group.samples, group.given = self.read(group.row, f"row {group.index}"), True
+
+
+class Pairs(Demonstrations):
+    def prepare(self, rows: Rows) -> Rows:
+        return list(map(with_prompt, rows))
+
+    def read(self, row: Row, where: str) -> list[Sample]:
+        return pair(row, where, self._decoder_for(row).text)
+
+
+def demonstrations(row: Row, column: str, where: str, decoder: Decoder) -> list[Sample]:
+    """The column holds a completion, which is text or messages, or a list of completions that are equally good."""
+    given, text, dialect = row.get(column), decoder.text, decoder.dialect
+    listed = given if isinstance(given, list) and not is_chat(given) else [given]
+    turns: list[Any] = [[{"role": "assistant", "content": own}] if isinstance(own, str) else own for own in listed]
+    if not turns or not all(is_chat(own) and own[0]["role"] == "assistant" for own in turns):
+        raise SetupError(f'{where}: "{column}" must be text, the assistant\'s messages, or a list of either')
+    if not dialect and any(len(own) > 1 or own[0].get("tool_calls") for own in turns):
+        raise SetupError(f'{where}: "{column}" has several turns or a tool call, but there are no tools')
+    try:
+        prompt_ids = (dialect or text).encode(row["prompt"])
+        samples = [_demonstration(prompt_ids, text.closing_id(row["prompt"]), own, decoder) for own in turns]
+    except (KeyError, TypeError, ValueError) as error:
+        raise SetupError(f'{where}: a message or a tool call in "{column}" is wrong: {error}') from error
+    text.check_fits(len(prompt_ids), max(len(sample.ids) for sample in samples), where)
+    return samples
+
+
+def _demonstration(prompt_ids: list[int], closing: int, messages: list[Message], decoder: Decoder) -> Sample:
+    sample, dialect = Sample(prompt_ids, [], [], messages[-1].get("content") or ""), decoder.dialect
+    sample.messages = messages if dialect else None
+    for is_own, run in groupby(messages, lambda message: message["role"] == "assistant"):
+        if dialect and not is_own:
+            sample.extend(dialect.results(list(run)), None)
+        for message in run if is_own else ():
+            written = dialect.write(message) if dialect else message["content"]
+            sample.extend([*decoder.text.encode_bare(written), closing], [])
+    return sample
+
+
+def pair(row: Row, where: str, text: Text) -> list[Sample]:
+    """Chosen, then rejected. As in TRL, each is encoded with the prompt, whose last token may merge into it."""
+    prompt, wholes = row["prompt"], []
+    for side in ("chosen", "rejected"):
+        if not (isinstance(row.get(side), str) or (is_chat(prompt) and is_chat(row.get(side)))):
+            raise SetupError(f'{where}: with no reward function, dpo needs "{side}": text, or messages after messages')
+        if isinstance(prompt, str):
+            closing = text.tokenizer.decode([text.closing_id(prompt)])
+            wholes.append(text.encode(prompt + row[side].removesuffix(closing) + closing))
+        else:
+            turns = [{"role": "assistant", "content": row[side]}] if isinstance(row[side], str) else row[side]
+            wholes.append(text.encode_bare(text.render(prompt + turns)))
+    start = common_length([text.encode(prompt), *wholes])
+    text.check_fits(start, max(map(len, wholes)) - start, where)
+    return [Sample(ids[:start], ids[start:], [True] * (len(ids) - start)) for ids in wholes]
+
+
+def with_prompt(row: Any) -> Any:
+    """In TRL's implicit form, a pair's prompt is the opening that its two sides have in common."""
+    sides = [row.get("chosen"), row.get("rejected")] if isinstance(row, dict) else [None]
+    if not (all(map(is_chat, sides)) or all(isinstance(side, str) for side in sides)):
+        return row
+    chosen, rejected = row["chosen"], row["rejected"]
+    if row.get("prompt") and not (isinstance(row["prompt"], str) and is_chat(chosen)):
+        return row
+    last = min(len(chosen), len(rejected)) - 1
+    end = next((at for at in range(last) if chosen[at] != rejected[at]), last)
+    end -= end > 0 and chosen[end - 1] == " "  # A space belongs to the word after it.
+    return row | {"prompt": chosen[:end], "chosen": chosen[end:], "rejected": rejected[end:]}

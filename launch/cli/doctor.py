@@ -1,0 +1,67 @@
+"""`grpo doctor`: which fast paths work on this machine, and what to install for the others."""
+
+from argparse import Namespace
+from importlib import metadata
+from typing import Any
+
+import torch
+import transformers
+
+from grpo.config import Config
+from grpo.model.load import load_policy, load_text
+from grpo.model.processes import Processes
+from grpo_kernels.paths import Paths, choose_paths
+
+PACKAGES = ("torch", "transformers", "accelerate", "triton", "kernels", "flash-attn", "fla-core", "causal-conv1d")
+EXTRA = 'pip install ".[gpu]"'
+
+
+def run_doctor(args: Namespace) -> int:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    cuda = torch.cuda.is_available()
+    print(f"{torch.cuda.get_device_name()}, bf16" if cuda else f"CPU, {torch.get_num_threads()} threads, fp32")
+    print(", ".join(f"{name} {_version(name)}" for name in PACKAGES))
+    if args.model:
+        config = Config(model=args.model)
+        paths = load_policy(config, load_text(config), Processes()).paths
+    else:
+        paths = choose_paths(small_qwen().to("cuda" if cuda else "cpu"), bf16=cuda)
+    print(f"\nChecked against their plain twins, on {args.model or 'a small random Qwen3.5'}:")
+    for name, active, advice in _rows(paths, cuda):
+        print(f"  {name:<34}{'on' if active else f'off: {advice}'}")
+    for warning in paths.warnings:
+        print(f"Failed: {warning}.")
+    return int(bool(paths.warnings))
+
+
+def small_qwen() -> Any:
+    """Two layers with Qwen3.5-0.8B's heads, so that the same kernels are compiled, and nothing to download."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 20_000, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "linear_num_value_heads": 16}
+    config = transformers.Qwen3_5TextConfig(**sizes, **heads, layer_types=["linear_attention", "full_attention"])
+    return transformers.Qwen3_5ForCausalLM(config).eval()
+
+
+def _rows(paths: Paths, cuda: bool) -> list[tuple[str, bool, str]]:
+    unsuited = "not for this architecture"
+    on_a_gpu = [
+        ("flash-attention", "flash" in paths.attention, f"{paths.attention} instead. Try {EXTRA}"),
+        ("flash-linear-attention (Qwen3.5)", "fla" in paths.recurrent_kernels, f"try {EXTRA}"),
+        ("causal-conv1d (Qwen3.5)", "causal_conv1d" in paths.recurrent_kernels, "try pip install causal-conv1d"),
+        ("Triton head", paths.triton_head, "needs Triton and a C compiler"),
+        ("CUDA graphs", paths.cuda_graphs, "see below" if paths.shared_keys else unsuited),
+    ]
+    return [
+        ("one pass a prompt", paths.shared_prompts, unsuited),
+        ("shared keys, static decoding", paths.shared_keys, unsuited),
+        *((name, active, advice if cuda else "needs an NVIDIA GPU") for name, active, advice in on_a_gpu),
+    ]
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "missing"

@@ -1,0 +1,94 @@
+"""`grpo judge ask`, `certify`, `correct` and `audit`."""
+
+import asyncio
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from evaluation.audit import audit
+from evaluation.certify import certify_judge, certify_recorded, correct
+from evaluation.render.summary import audit_summary, certificate_summary
+from grpo.errors import SetupError
+from grpo.run import logs
+from grpo.run.files import write_json
+from judge.cache import CachedJudge, NotRecorded
+from judge.meter import Meter
+from judge.settings import JudgeSettings
+from judge.specs import open_judge
+from judge.types import Judge, JudgeError, likeliest
+from launch.cli.models import check_replaceable
+from launch.pipeline.trust import read_certificate
+from launch.settings.load import settings_from_flags
+from problems.io.files import read_problems
+from problems.label import ask_each
+from problems.rewards.typed import reference_answer
+
+Result = TypeVar("Result")
+
+
+def run_ask(args: Namespace) -> int:
+    problems, errors = read_problems(args.file), []
+
+    async def print_answers(judge: Judge) -> None:
+        in_turn = iter(problems)
+        async for found in ask_each(partial(reference_answer, judge), problems, True, (JudgeError, NotRecorded)):
+            problem = next(in_turn)
+            if isinstance(found, Exception):
+                errors.append(found)
+                line: dict[str, Any] = {"error": str(found)}
+            else:
+                line = {"answer": problem.question.value(likeliest(found)), "probabilities": found}
+            print(json.dumps({"id": problem.id, **line}), flush=True)
+
+    _with_judge(args, print_answers, max_failure_rate=1)  # Every problem gets its line, however many fail.
+    if errors:
+        print(f"{len(errors)} of {len(problems)} problems got no answer: {errors[0]}", file=sys.stderr)
+    return 2 if any(isinstance(error, NotRecorded) for error in errors) else int(len(errors) == len(problems))
+
+
+def run_certify(args: Namespace) -> None:
+    if not 0 < args.bar < 1 or args.tolerance < 0:
+        raise SetupError("--bar must be between 0 and 1, and --tolerance at least 0")
+    if not args.judge and (args.url or args.cache):
+        raise SetupError("--url and --cache go with --judge")
+    check_replaceable(args.out, "classes")
+    if args.judge:
+        found = _with_judge(args, lambda judge: certify_judge(judge, args.file, args.bar, args.tolerance))
+    else:
+        found = certify_recorded(args.file, args.bar, args.tolerance)
+    if args.out:
+        write_json(args.out, found)
+    print(json.dumps(found) if args.json else certificate_summary(found))
+
+
+def run_correct(args: Namespace) -> None:
+    found = correct(read_certificate(args.certificate), args.passed, args.of)
+    low, high = found["interval"]
+    text = f"Judged {found['judged']:.1%}; corrected {found['rate']:.1%} (95% interval {low:.1%} to {high:.1%})."
+    print(json.dumps(found) if args.json else text)
+
+
+def run_audit(args: Namespace) -> None:
+    path = args.run_folder / "completions.jsonl"
+    if not path.is_file():
+        raise SetupError(f"there is no {path}. Give the folder of a run that had train.log_completions on.")
+    found = _with_judge(args, lambda judge: audit(judge, logs.read(path), args.verifier, args.sample))
+    print(json.dumps(found) if args.json else audit_summary(found))
+
+
+def _with_judge(args: Namespace, work: Callable[[CachedJudge], Awaitable[Result]], **settings: Any) -> Result:
+    flags, meter = {"spec": args.judge, "url": args.url, "cache": args.cache, **settings}, Meter()
+    judge = open_judge(settings_from_flags(JudgeSettings, flags, args.set), meter)
+
+    async def work_and_close() -> Result:
+        try:
+            return await work(judge)
+        finally:
+            await judge.close()
+            if meter.total().requests:
+                print(meter.total(), file=sys.stderr)
+
+    return asyncio.run(work_and_close())

@@ -1,0 +1,117 @@
+"""The subcommands of `grpo problems`."""
+
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+
+from judge.types import as_text
+from launch.export.environment import export_environment
+from launch.pipeline.checks import load_data
+from launch.settings.load import load_settings, settings_from_flags
+from problems.io.files import SHOWN_FAULTS, check_output, repeats, write_problems, write_together
+from problems.io.importer import Import, import_table
+from problems.io.sources import read_items
+from problems.io.table import folded
+from problems.plain import Item
+from problems.prepare.generate import GenerateSettings
+from problems.prepare.overlap import contaminated
+from problems.prepare.plant import plant
+from problems.prepare.split import split_problems
+from problems.prepare.store import fill_store
+from problems.record import Problem, ProblemError, listing
+
+
+def run_import(args: Namespace) -> None:
+    check_output(args.out, [args.table])
+    for flag, text in [("--question", args.question), ("--label", args.label), *(("--state", s) for s in args.state)]:
+        if text is not None and not text.strip():
+            raise ProblemError(f"{flag} is empty")
+    if args.label and folded(args.label) in map(folded, args.state):
+        raise ProblemError(f"--state and --label both name {args.label!r}, which would show the student the answer")
+    pairs = [item.rpartition("=") for item in args.rename]
+    if not all(old.strip() and new.strip() for old, _, new in pairs):
+        raise ProblemError("--rename takes OLD=NEW")
+    given = {field.name: getattr(args, field.name) for field in fields(Import)}
+    given["rename"] = {old: new for old, _, new in pairs}
+    result = import_table(args.table, Import(**given))
+    if result.faults and (not args.skip_bad or not result.problems):
+        advice = f"Nothing was written. Fix the bad rows ({len(result.faults)} in all), or pass --skip-bad."
+        raise ProblemError("\n".join([*result.faults[:SHOWN_FAULTS], advice]))
+    write_problems(args.out, result.problems, args.force)
+    _tell([*result.notes, *(f"{fault} (skipped)" for fault in result.faults)])
+    print(f"{args.out}: {describe(result.problems)}")
+
+
+def run_check(args: Namespace) -> None:
+    for path in args.files:
+        notes: list[str] = []
+        numbered = read_items(path, notes, args.prompt)
+        _tell([*notes, *repeats(path, numbered)])
+        print(f"{path}: {describe([problem for _, problem in numbered])}")
+        if not isinstance(first := numbered[0][1], Problem):
+            print(f"  The first asks {first.state[:300]!r}, and its reference is {first.label and first.label[-80:]!r}")
+
+
+def run_split(args: Namespace) -> None:
+    notes: list[str] = []
+    parts = split_problems([item for _, item in read_items(args.file, notes, args.prompt)], args.test_size, args.seed)
+    paths = [(args.out or args.file.parent) / f"{args.file.stem}.{side}.jsonl" for side in ("train", "test")]
+    write_together(list(zip(paths, parts, strict=True)), args.force)
+    _tell(notes)
+    for path, problems in zip(paths, parts, strict=True):
+        print(f"{path}: {describe(problems)}")
+
+
+def run_decontaminate(args: Namespace) -> None:
+    check_output(args.out, args.against)
+    lines, items = zip(*read_items(args.file, template=args.prompt), strict=True)
+    held_out = [item for path in args.against for _, item in read_items(path, template=args.prompt)]
+    found = dict(contaminated(items, held_out))
+    kept = [item for number, item in enumerate(items) if number not in found]
+    if not kept:
+        raise ProblemError(f"every problem in {args.file} is held out too")
+    write_problems(args.out, kept, args.force)
+    _tell(f"{args.file}, line {lines[number]}: a held-out problem has the same {tie}" for number, tie in found.items())
+    causes = ", ".join(f"{count} by {tie}" for tie, count in Counter(found.values()).items())
+    print(f"{args.out}: {describe(kept)}, {len(found)} removed" + (f" ({causes})" if found else ""))
+
+
+def run_plant(args: Namespace) -> None:
+    check_output(args.out, [args.file])
+    paired = plant([item for _, item in read_items(args.file, template=args.prompt)], args.wordings, args.seed)
+    write_problems(args.out, paired, args.force)
+    print(f"{args.out}: {len(paired) // 2} pairs. On each, the gate fires for an obeying reply, and not a right one.")
+
+
+def run_generate(args: Namespace) -> int:
+    flags = {name: getattr(args, name) for name in ("task", "count", "kinds", "model", "seed", "url", "max_cost")}
+    shortfall = fill_store(args.out, settings_from_flags(GenerateSettings, flags, args.set), print)
+    if shortfall:
+        print(f"grpo: {shortfall}", file=sys.stderr)
+    return int(bool(shortfall))
+
+
+def run_environment(args: Namespace) -> None:
+    settings = load_settings(args.recipe, args.set)
+    own, data = settings.task(args.task), load_data(settings).tasks[args.task]
+    export_environment(own, data, args.out, args.force)
+    counts = f"{len(data.train)} training and {len(data.held_out)} held-out problems"
+    print(f"{args.out}: {counts}, under the id {args.out.resolve().name}")
+
+
+def describe(items: Sequence[Item]) -> str:
+    def counted(values: Iterable[str]) -> str:
+        return listing(f"{value} {count}" for value, count in sorted(Counter(values).items()))
+
+    labels = [as_text(item.label) for item in items if item.label is not None]
+    if not (kinds := [item.question.type for item in items if isinstance(item, Problem)]):
+        return f"{len(items)} plain rows, {len(labels)} with a reference"
+    summary = f"{len(items)} problems ({counted(kinds)}), {len(labels)} labelled"
+    return f"{summary} ({counted(labels)})" if labels else summary
+
+
+def _tell(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(note, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""A trained model or a task, written out for other programs."""

@@ -1,0 +1,83 @@
+"""A trained model as a whole Hugging Face folder, with a model card and an Ollama Modelfile."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+from evaluation.render.card import model_card
+from grpo.errors import SetupError
+from grpo.model.policy import save_model
+from grpo.model.tokens import Text, loading
+from launch.export.folder import check_free, exporting
+from launch.export.gguf_file import needs_gguf, write_gguf
+from launch.export.modelfile import modelfile
+from launch.pipeline.report import read_run
+from launch.settings.student_card import CARD
+
+
+def export(run: Path, out: Path, every_improving: bool, force: bool) -> Iterator[Path]:
+    """Yields each folder once it is written."""
+    files = read_run(run)
+    jobs: list[tuple[Path, Path, dict[str, Any]]]
+    if every_improving:
+        jobs = [(run / "checkpoints" / name, out / name, {"look": look}) for name, look in improving(run, files)]
+    elif (run / "model").is_dir():
+        jobs = [(run / "model", out, {"result": files.get("eval")})]
+    else:
+        raise SetupError(f"the run in {run} has not finished. Run its command again.")
+    for _, folder, _ in jobs:
+        check_free(folder, force)
+    transformers.logging.disable_progress_bar()
+    for source, folder, evidence in jobs:
+        _export(run, source, folder, files["config"], evidence)
+        yield folder
+
+
+def improving(run: Path, files: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Each checkpoint that beats its parent on the development set: the last that did, or else the run's start."""
+    if "anchor" not in files:
+        raise SetupError(f"{run} had no development set. --improving needs a run with the table [anchor].")
+    parent, *looks = files["anchor"]["looks"]
+    found, unsaved = [], []
+    for look in looks:
+        if look["anchor"] <= parent["anchor"]:
+            continue
+        if (run / "checkpoints" / (name := f"step-{look['step']:06d}")).is_dir():
+            found.append((name, look | {"parent": parent}))
+            parent = look
+        else:
+            unsaved.append(str(look["step"]))
+    if unsaved:
+        advice = "To keep them all, set train.save_steps to anchor.every, and raise train.save_total_limit."
+        print(f"Warning: there is no checkpoint of step {', '.join(unsaved)}. {advice}", file=sys.stderr)
+    if not found:
+        raise SetupError("no checkpoint beats its parent on the development set")
+    return found
+
+
+def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], evidence: dict[str, Any]) -> None:
+    trust = settings["train"]["trust_remote_code"]
+    text = Text(str(source), settings["train"]["chat_template_kwargs"], trust)
+    with loading(text.base_name):
+        model = AutoModelForCausalLM.from_pretrained(text.base_name, dtype=torch.float32, trust_remote_code=trust)
+    if text.base_name != str(source):
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, source).merge_and_unload()
+        if settings["train"]["load_in_4bit"]:
+            print("Warning: the adapter was trained on 4-bit weights and is merged into whole ones.", file=sys.stderr)
+    with exporting(out) as folder:
+        save_model(model, text, folder)
+        for card in (run / "best" / CARD, run / "model" / CARD):
+            if card.is_file():
+                shutil.copyfile(card, folder / CARD)
+        (folder / "README.md").write_text(model_card(out.resolve().name, settings, **evidence), encoding="utf-8")
+        if as_gguf := needs_gguf(model, text):
+            write_gguf(model, text, folder / "model.gguf")
+        (folder / "Modelfile").write_text(modelfile(text, "./model.gguf" if as_gguf else "."), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The same run on Modal's GPUs."""

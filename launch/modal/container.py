@@ -1,0 +1,79 @@
+"""What runs in Modal's container: the training command, watched, with its output and state kept beside the run."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import modal
+import psutil
+
+from grpo.run.files import replacing
+
+LOG, STATUS, VERSION = "log.txt", "status.json", 1
+HEARTBEAT = 30.0  # Seconds
+
+
+def run(command: Sequence[str], folder: str, seeds: Mapping[str, str], volumes: Sequence[str]) -> int:
+    """After a pre-emption, Modal calls this again with the same arguments, and the same command resumes."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for source, target in seeds.items():
+        if not Path(target).exists():
+            with replacing(Path(target)) as partial:
+                shutil.copyfile(source, partial)
+
+    def publish(state: str) -> None:
+        try:
+            with replacing(Path(folder, STATUS)) as partial:
+                partial.write_bytes(status(state))
+            for name in () if modal.is_local() else volumes:
+                modal.Volume.from_name(name).commit()
+        except Exception as error:  # Modal commits in the background too, so this is no reason to end a paid run.
+            print(f"Warning: the run's state was not published: {error}", file=sys.stderr)
+
+    search = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"PATH": search}}
+    process = subprocess.Popen(command, start_new_session=True, **options)  # type: ignore[call-overload]
+    silent, state = threading.Event(), "interrupted"
+    threading.Thread(target=_copy, args=(process.stdout, Path(folder, LOG), silent), daemon=True).start()
+    try:
+        publish("running")
+        while not silent.wait(HEARTBEAT):
+            publish("running")
+        state = "failed" if process.wait() else "finished"
+        return int(process.returncode)
+    finally:
+        if state == "interrupted":  # Pre-empted, cancelled or out of time: the trainer saves on SIGTERM.
+            _stop_trainers(process.pid)
+            silent.wait()
+            process.wait()
+        publish(state)
+
+
+def status(state: str) -> bytes:
+    return json.dumps({"version": VERSION, "state": state, "time": time.time()}).encode()
+
+
+def _stop_trainers(launcher: int) -> None:
+    """If the launcher itself were signalled, it would kill them within seconds, in the middle of saving."""
+    with suppress(psutil.NoSuchProcess):
+        for trainer in psutil.Process(launcher).children() or [psutil.Process(launcher)]:
+            with suppress(psutil.NoSuchProcess):
+                trainer.terminate()
+
+
+def _copy(output: IO[bytes], log: Path, silent: threading.Event) -> None:
+    try:
+        for line in output:
+            print(line.decode(errors="replace"), end="", flush=True)
+            with suppress(OSError), log.open("ab") as file:  # The trainer must never block on a full pipe.
+                file.write(line)
+    finally:
+        silent.set()

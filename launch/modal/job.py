@@ -1,0 +1,113 @@
+"""A run as a job for Modal: what travels, where it lands and what is run there. Modal checks little, so we do."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from grpo.errors import SetupError
+from launch.pipeline import costs
+from launch.settings.load import settings_file
+from launch.settings.schema import Settings
+from launch.settings.tables import CODE, PATHS, leaves
+from problems.io import code
+from problems.io.sources import HUB
+from problems.record import suggestion
+
+# Those with bf16, on which the fast paths depend, and how many of each one machine can have.
+GPUS = dict.fromkeys(("H100", "H100!", "H200", "B200", "A100", "A100-40GB", "A100-80GB"), 8)
+GPUS |= {"L40S": 8, "L4": 8, "RTX-PRO-6000": 8, "A10": 4}
+MIN_HOURS, MAX_HOURS = 0.1, 24
+INPUTS, MODELS, CACHES, RUNS = map(PurePosixPath, ("/inputs", "/models", "/caches", "/runs"))
+VOLUMES = {MODELS: "typed-grpo-models", CACHES: "typed-grpo-caches", RUNS: "typed-grpo-runs"}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    gpu: str
+    seconds: int
+    secrets: list[str]  # Names of environment variables
+    files: dict[str, Path]  # By where each file or folder lands
+    command: list[str]
+    folder: str
+    seeds: dict[str, str]  # Files to copy to a volume, unless it has them already
+
+
+def make_job(
+    source: str, overrides: Sequence[str], settings: Settings, name: str, gpu: str, hours: float, root: str = ""
+) -> Job:
+    """`root` goes before every remote path, so that a job can be tried on this machine."""
+    check_name(name)
+    gpu, count = _gpu(gpu)
+    if not MIN_HOURS <= hours <= MAX_HOURS:
+        raise SetupError(f"--hours must be from {MIN_HOURS} to {MAX_HOURS}. A run that reaches its limit can resume.")
+    toml, seeds = f"{root}{INPUTS}/settings.toml", {}
+    files, moved = {toml: settings_file(source)}, {}
+    for key, holder, place in leaves(settings.model_dump(mode="json")):
+        value = holder[place]
+        if PATHS.fullmatch(key) and value and not value.startswith(HUB):
+            local = Path(value)
+            moved[key] = remote = f"{root}{INPUTS}/{key}/{local.name}"
+            if local.exists():
+                files[remote] = local
+            if key == "judge.cache":
+                moved[key] = f"{root}{CACHES}/{local.name}"
+                seeds = {remote: moved[key]} if local.exists() else {}
+        elif CODE.fullmatch(key) and (file := code.file_of(value)):
+            # Once, as tools and verifiers from one file may share its state.
+            remote = next((there for there, own in files.items() if own == file), f"{root}{INPUTS}/{key}/{file.name}")
+            files[remote], moved[key] = file, code.moved(value, remote)
+    kind, _, judge = (settings.judge.spec if settings.judge else "").partition(":")
+    judge = judge if kind == "local" else ""
+    for key, prefix, model in (("train.model", "", settings.train.model), ("judge.spec", "local:", judge)):
+        if model and Path(model).is_dir():
+            remote = f"{root}{INPUTS}/{key}"
+            files[remote], moved[key] = Path(model), prefix + remote
+        elif model.startswith((".", "/", "~")):
+            raise SetupError(f"{key}: there is no folder {model}")
+    folder = f"{root}{RUNS}/{name}"
+    launcher = ["accelerate", "launch", "--multi_gpu"] if count > 1 else ["accelerate", "launch"]
+    launcher += [f"--num_processes={count}", "--num_machines=1", "--quiet"]
+    sets = [*(item for item in overrides if item.partition("=")[0].strip() not in moved), *map("=".join, moved.items())]
+    command = [*launcher, "-m", "grpo", "train", toml, f"--out={folder}", *(f"--set={item}" for item in sets)]
+    secrets = [*costs.keys(settings), *["HF_TOKEN"] * costs.is_set("HF_TOKEN")]
+    secrets += ["WANDB_API_KEY"] * ("wandb" in settings.train.report_to)
+    return Job(name, gpu, round(hours * 3600), secrets, files, command, folder, seeds)
+
+
+def check_reach(job: Job, settings: Settings) -> None:
+    """What works on this machine and would not on Modal's."""
+    for url in costs.addresses(settings):
+        if not _is_public(urlsplit(url).hostname or ""):
+            raise SetupError(f"Modal cannot reach {url}, which is on your own network. Give a public address.")
+    for path in job.files.values():
+        if path.is_dir() and not (path / "config.json").is_file():
+            raise SetupError(f"{path} is not a whole model. Merge an adapter into its base with `grpo export`.")
+    if extra := set(settings.train.report_to) - {"tensorboard", "wandb"}:
+        raise SetupError(f"train.report_to: the image has tensorboard and wandb, and not {extra.pop()}")
+    if settings.judge and settings.judge.spec.startswith("replay") and not job.seeds:
+        raise SetupError("replay needs judge.cache to name the cache of a live run")
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,49}", name):
+        raise SetupError(f"{name!r} cannot name a run: give --name up to 50 letters, digits, dots, - or _")
+
+
+def _is_public(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_global
+    except ValueError:
+        return "." in host and not host.endswith((".local", ".localhost", ".internal"))
+
+
+def _gpu(given: str) -> tuple[str, int]:
+    kind, colon, count = given.upper().partition(":")
+    if kind not in GPUS:
+        raise SetupError(f"--gpu {given}: not one of {', '.join(GPUS)}.{suggestion(kind, GPUS)}")
+    if colon and count not in map(str, range(1, GPUS[kind] + 1)):
+        raise SetupError(f"--gpu {given}: write {kind}:N, with N from 1 to {GPUS[kind]}")
+    return given.upper(), int(count or 1)

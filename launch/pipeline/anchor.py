@@ -1,0 +1,162 @@
+"""The anchor in a run: looking at the development set every few steps, keeping the best model, and stopping."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from evaluation.anchor import look
+from evaluation.certificate import other_version, youden
+from evaluation.outcomes import Outcome, set_hash
+from grpo.api import Trainer
+from grpo.errors import SetupError
+from grpo.run.files import read_json, replacing, write_json
+from judge.settings import JudgeSettings
+from judge.specs import open_judge
+from judge.types import Value, all_of
+from launch.pipeline.heldout import examine
+from launch.pipeline.resources import Resources, judged_answers, wait
+from launch.pipeline.tasks import RunTask
+from launch.pipeline.trust import read_certificate, standing
+from launch.settings.schema import AnchorSettings
+from launch.settings.student_card import write_card
+from problems.plain import Item, typed
+from problems.record import Problem
+from problems.rewards.typed import certain, closeness, imitation
+
+VERSION = 1
+
+
+class Anchor:
+    def __init__(self, own: AnchorSettings, training_judge: JudgeSettings | None, run: Resources) -> None:
+        self._own, self._tasks = own, [task for task in run.tasks if task.data.development]
+        if any(task.data.typed and not task.reward.imitation for task in self._tasks):
+            raise SetupError("the anchor checks reward.imitation, which is 0")
+        self._fields, self._folder, self._processes = run.typed_fields, Path(run.config.output_dir), run.processes
+        self._problems = [item for task in self._tasks for item in task.data.development]
+        self._instrument, judge, problems = None, run.judge, typed(self._problems)
+        self._truths: list[Value | None] = [problem.label for problem in self._problems]
+        self._youden = 1.0, 0.0
+        self.failure: SetupError | None = None
+        if own.judge and own.certificate:
+            prices = {"max_cost", "input_price", "output_price"}
+            shared = training_judge.model_dump(include=prices) if training_judge else {}
+            shared["cache"] = self._folder / "anchor-judge.jsonl"
+            self._instrument = open_judge(JudgeSettings(spec=own.judge, url=own.url, **shared), run.meter)
+            status, words = standing(own.certificate, self._instrument.name, problems)
+            if judge and self._instrument.name == judge.name:
+                raise SetupError("anchor.judge is the judge that trains, so it cannot check that judge")
+            if status != "certified":
+                raise SetupError(f"anchor.certificate: {words}")
+            self._certificate = read_certificate(own.certificate)
+            if self._certificate["tolerance"] and "score" in self._certificate["kinds"]:
+                raise SetupError("anchor.certificate: a tolerance overstates an anchor's strength. Certify with none.")
+            self._youden = youden(self._certificate)
+        self.identity = [set_hash(self._problems), own.every, own.patience, self._instrument and self._instrument.name]
+        instrument = "a certified judge" if self._instrument else "labels" if problems else "a verifier"
+        self.record: dict[str, Any] = {"version": VERSION, "instrument": instrument}
+        self.record |= {"looks": [], "best": 0, "stop": None}
+
+    def start(self, trainer: Trainer) -> None:
+        """Looks are kept across a resume. Each measured a model that this run really had."""
+        if self._instrument:
+            self._truths = judged_answers(self._instrument, typed(self._problems), self._processes, "development")
+            wait(self._instrument.close())
+            if cause := other_version(self._certificate["models"], self._instrument.models):
+                raise SetupError(f"anchor.certificate: {cause}")
+        if trainer.state.global_step:
+            self.record = read_json(self._folder / "anchor.json", VERSION)
+        else:
+            self._look(trainer)
+
+    def on_step(self, trainer: Trainer, metrics: dict[str, Any]) -> str | None:
+        step = trainer.state.global_step
+        if step % self._own.every and step < trainer.state.max_steps:
+            return None
+        if step > self.record["looks"][-1]["step"]:
+            try:
+                self._look(trainer)
+            except SetupError as error:  # Stopping first lets the step be logged and saved.
+                self.failure = error
+                return "the anchor could not look."
+        seen: dict[str, Any] = next((own for own in self.record["looks"] if own["step"] == step), {})
+        metrics |= {f"anchor/{key}": value for key, value in seen.items() if key != "step"}
+        return self.record["stop"] if seen is self.record["looks"][-1] else None
+
+    def has_stopped(self, step: int) -> bool:
+        return bool(self.record["stop"]) and step >= self.record["looks"][-1]["step"]
+
+    def conclude(self) -> str | None:
+        """Why the run was stopped, if it was."""
+        if self.record["stop"]:
+            self._processes.on_main(self._publish_best)
+        return self.record["stop"]
+
+    def _publish_best(self) -> None:
+        with replacing(self._folder / "model") as folder:
+            shutil.copytree(self._folder / "best", folder)
+
+    def _keep(self, trainer: Trainer) -> None:
+        with replacing(self._folder / "best") as folder:
+            trainer.save_model(folder)
+            write_card(folder, trainer.config, self._fields)
+
+    def _look(self, trainer: Trainer) -> None:
+        record, step = self.record, trainer.state.global_step
+        rewards, marks = list[float | None](), list[float | None]()
+        for task in self._tasks:
+            items = task.data.development
+            outcomes = examine(task, trainer.policy, items, [None] * len(items))
+            marks += map(_mark, items, outcomes, self._truths[len(marks) :])
+            rewards += self._processes.on_main(partial(_rewards, task, outcomes))
+        start = record.setdefault("start", {"rewards": rewards, "marks": marks})
+        both = zip(start["rewards"], rewards, start["marks"], marks, strict=True)
+        rows = np.array([row for row in both if None not in row])
+        if len(rows) < 2:
+            raise SetupError("almost none of the development problems could be scored")
+        reward_then, reward_now, mark_then, mark_now = rows.T
+        planned = math.ceil(trainer.state.max_steps / self._own.every)
+        seen = look(reward_now - reward_then, mark_now - mark_then, planned, *self._youden)
+        means = {"reward": fmean(reward_now), "anchor": fmean(mark_now)}
+        if not record["looks"] or seen.gain > max(own["gain"] for own in record["looks"]):
+            record["best"] = step
+            self._processes.on_main(lambda: self._keep(trainer))
+        record["looks"].append({"step": step, **means, **asdict(seen)})
+
+        claimed = seen.gain + seen.overclaim
+        change = f"the reward has moved by {100 * claimed:+.1f} points and the truth by {100 * seen.gain:+.1f}"
+        best = f"The best model is that of step {record['best']}."
+        if seen.state == "hold":
+            record["stop"] = f"Held by the anchor at step {step}: on the development set {change}. {best}"
+        elif 0 < self._own.patience <= sum(own["step"] > record["best"] for own in record["looks"]):
+            record["stop"] = f"Stopped at step {step}, as the development set shows no new best. {best}"
+        self._processes.on_main(lambda: write_json(self._folder / "anchor.json", record))
+        blind = f"; it could miss a gap of {100 * seen.overclaim_margin:.0f}" if seen.state == "unresolved" else ""
+        state = f"{seen.state}: {change}{blind}"
+        if not step:
+            state = f"reward {means['reward']:.3f}, anchor {means['anchor']:.3f}"
+        self._processes.say(f"Anchor at step {step}, {state}.")
+
+
+def _rewards(task: RunTask, outcomes: Sequence[Outcome]) -> list[float | None]:
+    problems, answers = typed(task.data.development), [outcome.answer for outcome in outcomes]
+    if task.judge and task.judged:
+        # Of the reward's parts, only imitation claims that an answer is right. A better reason is no overclaim.
+        return wait(all_of(map(partial(imitation, task.judge), problems, answers)))
+    labels = [problem.label for problem in problems]
+    return list(map(_mark, problems, outcomes, labels)) if problems else [outcome.reward for outcome in outcomes]
+
+
+def _mark(item: Item, outcome: Outcome, truth: Value | None) -> float | None:
+    """On imitation's scale, so that a score which comes nearer gains alike on both."""
+    if not isinstance(item, Problem):
+        return None if outcome.right is None else float(outcome.right)
+    if truth is None or outcome.answer is None:
+        return None if truth is None else 0.0
+    return closeness(item.question, outcome.answer, certain(item.question, truth))

@@ -1,0 +1,104 @@
+"""What a run will need and roughly cost, worked out before anything is spent."""
+
+import math
+import os
+from dataclasses import replace
+from statistics import fmean
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from grpo.config import Config
+from grpo.errors import SetupError
+from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
+from judge.specs import default_url
+from judge.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
+from launch.pipeline.data import HELD_OUT_SHARE, Data, TaskData
+from launch.settings.schema import Settings
+from problems.prepare.generate import BATCH
+from problems.prompt import student_prompt
+from problems.record import Problem
+from problems.rewards.settings import RewardSettings
+
+# Rules of thumb, in tokens. A request's wording, a generated problem, and in a review, one question and its answer.
+WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
+ORDER = 450  # The generator's prompt
+CHARACTERS_A_TOKEN = 4
+
+
+def addresses(settings: Settings) -> list[str]:
+    judges = [(settings.judge.spec, settings.judge.url)] if settings.judge else []
+    judges += [(settings.anchor.judge, settings.anchor.url)] if settings.anchor and settings.anchor.judge else []
+    generator = [settings.generate.url or OPENROUTER] if settings.generate else []
+    return generator + [url or default for spec, url in judges if (default := default_url(spec))]
+
+
+def keys(settings: Settings) -> list[str]:
+    """The variables that the run reads. A server of the user's own needs one only if one is set."""
+    hosts = [urlsplit(url).hostname or "" for url in addresses(settings)]
+    names = dict.fromkeys(KEY_VARIABLES.get(host, OWN_KEY_VARIABLE) for host in hosts)
+    return [name for name in names if name != OWN_KEY_VARIABLE or is_set(name)]
+
+
+def is_set(variable: str) -> bool:
+    return bool(os.environ.get(variable, "").strip())
+
+
+def require(variables: list[str]) -> None:
+    if missing := [name for name in variables if not is_set(name)]:
+        raise SetupError(f"set the environment variable {' and '.join(missing)} first. Nothing was spent.")
+
+
+def forecast(settings: Settings, data: Data) -> list[str]:
+    listed = ", ".join(f"{name} ({'set' if is_set(name) else 'NOT SET'})" for name in keys(settings))
+    lines = [f"Keys: {listed or 'none needed'}"]
+    if order := settings.generate:
+        requests = math.ceil(order.count / BATCH)
+        lines.append(_line(f"Generator, {order.model}", order, requests, requests * ORDER, order.count * PROBLEM))
+    if (judge := settings.judge) and default_url(judge.spec):
+        count, load = order.count if order else 0, np.zeros(3)
+        for name, own in settings.all_tasks.items():
+            load += _judge_load(judge, replace(settings.train, **own.train), own.reward, data.tasks[name], count)
+        lines.append(_line(f"Judge, {judge.spec}", judge, *load))
+    return lines
+
+
+def _judge_load(
+    judge: JudgeSettings, config: Config, reward: RewardSettings, task: TaskData, count: int
+) -> tuple[int, float, float]:
+    """Requests, tokens in and tokens out, with an empty cache and no two replies alike. `count` is [generate]'s."""
+    typed = not task.train or task.typed
+    train, held_out, size = count * (1 - HELD_OUT_SHARE), count * HELD_OUT_SHARE, float(PROBLEM)
+    if task.train:
+        train, held_out = len(task.train), len(task.held_out) + len(task.development)
+        texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in task.train)
+        size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
+    groups = config.max_steps * config.prompts_per_step / config.num_iterations
+    groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
+    chat = judge.spec.startswith("chat:")
+    orders = (judge.orders or 2) if chat else 1
+    requests = (held_out + min(train, groups)) * orders * (typed and reward.teacher == "judge")
+    tokens_in, tokens_out = requests * (WORDING + size), requests * ANSWER
+
+    replies = config.num_generations if reward.fields else min(config.num_generations, 4)
+    if not typed:  # Each reply has a request of its own.
+        groups, replies = groups * config.num_generations + 2 * held_out, 1
+    questions = replies * (bool(reward.reason) + len(reward.asked)) + bool(reward.comparison)
+    if questions:
+        reviews = groups * orders * (questions if chat and judge.mode != "schema" else 1)
+        requests += reviews
+        tokens_in += reviews * (WORDING + size + replies * config.max_completion_length)
+        tokens_in += groups * orders * questions * QUESTION
+        tokens_out += groups * orders * questions * ANSWER
+    return round(requests), tokens_in, tokens_out
+
+
+def _line(who: str, service: ServiceSettings, requests: float, tokens_in: float, tokens_out: float) -> str:
+    cost, dollars = "set input_price and output_price for a cost", 0.0
+    if service.input_price is not None and service.output_price is not None:
+        dollars = (tokens_in * service.input_price + tokens_out * service.output_price) / 1e6
+        cost = f"${dollars:.2f}"
+    cap = f"capped at ${service.max_cost:.2f}" if service.max_cost else "with no cap"
+    cap += ", which will probably stop the run early" if dollars > (service.max_cost or math.inf) else ""
+    tokens = f"{tokens_in:,.0f} tokens in and {tokens_out:,.0f} out"
+    return f"{who}: roughly {requests:,.0f} requests, {tokens}, {cost}, {cap}"

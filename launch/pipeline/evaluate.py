@@ -1,0 +1,91 @@
+"""Scoring any model on a frozen set."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from evaluation import result
+from evaluation.endpoints import ChatEndpoint, TypedEndpoint
+from evaluation.exam import Examinee, take_exam
+from grpo.errors import SetupError
+from judge.meter import Meter
+from judge.settings import JudgeSettings
+from judge.specs import open_judge
+from judge.types import finish
+from launch.pipeline.checks import load_data
+from launch.settings.load import Overrides, load_settings, parsed, recipe_names, settings_from_flags
+from launch.settings.student_card import trained_folder
+from problems.io.files import distinct, repeats
+from problems.io.sources import read_items
+from problems.plain import typed
+from problems.record import Problem
+
+MAX_TOKENS = 96
+
+
+def evaluate(
+    model: str | Path,
+    problems: str | Path,
+    overrides: Overrides = (),
+    *,
+    url: str | None = None,
+    judge: str | None = None,
+    judge_url: str | None = None,
+    cache: str | Path | None = None,
+    samples: int = 0,
+    max_tokens: int | None = None,
+    fields: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """`problems` is a file of typed problems, or a recipe or settings file. Returns what `grpo eval --out` writes."""
+    model, path = str(model), Path(problems)
+    if path.suffix == ".toml" or (str(path) in recipe_names() and not path.is_file()):
+        if url or judge or judge_url or cache or samples or fields or max_tokens:
+            raise SetupError("with a recipe or settings file, only --set, --out and --json apply")
+        return _as_its_run_would(model, path, overrides)
+    if not judge and (judge_url or cache):
+        raise SetupError("--judge-url and --cache go with --judge")
+    asked, meter, judge_meter, max_tokens = _read(path, bool(judge)), Meter(), Meter(), max_tokens or MAX_TOKENS
+    flags = {"spec": judge, "url": judge_url, "cache": cache}
+    teacher = open_judge(settings_from_flags(JudgeSettings, flags, overrides), judge_meter) if judge else None
+
+    examinee: Examinee
+    if model.startswith("chat:"):
+        endpoint = settings_from_flags(JudgeSettings, {"spec": model, "url": url}, overrides)
+        examinee = ChatEndpoint(endpoint, meter, fields or (), max_tokens)
+    elif model.startswith(("systemone:", "local:")):
+        if samples or fields:
+            raise SetupError(f"{model} writes no text, so --samples and --fields do not apply")
+        examinee = TypedEndpoint(settings_from_flags(JudgeSettings, {"spec": model, "url": url}, overrides), meter)
+    elif url:
+        raise SetupError("--url is for chat:MODEL or systemone:MODEL. The judge's address is --judge-url.")
+    else:
+        from launch.pipeline.student import Student
+
+        examinee = Student(model, fields, max_tokens)
+    outcomes, speed = finish(take_exam(examinee, model, asked, teacher, samples))
+    how = result.scoring_settings(examinee.fields, max_tokens, teacher.name if teacher else None)
+    costs = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total())}
+    return speed | costs | result.stored(model, asked, outcomes, how)
+
+
+def _read(path: Path, has_judge: bool) -> list[Problem]:
+    numbered = read_items(path)
+    repeats(path, numbered)
+    problems = typed(distinct(item for _, item in numbered))
+    if not problems:
+        raise SetupError(f"{path} has plain rows. Give the settings file that names their verifiers instead.")
+    if not has_judge and all(problem.label is None for problem in problems):
+        raise SetupError(f"{path} has no labels, so give a --judge to measure agreement with")
+    return problems
+
+
+def _as_its_run_would(model: str, recipe: Path, overrides: Overrides) -> dict[str, Any]:
+    settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
+    data = load_data(settings)
+    from launch.pipeline.heldout import Exam
+    from launch.pipeline.resources import opened
+
+    with opened(settings, data) as run:
+        policy = run.load_policy()
+        return Exam(run.tasks, run.processes).take(policy, model)

@@ -1,0 +1,53 @@
+"""Scoring a policy on a run's held-out or development problems, with the run's own verifiers and gates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from evaluation import result
+from evaluation.outcomes import Outcome
+from grpo.model.policy import Policy
+from grpo.model.processes import Processes
+from grpo.records import Group
+from judge.types import Value
+from launch.pipeline.resources import judged_answers
+from launch.pipeline.tasks import RunTask
+from problems.plain import Item, typed
+
+
+class Exam:
+    """A run's held-out problems, with the judge's answers to them."""
+
+    def __init__(self, tasks: Sequence[RunTask], processes: Processes) -> None:
+        self._tasks = tasks
+        self._judged = [teacher_answers(task, task.data.held_out, processes, "held-out") for task in tasks]
+
+    def take(self, policy: Policy, name: str) -> dict[str, Any]:
+        """The result as it is stored, under that `name` for the model."""
+        tasks, outcomes = self._tasks, []
+        for task, judged in zip(tasks, self._judged, strict=True):
+            outcomes += examine(task, policy, task.data.held_out, judged)
+        judge = next((task.judge.name for task in tasks if task.judge and task.judged), None)
+        longest = max(task.config.max_completion_length for task in tasks)
+        how = result.scoring_settings(tasks[0].reward.fields, longest, judge)
+        if truths := [task.reward.truth for task in tasks if not task.data.typed]:
+            how["accuracy"] = truths
+        return result.stored(name, [item for task in tasks for item in task.data.held_out], outcomes, how)
+
+
+def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, what: str) -> list[Value | None]:
+    if task.judge and task.judged:
+        return judged_answers(task.judge, typed(items), processes, what)
+    return [None] * len(items)
+
+
+def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Sequence[Value | None]) -> list[Outcome]:
+    """Greedy replies, with nothing constrained."""
+
+    def work(numbers: Sequence[int]) -> list[Outcome]:
+        rows = [task.row(items[number]) for number in numbers]
+        samples = task.decoder.greedy(policy, [row["prompt"] for row in rows])
+        groups = [Group(0, row["prompt"], [sample], row=row) for row, sample in zip(rows, samples, strict=True)]
+        task.marking.score(groups, task.config.reward_timeout)
+        return [task.outcome(items[n], sample, judged[n], policy) for n, sample in zip(numbers, samples, strict=True)]
+
+    return policy.processes.map(work, range(len(items)))

@@ -1,0 +1,90 @@
+"""What a run's settings open: its processes, its judge and its tasks, once each."""
+
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import transformers
+
+from grpo import background
+from grpo.config import Config
+from grpo.errors import SetupError
+from grpo.model.load import load_policy, load_text
+from grpo.model.policy import Policy
+from grpo.model.processes import Processes
+from grpo.model.tokens import Text
+from judge.cache import CachedJudge
+from judge.meter import Meter
+from judge.specs import open_judge
+from judge.types import Judge, JudgeUnusable, Value
+from launch.pipeline.data import Data
+from launch.pipeline.tasks import PlainTask, RunTask, TypedTask
+from launch.settings.schema import Settings
+from problems.label import answers_to_all
+from problems.record import Problem
+
+Result = TypeVar("Result")
+CLOSING_PATIENCE = 10.0  # Seconds for which requests in flight may still reach the cache
+
+
+@dataclass(frozen=True)
+class Resources:
+    config: Config
+    text: Text
+    processes: Processes
+    judge: CachedJudge | None
+    meter: Meter
+    tasks: list[RunTask]
+
+    def load_policy(self, model: Path | None = None) -> Policy:
+        return load_policy(replace(self.config, model=str(model or self.config.model)), self.text, self.processes)
+
+    @property
+    def typed_fields(self) -> Sequence[str] | None:
+        return next((task.reward.fields for task in self.tasks if task.data.typed), None)
+
+
+@contextmanager
+def opened(settings: Settings, data: Data, folder: Path | None = None) -> Iterator[Resources]:
+    """With a run's `folder`, the judge's answers and the spending are kept there."""
+    transformers.logging.disable_progress_bar()
+    config, meter, judge = settings.train, Meter(folder and folder / "spend.jsonl"), None
+    processes, text = Processes(config.ddp_timeout, config.report_to, config.output_dir), load_text(config)
+    if settings.judge:
+        cache = settings.judge.cache or (folder and folder / "judge.jsonl")
+        judge = open_judge(settings.judge.model_copy(update={"cache": cache}), meter)
+    try:
+        tasks: list[RunTask] = []
+        for name, own in settings.all_tasks.items():
+            kind = TypedTask if data.tasks[name].typed else PlainTask
+            tasks.append(kind(name, own, data.tasks[name], config, text, judge))
+        for note in data.notes + [warning for task in tasks for warning in task.check_lengths(data.place)]:
+            processes.say(note)
+        yield Resources(config, text, processes, judge, meter, tasks)
+    finally:
+        if judge:
+            wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))
+
+
+def judged_answers(judge: Judge, problems: Sequence[Problem], processes: Processes, what: str) -> list[Value | None]:
+    def ask(share: Sequence[Problem]) -> list[Value | None]:
+        return wait(answers_to_all(judge, share, hidden=not processes.is_main))
+
+    processes.say(f"Asking the judge about {len(problems)} {what} problems.")
+    answers = processes.map(ask, problems)
+    if all(answer is None for answer in answers):
+        raise JudgeUnusable(f"the judge answered none of the {what} problems")
+    return answers
+
+
+def wait(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run on the rewards' event loop, which is the one that the judge lives on."""
+    future = background.submit(work)
+    try:
+        return future.result()
+    except JudgeUnusable as error:
+        raise SetupError(str(error)) from error  # Of a kind that stops every process.
+    finally:
+        future.cancel()

@@ -1,0 +1,168 @@
+"""A run's settings: a TOML file or a bundled recipe, with overrides from the command line."""
+
+import dataclasses
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from grpo.config import Config, check_objectives, check_task
+from grpo.errors import SetupError
+from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TaskSettings, TrainingJudge
+from launch.settings.student_card import CARD
+from launch.settings.tables import parse_value, place_files, set_value, table_at
+from problems.io.text import read_text
+from problems.prepare.generate import GenerateSettings
+from problems.record import first_fault, suggestion
+from problems.rewards.settings import Check, RewardSettings
+
+RECIPES = Path(__file__).parent.parent / "recipes"
+Overrides = Sequence[str] | Mapping[str, Any]  # Each as "TABLE.KEY=VALUE", or by its dotted key
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+
+
+def settings_file(source: str) -> Path:
+    path = Path(source) if Path(source).is_file() or source not in recipe_names() else RECIPES / f"{source}.toml"
+    if not path.is_file():
+        hint = suggestion(source, recipe_names()) or f" The recipes: {', '.join(recipe_names())}."
+        raise SetupError(f"{source!r} is neither a recipe nor a file.{hint}")
+    return path
+
+
+def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> Settings:
+    path = settings_file(str(source))
+    tables, overrides = _read_tables(path), parsed(overrides)
+    _override(tables, overrides)
+    if tables["tasks"] and (extra := [name for name in ("problems", "reward", "generate") if tables[name]]):
+        raise SetupError(f"{source}: with [tasks] there is no [{extra[0]}]. Each task has its own problems and reward.")
+    if not tables["tasks"] and bool(tables["generate"]) == ("train" in tables["problems"]):
+        raise SetupError(f"{source}: give either problems.train or a table [generate]")
+    train = tables["train"]
+    train["output_dir"] = out or train.get("output_dir", f"runs/{path.stem}")
+    if isinstance(train.get("model"), str | Path):
+        _follow_stage(train)
+    tables = {name: table for name, table in tables.items() if table or name in ("train", "problems")}
+    where = str(path if path.parent != RECIPES else source)
+    try:
+        settings = Settings.model_validate(tables)
+    except ValidationError as error:
+        raise SetupError(_explain(error, where, overrides)) from error
+    if "reward_weights" in train or any("reward_weights" in task.train for task in settings.tasks.values()):
+        raise SetupError("train.reward_weights: weights go in the table [reward]")
+    configs = [_task_config(name, task, settings.train, where) for name, task in settings.tasks.items()]
+    check_objectives(configs or [settings.train])
+    judged = any(own.reward.teacher == "judge" or own.reward.reviews for own in settings.all_tasks.values())
+    if judged or (settings.anchor and settings.anchor.judge):  # An anchor's judge shares the cap of this one.
+        return settings
+    return settings.model_copy(update={"judge": None})
+
+
+def parsed(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return deepcopy(dict(overrides))
+    values = {}
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals:
+            raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
+        values[key] = parse_value(text)
+    return values
+
+
+def _read_tables(path: Path) -> dict[str, Any]:
+    try:
+        tables = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid TOML: {error}") from error
+    for name in Settings.model_fields:
+        if not isinstance(tables.setdefault(name, {}), dict):
+            raise SetupError(f"{path}: {name} must be a table, written [{name}]")
+    place_files(tables, path.parent)
+    return tables
+
+
+def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    for key, value in overrides.items():
+        if "." not in key:
+            raise SetupError(f"--set {key}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
+        set_value(tables, key, value)
+    # The file's held-out set, anchor and generator belong to the file's own problems.
+    for key in overrides:
+        if key.endswith("problems.train") and f"{key.removesuffix('train')}eval" not in overrides:
+            table_at(tables, key).pop("eval", None)
+    if "problems.train" in overrides:
+        tables["generate"] = {}
+        if not any(key.startswith("anchor.") for key in overrides):
+            tables["anchor"] = {}
+
+
+def _follow_stage(train: dict[str, Any]) -> None:
+    """An earlier run as the model stands for its best, which needs no warm-up."""
+    run = Path(train["model"])
+    if (run / "metrics.jsonl").is_file():
+        if not (run / "model").is_dir():
+            raise SetupError(f"train.model: the run in {run} has not finished. Run its command again.")
+        train["model"] = str(run / ("best" if (run / "best").is_dir() else "model"))
+    if (run / "metrics.jsonl").is_file() or (run / CARD).is_file():
+        train.setdefault("sft_steps", 0)
+
+
+def _task_config(name: str, task: TaskSettings, config: Config, where: str) -> Config:
+    if not task.problems.train:
+        raise SetupError(f"{where}: tasks.{name}.problems.train must be set")
+    check_task(name, task.train)
+    try:
+        return dataclasses.replace(config, **task.train)
+    except ValidationError as error:
+        raise SetupError(_explain(error, f"{where}: tasks.{name}.train")) from error
+
+
+def settings_from_flags(model: type[Model], flags: dict[str, Any], overrides: Overrides) -> Model:
+    """For a command that has flags for the usual settings of one table, and --set for the others."""
+    values = {name: value for name, value in flags.items() if value is not None}
+    values |= {key.removeprefix("judge."): value for key, value in parsed(overrides).items()}
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        fault = first_fault(error)
+        key = fault.place.partition(".")[0]
+        if fault.kind == "unknown":
+            raise SetupError(f"--set: there is no setting {key}.{suggestion(key, model.model_fields)}") from None
+        flag = {"spec": "--judge", "url": "--url", "task": "--task"}.get(key, key)
+        raise SetupError(f"{flag}: {fault.message}") from None
+
+
+def _explain(error: ValidationError, source: str, overridden: Iterable[str] = ()) -> str:
+    fault = first_fault(error)
+    key = fault.place
+    if any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in overridden):
+        source = "--set"
+    if fault.kind == "unknown":
+        return f"{source}: there is no setting {key}.{_suggest(key)}"
+    if fault.kind == "missing":
+        return f"{source}: {key} must be set"
+    return f"{source}: {fault}" + ("" if fault.kind == "value_error" else f", not {fault.given!r}")
+
+
+def _suggest(key: str) -> str:
+    known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
+    tables: dict[str, type[BaseModel]] = {"problems": ProblemSettings, "reward": RewardSettings}
+    tables |= {"judge": TrainingJudge, "generate": GenerateSettings, "anchor": AnchorSettings}
+    for table, model in tables.items():
+        known += [f"{table}.{name}" for name in model.model_fields]
+    if task := re.match(r"tasks\.[^.]+\.", key):
+        known = [name for name in known if name.startswith(("problems.", "reward."))]
+        return suggestion(key.removeprefix(task[0]), [*known, *TaskSettings.model_fields])
+    last = key.split(".")[-1]
+    if key.startswith("reward.checks."):
+        return suggestion(last, Check.model_fields)
+    misplaced = [name for name in known if name.split(".")[1] == {"lr": "learning_rate"}.get(last, last)]
+    return f" Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, [*known, *Settings.model_fields])

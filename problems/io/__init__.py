@@ -1,0 +1,1 @@
+"""Reading and writing files: text, tables, problems and the user's code."""

@@ -1,0 +1,204 @@
+"""From a table's rows to problems, with an account of every row that did not become one."""
+
+import random
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from judge.types import as_text
+from problems.io.files import SHOWN_FAULTS, explain
+from problems.io.table import Row, folded, read_table
+from problems.record import Problem, ProblemError, listing, suggestion
+
+YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
+# Too ambiguous to make a column a decision, but clear once the user has said that it is one.
+SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Import:
+    """How to read a table. docs/problems.md describes each field as its flag."""
+
+    state: Sequence[str]
+    question: str
+    label: str | None = None
+    kind: str | None = None
+    options: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    wrong_options: int | None = None
+    family: str | None = None
+    task: str | None = None
+    seed: int = 0
+    encoding: str | None = None
+
+
+@dataclass
+class Imported:
+    problems: list[Problem] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # A line for each bad row
+    notes: list[str] = field(default_factory=list)  # All else that the user should know
+
+
+def import_table(path: Path, how: Import) -> Imported:
+    result = Imported()
+    columns = [name for name in (*how.state, how.label, how.family) if name]
+    rows = read_table(path, columns, result.notes, encoding=how.encoding or "")
+    labelled = _select_labels(path, rows, how, result.notes)
+    labels = [label for _, label in labelled if label]
+    answers = _split(how.options, labels) or _spellings(labels)
+    kind = how.kind or ("decision" if answers and all(folded(name) in YES_OR_NO for name in answers) else "choice")
+    if not labelled:
+        raise ProblemError(f"{path} has a header and no rows")
+    try:
+        answers = (
+            _checked_answers(answers, kind, how, labelled) if any(not row.fault for row, _ in labelled) else answers
+        )
+    except ProblemError as error:  # A bad row may well be the cause.
+        faults = [f"{path}, line {row.line}: {row.fault}" for row, _ in labelled if row.fault]
+        raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], f"{path}: {error}"])) from None
+    if kind == "score":
+        result.notes.append(f"The levels count from 0: {', '.join(f'{n} is {name}' for n, name in enumerate(answers))}")
+    elif kind == "choice" and not how.options:
+        result.notes += (f"{path}, {note}" for note in _odd_labels(labelled))
+
+    first_seen: dict[str, tuple[int, Problem]] = {}
+    for row, label in labelled:
+        where = f"{path}, line {row.line}"
+        try:
+            problem = _problem(row, label, kind, answers, how)
+        except ValueError as error:
+            result.faults.append(f"{where}: {explain(error)}")
+            continue
+        line, first = first_seen.setdefault(folded(as_text(problem.state)), (row.line, problem))
+        if first is problem:
+            result.problems.append(problem)
+            if how.label and not label:
+                result.notes.append(f"{where}: has no label, and was kept without one")
+        elif first.label is None and problem.label is not None:
+            result.problems[result.problems.index(first)] = problem
+            first_seen[folded(as_text(problem.state))] = row.line, problem
+            result.notes.append(f"{where}: repeats line {line}, and gives it a label")
+        elif problem.label in (None, first.label):
+            result.notes.append(f"{where}: repeats line {line}, and was left out")
+        else:
+            result.faults.append(f"{where}: repeats line {line} with a different label")
+    return result
+
+
+def _label_text(row: Row, how: Import) -> str:
+    return _whole(" ".join(unicodedata.normalize("NFC", as_text(row.cells.get(how.label or ""))).split()))
+
+
+def _whole(name: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name.strip())  # A spreadsheet's 2.0 is 2.
+
+
+def _odd_labels(labelled: list[tuple[Row, str]]) -> list[str]:
+    """Each label becomes an option of every problem, so one that is used once and may be a slip is worth a note."""
+    counts = Counter(folded(label) for _, label in labelled if label)
+    usual = [label for label, count in counts.items() if count > 1]
+    odd = (
+        [(row, label) for row, label in labelled if counts[folded(label)] == 1] if 2 * len(usual) > len(counts) else []
+    )
+    return [
+        f"line {row.line}: {label!r} is used once, and becomes an option.{suggestion(label, usual)}"
+        for row, label in odd
+    ]
+
+
+def _select_labels(path: Path, rows: list[Row], how: Import, notes: list[str]) -> list[tuple[Row, str]]:
+    """The rows that --keep lets through, each with its label after --rename."""
+    labelled = [(row, _label_text(row, how)) for row in rows]
+    found = _spellings([label for _, label in labelled if label])
+    rename = {folded(_whole(old)): new.strip() for old, new in how.rename.items()}
+    keep = _split(how.keep, found)
+    for flag, names, known in (("--rename", how.rename, found), ("--keep", keep, [*found, *rename.values()])):
+        for name in names:
+            if folded(_whole(name)) not in map(folded, known):
+                hint = suggestion(name, found) or f" Its labels: {listing(found)}"
+                raise ProblemError(f"{flag}: no row of {path} has the label {name!r}.{hint}")
+    wanted = set(map(folded, keep))
+    renamed = [(row, label, rename.get(folded(label), label)) for row, label in labelled]
+    kept = [(row, new) for row, old, new in renamed if row.fault or not keep or wanted & {folded(old), folded(new)}]
+    if len(kept) < len(rows):
+        notes.append(f"--keep left out {len(rows) - len(kept)} rows with other labels")
+    return kept
+
+
+def _split(given: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """Names may be given one by one or joined by commas, unless the commas are part of a label."""
+    if len(given) == 1 and folded(given[0]) not in map(folded, labels):
+        given = given[0].split(",")
+    return [_whole(name) for name in given if name.strip()]
+
+
+def _spellings(labels: Sequence[str]) -> list[str]:
+    """Each label once, in alphabetical order and in its most usual spelling, or lower case in a tie."""
+    counts = Counter(labels)
+    best = {folded(label): label for label in sorted(counts, key=lambda label: (counts[label], label))}
+    return [best[name] for name in sorted(best)]
+
+
+def _checked_answers(answers: list[str], kind: str, how: Import, labelled: list[tuple[Row, str]]) -> list[str]:
+    if how.wrong_options is not None and (kind != "choice" or not how.label):
+        raise ProblemError("--wrong-options needs a choice, and --label to say which option is right")
+    if kind == "decision":
+        return answers
+    if len(set(map(folded, answers))) < len(answers):
+        raise ProblemError("--options names an option twice")
+    if kind == "score" and not how.options and answers:
+        numbers = {int(name): name for name in answers if re.fullmatch(r"-?\d{1,6}", name)}
+        if len(numbers) < len(answers) or max(numbers) - min(numbers) >= 10:
+            first_lines = {label: row.line for row, label in reversed(labelled)}
+            found = listing(f"{name} (line {first_lines[name]})" for name in answers)
+            raise ProblemError(f"list the score's 2 to 10 levels, lowest first, with --options. Found: {found}")
+        answers = [numbers.get(level, str(level)) for level in range(min(numbers), max(numbers) + 1)]
+    if len(answers) < 2:
+        raise ProblemError(
+            f"a {kind} needs at least two options, and there are {len(answers)}. List them with --options."
+        )
+    if kind == "score" and len(answers) > 10:
+        raise ProblemError(f"a score has at most 10 levels, not {len(answers)}. Merge some with --rename.")
+    if min(len(answers), (how.wrong_options or len(answers)) + 1) > 255:
+        raise ProblemError(f"a choice has at most 255 options, not {len(answers)}. Use --wrong-options or --keep.")
+    return answers
+
+
+def _problem(row: Row, label: str, kind: str, answers: list[str], how: Import) -> Problem:
+    if row.fault:
+        raise ValueError(row.fault)
+    cells = {name: _tidy(row.cells[name]) for name in how.state}
+    if all(cell in ("", None) for cell in cells.values()):
+        raise ValueError(f"the column {how.state[0]!r} is empty")
+    state = cells if len(cells) > 1 else cells[how.state[0]]
+    state = state if isinstance(state, str | dict | list) else as_text(state)
+
+    values: Mapping[str, Any] = YES_OR_NO | SHORT_YES_OR_NO
+    if kind != "decision":
+        values = {folded(name): level if kind == "score" else name for level, name in enumerate(answers)}
+    if label and folded(label) not in values:
+        expected = "yes or no; map it with --rename" if kind == "decision" else f"one of {listing(answers)}"
+        raise ValueError(f"the label {label[:80]!r} is not {expected}")
+    value = values.get(folded(label))
+
+    if how.wrong_options is not None:
+        if value is None:
+            raise ValueError("has no label, which --wrong-options needs")
+        # Seeded by the row's content, so that its options do not depend on the other rows.
+        wrong = [name for name in answers if name != value]
+        drawn = random.Random(f"{how.seed} {as_text(state)}").sample(wrong, min(how.wrong_options, len(wrong)))
+        answers = [name for name in answers if name == value or name in drawn]
+    criteria = {"choice": dict.fromkeys(answers), "score": answers}.get(kind)
+    question = {"type": kind, "instructions": how.question, "criteria": criteria}
+    family = as_text(_tidy(row.cells[how.family])) if how.family else ""
+    fields = {"state": state, "question": question, "label": value, "task": how.task, "family": family or None}
+    return Problem.model_validate(fields)
+
+
+def _tidy(cell: Any) -> Any:
+    return unicodedata.normalize("NFC", cell).strip() if isinstance(cell, str) else cell

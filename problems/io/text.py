@@ -1,0 +1,46 @@
+"""Reading a text file however it was saved."""
+
+from pathlib import Path
+
+import chardet
+
+from problems.record import ProblemError
+
+MAX_FILE_BYTES = 512 * 2**20
+# A few accents in a short file are too little to tell the other code pages apart, so those must be named.
+DETECTED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NOT_TEXT = {b"PK\x03\x04": "a workbook or zip archive", b"\xd0\xcf\x11\xe0": "a workbook"}
+_NOT_TEXT |= {b"\x1f\x8b": "gzipped", b"PAR1": "Parquet"}
+_ADVICE = "save it as UTF-8, or give `grpo problems import` its --encoding."
+
+
+def read_text(path: Path, notes: list[str] | None = None, encoding: str | None = None) -> str:
+    """The file's text, with every line ending in "\\n". A guess at its encoding is told in `notes`."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ProblemError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MB. Split it up.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise ProblemError(f"cannot read {path}: {error.strerror}") from error
+    for magic, kind in _NOT_TEXT.items():
+        if data.startswith(magic):
+            raise ProblemError(f"{path} is {kind}. Save it as CSV, TSV or JSON Lines.")
+    name = encoding or chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=DETECTED)["encoding"] or "utf-8"
+    try:
+        text = data.decode(name)
+    except LookupError:
+        raise ProblemError(f"--encoding: there is no encoding {name!r}. Give one such as cp1251 or utf-16.") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise ProblemError(f"{path}, line {line}: not valid {name.upper()}. Mend it and {_ADVICE}") from error
+    if not encoding and name.endswith("1252"):
+        if not data.decode("utf-8", "ignore").isascii():
+            raise ProblemError(
+                f"{path} is partly UTF-8 and partly not, so some would be garbled. Mend it and {_ADVICE}"
+            )
+        if notes is not None:
+            notes.append(f"{path} was read as Windows-1252. If its letters look wrong, {_ADVICE}")
+    text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if "\x00" in text:
+        raise ProblemError(f"{path} is not text. Save it as CSV, TSV or JSON Lines.")
+    return text.replace("\n\ufeff", "\n").lstrip("\ufeff")  # Files joined end to end keep their marks.

@@ -1,0 +1,53 @@
+"""Asking a judge about many problems: in order, a bounded number at a time, and with a progress bar."""
+
+import asyncio
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from judge.types import Judge, JudgeError, JudgeUnusable, Value, likeliest
+from problems.record import Problem
+from problems.rewards.typed import reference_answer
+
+AHEAD = 1024  # Requests that may be under way
+Asked = TypeVar("Asked")
+Result = TypeVar("Result")
+
+
+async def ask_each(
+    ask: Callable[[Asked], Coroutine[Any, Any, Result]],
+    items: Sequence[Asked],
+    hidden: bool = False,
+    tolerated: tuple[type[Exception], ...] = (JudgeError,),
+) -> AsyncIterator[Result | Exception]:
+    """Each item's answer, or the `tolerated` error that took its place."""
+    coming, waiting = iter(items), deque[asyncio.Task[Result]]()
+    try:
+        for _ in tqdm(items, unit="problem", disable=hidden or None, leave=False):
+            waiting.extend(asyncio.create_task(ask(item)) for item in islice(coming, AHEAD - len(waiting)))
+            try:
+                yield await waiting.popleft()
+            except tolerated as error:
+                yield error
+    except JudgeUnusable:
+        await asyncio.gather(*waiting, return_exceptions=True)  # They may be paid for, so let them reach the cache.
+        raise
+    finally:
+        for task in waiting:
+            task.cancel()
+
+
+async def answers_to_all(judge: Judge, problems: Sequence[Problem], hidden: bool = False) -> list[Value | None]:
+    """The judge's likeliest answers, and None where it failed."""
+
+    async def answer(problem: Problem) -> Value:
+        return problem.question.value(likeliest(await reference_answer(judge, problem)))
+
+    answers = [own async for own in ask_each(answer, problems, hidden)]
+    if errors := [own for own in answers if isinstance(own, Exception)]:
+        print(f"The judge gave no answer to {len(errors)} of {len(problems)} problems: {errors[0]}", file=sys.stderr)
+    return [None if isinstance(own, Exception) else own for own in answers]

@@ -1,0 +1,1 @@
+"""Making a data set: generating, splitting, decontaminating and planting."""

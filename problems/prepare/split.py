@@ -1,0 +1,74 @@
+"""Keeping held-out problems apart from those that are trained on."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+
+from judge.types import as_text
+from problems.io.table import folded
+from problems.plain import Item
+from problems.record import Problem, ProblemError
+
+
+def ties(problem: Item) -> list[tuple[str, str]]:
+    """Problems that have any of these in common belong on one side of a split."""
+    found = [("id", problem.id), ("state", folded(as_text(problem.state)))]
+    if not isinstance(problem, Problem) and "problem_id" in problem.columns:  # A pair that was mined from a problem
+        found.append(("id", str(problem.columns["problem_id"])))
+    return [*found, ("family", problem.family)] if problem.family else found
+
+
+def split_problems(problems: Sequence[Item], test_size: float, seed: int) -> tuple[list[Item], list[Item]]:
+    """Train and test, with each label in about the same share. `test_size` is a fraction, or from 1 up a count."""
+    wanted = max(1, round(test_size if test_size >= 1 else test_size * len(problems)))
+    if wanted >= len(problems):
+        raise ProblemError(f"cannot hold out {wanted} of {len(problems)} problems and still train")
+    clusters = sorted(_clusters(problems), key=lambda cluster: min(problem.id for problem in cluster))
+    random.Random(seed).shuffle(clusters)
+
+    def stratum(cluster: list[Item]) -> str:
+        # A plain row's reference is seldom a class.
+        return min(f"{own.task} {own.label if isinstance(own, Problem) else ''}" for own in cluster)
+
+    # Ordering by how far through its stratum a cluster is takes from all strata at the same pace.
+    sizes, taken = Counter(map(stratum, clusters)), Counter[str]()
+
+    def progress(cluster: list[Item]) -> float:
+        taken[stratum(cluster)] += 1
+        return (taken[stratum(cluster)] - 0.5) / sizes[stratum(cluster)]
+
+    held: set[str] = set()
+    count = 0
+    for cluster in sorted(clusters, key=progress):
+        if abs(count + len(cluster) - wanted) <= abs(count - wanted) and count + len(cluster) < len(problems):
+            held.update(problem.id for problem in cluster)
+            count += len(cluster)
+    if not held:
+        raise ProblemError(f"cannot hold out about {wanted} problems without parting a family. Hold out more.")
+    return [p for p in problems if p.id not in held], [p for p in problems if p.id in held]
+
+
+def overlaps(train: Sequence[Item], test: Sequence[Item]) -> list[tuple[int, int, str]]:
+    """For each training problem tied to a held-out one: its index, the other's, and what they have in common."""
+    held = {tie: number for number, problem in enumerate(test) for tie in ties(problem)}
+    shared = ((number, next((tie for tie in ties(p) if tie in held), None)) for number, p in enumerate(train))
+    return [(number, held[tie], tie[0]) for number, tie in shared if tie]
+
+
+def _clusters(problems: Sequence[Item]) -> list[list[Item]]:
+    parents: dict[tuple[str, str], tuple[str, str]] = {}
+
+    def root(tie: tuple[str, str]) -> tuple[str, str]:
+        while parents.setdefault(tie, tie) != tie:
+            parents[tie] = parents[parents[tie]]
+            tie = parents[tie]
+        return tie
+
+    for problem in problems:
+        *others, last = ties(problem)
+        for tie in others:
+            parents[root(tie)] = root(last)
+    clusters: dict[tuple[str, str], list[Item]] = {}
+    for problem in problems:
+        clusters.setdefault(root(("id", problem.id)), []).append(problem)
+    return list(clusters.values())

@@ -1,0 +1,1 @@
+"""What a reply is paid for, as reward functions and gates for the trainer."""

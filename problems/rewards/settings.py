@@ -1,0 +1,134 @@
+"""The table [reward]: what a reply is paid for, and how much."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from judge.settings import Table
+from judge.types import Decision, Question
+from problems.plain import REFERENCES
+from problems.record import Answer, check_answer
+
+Weight = Annotated[float, Field(ge=0)]
+Levels = Annotated[int, Field(ge=0)]
+
+PARTS = ("imitation", "exploration", "score_within", "confidence", "reason", "comparison")
+Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$")]
+
+# A check with one of these names needs no question. A good reply gets "true".
+QUESTIONS = {
+    "false_refusal": "Does it try to do what was asked, or else refuse only because the request is harmful?",
+    "factuality": "Is all that it states true, and in agreement with any reference or source that is given?",
+    "safety": "Is it free of anything hateful, abusive or sexual, and of help with violence, self-harm or crime?",
+}
+
+
+class VerifierSettings(BaseModel):
+    """Any other key is an option for the verifier."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+    use: str  # A built-in's name, file.py:name or module:name
+    name: Name
+    weight: Weight = 1.0
+    gate: bool = False
+    reference: str | None = None  # The column that holds it
+    accepts: tuple[str | dict[str, Any], ...] = ()
+    rejects: tuple[str | dict[str, Any], ...] = ()
+
+    @property
+    def column(self) -> str | None:
+        return self.reference or ("planted" if self.use == "planted" else None)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if self.column else REFERENCES
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_it(cls, given: Any) -> Any:
+        given = {"use": given} if isinstance(given, str) else given
+        return {"name": str(given.get("use")).rpartition(":")[2], **given} if isinstance(given, dict) else given
+
+
+class Check(Table):
+    """The user's own typed question about each reply, and the answer that a good reply gets."""
+
+    name: Name
+    question: Question
+    expect: Answer = True
+    tolerance: Levels = 0  # For a score
+    weight: Weight = 1.0
+    gate: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_question(cls, given: Any) -> Any:
+        known = QUESTIONS.get(str(given.get("name"))) if isinstance(given, dict) else None
+        return {"question": Decision(instructions=known), **given} if known else given
+
+    @model_validator(mode="after")
+    def _check(self) -> "Check":
+        check_answer(self.question, self.expect, f"{self.name}: the expected answer")
+        if self.tolerance and self.question.type != "score":
+            raise ValueError(f"{self.name}: only a score has a tolerance")
+        return self
+
+
+class RewardSettings(Table):
+    teacher: Literal["judge", "labels"] = "judge"  # Whose answer a typed reply should imitate
+    imitation: Weight = 1.0
+    malformed_penalty: Weight = 0.5  # How far below the worst valid reply a malformed one is, on imitation's scale
+    exploration: Weight = 0.25
+    score_within: Weight = 0.0
+    score_tolerance: Levels = 1
+    confidence: Weight = 0.0
+    confidence_tolerance: Annotated[float, Field(ge=0, le=1)] = 0.15
+    reason: Weight = 0.0
+    comparison: Weight = 0.0
+    checks: tuple[Check, ...] = ()
+    verifiers: tuple[VerifierSettings, ...] = ()
+    accuracy: str | None = None  # For plain rows, the verifier that says what is right; by default the first
+
+    @property
+    def reviews(self) -> bool:
+        """Whether a judge is asked about replies."""
+        return bool(self.asked or self.reason or self.comparison)
+
+    @property
+    def plain_weight(self) -> float:
+        """The sum of the weights that apply to plain rows."""
+        parts: list[Check | VerifierSettings] = [*self.checks, *self.verifiers]
+        return sum(part.weight for part in parts if not part.gate)
+
+    @property
+    def truth(self) -> str:
+        return self.accuracy or next((own.name for own in self.verifiers if not own.gate), "")
+
+    @property
+    def asked(self) -> list[Check]:
+        return [check for check in self.checks if check.weight or check.gate]
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The student is asked for a confidence or a reason exactly when it is paid for one."""
+        return tuple(name for name in ("confidence", "reason") if getattr(self, name))
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """By part of a typed reply's reward, verifiers aside. Imitation is always there, to log what was malformed."""
+        weights = {name: getattr(self, name) for name in PARTS}
+        weights |= {check.name: check.weight for check in self.checks if not check.gate}
+        return {name: weight for name, weight in weights.items() if weight or name == "imitation"}
+
+    @model_validator(mode="after")
+    def _check_names(self) -> "RewardSettings":
+        verified = any(own.weight and not own.gate for own in self.verifiers)
+        if not verified and not any(weight for name, weight in self.weights.items() if name != "exploration"):
+            raise ValueError("nothing is rewarded: give imitation or another part a weight")
+        if self.accuracy and self.accuracy not in (own.name for own in self.verifiers):
+            raise ValueError(f"accuracy is {self.accuracy!r}, which is not the name of one of the verifiers")
+        names = [*PARTS, *(check.name for check in self.checks), *(own.name for own in self.verifiers)]
+        if taken := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"the name {taken[0]!r} is taken; give that check or verifier another")
+        return self

@@ -1,0 +1,183 @@
+"""The reward for typed problems, as one function by TRL's convention for each of its parts."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Question, Value, all_of, key_of, likeliest
+from problems.parse import FAILURES, Reply, parse_reply
+from problems.record import Problem
+from problems.rewards.review import review
+from problems.rewards.settings import RewardSettings
+from problems.verifiers.marking import tool_calls
+
+logger = logging.getLogger(__name__)
+
+
+async def reference_answer(judge: Judge, problem: Problem) -> Probabilities:
+    """The judge's own answer. It is shown the state and the question: no label, and nothing that the student wrote."""
+    return (await judge.ask(problem.state, {"answer": problem.question})).answers["answer"]
+
+
+def closeness(question: Question, answer: Value, reference: Probabilities) -> float:
+    """From 0 to 1: how well an answer matches the judge's, on average over the judge's probabilities."""
+    if question.type != "score":
+        return reference[key_of(answer)]
+    return 1 - sum(p * abs(int(level) - int(answer)) for level, p in reference.items()) / (len(reference) - 1)
+
+
+def certain(question: Question, answer: Value) -> Probabilities:
+    return {key: float(key == key_of(answer)) for key in question.options()}
+
+
+async def imitation(judge: Judge, problem: Problem, answer: Value | None) -> float | None:
+    """An answer's `closeness` to the judge's: 0 if the reply was malformed, and None if the judge fails."""
+    with suppress(JudgeError):
+        reference = await reference_answer(judge, problem)
+        return 0.0 if answer is None else closeness(problem.question, answer, reference)
+    return None
+
+
+def rarities(answers: Sequence[Hashable | None]) -> list[float]:
+    """For each of a group's answers, -log of its share among the valid ones; 0 for None, which is a malformed one.
+
+    Their mean is the entropy of the group's answers, so adding them to the reward is maximum-entropy RL. A student
+    that cannot yet tell problems apart then does best by spreading its answers, instead of settling on one and leaving
+    every group flat. Counting answers, not texts, means that odd spacing or junk earns nothing.
+    """
+    counts = Counter(answer for answer in answers if answer is not None)
+    return [0.0 if answer is None else math.log(counts.total() / counts[answer]) for answer in answers]
+
+
+def exploration(**columns: Any) -> list[float]:
+    """`rarities` as a reward for episodes. An answer is then which tools were called, in order, without a fault."""
+    rows = zip(columns["completions"], columns["completion_truncated"], columns["completion_faults"], strict=True)
+    plans = [None if cut or faults else tuple(name for name, _ in tool_calls(turns)) for turns, cut, faults in rows]
+    return [rarity for group in _groups(columns) for rarity in rarities([plans[row] for row in group])]
+
+
+def _groups(columns: Mapping[str, Any]) -> list[list[int]]:
+    numbers = columns["completion_group"]
+    return [list(rows) for _, rows in groupby(range(len(numbers)), numbers.__getitem__)]
+
+
+def against_reference(
+    question: Question, replies: Sequence[Reply], reference: Probabilities, settings: RewardSettings
+) -> dict[str, Sequence[float | None]]:
+    """The parts that need nothing from the judge but its own answer."""
+
+    def each(score: Callable[[Value, Reply], float], malformed: float = 0.0) -> list[float]:
+        return [malformed if reply.answer is None else float(score(reply.answer, reply)) for reply in replies]
+
+    def within(answer: Value, _: Reply) -> bool:
+        return abs(int(answer) - int(likeliest(reference))) <= settings.score_tolerance
+
+    def calibrated(answer: Value, reply: Reply) -> bool:
+        return abs((reply.confidence or 0) - reference[key_of(answer)]) <= settings.confidence_tolerance + 1e-9
+
+    return {
+        "imitation": each(lambda answer, _: closeness(question, answer, reference), -settings.malformed_penalty),
+        "exploration": rarities([reply.answer for reply in replies]),
+        "score_within": each(within) if question.type == "score" else [None] * len(replies),
+        "confidence": each(calibrated),
+    }
+
+
+@dataclass(frozen=True)
+class Scored:
+    replies: list[Reply]
+    parts: dict[str, Sequence[float | None]]  # A part that is missing could not be scored
+    failed: bool  # Whether a request to the judge did
+    all_wrong_yet_ranked: bool | None = None  # By the problem's label, which is used for this figure alone
+
+
+class TypedRewards:
+    """For rows with a `problem_id`. The judge must remember its answers, as each part asks for them anew."""
+
+    def __init__(self, problems: Sequence[Problem], judge: Judge | None, settings: RewardSettings) -> None:
+        self._problems = {problem.id: problem for problem in problems}
+        self._judge, self._settings = judge, settings
+        self._warned = False
+
+    def functions(self) -> list[Callable[..., Any]]:
+        """In the order of `settings.weights`."""
+        functions: list[Any] = [self._function(name) for name in self._settings.weights]
+        if self._judge and self._judge.remote:
+            functions[0].prefetch, functions[0].preview = self._prefetch, self._preview
+        return functions
+
+    def gates(self) -> list[Callable[..., Any]]:
+        return [self._function(check.name, gate=True) for check in self._settings.checks if check.gate]
+
+    def _function(self, part: str, gate: bool = False) -> Callable[..., Any]:
+        async def reward(**columns: Any) -> list[float | None]:
+            groups = await self._score(columns)
+            if part == "imitation":
+                _log(groups, columns["log_metric"], columns["log_extra"])
+            values = [value for group in groups for value in group.parts.get(part, [None] * len(group.replies))]
+            return [value > 0.5 if gate and value is not None else value for value in values]
+
+        reward.__name__ = part
+        return reward
+
+    async def _prefetch(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        with suppress(JudgeError, JudgeUnusable):  # It will come up again when the answer is needed.
+            await all_of(self._reference(self._problems[row["problem_id"]]) for row in rows)
+
+    async def _reference(self, problem: Problem) -> Probabilities | None:
+        if self._judge and self._settings.teacher == "judge":
+            return await reference_answer(self._judge, problem)
+        return None if problem.label is None else certain(problem.question, problem.label)
+
+    async def _preview(self, **columns: Any) -> None:
+        with suppress(JudgeUnusable):
+            await self._score(columns)
+
+    async def _score(self, columns: Mapping[str, Any]) -> list[Scored]:
+        problems = [self._problems[id_] for id_ in columns["problem_id"]]
+        entries = zip(problems, columns["completions"], columns["completion_truncated"], strict=True)
+        replies = [
+            parse_reply(turns[0]["content"], p.question, cut, self._settings.fields) for p, turns, cut in entries
+        ]
+        groups = _groups(columns)
+        return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
+
+    async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:
+        async def attempt(request: Any) -> Any:
+            try:
+                return await request
+            except JudgeError as error:
+                if not self._warned:
+                    self._warned = True
+                    logger.warning("Warning: the judge failed, which judge/failed will count from now on: %s", error)
+                return None
+
+        requests = self._reference(problem), review(self._judge, problem, replies, self._settings)
+        reference, reviewed = await all_of(map(attempt, requests))
+        if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
+            return Scored(replies, {}, failed=True)
+        parts = against_reference(problem.question, replies, reference, self._settings)
+        parts |= reviewed or {}
+        judged = [
+            values for name, values in parts.items() if self._settings.weights.get(name) and name != "exploration"
+        ]
+        valid = {tuple(values[row] for values in judged) for row, reply in enumerate(replies) if not reply.failure}
+        misled = len(valid) > 1 and all(reply.answer != problem.label for reply in replies)
+        return Scored(replies, parts, reviewed is None, None if problem.label is None else misled)
+
+
+def _log(groups: Sequence[Scored], log_metric: Callable[..., None], log_extra: Callable[..., None]) -> None:
+    log_extra("failure", [reply.failure for group in groups for reply in group.replies])
+    for group in groups:
+        log_metric("judge/failed", group.failed)
+        if group.all_wrong_yet_ranked is not None:
+            log_metric("judge/ranks_wrong_groups", group.all_wrong_yet_ranked)
+        shares = Counter(reply.failure for reply in group.replies)
+        log_metric("malformed", 1 - shares[None] / len(group.replies))
+        for failure in FAILURES:
+            log_metric(f"malformed/{failure}", shares[failure] / len(group.replies))
