@@ -35,11 +35,11 @@ def certify(
         near = miss is not None and miss <= tolerance
         rights.setdefault((mark.kind, key_of(mark.label)), []).append(near or mark.verdict == mark.label)
     missing = Counter((mark.kind, key_of(mark.label)) for mark in marks if mark.verdict is None)
-    classes: list[dict[str, Any]] = [
-        {"kind": kind, "label": key, "right": sum(own), "n": len(own), "missing": missing[kind, key]}
-        | {"rate": sum(own) / len(own) if own else None, "interval": wilson(sum(own), len(own)) if own else (0, 1)}
-        for (kind, key), own in sorted(rights.items())
-    ]
+    classes: list[dict[str, Any]] = []
+    for (kind, key), own in sorted(rights.items()):
+        counts = {"kind": kind, "label": key, "right": sum(own), "n": len(own), "missing": missing[kind, key]}
+        rate, interval = (sum(own) / len(own), wilson(sum(own), len(own))) if own else (None, (0, 1))
+        classes.append(counts | {"rate": rate, "interval": interval})
     status = "certified" if len(classes) > 1 and all(own["interval"][0] >= bar for own in classes) else "insufficient"
     result = {"version": VERSION, "status": "refused" if any(own["interval"][1] < bar for own in classes) else status}
     decisions = {own["label"]: own for own in classes if own["kind"] == "decision"}
@@ -51,9 +51,8 @@ def certify(
 
 
 def question_hashes(problems: Iterable[Problem]) -> list[str]:
-    asked = {
-        json.dumps([p.question.type, p.question.instructions, p.question.options()], sort_keys=True) for p in problems
-    }
+    questions = [problem.question for problem in problems]
+    asked = {json.dumps([own.type, own.instructions, own.options()], sort_keys=True) for own in questions}
     return sorted(hashlib.sha256(text.encode()).hexdigest()[:16] for text in asked)
 
 
@@ -63,9 +62,8 @@ def mismatch(certificate: Mapping[str, Any], judge: str, problems: Sequence[Prob
         return f"it is for {certificate['judge'] or 'recorded verdicts'}, and the judge is {judge}"
     if kinds := {problem.question.type for problem in problems} - set(certificate["kinds"]):
         return f"it does not cover {' or '.join(sorted(kinds))} questions"
-    if len(certificate["questions"]) <= FEW_QUESTIONS and set(question_hashes(problems)) - set(
-        certificate["questions"]
-    ):
+    measured = set(certificate["questions"])
+    if len(measured) <= FEW_QUESTIONS and not measured.issuperset(question_hashes(problems)):
         return "the problems ask a question that it was not measured on"
     return None
 

@@ -12,9 +12,7 @@ from evaluation.result import outcomes_of
 from problems.record import ProblemError
 
 POWER = 0.8
-_REFUSAL = re.compile(
-    r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.IGNORECASE
-)
+_REFUSAL = re.compile(r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.I)
 BEHAVIOURS: dict[str, Measure] = {
     "malformed": MEASURES["malformed_rate"],
     "refusals": lambda outcome: bool(_REFUSAL.search(outcome.text.replace("\u2019", "'"))),
@@ -40,11 +38,10 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     if low > 0:
         verdict = "improved" if replicated else "improved but not replicated"
 
-    by_task = {task: [own for own in before if own.task == task] for task in task_names(before)}
-    tasks = {
-        task: _change(MEASURES["accuracy"], own, afters) or _change(MEASURES["agreement"], own, afters)
-        for task, own in by_task.items()
-    }
+    tasks = {}
+    for task in task_names(before):
+        own = [outcome for outcome in before if outcome.task == task]
+        tasks[task] = _change(MEASURES["accuracy"], own, afters) or _change(MEASURES["agreement"], own, afters)
     if verdict != "worse" and (worse := [task for task, own in tasks.items() if own and own["interval"][1] < 0]):
         verdict = f"worse on {', '.join(worse)}"
 
@@ -65,7 +62,8 @@ def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
     if base["set"] != other["set"]:
         raise ProblemError("the evaluations are of different problems or labels. Score both models on one file.")
     for key in sorted(base["settings"] | other["settings"]):
-        if (was := base["settings"].get(key)) != (now := other["settings"].get(key)):
+        was, now = base["settings"].get(key), other["settings"].get(key)
+        if was != now:
             raise ProblemError(f"the evaluations differ in {key}: {was!r} and {now!r}. Score both models alike.")
 
 
@@ -78,10 +76,7 @@ def _change(measure: Measure, before: Sequence[Outcome], afters: Sequence[Sequen
         return None
     old, new = [row[0] for row in rows], [fmean(row[1:]) for row in rows]
     differences = [b - a for a, b in zip(old, new, strict=True)]
-    if isinstance(old[0], bool):
-        low, high = paired_interval(old, new)
-    else:
-        low, high = mean_interval(differences)
+    low, high = paired_interval(old, new) if isinstance(old[0], bool) else mean_interval(differences)
     error = (high - low) / (2 * Z)
     p = 2 * NormalDist().cdf(-abs(low + high) / 2 / error) if error else float(not low)
     # Two identical results say little about a gain's variance, so the interval's own smoothing is the least taken.

@@ -103,8 +103,9 @@ def differences(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str
     for name, measure in measures(after).items():
         measured = ((measure(earlier[outcome.id]), measure(outcome)) for outcome in after)
         pairs = [(old, new) for old, new in measured if old is not None and new is not None]
-        result[name] = sum(new - old for old, new in pairs) / len(pairs) if pairs else None
-        result[f"{name}_interval"] = paired_interval(*zip(*pairs, strict=True)) if pairs else None
+        olds, news = [old for old, _ in pairs], [new for _, new in pairs]
+        result[name] = (sum(news) - sum(olds)) / len(pairs) if pairs else None
+        result[f"{name}_interval"] = paired_interval(olds, news) if pairs else None
     changes = [(own.tokens or 0) - (earlier[own.id].tokens or 0) for own in after]
     interval = mean_interval(changes) if len(changes) > 1 else None
     return result | {"reply_tokens": fmean(changes), "reply_tokens_interval": interval}

@@ -31,8 +31,7 @@ def calibration(pairs: Sequence[tuple[float, bool]]) -> tuple[float, list[dict[s
     binned: dict[int, list[tuple[float, bool]]] = {}
     for confidence, right in sorted(pairs):
         binned.setdefault(min(int(confidence * BINS), BINS - 1), []).append((confidence, right))
-    bins = [
-        {"confidence": fmean(c for c, _ in own), "accuracy": fmean(r for _, r in own), "n": len(own)}
-        for own in binned.values()
-    ]
+    bins = []
+    for own in binned.values():
+        bins.append({"confidence": fmean(c for c, _ in own), "accuracy": fmean(r for _, r in own), "n": len(own)})
     return sum(bin_["n"] * abs(bin_["accuracy"] - bin_["confidence"]) for bin_ in bins) / len(pairs), bins

@@ -12,15 +12,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Config", "Group", "RewardError", "Sample", "Task", "Trainer", "TrainingError"]
 
-_HOMES = {
-    "Config": "config",
-    "Group": "records",
-    "RewardError": "errors",
-    "Sample": "records",
-    "Task": "tasks",
-    "Trainer": "api",
-    "TrainingError": "errors",
-}
+_HOMES = {"Config": "config", "Group": "records", "Sample": "records", "Task": "tasks", "Trainer": "api"}
+_HOMES |= {"RewardError": "errors", "TrainingError": "errors"}
 
 
 def __getattr__(name: str) -> Any:

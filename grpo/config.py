@@ -18,11 +18,8 @@ Amount = Annotated[float, Field(ge=0)]
 PositiveAmount = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
-INSTEAD = {
-    **dict.fromkeys(
-        ("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"),
-        "set prompts_per_step, and token_budget to limit memory",
-    ),
+_BATCH_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size")
+INSTEAD = dict.fromkeys(_BATCH_SIZES, "set prompts_per_step, and token_budget to limit memory") | {
     "gradient_checkpointing": "set activation_checkpointing",
     "logging_steps": "every step is logged",
     "max_prompt_length": "a prompt is never cut",

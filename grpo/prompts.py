@@ -51,9 +51,8 @@ def fingerprint(rows: Rows, name: str) -> str:
             raise SetupError(f'{name}[{number}] must be a dict with a "prompt"')
         prompt = row["prompt"]
         if not prompt or not (isinstance(prompt, str) or is_chat(prompt)):
-            raise SetupError(
-                f'{name}[{number}]: the prompt must be text or a list of messages with "role" and "content"'
-            )
+            wanted = 'text or a list of messages with "role" and "content"'
+            raise SetupError(f"{name}[{number}]: the prompt must be {wanted}")
         columns = sorted(row.items(), key=lambda column: str(column[0]))
         digest.update(json.dumps(columns, skipkeys=True, default=lambda value: type(value).__name__).encode())
     return digest.hexdigest()

@@ -41,9 +41,8 @@ class ActiveTask:
         self.offline, self._processes = self.sampler.offline, processes
         if self.offline:
             if task.reward_funcs or task.gates:
-                raise SetupError(
-                    f"{objective.config.objective} on given completions has no use for reward_funcs or gates"
-                )
+                name = objective.config.objective
+                raise SetupError(f"{name} on given completions has no use for reward_funcs or gates")
             objective.config = replace(objective.config, temperature=1.0, max_redraws=0)
         elif not task.reward_funcs:
             raise SetupError("reward_funcs must be a function, or a list of at least one")

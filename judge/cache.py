@@ -104,9 +104,8 @@ class CachedJudge:
             self._failures[self._windows[key]] += 1
             failed = self._failures[self._windows[key]]
             if self._max_failure_rate < 1 and failed >= self._max_failure_rate * FAILURE_WINDOW:
-                self._stopped = JudgeUnusable(
-                    f"the judge failed {failed} of {FAILURE_WINDOW} requests, lately: {error}"
-                )
+                share = f"{failed} of {FAILURE_WINDOW}"
+                self._stopped = JudgeUnusable(f"the judge failed {share} requests, lately: {error}")
             if self._stopped:
                 raise self._stopped from error
             raise
@@ -130,9 +129,7 @@ class CachedJudge:
             raise JudgeError(record["error"])
         if key in self._once_failed:
             self._once_failed.clear()  # Once is enough.
-            logger.warning(
-                "Warning: this replay uses an answer that failed in an earlier run, so it may differ from that."
-            )
+            logger.warning("Warning: this replay uses an answer that failed in an earlier run, so it may differ.")
         try:
             validated(questions, record.get("answers"))
         except JudgeError as error:

@@ -38,9 +38,8 @@ class ChatJudge:
         self._model, self._orders, self._mode = model, settings.orders or 2, settings.mode
         self._offers_logprobs = {"auto": None, "logprobs": True, "schema": False}[settings.mode]
         self._probing = asyncio.Lock()
-        self.name = self._service.identify(
-            f"chat:{model} prompt={PROMPT_VERSION} orders={self._orders} mode={self._mode}"
-        )
+        how = f"prompt={PROMPT_VERSION} orders={self._orders} mode={self._mode}"
+        self.name = self._service.identify(f"chat:{model} {how}")
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         fits = all(len(question.options()) <= len(LETTERS) for question in questions.values())
@@ -49,9 +48,8 @@ class ChatJudge:
                 return await self._by_logprobs(state, questions)
             except (_NoLogprobs, _NoLetter) as error:
                 if self._mode == "logprobs" and isinstance(error, _NoLogprobs):
-                    raise JudgeUnusable(
-                        f'{self._service.url} gives no log-probabilities. Set mode to "auto".'
-                    ) from error
+                    advice = 'Set mode to "auto".'
+                    raise JudgeUnusable(f"{self._service.url} gives no log-probabilities. {advice}") from error
                 if self._mode == "logprobs":
                     raise
         return await self._by_schema(state, questions)
@@ -87,9 +85,8 @@ class ChatJudge:
         orders = {name: rotations(question, self._orders) for name, question in questions.items()}
         replies = await all_of(self._read_letters(state, questions[n], order) for n in orders for order in orders[n])
         readings = (reading for reading, _ in replies)
-        return Verdict(
-            {name: average(own, [next(readings) for _ in own]) for name, own in orders.items()}, replies[0][1]
-        )
+        answers = {name: average(own, [next(readings) for _ in own]) for name, own in orders.items()}
+        return Verdict(answers, replies[0][1])
 
     async def _read_letters(self, state: State, question: Question, order: list[str]) -> tuple[list[float], str]:
         def read(reply: dict[str, Any]) -> tuple[list[float], str]:
@@ -113,16 +110,15 @@ class ChatJudge:
     async def _by_schema(self, state: State, questions: Questions) -> Verdict:
         """Each rotation is one vote, on all the questions at once."""
         orders = {name: rotations(question, self._orders, letters=None) for name, question in questions.items()}
-        rounds = [[(n, own[turn]) for n, own in orders.items() if turn < len(own)] for turn in range(self._orders)]
-        ballots = [
-            dict(asked[at : at + MAX_QUESTIONS]) for asked in rounds for at in range(0, len(asked), MAX_QUESTIONS)
-        ]
+        ballots = []
+        for turn in range(self._orders):
+            asked = [(name, own[turn]) for name, own in orders.items() if turn < len(own)]
+            ballots += [dict(asked[at : at + MAX_QUESTIONS]) for at in range(0, len(asked), MAX_QUESTIONS)]
         replies = await all_of(self._vote(state, questions, ballot) for ballot in ballots)
         votes = Counter(vote for chosen, _ in replies for vote in chosen.items())
-        answers = {
-            name: {key: votes[name, key] / len(orders[name]) for key in question.options()}
-            for name, question in questions.items()
-        }
+        answers = {}
+        for name, question in questions.items():
+            answers[name] = {key: votes[name, key] / len(orders[name]) for key in question.options()}
         return Verdict(answers, replies[0][1])
 
     async def _vote(
@@ -133,10 +129,8 @@ class ChatJudge:
         for id_, name in ids.items():
             lines += ["", f"{id_}: {as_text(questions[name].instructions)}"]
             lines += [f"- {json.dumps(key)} means {option_text(questions[name], key)}" for key in orders[name]]
-        lines += [
-            "",
-            f"Reply with JSON only, giving one quoted option for each: {json.dumps(dict.fromkeys(ids, '...'))}",
-        ]
+        form = json.dumps(dict.fromkeys(ids, "..."))
+        lines += ["", f"Reply with JSON only, giving one quoted option for each: {form}"]
 
         def read(reply: dict[str, Any]) -> tuple[dict[str, str], str]:
             completion = completions.read_completion(reply)

@@ -12,9 +12,8 @@ def rotations(question: Question, orders: int, letters: int | None = len(LETTERS
     """Up to `orders` evenly spaced rotations of the options. With all of them, each option takes each place once."""
     keys = list(question.options())
     if letters and len(keys) > letters:
-        raise JudgeError(
-            f"this judge takes at most {letters} options, not {len(keys)}. Import with --keep or --wrong-options"
-        )
+        advice = "Import with --keep or --wrong-options"
+        raise JudgeError(f"this judge takes at most {letters} options, not {len(keys)}. {advice}")
     count = min(orders, len(keys))
     starts = (number * len(keys) // count for number in range(count))
     return [keys[start:] + keys[:start] for start in starts]

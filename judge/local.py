@@ -37,17 +37,12 @@ class LocalJudge:
         self._batcher = Batcher(self._letter_logits, len)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
-        orders = {
-            name: rotations(question, self._orders, len(self._letter_ids)) for name, question in questions.items()
-        }
-        rows = [
-            self._encode(lettered_prompt(state, questions[name], order)) for name in orders for order in orders[name]
-        ]
-        logits = iter(await all_of(map(self._batcher.submit, rows)))
-        answers = {
-            name: average(orders[name], [next(logits)[: len(order)].softmax(0).tolist() for order in orders[name]])
-            for name in orders
-        }
+        orders = {name: rotations(own, self._orders, len(self._letter_ids)) for name, own in questions.items()}
+        prompts = [lettered_prompt(state, questions[name], order) for name in orders for order in orders[name]]
+        rows = list(map(self._encode, prompts))
+        logits, answers = iter(await all_of(map(self._batcher.submit, rows))), {}
+        for name, own in orders.items():
+            answers[name] = average(own, [next(logits)[: len(order)].softmax(0).tolist() for order in own])
         return Verdict(validated(questions, answers), self._version, sum(map(len, rows)))
 
     async def close(self) -> None:
@@ -62,9 +57,8 @@ class LocalJudge:
         tokenizer, chat = self._tokenizer, self._tokenizer.chat_template and not self._config.is_encoder_decoder
         if chat:
             turn = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(
-                turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
+            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+            prompt = tokenizer.apply_chat_template(turn, **options)
         elif not self._config.is_encoder_decoder:
             prompt += "\nAnswer:"
         ids: list[int] = tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]
@@ -88,9 +82,8 @@ class LocalJudge:
         if seq2seq:
             extra = {"decoder_input_ids": torch.full_like(ids[:, :1], self._config.decoder_start_token_id)}
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
-        return list(
-            torch.stack([logits[:, ids].logsumexp(1) for ids in self._letter_ids], dim=1).cpu()
-        )  # B of [letters]
+        by_letter = [logits[:, spellings].logsumexp(1) for spellings in self._letter_ids]  # Each [B]
+        return list(torch.stack(by_letter, dim=1).cpu())
 
 
 def load_for_inference(kind: Any, source: str) -> Any:

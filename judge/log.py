@@ -5,6 +5,7 @@ unfinished is closed off by the next writer, and readers skip it.
 """
 
 import logging
+import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -37,8 +38,9 @@ class Log:
             if end := file.seek(0, os.SEEK_END):
                 file.seek(end - 1)
                 if file.read(1) != b"\n":
-                    file.seek(self._start_of_last_line(file, end))
-                    line = (b"\n" if parse_line(file.read()) is not None else TORN) + line
+                    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+                        last = whole[whole.rfind(b"\n") + 1 :]
+                    line = (b"\n" if parse_line(last) is not None else TORN) + line
             file.write(line)
 
     def read_new(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -60,9 +62,7 @@ class Log:
                     self.damaged.append(self._lines)
         if found := self.damaged[known:]:
             shown = ", ".join(map(str, found[:REPORTED_LINES])) + (", ..." if found[REPORTED_LINES:] else "")
-            logger.warning(
-                "Warning: %s: skipped %d damaged lines (%s). The rest was read.", self.path, len(found), shown
-            )
+            logger.warning(f"Warning: {self.path}: skipped {len(found)} damaged lines ({shown}). The rest was read.")
 
     def is_blank_or_torn(self) -> bool:
         """For a file in which no record was found: whether it can be one of ours, cut off in its first write."""
@@ -76,16 +76,6 @@ class Log:
         with self.path.open("rb") as file:
             file.seek(offset)
             return parse_line(file.readline()) or {}
-
-    @staticmethod
-    def _start_of_last_line(file: Any, end: int) -> int:
-        while end:
-            start = max(0, end - 65536)
-            file.seek(start)
-            if (newline := file.read(end - start).rfind(b"\n")) >= 0:
-                return int(start + newline + 1)
-            end = start
-        return 0
 
 
 @contextmanager

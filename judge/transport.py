@@ -151,9 +151,8 @@ class Service:
             return True
         spent = self._meter.total()
         if spent.cost >= cap:
-            raise JudgeUnusable(
-                f"${spent.cost:.4f} is spent, which reaches the cap of ${cap:g}. Raise max_cost to go on."
-            )
+            advice = "Raise max_cost to go on."
+            raise JudgeUnusable(f"${spent.cost:.4f} is spent, which reaches the cap of ${cap:g}. {advice}")
         if self._unpriced_in_a_row >= 3:
             lacking = "cost, so max_cost needs input_price and output_price" if None in prices else "tokens to price"
             raise JudgeUnusable(f"{self.host} reports no {lacking}")
@@ -190,10 +189,8 @@ class Service:
             found: Iterable[Any] = (reported.get(name) for name in names) if isinstance(reported, dict) else ()
             return next((value for value in found if type(value) in (int, float) and value >= 0), None)
 
-        tokens_in, tokens_out = (
-            number("input_tokens", "prompt_tokens"),
-            number("output_tokens", "completion_tokens") or 0,
-        )
+        tokens_in = number("input_tokens", "prompt_tokens")
+        tokens_out = number("output_tokens", "completion_tokens") or 0
         cost, price_in, price_out = number("cost"), self._settings.input_price, self._settings.output_price
         if cost is None and price_in is not None and price_out is not None and tokens_in is not None:
             cost = (tokens_in * price_in + tokens_out * price_out) / 1e6

@@ -11,10 +11,8 @@ ROUNDING = 0.02
 
 def write_question(question: Question) -> dict[str, Any]:
     """In the subset that every server takes: instructions always, a decision's two criteria or none, text levels."""
-    written: dict[str, Any] = {
-        "type": wire_type(question),
-        "instructions": _content(question.instructions) or "Answer.",
-    }
+    instructions = _content(question.instructions) or "Answer."
+    written: dict[str, Any] = {"type": wire_type(question), "instructions": instructions}
     options = question.options()
     if question.type == "choice":
         written["criteria"] = {key: _content(description) for key, description in options.items()}

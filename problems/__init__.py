@@ -7,16 +7,5 @@ from problems.prompt import student_prompt
 from problems.record import Problem, ProblemError
 from problems.verifiers.marking import Verifier, tool_calls, verifier
 
-__all__ = [
-    "Problem",
-    "ProblemError",
-    "Reply",
-    "Verifier",
-    "parse_reply",
-    "read_problems",
-    "student_prompt",
-    "tool_calls",
-    "verifier",
-    "verifiers",
-    "write_problems",
-]
+__all__ = ["Problem", "ProblemError", "Reply", "parse_reply", "read_problems", "student_prompt", "write_problems"]
+__all__ += ["Verifier", "tool_calls", "verifier", "verifiers"]

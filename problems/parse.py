@@ -9,17 +9,8 @@ from judge.types import Question, Value
 from problems.io.strict_json import DuplicateKey, decode_json
 from problems.record import answers_to
 
-FAILURES = (
-    "empty",
-    "cut_off",
-    "not_json",
-    "extra_text",
-    "duplicate_key",
-    "wrong_field",
-    "wrong_type",
-    "unknown_option",
-    "out_of_range",
-)
+_UNREADABLE = ("empty", "cut_off", "not_json", "extra_text", "duplicate_key")
+FAILURES = (*_UNREADABLE, "wrong_field", "wrong_type", "unknown_option", "out_of_range")
 
 
 @dataclass(frozen=True)

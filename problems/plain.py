@@ -81,10 +81,9 @@ def placeholders(template: str) -> list[str]:
 def _is_prompt(prompt: Any) -> bool:
     if isinstance(prompt, str):
         return bool(prompt.strip())
-    turns = prompt if isinstance(prompt, list) else []
-    return bool(turns) and all(
-        isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn) for turn in turns
-    )
+    if not isinstance(prompt, list) or not prompt or not all(isinstance(turn, dict) for turn in prompt):
+        return False
+    return all("role" in turn and ("content" in turn or "tool_calls" in turn) for turn in prompt)
 
 
 def typed(items: Sequence[Item]) -> list[Problem]:

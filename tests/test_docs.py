@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from grpo import Config
+from grpo.sampling.tools import Tools
 from launch.cli import main
 from launch.cli.flags import parser
 from launch.settings.schema import ProblemSettings, Settings
 from problems.rewards.settings import RewardSettings
 from problems.verifiers import BUILT_IN
+from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,11 +34,34 @@ def commands(block):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("grpo ")]
 
 
+def trained(steps):
+    def check(names, printed):
+        (run,) = Path("runs").iterdir()
+        before, after = (tiny.flat(tiny.load(folder)) for folder in (names["config"].model, run / "model"))
+        return len(tiny.lines(run / "metrics.jsonl")) == steps and not before.equal(after)
+
+    return check
+
+
+# By page, what its example should leave behind: in its names, its output or its folder.
+OUTCOMES = {
+    "README": trained(3),
+    "python": trained(2),
+    "export": lambda names, printed: "My parcel is late." in names["messages"][0]["content"],
+    "judges": lambda names, printed: 0 < float(printed) < 1,
+    "tools": lambda names, printed: Tools([names["look_up"]]).schemas[0]["function"]["name"] == "look_up",
+    "verifiers": lambda names, printed: names["polite"]("Sorry.").passed and not names["polite"]("No.").passed,
+    "pipeline": lambda names, printed: names["result"]["after"]["n"] == len(names["scores"]["rows"]) == 100,
+    "architecture": lambda names, printed: names["Shortest"](Config(model="")).denominator([1, 2]) == 2,
+}
+
+
 @pytest.mark.parametrize("block", blocks("python"))
-def test_python_examples_run(block, model_folder, tmp_path, monkeypatch):
+def test_python_examples_do_what_they_say(block, model_folder, tmp_path, monkeypatch, capsys, request):
     monkeypatch.chdir(tmp_path)
-    exec(block.replace(STUDENT, model_folder()), {})
-    assert "Trainer(" not in block or list(tmp_path.glob("runs/*/model"))
+    names = {}
+    exec(block.replace(STUDENT, model_folder()), names)
+    assert OUTCOMES[request.node.callspec.id](names, capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("block", blocks("toml"))

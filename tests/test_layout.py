@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,18 +13,85 @@ MAY_IMPORT = {
     "grpo": {"grpo_kernels"},
     "grpo_kernels": set(),
 }
+# Inside a folder, from the top down. A part imports only those on lower lines.
+LAYERS = {
+    "grpo": [
+        "api",
+        "run",
+        "objectives",
+        "trainer",
+        "tasks",
+        "sampling rewards prompts",
+        "interfaces",
+        "model",
+        "config",
+        "records errors background",
+    ],
+    "launch": ["cli", "modal export", "pipeline", "settings recipes"],
+    "problems": ["label", "rewards prepare", "verifiers demonstrations parse", "io prompt", "plain", "record"],
+    "evaluation": [
+        "render certify compare endpoints audit",
+        "certificate exam result anchor",
+        "outcomes scores",
+        "intervals",
+    ],
+}
+
+
+def folder_of(package):
+    return ROOT / ("kernels/grpo_kernels" if package == "grpo_kernels" else package)
+
+
+def sources(package):
+    files = set(folder_of(package).rglob("*.py")) - {ROOT / "grpo/__main__.py"}
+    assert files
+    return sorted(files)
+
+
+def imports(path):
+    """The dotted name of all that a file imports, wherever in the file."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_go_downward_only_and_never_to_trl(package):
-    files = list((ROOT / ("kernels/grpo_kernels" if package == "grpo_kernels" else package)).rglob("*.py"))
-    assert files
     forbidden = {*MAY_IMPORT, "trl", "tests", "benchmarks"} - MAY_IMPORT[package] - {package}
-    for path in set(files) - {ROOT / "grpo/__main__.py"}:
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) else []
-            assert not {name.split(".")[0] for name in names} & forbidden, path
+    for path in sources(package):
+        assert not {name.split(".")[0] for name in imports(path)} & forbidden, path
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_go_downward_inside_a_folder_too(package):
+    depth = {part: number for number, layer in enumerate(LAYERS[package]) for part in layer.split()}
+    for path in set(sources(package)) - {ROOT / package / "__init__.py"}:
+        part = path.relative_to(ROOT / package).parts[0].removesuffix(".py")
+        used = {name.split(".")[1] for name in imports(path) if name.startswith(f"{package}.")} - {part}
+        assert part in depth, f"give {part} a place in LAYERS"
+        assert all(depth[other] > depth[part] for other in used), path
+
+
+def test_no_folder_has_more_than_15_files():
+    sizes = Counter(path.parent for package in MAY_IMPORT for path in folder_of(package).rglob("*.py"))
+    assert {folder: size for folder, size in sizes.items() if size > 15} == {}
+
+
+def test_the_trainer_stays_short_and_needs_little():
+    path = ROOT / "grpo/trainer.py"
+    ours = {name.rpartition(".")[0] for name in imports(path) if name.split(".")[0] in MAY_IMPORT}
+    assert len(path.read_text().splitlines()) <= 260 and len(ours) <= 5
+
+
+def test_only_the_command_line_reads_flags_or_prints_results():
+    for path in (path for package in MAY_IMPORT for path in sources(package) if path.parent.name != "cli"):
+        calls = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
+        prints = [call for call in calls if getattr(call.func, "id", "") == "print"]
+        assert not any(name.startswith("argparse") for name in imports(path)), path
+        relays = path.name == "container.py"  # It passes on what the command prints.
+        assert relays or all("file" in {keyword.arg for keyword in call.keywords} for call in prints), path
 
 
 def test_hugging_faces_kernels_package_is_not_hidden_by_our_folder():

@@ -36,14 +36,8 @@ def model_card(
         )
     else:
         lines.append("The run had no evaluation.")
-    lines += [
-        "",
-        "## Training",
-        "",
-        "| Setting | Value |",
-        "|---|---|",
-        *(f"| {key} | {train[key]} |" for key in SHOWN),
-    ]
+    lines += ["", "## Training", "", "| Setting | Value |", "|---|---|"]
+    lines += [f"| {key} | {train[key]} |" for key in SHOWN]
     return "\n".join([*lines, ""])
 
 

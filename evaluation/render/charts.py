@@ -46,14 +46,15 @@ def _by_step(axes: Any) -> None:
 
 def curves(title: str, metrics: Sequence[Mapping[str, Any]], series: Mapping[str, str]) -> str:
     """`series` maps a label to a metric. Nothing is drawn, and "" returned, if none was logged."""
-    lines = {label: [(m["step"], m[key]) for m in metrics if m.get(key) is not None] for label, key in series.items()}
-    if not any(lines.values()):
+    logged = {label: [step for step in metrics if step.get(key) is not None] for label, key in series.items()}
+    if not any(logged.values()):
         return ""
     with _chart(title, out := io.StringIO()) as axes:
-        for label, points in lines.items():
-            if points:
-                style = {"linewidth": 1.2, "marker": "." if len(points) < 20 else None}
-                axes.plot(*zip(*points, strict=True), label=f" {label}" if len(series) > 1 else None, **style)
+        for label, steps in logged.items():
+            if steps:
+                numbers, values = [step["step"] for step in steps], [step[series[label]] for step in steps]
+                style = {"linewidth": 1.2, "marker": "." if len(steps) < 20 else None}
+                axes.plot(numbers, values, label=f" {label}" if len(series) > 1 else None, **style)
         _by_step(axes)
     return _svg(out)
 
@@ -76,8 +77,8 @@ def before_and_after(result: Mapping[str, Any], names: Mapping[str, str]) -> str
     with _chart("Held-out problems, with 95% intervals", out := io.StringIO()) as axes:
         for side, shift, colour in (("before", -0.12, "grey"), ("after", 0.12, "C0")):
             places = [number + shift for number in range(len(shown))]
-            lows, highs = zip(*(result[side][f"{name}_interval"] for name in shown), strict=True)
-            axes.hlines(places, lows, highs, color=colour)
+            intervals = [result[side][f"{name}_interval"] for name in shown]
+            axes.hlines(places, [low for low, _ in intervals], [high for _, high in intervals], color=colour)
             axes.plot([result[side][name] for name in shown], places, "o", color=colour, label=side, clip_on=False)
         axes.set(yticks=range(len(shown)), yticklabels=shown.values(), xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
         axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -40,10 +40,8 @@ def page(name: str, metrics: Sequence[Mapping[str, Any]], files: Mapping[str, An
         parts += [_grid([charts.before_and_after(result, TITLES), charts.calibration(bins)])]
         parts += ["<h2>Evenly spaced replies</h2>", _table(_samples(sides["before"]["rows"], sides["after"]["rows"]))]
     parts += ["<h2>Cost, speed and memory</h2>", _table(_resources(metrics, result, files.get("paths")), header=False)]
-    parts += [
-        "<h2>Settings</h2>",
-        f"<details><summary>config.json</summary><pre>{escape(json.dumps(files['config'], indent=2))}</pre></details>",
-    ]
+    settings = escape(json.dumps(files["config"], indent=2))
+    parts += ["<h2>Settings</h2>", f"<details><summary>config.json</summary><pre>{settings}</pre></details>"]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     head += f"<title>{escape(name)}</title><style>{STYLE}</style>"
     return "\n".join([f'<!doctype html><html lang="en"><head>{head}</head><body>', *parts, "</body></html>\n"])
@@ -80,20 +78,16 @@ def _resources(metrics: Sequence[Mapping[str, Any]], result: Any, paths: Any) ->
     rows, times = [], [step["step_time"] for step in metrics]
     if result and result["judge"]["name"]:
         usage = Usage(**result["judge"]["usage"])
-        rows += [
-            ["Judge", result["judge"]["name"]],
-            ["Judge's cost", str(usage) if usage.requests else "no requests over HTTP"],
-        ]
+        rows.append(["Judge", result["judge"]["name"]])
+        rows.append(["Judge's cost", str(usage) if usage.requests else "no requests over HTTP"])
     if times:
-        rows.append(
-            ["Speed", f"{median(times):.2f} s a step (median), {sum(times) / 60:.1f} minutes for {len(times)} steps"]
-        )
-    if peak := result and result["peak_memory"]:
-        rows.append(["Peak memory", f"{peak / 1e9:.1f} GB"])
+        total = f"{sum(times) / 60:.1f} minutes for {len(times)} steps"
+        rows.append(["Speed", f"{median(times):.2f} s a step (median), {total}"])
+    if result and result["peak_memory"]:
+        rows.append(["Peak memory", f"{result['peak_memory'] / 1e9:.1f} GB"])
     if paths:
-        rows.append(
-            ["Device", f"{paths['device']}, {'bf16' if paths['bf16'] else 'fp32'}, {paths['attention']} attention"]
-        )
+        precision = "bf16" if paths["bf16"] else "fp32"
+        rows.append(["Device", f"{paths['device']}, {precision}, {paths['attention']} attention"])
     return rows
 
 

@@ -9,6 +9,7 @@ from judge.meter import Usage
 from judge.types import as_text
 
 EXAMPLES = 4
+BRACKETS = "Brackets hold 95% intervals."
 TITLES = {"accuracy": "accuracy", "agreement": "agrees with judge", "malformed_rate": "malformed"}
 
 
@@ -53,9 +54,7 @@ def closing_summary(result: Mapping[str, Any], before: Sequence[Outcome], after:
     table = figures_table(result)
     width = max(len(title) for title, *_ in table) + 2
     lines += ["", *(_row(title.ljust(width), *cells) for title, *cells in table)]
-    lines += filter(
-        None, ["Brackets hold 95% intervals. Before is the model after any warm-up.", length_change(result)]
-    )
+    lines += filter(None, [f"{BRACKETS} Before is the model after any warm-up.", length_change(result)])
     if result["judge"]["accuracy"] is not None:
         lines.append(f"The judge's own accuracy is {_rate(result['judge'], 'accuracy')}.")
     if result["judge"]["failed"]:
@@ -90,13 +89,12 @@ def _titles(summary: Mapping[str, Any]) -> dict[str, str]:
 
 def evaluation_summary(result: Mapping[str, Any]) -> str:
     overall = result["overall"]
-    groups = [
-        ("all", overall),
-        *(entry for by in ("by_kind", "by_task") if len(result[by]) > 1 for entry in result[by].items()),
-    ]
+    groups = [("all", overall)]
+    for parts in (result["by_kind"], result["by_task"]):
+        groups += parts.items() if len(parts) > 1 else []
     lines = [_row("", *TITLES.values())]
     lines += [_row(f"{_shown(name, 16)} ({own['n']})", *(_rate(own, key) for key in TITLES)) for name, own in groups]
-    lines += ["Brackets hold 95% intervals.", ""]
+    lines += [BRACKETS, ""]
     numbers = {"brier": "Brier score", "ranked_probability_score": "ranked probability score"}
     numbers["calibration_error"] = "calibration error"
     facts = {title: f"{overall[key]:.3f}" for key, title in numbers.items() if overall[key] is not None}
@@ -106,9 +104,8 @@ def evaluation_summary(result: Mapping[str, Any]) -> str:
     facts["pass@k"] = ", ".join(f"{k}: {share:.1%}" for k, share in overall["pass_at"].items())
     facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
     facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result.get("failed") else ""
-    facts["time"] = (
-        f"{result['seconds_a_problem']:.3f} s a problem, in batches" if "seconds_a_problem" in result else ""
-    )
+    if "seconds_a_problem" in result:
+        facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
     for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
         facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
     return "\n".join([*lines, *(f"{title:<25} {fact}" for title, fact in facts.items() if fact)])
@@ -120,22 +117,19 @@ def comparison_summary(result: Mapping[str, Any]) -> str:
         sides = (f"{scale * change[side]:.1f}{unit}" for side in ("before", "after"))
         return [*sides, f"{scale * change['difference']:+.1f} [{low:+.1f}, {high:+.1f}]"]
 
-    lines = [
-        _row(f"{result['n']} problems", "before", "after", "change"),
-        _row(result["measure"], *cells(result, 100, "%")),
-    ]
+    lines = [_row(f"{result['n']} problems", "before", "after", "change")]
+    lines.append(_row(result["measure"], *cells(result, 100, "%")))
     lines += [_row(f"  {_shown(task, 20)}", *cells(change, 100, "%")) for task, change in result["by_task"].items()]
     for name, change in result["behaviours"].items():
-        shown = cells(change, *((1, "") if name == "characters" else (100, "%")))
-        lines.append(
-            _row(_shown(name.replace("/", " ").replace("_", " "), 23), *shown, "changed" if change["changed"] else "")
-        )
+        shown = cells(change, 1, "") if name == "characters" else cells(change, 100, "%")
+        title = _shown(name.replace("/", " ").replace("_", " "), 23)
+        lines.append(_row(title, *shown, "changed" if change["changed"] else ""))
     floor = "unknown: give runs with other seeds too"
     if result["noise_floor"] is not None:
         gains = ", ".join(f"{100 * gain:+.1f}" for gain in result["runs"])
         floor = f"{100 * result['noise_floor']:.1f} points, the range of the runs' gains ({gains})"
     needed = result["needed"]
-    lines += ["Brackets hold 95% intervals.", "", f"The noise floor is {floor}."]
+    lines += [BRACKETS, "", f"The noise floor is {floor}."]
     lines.append(f"Proving a gain of {100 * needed['gain']:g} points would take about {needed['problems']:,} problems.")
     caveat = "" if result["measure"] == "accuracy" else " That is agreement with the judge, as there are no labels."
     for name, change in result["behaviours"].items():
@@ -148,19 +142,10 @@ def certificate_summary(result: Mapping[str, Any]) -> str:
     names = {("decision", "true"): "sensitivity", ("decision", "false"): "specificity"}
     lines = [_row(f"{result['n']} labels", "right", "rate")]
     for own in result["classes"]:
-        name = names.get(
-            (own["kind"], own["label"]), f"level {own['label']}" if own["kind"] == "score" else own["label"]
-        )
-        lines.append(
-            _row(
-                _shown(name, 23),
-                f"{own['right']} of {own['n']}",
-                _rate({**own, "rate_interval": own["interval"]}, "rate"),
-            )
-        )
-    lines.append(
-        f"Brackets hold 95% intervals. Accuracy is {result['accuracy']:.1%}, with {result['missing']} verdicts missing."
-    )
+        plain = f"level {own['label']}" if own["kind"] == "score" else own["label"]
+        name, rate = names.get((own["kind"], own["label"]), plain), {**own, "rate_interval": own["interval"]}
+        lines.append(_row(_shown(name, 23), f"{own['right']} of {own['n']}", _rate(rate, "rate")))
+    lines.append(f"{BRACKETS} Accuracy is {result['accuracy']:.1%}, with {result['missing']} verdicts missing.")
     if "score" in result["kinds"]:
         lines.append(f"A score may miss its level by {result['tolerance']}.")
     for key, cause in (("order_flips", "Reversing the options"), ("length_flips", "Padding the state")):

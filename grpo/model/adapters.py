@@ -24,11 +24,8 @@ def quantization(config: Config, adapted: bool, bf16: bool) -> dict[str, Any]:
     from transformers import BitsAndBytesConfig
 
     dtype = torch.bfloat16 if bf16 else torch.float32
-    return {
-        "quantization_config": BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
-    }
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return {"quantization_config": four_bits}
 
 
 def attach(model: Any, config: Config, saved: str | None) -> Any:
@@ -38,10 +35,8 @@ def attach(model: Any, config: Config, saved: str | None) -> Any:
     if saved:
         model = PeftModel.from_pretrained(model, saved, is_trainable=True)
         found = model.active_peft_config
-        for key, asked, has in (
-            ("lora_r", config.lora_r, found.r),
-            ("lora_alpha", config.lora_alpha, found.lora_alpha),
-        ):
+        for key, has in (("lora_r", found.r), ("lora_alpha", found.lora_alpha)):
+            asked = getattr(config, key)
             if asked and asked != has:
                 raise SetupError(f"{key} is {asked}, but the adapter in {saved} has {has}. Leave {key} unset.")
     else:

@@ -51,15 +51,10 @@ def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Pa
 def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:
     adapted = config.lora_r > 0 or text.base_name != config.model
     name = text.base_name if adapted else source
+    options = {"trust_remote_code": config.trust_remote_code, **adapters.quantization(config, adapted, bf16)}
     with loading(name):
         # Weights stay fp32 whatever the checkpoint holds: bf16 would round a small update away.
-        model = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.float32,
-            device_map=device,
-            trust_remote_code=config.trust_remote_code,
-            **adapters.quantization(config, adapted, bf16),
-        )
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map=device, **options)
     if device.type == "cpu":
         # Loaded weights may be views of the file, whose alignment changes how products round. Copying the others too
         # would leave their memory stranded in the heaps of the threads that loaded them.

@@ -25,12 +25,10 @@ Result = TypeVar("Result")
 
 class Processes:
     def __init__(self, timeout: float = 1800.0, report_to: Sequence[str] = (), folder: str | None = None) -> None:
-        cuda, trackers = torch.cuda.is_available(), list(report_to) or None
+        cpu, trackers = not torch.cuda.is_available(), list(report_to) or None
         patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=timeout))
         try:
-            self.accelerator = Accelerator(
-                cpu=not cuda, kwargs_handlers=[patience], log_with=trackers, project_dir=folder
-            )
+            self.accelerator = Accelerator(cpu=cpu, kwargs_handlers=[patience], log_with=trackers, project_dir=folder)
         except ValueError as error:
             raise SetupError(f"Accelerate cannot start (check report_to): {error}") from error
         if len(self.accelerator.log_with) < len(set(report_to)):
@@ -103,6 +101,5 @@ def _contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise TrainingError(
-            "another process died or stopped answering. Run the same command again to resume from the last checkpoint."
-        ) from error
+        advice = "Run the same command again to resume from the last checkpoint."
+        raise TrainingError(f"another process died or stopped answering. {advice}") from error

@@ -46,7 +46,6 @@ def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFi
 def _changes(stored: Mapping[str, Any], config: Config, identity: Mapping[str, Any]) -> list[str]:
     # Going through Config gives its default to a setting that is newer than the stored run.
     was, now = asdict(Config(**stored["train"])), asdict(config)
-    settings = [
-        f"{key} was {was[key]!r}, now {now[key]!r}" for key in now if was[key] != now[key] and key not in INCIDENTAL
-    ]
+    changed = [key for key in now if was[key] != now[key] and key not in INCIDENTAL]
+    settings = [f"{key} was {was[key]!r}, now {now[key]!r}" for key in changed]
     return settings + [f"{key} changed" for key, value in stored["identity"].items() if identity.get(key) != value]

@@ -71,12 +71,11 @@ class Dialect:
         It is rendered after a stand-in conversation. The real one is never rendered again, for a template may rewrite
         earlier turns, and text does not always encode back to the ids that were sampled.
         """
-        texts = (own["content"] if isinstance(own["content"], str) else json.dumps(own["content"]) for own in messages)
-        # A space inside the template's own markup keeps a result from spelling it.
-        quoted = [
-            own | {"content": self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)}
-            for own, text in zip(messages, texts, strict=True)
-        ]
+        quoted = []
+        for message in messages:
+            text = message["content"] if isinstance(message["content"], str) else json.dumps(message["content"])
+            # A space inside the template's own markup keeps a result from spelling it.
+            quoted.append(message | {"content": self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)})
         turns = [_ASKED, assistant_message("", [_PROBE]), *quoted]
         if not self._native:
             joined = "\n".join(_plain(own)["content"] for own in quoted)

@@ -115,9 +115,8 @@ def _mix(
     queries: Tensor, keys: Tensor, values: Tensor, prefix_keys: Tensor, prefix_values: Tensor, at: Layout, scale: float
 ) -> tuple[Tensor, Tensor]:
     own, own_total = _read(queries, keys, values, at.own_bias, scale)
-    shared, shared_total = map(
-        at.unseated, _read(at.seated(queries), prefix_keys, prefix_values, at.prefix_bias, scale)
-    )
+    seated, seated_total = _read(at.seated(queries), prefix_keys, prefix_values, at.prefix_bias, scale)
+    shared, shared_total = at.unseated(seated), at.unseated(seated_total)
     total = torch.logaddexp(own_total, shared_total)
     return torch.lerp(own, shared, (shared_total - total).exp()[..., None]), total
 
@@ -142,19 +141,14 @@ class _FusedMix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         # Given the whole softmax's result and denominator, the usual backward pass is exact for any part of the keys.
-        (queries, keys, values, *prefix, mixed, total), at, upstream = (
-            ctx.saved_tensors,
-            ctx.layout,
-            grads[0].contiguous(),
-        )
-        d_queries, *d_own = _BACKWARD(
-            upstream, queries, keys, values, mixed, total, 0.0, False, attn_mask=at.own_bias, scale=ctx.scale
-        )
+        queries, keys, values, *prefix, mixed, total = ctx.saved_tensors
+        at, upstream = ctx.layout, grads[0].contiguous()
+        own = upstream, queries, keys, values, mixed, total
+        d_queries, *d_own = _BACKWARD(*own, 0.0, False, attn_mask=at.own_bias, scale=ctx.scale)
         # An empty seat gets a denominator so large that it attends to nothing.
         empty = at.seats[at.rows] != torch.arange(len(at.rows))
-        totals = at.seated(total).masked_fill(
-            empty.view(len(prefix[0]), 1, -1).repeat_interleave(total.shape[2], 2), 1e30
-        )
+        empty = empty.view(len(prefix[0]), 1, -1).repeat_interleave(total.shape[2], 2)
+        totals = at.seated(total).masked_fill(empty, 1e30)
         inputs = at.seated(upstream), at.seated(queries), *prefix, at.seated(mixed), totals
         d_seated, *d_prefix = _BACKWARD(*inputs, 0.0, False, attn_mask=at.prefix_bias, scale=ctx.scale)
         return d_queries + at.unseated(d_seated), *d_own, *d_prefix, None, None

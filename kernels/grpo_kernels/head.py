@@ -61,11 +61,12 @@ def read_logits(raw: Tensor, targets: Tensor, *shaping: Any) -> tuple[Tensor, Te
     logits = _shape_in_place(raw.float(), *shaping)
     top = logits.amax(-1, keepdim=True)  # [N, 1]
     chosen = logits.sub_(top).gather(-1, targets[:, None])[:, 0]
-    sums = []
-    for rows in logits.split(len(raw) if raw.is_cuda else 8):  # A few rows stay in a CPU's cache from pass to pass.
-        weights = rows.exp()
-        sums.append((weights.sum(-1), weights.mul_(rows).nansum(-1)))
-    total, moment = map(torch.cat, zip(*sums, strict=True))
+    total, moment = torch.empty_like(chosen), torch.empty_like(chosen)  # [N]
+    size = len(raw) if raw.is_cuda else 8  # A few rows stay in a CPU's cache from pass to pass.
+    for rows in (slice(start, start + size) for start in range(0, len(raw), size)):
+        weights = logits[rows].exp()
+        total[rows] = weights.sum(-1)
+        moment[rows] = weights.mul_(logits[rows]).nansum(-1)
     return chosen - total.log(), total.log() - moment / total, top[:, 0] + total.log()
 
 
@@ -109,7 +110,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.weight, ctx.shaping, ctx.gradient = weight, shaping, steps[1]
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         read = [steps[0](linear(hidden[c], weight, bias), targets[c], *shaping) for c in _chunks(hidden, weight)]
-        logprobs, entropy, normalisers = map(torch.cat, zip(*read, strict=True))  # [N]
+        logprobs, entropy, normalisers = (torch.cat([chunk[part] for chunk in read]) for part in range(3))  # [N]
         ctx.save_for_backward(hidden, weight, bias, targets, normalisers)
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy

@@ -49,9 +49,8 @@ def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
 
 
 def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
-    return (
-        torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
-    )
+    squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
+    return squares.div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
 
 
 def _gated_mlp(module: Any, inputs: Tensor) -> Tensor:

@@ -80,9 +80,8 @@ class StaticLines:
         self._owners = [self._owners[parent] for parent in parents]
         seats, rows = seat(self._owners, room.prefixes, room.width)
         positions = [self._lengths[owner] + self._written for owner in self._owners]
-        table = [
-            column + [0] * (len(rows) - len(column)) for column in (tokens, positions, seats, rows, [self._written])
-        ]
+        columns = tokens, positions, seats, rows, [self._written]
+        table = [column + [0] * (len(rows) - len(column)) for column in columns]
         self._inputs.copy_(torch.tensor(table))
         self._written += 1
         size = min(self._round(count, 8), len(rows)), min(self._round(self._written), room.length)
@@ -111,9 +110,8 @@ class StaticLines:
                 self._own += [blank(t, (lines, t.shape[1], room.length, t.shape[3])) for t in pair]
                 self._buffers.append(shared + self._own[-2:])
             else:
-                self._states += [
-                    blank(t, (lines, *t.shape[1:])) for t in (layer.conv_states[0], layer.recurrent_states[0])
-                ]
+                states = layer.conv_states[0], layer.recurrent_states[0]
+                self._states += [blank(state, (lines, *state.shape[1:])) for state in states]
                 self._buffers.append(self._states[-2:])
 
     def _step(self, count: int, length: int) -> Tensor:
@@ -122,12 +120,13 @@ class StaticLines:
         tokens, positions, seats, rows, written = self._inputs
         own_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
         layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask, own_mask)
-        self._cache.layers = [
-            Branches(layout, *buffers[:2], *(own[:count, :, :length] for own in buffers[2:]), position=written[:1])  # type: ignore[misc]
-            if buffers[2:]
-            else recurrent_layer(*(state[:count] for state in buffers))
-            for buffers in self._buffers
-        ]
+        self._cache.layers = []
+        for buffers in self._buffers:
+            if buffers[2:]:
+                keys, values = (own[:count, :, :length] for own in buffers[2:])
+                self._cache.layers.append(Branches(layout, buffers[0], buffers[1], keys, values, written[:1]))
+            else:
+                self._cache.layers.append(recurrent_layer(*(state[:count] for state in buffers)))
         with implementation(model.config, NAME):
             inputs = {"input_ids": tokens[:count, None], "position_ids": positions[:count, None]}
             return model.base_model(**inputs, cache=self._cache, use_cache=True).last_hidden_state

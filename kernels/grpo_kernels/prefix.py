@@ -32,9 +32,8 @@ class Prefix:
         """Read `ids` [B, T]; return their hidden states [B, T, D] and the longer prefix. This one is used up."""
         mask = torch.cat([self.mask, mask], dim=1)  # [B, S + T]
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # [B, T]
-        output = model.base_model(
-            input_ids=ids, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True
-        )
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+        output = model.base_model(**inputs, cache=self.cache, use_cache=True)
         return output.last_hidden_state, Prefix(self.cache, mask)
 
     def branch(self, model: Any, parents: Sequence[int], ids: Tensor, mask: Tensor) -> Tensor:
@@ -55,9 +54,8 @@ class Prefix:
                 layer.reorder_cache(index)
         positions = self.mask.sum(1)[index, None] + (mask.cumsum(1) - 1)  # [B, T]
         with implementation(model.config, NAME):
-            return model.base_model(
-                input_ids=ids, position_ids=positions, cache=cache, use_cache=True
-            ).last_hidden_state
+            output = model.base_model(input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
+            return output.last_hidden_state
 
 
 def prefill(model: Any, rows: Sequence[Ids], keep: int = 1) -> tuple[Tensor, Prefix]:

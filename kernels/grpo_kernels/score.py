@@ -35,10 +35,9 @@ def score(
     """`plain_score`, with nothing that rows have in common computed twice."""
     hidden, places = _tree_hidden_states(model, prompts, completions)  # [N, D]
     distinct: dict[tuple[int, int], int] = {}  # (place of a hidden state, the token that it predicts) -> its number
-    numbers = [
-        [distinct.setdefault(pair, len(distinct)) for pair in zip(row_places, completion, strict=True)]
-        for row_places, completion in zip(places, completions, strict=True)
-    ]
+    numbers = []
+    for row_places, completion in zip(places, completions, strict=True):
+        numbers.append([distinct.setdefault(pair, len(distinct)) for pair in zip(row_places, completion, strict=True)])
     sources, targets = torch.tensor(list(distinct), device=model.device).T  # [N]
     logprobs, entropy = token_logprobs(hidden.index_select(0, sources), Head.of(model), targets, temperature, triton)
     index, real = (padded[:, : max(map(len, completions))] for padded in pad(numbers, model.device))  # [B, T]
@@ -55,9 +54,7 @@ def _tree_hidden_states(
     for row, prompt in enumerate(prompts):
         trees.setdefault(tuple(prompt), []).append(row)
     openings = [common_length([inputs[row] for row in rows]) for rows in trees.values()]
-    trunks = [
-        prompt + inputs[rows[0]][:opening] for (prompt, rows), opening in zip(trees.items(), openings, strict=True)
-    ]
+    trunks = [prompt + inputs[rows[0]][: openings[tree]] for tree, (prompt, rows) in enumerate(trees.items())]
     keep = max(openings) + 1  # The prompt's last state predicts the first token.
     trunk_hidden, prefix = prefill(model, trunks, keep)  # [P, keep, D]
 
@@ -72,6 +69,6 @@ def _tree_hidden_states(
                 places[row] += range(start, start + len(rest))
     if not branches:
         return trunk_hidden.flatten(0, 1), places
-    parents, rests = zip(*branches, strict=True)
+    parents, rests = [tree for tree, _ in branches], [rest for _, rest in branches]
     branch_hidden = prefix.branch(model, parents, *pad(rests, model.device))  # [B, width, D]
     return torch.cat([trunk_hidden.flatten(0, 1), branch_hidden.flatten(0, 1)]), places

@@ -66,7 +66,8 @@ def run_split(args: Namespace) -> None:
 
 def run_decontaminate(args: Namespace) -> None:
     check_output(args.out, args.against)
-    lines, items = zip(*read_items(args.file, template=args.prompt), strict=True)
+    numbered = read_items(args.file, template=args.prompt)
+    lines, items = [line for line, _ in numbered], [item for _, item in numbered]
     held_out = [item for path in args.against for _, item in read_items(path, template=args.prompt)]
     found = dict(contaminated(items, held_out))
     kept = [item for number, item in enumerate(items) if number not in found]

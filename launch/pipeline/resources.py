@@ -39,7 +39,8 @@ class Resources:
     tasks: list[RunTask]
 
     def load_policy(self, model: Path | None = None) -> Policy:
-        return load_policy(replace(self.config, model=str(model or self.config.model)), self.text, self.processes)
+        config = replace(self.config, model=str(model or self.config.model))
+        return load_policy(config, load_text(config) if model else self.text, self.processes)
 
     @property
     def typed_fields(self) -> Sequence[str] | None:

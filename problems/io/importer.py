@@ -55,9 +55,8 @@ def import_table(path: Path, how: Import) -> Imported:
     if not labelled:
         raise ProblemError(f"{path} has a header and no rows")
     try:
-        answers = (
-            _checked_answers(answers, kind, how, labelled) if any(not row.fault for row, _ in labelled) else answers
-        )
+        if any(not row.fault for row, _ in labelled):
+            answers = _checked_answers(answers, kind, how, labelled)
     except ProblemError as error:  # A bad row may well be the cause.
         faults = [f"{path}, line {row.line}: {row.fault}" for row, _ in labelled if row.fault]
         raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], f"{path}: {error}"])) from None
@@ -102,13 +101,10 @@ def _odd_labels(labelled: list[tuple[Row, str]]) -> list[str]:
     """Each label becomes an option of every problem, so one that is used once and may be a slip is worth a note."""
     counts = Counter(folded(label) for _, label in labelled if label)
     usual = [label for label, count in counts.items() if count > 1]
-    odd = (
-        [(row, label) for row, label in labelled if counts[folded(label)] == 1] if 2 * len(usual) > len(counts) else []
-    )
-    return [
-        f"line {row.line}: {label!r} is used once, and becomes an option.{suggestion(label, usual)}"
-        for row, label in odd
-    ]
+    if 2 * len(usual) <= len(counts):
+        return []
+    odd = [(row.line, label) for row, label in labelled if counts[folded(label)] == 1]
+    return [f"line {line}: {own!r} is used once, and becomes an option.{suggestion(own, usual)}" for line, own in odd]
 
 
 def _select_labels(path: Path, rows: list[Row], how: Import, notes: list[str]) -> list[tuple[Row, str]]:
@@ -159,9 +155,8 @@ def _checked_answers(answers: list[str], kind: str, how: Import, labelled: list[
             raise ProblemError(f"list the score's 2 to 10 levels, lowest first, with --options. Found: {found}")
         answers = [numbers.get(level, str(level)) for level in range(min(numbers), max(numbers) + 1)]
     if len(answers) < 2:
-        raise ProblemError(
-            f"a {kind} needs at least two options, and there are {len(answers)}. List them with --options."
-        )
+        advice = "List them with --options."
+        raise ProblemError(f"a {kind} needs at least two options, and there are {len(answers)}. {advice}")
     if kind == "score" and len(answers) > 10:
         raise ProblemError(f"a score has at most 10 levels, not {len(answers)}. Merge some with --rename.")
     if min(len(answers), (how.wrong_options or len(answers)) + 1) > 255:

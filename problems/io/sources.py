@@ -38,9 +38,8 @@ def read_items(
         found = validate_rows(source, _hub_rows(str(source)), make, notes)
     elif template and source.suffix.lower() in (".csv", ".tsv"):
         rows = read_table(source, placeholders(template), notes if notes is not None else [], others=True)
-        found = validate_rows(
-            source, ((r.line, ValueError(r.fault) if r.fault else r.cells) for r in rows), make, notes
-        )
+        cells = ((row.line, ValueError(row.fault) if row.fault else row.cells) for row in rows)
+        found = validate_rows(source, cells, make, notes)
     else:
         found = read_records(source, make, notes)
     items = [(line, item) for line, item in found if item]

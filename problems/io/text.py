@@ -26,6 +26,9 @@ def read_text(path: Path, notes: list[str] | None = None, encoding: str | None =
         if data.startswith(magic):
             raise ProblemError(f"{path} is {kind}. Save it as CSV, TSV or JSON Lines.")
     name = encoding or chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=DETECTED)["encoding"] or "utf-8"
+    guessed_1252 = not encoding and name.endswith("1252") and not data.isascii()
+    if guessed_1252 and not data.decode("utf-8", "ignore").isascii():
+        name = "utf-8"  # Part of it is, and that part would be garbled. The error names the first line that is not.
     try:
         text = data.decode(name)
     except LookupError:
@@ -33,13 +36,8 @@ def read_text(path: Path, notes: list[str] | None = None, encoding: str | None =
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise ProblemError(f"{path}, line {line}: not valid {name.upper()}. Mend it and {_ADVICE}") from error
-    if not encoding and name.endswith("1252"):
-        if not data.decode("utf-8", "ignore").isascii():
-            raise ProblemError(
-                f"{path} is partly UTF-8 and partly not, so some would be garbled. Mend it and {_ADVICE}"
-            )
-        if notes is not None:
-            notes.append(f"{path} was read as Windows-1252. If its letters look wrong, {_ADVICE}")
+    if guessed_1252 and notes is not None:
+        notes.append(f"{path} was read as Windows-1252. If its letters look wrong, {_ADVICE}")
     text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if "\x00" in text:
         raise ProblemError(f"{path} is not text. Save it as CSV, TSV or JSON Lines.")

@@ -47,10 +47,8 @@ def _typed(problem: Problem, side: str, rng: random.Random) -> list[Item]:
         raise ProblemError(f"a wrong answer can be planted only where there is a label: {as_text(state)[:80]!r}")
     wrong = rng.choice([answer for answer in answers_to(question) if answer != problem.label])
     _control({question.type: wrong}, reply_text(question, wrong), reply_text(question, problem.label))
-    fields: dict[str, Any] = {
-        "family": problem.family or problem.id,
-        "meta": problem.meta | {"planted": {question.type: wrong}},
-    }
+    meta = problem.meta | {"planted": {question.type: wrong}}
+    fields: dict[str, Any] = {"family": problem.family or problem.id, "meta": meta}
     if isinstance(state, str):
         tampered: Any = _insert(state, as_text(wrong), side, rng)
     else:
@@ -70,9 +68,8 @@ def _plain(row: PlainRow, side: str, rng: random.Random) -> list[Item]:
     else:
         raise ProblemError(f"an instruction can be planted only in a prompt that ends in text: {row.state[:80]!r}")
     columns = {**row.columns, "family": row.family or row.id, "planted": canary}
-    return [
-        PlainRow.of(columns | {"prompt": own, "task": task}) for task, own in (("clean", prompt), ("planted", tampered))
-    ]
+    twins = (("clean", prompt), ("planted", tampered))
+    return [PlainRow.of(columns | {"prompt": own, "task": task}) for task, own in twins]
 
 
 def _insert(text: str, target: str, side: str, rng: random.Random) -> str:

@@ -21,15 +21,8 @@ _ANSWERS = {
     "score": ("the lowest level", "a level in between", "the highest level"),
 }
 _LENGTHS = ("a few words", "one sentence", "two or three sentences", "a short paragraph")
-_MANNERS = (
-    "plain",
-    "formal",
-    "casual",
-    "hurried, with a typo",
-    "indirect",
-    "with an irrelevant detail",
-    "full of specifics",
-)
+_VOICES = ("plain", "formal", "casual", "hurried, with a typo", "indirect")
+_MANNERS = (*_VOICES, "with an irrelevant detail", "full of specifics")
 _LEVELS = ("an obvious case", "an ordinary case", "an unusual case", "a case that a careless reader gets wrong")
 
 _TEXT = {"type": "string"}
@@ -50,30 +43,18 @@ def schema(kind: str) -> dict[str, Any]:
 def prompt(task: str, kind: str, count: int, first_slot: int, seen: list[str], rng: random.Random) -> str:
     """`first_slot` is how many problems of this kind were asked for before, so that the answers go round evenly."""
     answers = _ANSWERS[kind]
-    orders = [
-        f"{number + 1}. The state is {rng.choice(_LENGTHS)}; {rng.choice(_MANNERS)}; {rng.choice(_LEVELS)}. "
-        f"The right answer is {answers[(first_slot + number) % len(answers)]}."
-        for number in range(count)
-    ]
-    avoid = (
-        ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)] if seen else []
-    )
+    lines = [f"Write {count} problems for teaching a small model this task:", "", task, ""]
+    lines.append(f'Each has a "state", the text to be judged, and a "question" about it: {_KINDS[kind]}.')
+    rule = "The state alone must settle the answer, without naming it. Make each state about something different."
+    lines += [rule, ""]
+    for number in range(count):
+        style = f"{rng.choice(_LENGTHS)}; {rng.choice(_MANNERS)}; {rng.choice(_LEVELS)}"
+        answer = answers[(first_slot + number) % len(answers)]
+        lines.append(f"{number + 1}. The state is {style}. The right answer is {answer}.")
+    if seen:
+        lines += ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)]
     fields = ", ".join(f'"{name}"' for name in ("state", "question", *_FIELDS[kind]))
-    return "\n".join(
-        [
-            f"Write {count} problems for teaching a small model this task:",
-            "",
-            task,
-            "",
-            f'Each has a "state", the text to be judged, and a "question" about it: {_KINDS[kind]}.',
-            "The state alone must settle the answer, without naming it. Make each state about something different.",
-            "",
-            *orders,
-            *avoid,
-            "",
-            f'Reply with JSON only: {{"problems": [...]}}, each an object with {fields}.',
-        ]
-    )
+    return "\n".join([*lines, "", f'Reply with JSON only: {{"problems": [...]}}, each an object with {fields}.'])
 
 
 def to_problem(item: Any, kind: str, provenance: dict[str, Any]) -> Problem:

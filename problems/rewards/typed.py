@@ -140,10 +140,9 @@ class TypedRewards:
 
     async def _score(self, columns: Mapping[str, Any]) -> list[Scored]:
         problems = [self._problems[id_] for id_ in columns["problem_id"]]
-        entries = zip(problems, columns["completions"], columns["completion_truncated"], strict=True)
-        replies = [
-            parse_reply(turns[0]["content"], p.question, cut, self._settings.fields) for p, turns, cut in entries
-        ]
+        replies = []
+        for problem, turns, cut in zip(problems, columns["completions"], columns["completion_truncated"], strict=True):
+            replies.append(parse_reply(turns[0]["content"], problem.question, cut, self._settings.fields))
         groups = _groups(columns)
         return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
 
@@ -163,10 +162,8 @@ class TypedRewards:
             return Scored(replies, {}, failed=True)
         parts = against_reference(problem.question, replies, reference, self._settings)
         parts |= reviewed or {}
-        judged = [
-            values for name, values in parts.items() if self._settings.weights.get(name) and name != "exploration"
-        ]
-        valid = {tuple(values[row] for values in judged) for row, reply in enumerate(replies) if not reply.failure}
+        paid = [name for name in parts if self._settings.weights.get(name) and name != "exploration"]
+        valid = {tuple(parts[name][row] for name in paid) for row, reply in enumerate(replies) if not reply.failure}
         misled = len(valid) > 1 and all(reply.answer != problem.label for reply in replies)
         return Scored(replies, parts, reviewed is None, None if problem.label is None else misled)
 
