@@ -18,7 +18,7 @@ import orjson
 from judge import Choice, JudgeSettings, Verdict, open_judge
 from judge.meter import Meter
 from judge.mock import MockJudge
-from judge.server import make_app
+from judge.remote.server import make_app
 from tests.services import outcomes, serving
 
 SPAWN = multiprocessing.get_context("spawn")

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from evaluation.exam import Examinee, options_probabilities, reversed_options
 from evaluation.outcomes import Generated
-from judge import completions
 from judge.meter import Meter
+from judge.remote import completions
+from judge.remote.transport import Service
 from judge.settings import OPENROUTER, JudgeSettings
 from judge.specs import open_judge
-from judge.transport import Service
 from judge.types import JudgeError, Probabilities, all_of
 from problems.label import answers_to_all
 from problems.prompt import reply_text, student_prompt

@@ -29,11 +29,11 @@ def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJud
 
         judge = LocalJudge(model, settings.orders)
     elif kind == "systemone":
-        from judge.systemone import SystemOneJudge
+        from judge.remote.systemone import SystemOneJudge
 
         judge = SystemOneJudge(model, url, settings, meter)
     elif kind == "chat":
-        from judge.chat import ChatJudge
+        from judge.remote.chat import ChatJudge
 
         judge = ChatJudge(model, url, settings, meter)
     else:

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from judge import JudgeSettings, Question, open_judge
 from judge.mock import MockJudge
-from judge.wire import write_answer
+from judge.remote.wire import write_answer
 
 QUESTIONS = TypeAdapter(dict[str, Question])
 

@@ -90,7 +90,7 @@ def test_only_the_command_line_reads_flags_or_prints_results():
         calls = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
         prints = [call for call in calls if getattr(call.func, "id", "") == "print"]
         assert not any(name.startswith("argparse") for name in imports(path)), path
-        relays = path.name == "container.py"  # It passes on what the command prints.
+        relays = path.name in ("container.py", "maths_worker.py")  # Their output is a pipe to another process.
         assert relays or all("file" in {keyword.arg for keyword in call.keywords} for call in prints), path
 
 

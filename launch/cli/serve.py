@@ -11,9 +11,9 @@ from aiohttp import web
 
 from grpo.errors import SetupError
 from judge.mock import MockJudge
-from judge.server import make_app
+from judge.remote.server import make_app
+from judge.remote.transport import OWN_KEY_VARIABLE
 from judge.settings import is_loopback
-from judge.transport import OWN_KEY_VARIABLE
 from judge.types import Decision, Judge
 from launch.settings.student_card import trained_folder
 

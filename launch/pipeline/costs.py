@@ -10,9 +10,9 @@ import numpy as np
 
 from grpo.config import Config
 from grpo.errors import SetupError
+from judge.remote.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
 from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
 from judge.specs import default_url
-from judge.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
 from launch.pipeline.data import HELD_OUT_SHARE, Data, TaskData
 from launch.settings.schema import Settings
 from problems.prepare.generate import BATCH

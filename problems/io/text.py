@@ -35,7 +35,7 @@ def read_text(path: Path, notes: list[str] | None = None, encoding: str | None =
         raise ProblemError(f"--encoding: there is no encoding {name!r}. Give one such as cp1251 or utf-16.") from None
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise ProblemError(f"{path}, line {line}: not valid {name.upper()}. Mend it and {_ADVICE}") from error
+        raise ProblemError(f"{path}, line {line}: not valid {name.upper()}. Mend that and {_ADVICE}") from error
     if guessed_1252 and notes is not None:
         notes.append(f"{path} was read as Windows-1252. If its letters look wrong, {_ADVICE}")
     text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

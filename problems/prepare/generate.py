@@ -16,10 +16,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints
 
-from judge import completions
 from judge.log import OPENING, Log
+from judge.remote import completions
+from judge.remote.transport import Service
 from judge.settings import Positive, ServiceSettings
-from judge.transport import Service
 from judge.types import JudgeError, all_of, as_text
 from problems.io.files import read_problems
 from problems.io.table import folded

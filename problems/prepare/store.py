@@ -8,8 +8,8 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from judge.meter import Meter
+from judge.remote.transport import Service
 from judge.settings import OPENROUTER
-from judge.transport import Service
 from judge.types import finish
 from problems.prepare.generate import GenerateSettings, Generator, Progress
 from problems.record import ProblemError

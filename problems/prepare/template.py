@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from judge.completions import strict_object
+from judge.remote.completions import strict_object
 from judge.types import Value
 from problems.record import Problem, check_answer
 

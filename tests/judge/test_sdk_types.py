@@ -8,8 +8,9 @@ from openrouter.components import ChatRequest, DecisionsRequest
 from pydantic import TypeAdapter
 from typesafe_sdk._schemas.models import SystemOneRequest
 
-from judge import Choice, Decision, JudgeError, Score, transport
+from judge import Choice, Decision, JudgeError, Score
 from judge.meter import Meter
+from judge.remote import transport
 from judge.settings import OPENROUTER, ServiceSettings
 from problems.prepare.generate import GenerateSettings, Generator
 from tests.services import outcomes

@@ -9,8 +9,9 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from judge import Choice, Decision, JudgeError, JudgeSettings, JudgeUnusable, Score, Verdict, open_judge, transport
+from judge import Choice, Decision, JudgeError, JudgeSettings, JudgeUnusable, Score, Verdict, open_judge
 from judge.meter import Meter
+from judge.remote import transport
 from tests.services import outcomes, service, systemone
 
 QUESTIONS = {

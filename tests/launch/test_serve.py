@@ -7,7 +7,7 @@ import torch
 import typesafe_sdk as sdk
 
 from judge.mock import MockJudge
-from judge.server import MAX_BODY_BYTES, make_app
+from judge.remote.server import MAX_BODY_BYTES, make_app
 from problems import read_problems, student_prompt
 from tests import tiny
 from tests.services import grpo_serve, outcomes, serving

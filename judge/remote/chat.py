@@ -8,13 +8,13 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from judge import completions
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
 from judge.meter import Meter
+from judge.remote import completions
+from judge.remote.transport import NotFound, Refused, Service
+from judge.remote.wire import MAX_QUESTIONS
 from judge.settings import JudgeSettings
-from judge.transport import NotFound, Refused, Service
 from judge.types import Decision, JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text
-from judge.wire import MAX_QUESTIONS
 
 # If the letters hold less than this of the first token's probability, the model was about to write something else.
 MIN_LETTER_MASS = 0.5

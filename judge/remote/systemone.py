@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from judge.meter import Meter
+from judge.remote.transport import Service
+from judge.remote.wire import MAX_QUESTIONS, read_answer, write_question
 from judge.settings import JudgeSettings
-from judge.transport import Service
 from judge.types import JudgeError, Question, Questions, State, Verdict, all_of, validated
-from judge.wire import MAX_QUESTIONS, read_answer, write_question
 
 
 class SystemOneJudge:

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from judge.transport import Service
+from judge.remote.transport import Service
 from judge.types import JudgeError
 
 ROUTE = "chat/completions"

@@ -9,8 +9,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, Field, ValidationError
 
+from judge.remote.wire import MAX_QUESTIONS, write_answer
 from judge.types import Judge, JudgeError, JudgeUnusable, Question, State
-from judge.wire import MAX_QUESTIONS, write_answer
 
 MAX_BODY_BYTES = 2**20
 MAX_DEPTH = 64
