@@ -87,7 +87,7 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     from benchmarks.clock import Clock, Finished, after
     from grpo.rewards import Rewards
     from grpo.run.recorder import Recorder
-    from launch.pipeline.checks import load_data
+    from launch.inputs.checks import load_data
     from launch.pipeline.resources import opened
     from launch.pipeline.train import build_trainer
     from launch.settings.load import load_settings

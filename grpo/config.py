@@ -61,7 +61,7 @@ class Config:
     reward_timeout: PositiveAmount | None = None  # Seconds for one call of one function
 
     # Loss
-    objective: Literal["grpo", "crpg", "crraft", "codpo", "dpo", "sft"] = "grpo"
+    objective: Literal["grpo", "exact", "crpg", "crraft", "codpo", "dpo", "sft"] = "grpo"
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = "dapo"
     importance_sampling_level: Literal["token", "sequence"] = "token"
     epsilon: Amount = 0.2
@@ -173,17 +173,19 @@ def check_objectives(configs: Sequence[Config]) -> None:
         if given and not any(config.objective in objectives for config in given):
             raise SetupError(f"{setting} does nothing unless the objective is {' or '.join(objectives)}")
     for config in configs:
-        if config.objective != "grpo" and (config.num_iterations > 1 or config.mask_truncated_completions):
+        repeats = config.num_iterations > 1 and config.objective != "exact"
+        if config.objective != "grpo" and (repeats or config.mask_truncated_completions):
             raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")
 
 
 # Settings that only some objectives read
 USED_BY: dict[str, tuple[str, ...]] = {
     "kl_max": ("crpg", "crraft"),
-    "beta": ("grpo", "dpo", "codpo"),
+    "beta": ("grpo", "exact", "dpo", "codpo"),
     "codpo_nll_weight": ("codpo",),
 }
-USED_BY |= dict.fromkeys(("loss_type", "epsilon", "epsilon_high", "importance_sampling_level"), ("grpo",))
+USED_BY |= dict.fromkeys(("loss_type", "importance_sampling_level"), ("grpo",))
+USED_BY |= dict.fromkeys(("epsilon", "epsilon_high"), ("grpo", "exact"))
 
 PER_TASK = {"objective", "loss_type", "beta", "kl_max", "codpo_nll_weight", "reward_weights", "scale_rewards"}
 PER_TASK |= {"prompts_per_step", "max_redraws", "num_generations", "temperature"}

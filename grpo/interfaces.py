@@ -15,6 +15,7 @@ OnSampled = Callable[[Group], None]
 
 class Sampler(Protocol):
     offline: bool = False  # Whether its completions come with the data, so that nothing is sampled or scored
+    draws: bool = True  # Whether the policy writes them, so that their rewards say how well it does
 
     def prepare(self, rows: Rows) -> Rows:
         """The dataset in the form that this sampler reads."""

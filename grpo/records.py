@@ -118,6 +118,7 @@ class Batch:
     advantages: Tensor  # [B, 1]
     ref_logprobs: Tensor | None = None  # [B, T]
     sampler_logprobs: Tensor | None = None  # [B, T], only to log how far the sampler's arithmetic is from the update's
+    sizes: list[int] = field(default_factory=list)  # How many of the samples each group has, in order
     old_logprobs: Tensor = field(init=False)  # [B, T], under the weights that sampled
     denominator: float = 1.0  # What its summed loss is divided by
     teaches: bool = True  # False if its gradient is known to be zero

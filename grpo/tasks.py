@@ -43,15 +43,19 @@ class ActiveTask:
             if task.reward_funcs or task.gates:
                 name = objective.config.objective
                 raise SetupError(f"{name} on given completions has no use for reward_funcs or gates")
-            objective.config = replace(objective.config, temperature=1.0, max_redraws=0)
+            objective.config = replace(objective.config, temperature=1.0)
         elif not task.reward_funcs:
             raise SetupError("reward_funcs must be a function, or a list of at least one")
+        if not self.sampler.draws:
+            objective.config = replace(objective.config, max_redraws=0)
         self.config = config = objective.config
         rows = self.sampler.prepare(task.train_dataset)
         self.prompts = Prompts(rows, where, config.prompts_per_step, config.seed, config.shuffle_dataset)
         self.rewards = Rewards(task.reward_funcs, task.gates, config.reward_weights, config.reward_timeout)
-        for number, row in enumerate(rows):
-            self.sampler.check(row, f"{where}[{number}]")
+        with processes.progress(len(rows), "row") as bar:
+            for number, row in enumerate(rows):
+                self.sampler.check(row, f"{where}[{number}]")
+                bar.update()
         self.scored: list[Group] = []  # Since the run last took them for its logs
 
         # What, besides its Config, makes a run the run it is

@@ -27,7 +27,7 @@ LAYERS = {
         "config",
         "records errors background",
     ],
-    "launch": ["cli", "modal export", "pipeline", "settings recipes"],
+    "launch": ["cli", "modal export", "pipeline", "inputs", "settings recipes"],
     "problems": ["label", "rewards prepare", "verifiers demonstrations parse", "io prompt", "plain", "record"],
     "evaluation": [
         "render certify compare endpoints audit",

@@ -26,7 +26,9 @@ def batch_of(groups: Sequence[Group], device: torch.device) -> Batch:
         return pad_sequence(tensors, batch_first=True).to(device)
 
     ref_logprobs = table([sample.ref_logprobs for sample in samples])
-    return Batch(samples, mask.to(device), advantages, ref_logprobs, table([sample.logprobs for sample in samples]))
+    sampler_logprobs = table([sample.logprobs for sample in samples])
+    sizes = [len(group.samples) for group in groups]
+    return Batch(samples, mask.to(device), advantages, ref_logprobs, sampler_logprobs, sizes)
 
 
 def pack_groups(groups: Sequence[Group], budget: int, whole: bool = False) -> list[list[Group]]:

@@ -17,6 +17,7 @@ from grpo.model.tokens import Text
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
 from grpo_kernels.lines import Lines
+from grpo_kernels.packed import are_short, packed_score
 from grpo_kernels.paths import Paths
 from grpo_kernels.score import plain_score, score
 
@@ -60,6 +61,8 @@ class Policy:
         prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
         arguments = adapters.unwrap(self.model), prompts, completions, temperature
         with self._autocast():
+            if self.paths.packed_rows and are_short(prompts, completions):
+                return packed_score(*arguments)
             return score(*arguments, self.paths.triton_head) if self.paths.shared_prompts else plain_score(*arguments)
 
     @torch.no_grad()

@@ -46,8 +46,9 @@ class Processes:
             tqdm.write(message, file=sys.stderr)
 
     def progress(self, total: int, unit: str, done: int = 0) -> tqdm:
-        """A bar that shows on the main process, if that writes to a terminal."""
-        return tqdm(total=total, initial=done, unit=unit, disable=None if self.is_main else True, leave=False)
+        """A bar that shows on the main process, if that writes to a terminal and the work is not over at once."""
+        hidden = None if self.is_main else True
+        return tqdm(total=total, initial=done, unit=unit, disable=hidden, leave=False, delay=1)
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.count]

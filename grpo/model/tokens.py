@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,8 @@ class Text:
             self.tokenizer = AutoTokenizer.from_pretrained(model if has_own else self.base_name, **trust)
         self.context: int | None = getattr(model_config, "max_position_embeddings", None)
         self.end_of_turn = self._find_end_of_turn()
+        # The same few replies come with row after row.
+        self.encode_reply = lru_cache(4096)(lambda reply: tuple(self.encode_bare(reply)))
         declared = [self.tokenizer.eos_token_id, getattr(model_config, "eos_token_id", None)]
         with contextlib.suppress(OSError):  # Not every checkpoint has a generation config.
             declared.append(GenerationConfig.from_pretrained(self.base_name).eos_token_id)
@@ -67,6 +71,18 @@ class Text:
         if closing is None:
             raise SetupError(f"{self._model} has no end-of-text token with which to close a completion")
         return int(closing)
+
+    def surely_fits(self, prompt: Prompt, completion: int) -> bool:
+        """A quick test for one message from a user, which needs no tokenising: no token is shorter than a byte."""
+        if isinstance(prompt, str) or [turn["role"] for turn in prompt] != ["user"]:
+            return False
+        content = prompt[0].get("content")
+        room = (self.context or math.inf) - self._template_length - completion
+        return isinstance(content, str) and len(content.encode()) < room
+
+    @cached_property
+    def _template_length(self) -> int:
+        return len(self.encode([{"role": "user", "content": "Hello."}]))
 
     def check_fits(self, prompt: int, completion: int, where: str) -> None:
         """Prompts are never cut, as that would silently change the task."""

@@ -37,6 +37,10 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
     if len(recent) < PATIENCE:
         return
     lately = f"for {PATIENCE} steps"
+    if all(step.get("frac_no_target") == 1 for step in recent):
+        yield "no target", f"no reply has been scored and passed every gate {lately}, so nothing is being learned."
+    if not task.sampler.draws:
+        return
     if all(step.get("baseline_unscored") for step in recent):
         yield "baseline", f"some baseline replies have had no reward {lately}, so their groups teach nothing."
     for name in gates:

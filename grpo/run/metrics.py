@@ -36,8 +36,7 @@ def sampling_metrics(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def task_metrics(groups: Sequence[Group], logged: Iterable[tuple[str, float]]) -> Metrics:
-    """`logged` is what the reward functions passed to `log_metric`, in any process."""
+def task_metrics(groups: Sequence[Group]) -> Metrics:
     samples, metrics = samples_of(groups), sampling_metrics(groups)
     for name in samples[0].rewards:
         values = [sample.rewards[name] for sample in samples]
@@ -50,10 +49,21 @@ def task_metrics(groups: Sequence[Group], logged: Iterable[tuple[str, float]]) -
         metrics["baseline_unscored"] = fmean(not group.baseline or group.baseline.reward is None for group in groups)
     if samples[0].ref_logprobs and groups[0].baseline:
         metrics["kl_per_reply"] = fmean(sample.drift for sample in samples)
+    return metrics
+
+
+def listed_metrics(groups: Sequence[Group]) -> Metrics:
+    """For groups that were listed and not sampled, whose rewards say nothing about the policy."""
+    untaught = [not any(sample.advantage for sample in group.samples) for group in groups]
+    return {"groups_drawn": len(groups), "frac_no_target": fmean(untaught)}
+
+
+def logged_metrics(logged: Iterable[tuple[str, float]]) -> Metrics:
+    """The mean of what the reward functions passed to `log_metric`, by name."""
     series: dict[str, list[float]] = {}
     for name, value in logged:
         series.setdefault(name, []).append(value)
-    return {name: _mean_and_std(values)[0] for name, values in series.items()} | metrics
+    return {name: _mean_and_std(values)[0] for name, values in series.items()}
 
 
 def completion_figures(batch: Batch, figures: Figures) -> list[dict[str, float]]:

@@ -16,7 +16,16 @@ from grpo.model.processes import Processes
 from grpo.records import Batch, State, samples_of
 from grpo.run import logs
 from grpo.run.health import symptoms
-from grpo.run.metrics import Metrics, completion_figures, finite, sampling_metrics, task_metrics, update_metrics
+from grpo.run.metrics import (
+    Metrics,
+    completion_figures,
+    finite,
+    listed_metrics,
+    logged_metrics,
+    sampling_metrics,
+    task_metrics,
+    update_metrics,
+)
 from grpo.tasks import ActiveTask
 
 StepHook = Callable[[dict[str, Any]], str | None]
@@ -100,10 +109,12 @@ class Recorder:
         self._batches: list[tuple[str, float, list[dict[str, float]]]] = []  # Task, loss, and `completion_figures`
 
     def _sampling_metrics(self, tasks: Sequence[ActiveTask]) -> Metrics:
-        metrics = sampling_metrics([group for task in tasks for group in task.scored]) if tasks else {}
+        drawn = [group for task in tasks if task.sampler.draws for group in task.scored]
+        metrics = sampling_metrics(drawn) if drawn else {}
         for task in tasks:
             logged = chain.from_iterable(self.processes.gather(task.rewards.take_metrics()))
-            metrics |= _named(task_metrics(task.scored, logged), task)
+            own = task_metrics(task.scored) if task.sampler.draws else listed_metrics(task.scored)
+            metrics |= _named(logged_metrics(logged) | own, task)
         return metrics
 
     def _update_metrics(self) -> Metrics:

@@ -14,7 +14,7 @@ from grpo_kernels.prefix import common_length
 
 
 class Demonstrations(Sampler):
-    offline = True
+    offline, draws = True, False
 
     def __init__(self, decoder_for: Callable[[Row], Decoder]) -> None:
         self._decoder_for = decoder_for
@@ -64,7 +64,7 @@ def _demonstration(prompt_ids: list[int], closing: int, messages: list[Message],
             sample.extend(dialect.results(list(run)), None)
         for message in run if is_own else ():
             written = dialect.write(message) if dialect else message["content"]
-            sample.extend([*decoder.text.encode_bare(written), closing], [])
+            sample.extend([*decoder.text.encode_reply(written), closing], [])
     return sample
 
 

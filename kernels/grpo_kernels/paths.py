@@ -11,7 +11,8 @@ import torch
 from grpo_kernels import recurrent
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.lines import StaticLines
-from grpo_kernels.probe import fast_path_obstacle, relative_error, trial
+from grpo_kernels.packed import can_pack
+from grpo_kernels.probe import fast_path_obstacle, packing_agrees, relative_error, trial
 
 _FLASH_PACKAGES = {"flash_attention_3": "flash_attn_interface", "flash_attention_2": "flash_attn"}
 
@@ -25,6 +26,7 @@ class Paths:
     attention: str
     shared_prompts: bool = False
     shared_keys: bool = False
+    packed_rows: bool = False
     triton_head: bool = False
     cuda_graphs: bool = False
     recurrent_kernels: list[str] = field(default_factory=list)
@@ -40,6 +42,8 @@ def choose_paths(model: Any, bf16: bool, attention: str = "auto") -> Paths:
         paths.warnings.append(f"it takes the plain path, which is exact but much slower: {obstacle}")
     elif bf16:
         _add_gpu_paths(model, paths, packages, attention)
+    elif model.device.type == "cpu" and can_pack(model.config):  # On a GPU, padding costs little.
+        paths.packed_rows = packing_agrees(model)
     if attention != "auto" and not (paths.shared_prompts and bf16):
         try:
             _set_attention(model, attention)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.lines import ForkedLines, Lines, lines_for
+from grpo_kernels.packed import packed_score
 from grpo_kernels.prefix import MIN_SHARED_OPENING, prefill
 from grpo_kernels.score import plain_score, score
 
@@ -29,10 +30,19 @@ def fast_path_obstacle(model: Any) -> str | None:
         decoded, twin = decoding(model, lines_for(model)), decoding(model, ForkedLines())
     except Exception as error:  # An architecture that we have never seen can fail in any way.
         return str(error) or type(error).__name__
-    # Quantised layers round differently from one batch shape to the next.
-    tolerance = 0.5 if getattr(model, "is_quantized", False) else 1e-2
     gap = max(gaps.abs().max().item(), relative_error(decoded, twin))
-    return None if gap <= tolerance else f"results through its forked cache are off by {gap:.2g}"
+    return None if gap <= _tolerance(model) else f"results through its forked cache are off by {gap:.2g}"
+
+
+@torch.no_grad()
+def packing_agrees(model: Any) -> bool:
+    gaps = packed_score(model, PROMPTS, SHORT, 1.0)[0] - plain_score(model, PROMPTS, SHORT, 1.0)[0]
+    return gaps.abs().max().item() <= _tolerance(model)
+
+
+def _tolerance(model: Any) -> float:
+    """Quantised layers round differently from one batch shape to the next."""
+    return 0.5 if getattr(model, "is_quantized", False) else 1e-2
 
 
 @torch.no_grad()

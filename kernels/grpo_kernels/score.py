@@ -34,6 +34,18 @@ def score(
 ) -> tuple[Tensor, Tensor]:
     """`plain_score`, with nothing that rows have in common computed twice."""
     hidden, places = _tree_hidden_states(model, prompts, completions)  # [N, D]
+    return read_off(model, hidden, places, completions, temperature, triton)
+
+
+def read_off(
+    model: Any,
+    hidden: Tensor,
+    places: list[list[int]],
+    completions: Sequence[Ids],
+    temperature: float,
+    triton: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """From `hidden` [N, D], and each row's `places` among those of the states that predict its tokens."""
     distinct: dict[tuple[int, int], int] = {}  # (place of a hidden state, the token that it predicts) -> its number
     numbers = []
     for row_places, completion in zip(places, completions, strict=True):

@@ -20,7 +20,7 @@ from judge.settings import JudgeSettings
 from judge.specs import open_judge
 from judge.types import Judge, JudgeError, likeliest
 from launch.cli.models import check_replaceable
-from launch.pipeline.trust import read_certificate
+from launch.inputs.trust import read_certificate
 from launch.settings.load import settings_from_flags
 from problems.io.files import read_problems
 from problems.label import ask_each

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grpo.errors import SetupError
-from launch.pipeline.checks import load_data
+from launch.inputs.checks import load_data
 from launch.pipeline.mine import pairs, select
 from launch.pipeline.resources import Resources, opened
 from launch.pipeline.tasks import RunTask

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import SetupError, TrainingError
+from launch.inputs import costs
+from launch.inputs.checks import load_data
 from launch.modal import submit
 from launch.modal.job import check_name, check_reach, make_job
-from launch.pipeline import costs
-from launch.pipeline.checks import load_data
 from launch.settings.load import load_settings, settings_file
 
 

@@ -8,7 +8,7 @@ from dataclasses import fields
 
 from judge.types import as_text
 from launch.export.environment import export_environment
-from launch.pipeline.checks import load_data
+from launch.inputs.checks import load_data
 from launch.settings.load import load_settings, settings_from_flags
 from problems.io.files import SHOWN_FAULTS, check_output, repeats, write_problems, write_together
 from problems.io.importer import Import, import_table

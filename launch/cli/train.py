@@ -9,8 +9,8 @@ from evaluation.result import outcomes_of
 from grpo.errors import SetupError
 from grpo.run.files import read_json
 from judge.meter import Usage
-from launch.pipeline import costs
-from launch.pipeline.checks import load_data
+from launch.inputs import costs
+from launch.inputs.checks import load_data
 from launch.pipeline.start import start
 from launch.settings.load import RECIPES, load_settings
 

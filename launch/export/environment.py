@@ -13,7 +13,7 @@ import problems
 from grpo.errors import SetupError
 from grpo.run.files import write_json
 from launch.export.folder import check_free, exporting
-from launch.pipeline.data import TaskData
+from launch.inputs.data import TaskData
 from launch.settings.load import RECIPES
 from launch.settings.schema import TaskSettings
 from launch.settings.tables import CODE, leaves

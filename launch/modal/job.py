@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from grpo.errors import SetupError
-from launch.pipeline import costs
+from launch.inputs import costs
 from launch.settings.load import settings_file
 from launch.settings.schema import Settings
 from launch.settings.tables import CODE, PATHS, leaves

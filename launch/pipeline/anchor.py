@@ -20,10 +20,10 @@ from grpo.run.files import read_json, replacing, write_json
 from judge.settings import JudgeSettings
 from judge.specs import open_judge
 from judge.types import Value, all_of
+from launch.inputs.trust import read_certificate, standing
 from launch.pipeline.heldout import examine
 from launch.pipeline.resources import Resources, judged_answers, wait
 from launch.pipeline.tasks import RunTask
-from launch.pipeline.trust import read_certificate, standing
 from launch.settings.schema import AnchorSettings
 from launch.settings.student_card import write_card
 from problems.plain import Item, typed

@@ -13,7 +13,7 @@ from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.specs import open_judge
 from judge.types import finish
-from launch.pipeline.checks import load_data
+from launch.inputs.checks import load_data
 from launch.settings.load import Overrides, load_settings, parsed, recipe_names, settings_from_flags
 from launch.settings.student_card import trained_folder
 from problems.io.files import distinct, repeats

@@ -19,7 +19,7 @@ from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.specs import open_judge
 from judge.types import Judge, JudgeUnusable, Value
-from launch.pipeline.data import Data
+from launch.inputs.data import Data
 from launch.pipeline.tasks import PlainTask, RunTask, TypedTask
 from launch.settings.schema import Settings
 from problems.label import answers_to_all

@@ -9,8 +9,8 @@ from typing import Any
 from grpo.config import Config
 from grpo.errors import TrainingError
 from grpo.run.folder import RESULTS
-from launch.pipeline import costs
-from launch.pipeline.checks import load_data
+from launch.inputs import costs
+from launch.inputs.checks import load_data
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import GenerateSettings

@@ -18,7 +18,7 @@ from grpo.sampling.episodes import make_decoder
 from grpo.sampling.given import pair, with_prompt
 from grpo.tasks import Task
 from judge.types import Judge, Value
-from launch.pipeline.data import TaskData
+from launch.inputs.data import TaskData
 from launch.settings.schema import TaskSettings
 from problems.demonstrations import answer_rows, format_rows
 from problems.plain import Item, PlainRow, reference_in, typed

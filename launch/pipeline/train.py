@@ -16,12 +16,12 @@ from grpo.run.files import read_json, write_json
 from grpo.run.health import PATIENCE, of_task
 from grpo.run.metrics import peak_memory
 from judge.types import JudgeUnusable
+from launch.inputs.data import Data
+from launch.inputs.trust import admit
 from launch.pipeline.anchor import Anchor
-from launch.pipeline.data import Data
 from launch.pipeline.heldout import Exam
 from launch.pipeline.report import write_report
 from launch.pipeline.resources import Resources, opened
-from launch.pipeline.trust import admit
 from launch.settings.schema import Settings
 from launch.settings.student_card import write_card
 from launch.settings.tables import leaves

@@ -6,12 +6,14 @@ import transformers
 
 from grpo_kernels import head as head_module
 from grpo_kernels import linear as linear_module
+from grpo_kernels import packed
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.decode import Sampling, decode, pick, plain_decode
 from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import linear
 from grpo_kernels.lines import StaticLines
+from grpo_kernels.paths import choose_paths
 from grpo_kernels.probe import fast_path_obstacle
 from grpo_kernels.score import plain_score, score
 from tests import tiny
@@ -204,3 +206,27 @@ def test_the_probe_notices_a_model_that_does_more_to_its_logits(model_folder):
     model = tiny.load(model_folder())
     model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
     assert "off by" in fast_path_obstacle(model)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("block", [4, 64])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_packed_scoring_equals_row_by_row(architecture, block, checkpointing, model_folder, monkeypatch):
+    monkeypatch.setattr(packed, "BLOCK", block)
+    plain, fast = tiny.load(model_folder(architecture)), tiny.load(model_folder(architecture))
+    speed_up_layers(fast)
+    assert choose_paths(fast, bf16=False).packed_rows
+    if checkpointing:
+        checkpoint_activations(fast)
+    for name, rows in TREES.items():
+        found, expected = (
+            value_and_gradient(packed.packed_score, fast, *rows),
+            value_and_gradient(plain_score, plain, *rows),
+        )
+        assert max(map(tiny.relative_error, found, expected)) < 2e-5, name
+
+
+def test_packing_reads_each_node_of_the_tree_once_and_is_only_for_plain_attention(model_folder):
+    model = tiny.load(model_folder())
+    assert tokens_read(model, lambda: packed.packed_score(model, *TREES["common opening"], 1.0)) == [(1, 30 + 4 + 4)]
+    assert not any(packed.can_pack(tiny.load(model_folder(name)).config) for name in ("qwen3_5", "gemma2", "gpt2"))

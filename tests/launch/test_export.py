@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from launch.pipeline.checks import load_data
+from launch.inputs.checks import load_data
 from launch.settings.load import RECIPES, load_settings
 from problems.io import code
 from problems.verifiers.marking import conversation

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from launch.inputs.checks import load_data
 from launch.modal.job import make_job
-from launch.pipeline.checks import load_data
 from launch.pipeline.resources import opened
 from launch.settings.load import load_settings
 from tests import tiny

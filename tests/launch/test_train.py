@@ -14,7 +14,7 @@ from aiohttp import web
 import launch
 from grpo.model.policy import Policy
 from launch.cli import main
-from launch.pipeline.checks import load_data
+from launch.inputs.checks import load_data
 from launch.settings.load import load_settings, recipe_names
 from tests import tiny
 from tests.services import service, systemone

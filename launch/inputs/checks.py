@@ -2,7 +2,7 @@
 
 from grpo.errors import SetupError
 from judge.types import as_text
-from launch.pipeline.data import Data, read_data
+from launch.inputs.data import Data, read_data
 from launch.settings.schema import Settings, TaskSettings
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prepare.split import overlaps

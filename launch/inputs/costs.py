@@ -13,7 +13,7 @@ from grpo.errors import SetupError
 from judge.remote.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
 from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
 from judge.specs import default_url
-from launch.pipeline.data import HELD_OUT_SHARE, Data, TaskData
+from launch.inputs.data import HELD_OUT_SHARE, Data, TaskData
 from launch.settings.schema import Settings
 from problems.prepare.generate import BATCH
 from problems.prompt import student_prompt

@@ -1,0 +1,97 @@
+"""Short rows, scored in one pass with no padding. The plain twin is `score.plain_score`.
+
+The rows form a tree of tokens, in which an opening that several have is one path. The tree's nodes go through the model
+as one sequence, and each attends only to its ancestors. They do so in blocks, so that the cost of attention grows with
+the number of nodes and not with its square.
+
+More shapes:  M  blocks     Q  nodes in a block     H  query heads     K  key heads     E  a head's size
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AttentionInterface
+
+from grpo_kernels.attention import can_share_keys, implementation
+from grpo_kernels.prefix import Ids
+from grpo_kernels.score import read_off
+
+NAME = "grpo_packed"
+BLOCK = 64  # Nodes
+# Every block gathers its own copy of its ancestors' keys, which for longer rows costs more than padding does.
+MAX_ROW = 192  # Tokens
+
+
+class Blocks(NamedTuple):
+    keys: Tensor  # [M, S], the nodes that any of a block's own attend to
+    visible: Tensor  # [M, 1, Q, S]
+
+
+def can_pack(config: Any) -> bool:
+    """A recurrent layer reads its tokens in order, and cannot be told to skip some."""
+    return can_share_keys(config) and "linear_attention" not in (getattr(config, "layer_types", None) or ())
+
+
+def are_short(prompts: Sequence[Ids], completions: Sequence[Ids]) -> bool:
+    return max(map(len, prompts)) + max(map(len, completions)) <= MAX_ROW
+
+
+def packed_score(
+    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float
+) -> tuple[Tensor, Tensor]:
+    nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its number
+    lineages: list[list[int]] = []  # For each node, the path from the root to it
+    places = []  # For each row, the nodes that predict its completion's tokens
+    for prompt, completion in zip(prompts, completions, strict=True):
+        path: list[int] = []
+        for token in (*prompt, *completion[:-1]):  # The last token predicts nothing.
+            path.append(nodes.setdefault((path[-1] if path else -1, token), len(nodes)))
+            if path[-1] == len(lineages):
+                lineages.append(path.copy())
+        places.append(path[len(prompt) - 1 :])
+
+    ids = torch.tensor([[token for _, token in nodes]], device=model.device)  # [1, N]
+    positions = torch.tensor([[len(lineage) - 1 for lineage in lineages]], device=model.device)  # [1, N]
+    blocks = _blocks(lineages, model.device)
+    with implementation(model.config, NAME):
+        output = model.base_model(input_ids=ids, position_ids=positions, use_cache=False, blocks=blocks)
+    return read_off(model, output.last_hidden_state[0], places, completions, temperature)
+
+
+def _blocks(lineages: list[list[int]], device: torch.device) -> Blocks:
+    keys, visible = [], []
+    for start in range(0, len(lineages), BLOCK):
+        own = lineages[start : start + BLOCK]
+        own += [own[-1]] * (BLOCK - len(own))  # A spare place must attend to something, or its softmax is NaN.
+        seen, columns = np.unique(np.concatenate(own), return_inverse=True)
+        table = np.zeros((len(seen), BLOCK), dtype=bool)  # [S, Q]
+        table[columns, np.repeat(np.arange(BLOCK), [len(lineage) for lineage in own])] = True
+        keys.append(torch.from_numpy(seen))
+        visible.append(torch.from_numpy(table))
+    mask = pad_sequence(visible, batch_first=True).mT[:, None].contiguous()
+    return Blocks(pad_sequence(keys, batch_first=True).to(device), mask.to(device))
+
+
+def attend(
+    _: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, scaling: float, blocks: Blocks, **___: Any
+) -> tuple[Tensor, None]:
+    """From `query` [1, H, N, E] to [1, N, H, E]."""
+
+    def in_blocks(states: Tensor) -> Tensor:  # [1, K, N, E] -> [M, K, S, E]
+        by_node = states[0].transpose(0, 1)  # [N, K, E]
+        return by_node.index_select(0, blocks.keys.flatten()).unflatten(0, blocks.keys.shape).transpose(1, 2)
+
+    count = query.shape[2]
+    queries = torch.nn.functional.pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, -count % BLOCK))  # [M * Q, H, E]
+    queries = queries.unflatten(0, (-1, BLOCK)).transpose(1, 2)  # [M, H, Q, E]
+    mixed = torch.nn.functional.scaled_dot_product_attention(
+        queries, in_blocks(key), in_blocks(value), blocks.visible, scale=scaling, enable_gqa=True
+    )
+    return mixed.transpose(1, 2).flatten(0, 1)[None, :count], None
+
+
+AttentionInterface.register(NAME, attend)
