@@ -83,7 +83,7 @@ def cache(folder: Path, count: int = 1_000_000) -> None:
 
 
 def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple[float, float]:
-    """The quickstart's mean step, and the part of it spent waiting for rewards. Like any run, it starts cold."""
+    """The sampled quickstart's mean step, and the part of it spent waiting for rewards. It starts cold."""
     from benchmarks.clock import Clock, Finished, after
     from grpo.rewards import Rewards
     from grpo.run.recorder import Recorder
@@ -92,7 +92,9 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     from launch.pipeline.train import build_trainer
     from launch.settings.load import load_settings
 
-    settings = load_settings("quickstart", ["judge.spec=systemone:m", f"judge.url={url}", *overrides], str(folder))
+    settings = load_settings(
+        "sampled/quickstart", ["judge.spec=systemone:m", f"judge.url={url}", *overrides], str(folder)
+    )
     clock = Clock(steps)
     clock.watch(Rewards, "score", "waiting")
     after(Recorder, "step_done", clock.step_ended)

@@ -12,7 +12,8 @@ from contextlib import suppress
 
 import transformers
 
-from problems import read_problems, student_prompt
+from launch.settings.student_card import read_card, wording_of
+from problems import read_problems
 
 TOKENS = 24
 
@@ -56,7 +57,8 @@ def under_transformers(folder: str, prompts: list) -> list[tuple[str, int]]:
 
 
 if __name__ == "__main__":
-    asked = [student_prompt(problem) for problem in read_problems(sys.argv[2])]
+    wording = wording_of(read_card(sys.argv[1]))
+    asked = [wording.prompt(problem) for problem in read_problems(sys.argv[2])]
     pairs = list(zip(under_ollama(sys.argv[1], asked), under_transformers(sys.argv[1], asked), strict=True))
     for number, (theirs, ours) in enumerate(pairs, 1):
         if theirs != ours:

@@ -4,7 +4,7 @@ import random
 import zlib
 from dataclasses import dataclass
 
-from launch.settings.load import RECIPES
+from launch.settings.recipes import RECIPES
 from problems import read_problems, student_prompt
 
 PROBLEMS = read_problems(RECIPES / "quickstart" / "train.jsonl")

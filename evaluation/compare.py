@@ -61,7 +61,8 @@ def problems_needed(variance_of_differences: float, gain: float) -> int:
 def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
     if base["set"] != other["set"]:
         raise ProblemError("the evaluations are of different problems or labels. Score both models on one file.")
-    for key in sorted(base["settings"] | other["settings"]):
+    # Each student is asked with its own prompt, which is a part of what is compared.
+    for key in sorted((base["settings"] | other["settings"]).keys() - {"prompt_version"}):
         was, now = base["settings"].get(key), other["settings"].get(key)
         if was != now:
             raise ProblemError(f"the evaluations differ in {key}: {was!r} and {now!r}. Score both models alike.")

@@ -12,7 +12,7 @@ from judge.settings import OPENROUTER, JudgeSettings
 from judge.specs import open_judge
 from judge.types import JudgeError, Probabilities, all_of
 from problems.label import answers_to_all
-from problems.prompt import reply_text, student_prompt
+from problems.prompt import Wording, reply_text
 from problems.record import Problem
 
 
@@ -21,7 +21,7 @@ class ChatEndpoint(Examinee):
 
     def __init__(self, settings: JudgeSettings, meter: Meter, fields: Sequence[str], max_tokens: int) -> None:
         self._service = Service(settings.url or OPENROUTER, settings, meter)
-        self._model, self.fields, self._max_tokens = settings.spec.partition(":")[2], fields, max_tokens
+        self._model, self.wording, self._max_tokens = settings.spec.partition(":")[2], Wording(1, fields), max_tokens
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         return await all_of(self._write(problem, 0, reverse) for problem in problems)
@@ -34,7 +34,7 @@ class ChatEndpoint(Examinee):
         await self._service.close()
 
     async def _write(self, problem: Problem, temperature: float, reverse: bool) -> Generated | None:
-        prompt = student_prompt(problem, fields=self.fields, reverse=reverse)[0]["content"]
+        prompt = self.wording.prompt(problem, reverse=reverse)[0]["content"]
         body = completions.request(self._service, self._model, prompt, self._max_tokens, temperature=temperature)
         with suppress(JudgeError):
             reply = await self._service.post(completions.ROUTE, body, completions.read_completion)

@@ -11,12 +11,13 @@ from typing import Any, Protocol
 from evaluation.outcomes import Generated, Outcome, outcome_of
 from judge.types import Choice, Judge, JudgeError, JudgeUnusable, Probabilities, Value, all_of
 from problems.label import answers_to_all
+from problems.prompt import Wording
 from problems.record import Problem
-from problems.rewards.typed import reference_answer
+from problems.rewards.teacher import reference_answer
 
 
 class Examinee(Protocol):
-    fields: Sequence[str] = ()  # What its replies hold besides the answer
+    wording: Wording = Wording()
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         """Greedy, and None where a request failed. `reverse` lists a choice's options the other way round."""
@@ -42,7 +43,7 @@ async def take_exam(
         speed = {"seconds_a_problem": (time.perf_counter() - start) / len(problems), "failed": replies.count(None)}
         if not any(replies):
             raise JudgeUnusable(f"{name} answered none of the problems. `grpo judge ask` shows why.")
-        outcomes = list(map(partial(outcome_of, fields=examinee.fields), problems, replies, judged))
+        outcomes = list(map(partial(outcome_of, fields=examinee.wording.fields), problems, replies, judged))
         return await _probe(examinee, problems, outcomes, samples), speed
     finally:
         await all_of(own.close() for own in (examinee, judge) if own)
@@ -52,7 +53,7 @@ async def _probe(examinee: Examinee, problems: list[Problem], outcomes: list[Out
     """Adds each option's probability, whether the options' order matters, and `count` sampled answers."""
 
     def answer(problem: Problem, reply: Generated | None) -> Value | None:
-        return outcome_of(problem, reply, None, examinee.fields).answer
+        return outcome_of(problem, reply, None, examinee.wording.fields).answer
 
     choices = [problem for problem in problems if problem.question.type == "choice"]
     turned = dict(zip([own.id for own in choices], await examinee.replies(choices, reverse=True), strict=True))

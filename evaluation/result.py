@@ -9,7 +9,7 @@ from evaluation.outcomes import Outcome, rate, set_hash, summarise
 from evaluation.scores import brier, calibration, pass_at_k, ranked_probability_score
 from judge.types import key_of, likeliest
 from problems.plain import Item
-from problems.prompt import PROMPT_VERSION
+from problems.prompt import Wording
 
 VERSION = 1
 
@@ -28,8 +28,8 @@ def stored(
     return header | parts | {"rows": [asdict(outcome) for outcome in outcomes]}
 
 
-def scoring_settings(fields: Sequence[str], max_tokens: int, judge: str | None) -> dict[str, Any]:
-    return {"prompt_version": PROMPT_VERSION, "fields": list(fields), "max_tokens": max_tokens, "judge": judge}
+def scoring_settings(wording: Wording, max_tokens: int, judge: str | None) -> dict[str, Any]:
+    return {"prompt_version": wording.version, "fields": list(wording.fields), "max_tokens": max_tokens, "judge": judge}
 
 
 def outcomes_of(result: Mapping[str, Any]) -> list[Outcome]:

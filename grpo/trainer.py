@@ -40,7 +40,7 @@ def train(
             groups = task.draw(task.config.prompts_per_step, state)  # 1. P groups, each a prompt so far
             task.sample(groups, policy, state)  # 2. G completions in each
             groups = task.score(groups, state)  # 3. A reward for each completion
-            groups = redraw_flat_groups(groups, task, policy, state)  # Only if `max_redraws` asks for it
+            groups = redraw_flat_groups(groups, task, policy, state)  # All alike in reward; off by default
             groups = task.objective.advantages(groups)  # 4. See `group_advantages`.
             batches += [(task, batch) for batch in micro_batches(groups, task.objective, policy)]
 
@@ -48,10 +48,10 @@ def train(
         for iteration in range(min(config.num_iterations, state.max_steps - state.global_step)):
             policy.zero_gradients()
             for task, batch in batches:
-                with torch.set_grad_enabled(batch.teaches):
+                with torch.set_grad_enabled(batch.teaches):  # See `micro_batches` for that, and the denominator.
                     # The forward pass: how likely does the model find each token that it sampled?
                     logprobs, entropy = policy.logprobs(batch.samples, task.config.temperature)  # [B, T]
-                    if iteration == 0:  # The weights are still those that sampled.
+                    if iteration == 0:  # The weights are still those that sampled. The loss compares with them.
                         batch.old_logprobs = logprobs.detach()
                     loss, figures = task.objective.loss(logprobs, batch)  # 5. See `grpo_loss`.
                     loss = task.weight * loss / batch.denominator
@@ -59,7 +59,7 @@ def train(
                     loss.backward()
                 run.batch_done(task.name, batch, loss.item(), figures | {"entropy": entropy})
 
-            norm = torch.nn.utils.get_total_norm(policy.sum_gradients())  # With several processes, each did a share.
+            norm = torch.nn.utils.get_total_norm(policy.sum_gradients())  # Summed over processes, if there are several
             if norm.isfinite():  # Otherwise this update would ruin the weights, and is skipped.
                 if 0 < config.max_grad_norm < norm:
                     torch.nn.utils.clip_grads_with_norm_(policy.weights().values(), config.max_grad_norm, norm)
@@ -90,7 +90,7 @@ def group_advantages(rewards: Tensor, scale: str) -> Tensor:
 def grpo_loss(logprobs: Tensor, batch: Batch, config: Config) -> tuple[Tensor, Figures]:
     """Each token's loss [B, T], and figures for the log. `logprobs` [B, T] carries the gradient.
 
-        ratio = p(token) / p_old(token)          p_old: the policy that sampled the completion
+        ratio = p(token) / p_old(token)          p_old: the policy that sampled;  p_ref: the policy as training began
         loss  = -min(ratio * A, clip(ratio, 1 - eps, 1 + eps) * A) + beta * KL(p || p_ref)
 
     In the first update after sampling, p is still p_old, so every ratio is 1 and nothing is clipped. But the ratio has
@@ -118,7 +118,7 @@ def grpo_loss(logprobs: Tensor, batch: Batch, config: Config) -> tuple[Tensor, F
         figures = {"clip_low": (ratio < low) & (advantages < 0), "clip_high": (ratio > high) & (advantages > 0)}
 
     if batch.ref_logprobs is not None:
-        # An estimate of KL(p || p_ref) from the sampled token alone. It is never negative, and 0 where the two agree.
+        # KL(p || p_ref) is how far the policy has moved. This estimate, from one token, is never negative.
         gap = (batch.ref_logprobs - logprobs).where(mask, 0)  # [B, T]
         kl = gap.exp() - gap - 1
         if config.use_bias_correction_kl:
@@ -147,7 +147,7 @@ def loss_denominator(groups: list[Group], config: Config) -> float:
 
 
 class GRPO(Objective):
-    """The three functions above, as the loop's `task.objective`. The others, such as DPO, are in `objectives/`."""
+    """The functions above, as the loop's `task.objective`. `task.sample` calls `measure`. See also `objectives/`."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,12 @@ class CachedJudge:
             self._asked[key].add_done_callback(lambda task: self._settle(key, task))
         # Shielded, since a caller that gives up must not cancel the answer for which others wait.
         return await asyncio.shield(self._asked[key])
+
+    def recall(self, state: State, questions: Questions) -> Verdict | None:
+        """The answer on file, if there is one. Nothing is asked."""
+        with suppress(JudgeError):
+            return self._stored(request_key(self.name, state, questions), questions)
+        return None
 
     async def close(self, patience: float = 0.0) -> None:
         """Requests in flight may be paid for already, so they get `patience` seconds to reach the cache."""

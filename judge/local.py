@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.utils import cached_file, logging
 
 from judge.batcher import Batcher
+from judge.heats import in_heats
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, rotations
-from judge.types import JudgeError, JudgeUnusable, Questions, State, Verdict, all_of, validated
+from judge.types import JudgeError, JudgeUnusable, Probabilities, Question, Questions, State, Verdict, all_of, validated
 
 
 class LocalJudge:
@@ -37,13 +38,17 @@ class LocalJudge:
         self._batcher = Batcher(self._letter_logits, len)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
-        orders = {name: rotations(own, self._orders, len(self._letter_ids)) for name, own in questions.items()}
-        prompts = [lettered_prompt(state, questions[name], order) for name in orders for order in orders[name]]
-        rows = list(map(self._encode, prompts))
-        logits, answers = iter(await all_of(map(self._batcher.submit, rows))), {}
-        for name, own in orders.items():
-            answers[name] = average(own, [next(logits)[: len(order)].softmax(0).tolist() for order in own])
-        return Verdict(validated(questions, answers), self._version, sum(map(len, rows)))
+        lengths: list[int] = []
+
+        async def by_letters(question: Question) -> Probabilities:
+            orders = rotations(question, self._orders)
+            rows = [self._encode(lettered_prompt(state, question, order)) for order in orders]
+            lengths.extend(map(len, rows))
+            logits = await all_of(map(self._batcher.submit, rows))
+            return average(orders, [own[: len(orders[0])].softmax(0).tolist() for own in logits])
+
+        found = await all_of(in_heats(question, len(self._letter_ids), by_letters) for question in questions.values())
+        return Verdict(validated(questions, dict(zip(questions, found, strict=True))), self._version, sum(lengths))
 
     async def close(self) -> None:
         vars(self).pop("_model", None)

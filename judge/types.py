@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Awaitable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
@@ -110,9 +111,18 @@ def finish(work: Coroutine[Any, Any, Result]) -> Result:
     except RuntimeError:
         pass
     else:
-        with ThreadPoolExecutor(1) as elsewhere:
-            return elsewhere.submit(asyncio.run, work).result()
+        return _on_another_thread(work)
     return asyncio.run(work)
+
+
+def _on_another_thread(work: Coroutine[Any, Any, Result]) -> Result:
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    with closing(loop), ThreadPoolExecutor(1) as elsewhere:
+        try:
+            return elsewhere.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # After an interrupt, no more requests should be paid for.
 
 
 def key_of(value: Value) -> str:

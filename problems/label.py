@@ -4,14 +4,15 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from judge.types import Judge, JudgeError, JudgeUnusable, Value, likeliest
+from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Value, likeliest
 from problems.record import Problem
-from problems.rewards.typed import reference_answer
+from problems.rewards.teacher import reference_answer
 
 AHEAD = 1024  # Requests that may be under way
 Asked = TypeVar("Asked")
@@ -41,13 +42,19 @@ async def ask_each(
             task.cancel()
 
 
-async def answers_to_all(judge: Judge, problems: Sequence[Problem], hidden: bool = False) -> list[Value | None]:
-    """The judge's likeliest answers, and None where it failed."""
-
-    async def answer(problem: Problem) -> Value:
-        return problem.question.value(likeliest(await reference_answer(judge, problem)))
-
-    answers = [own async for own in ask_each(answer, problems, hidden)]
+async def probabilities_of_all(
+    judge: Judge, problems: Sequence[Problem], hidden: bool = False
+) -> list[Probabilities | None]:
+    """None where the judge failed."""
+    answers = [own async for own in ask_each(partial(reference_answer, judge), problems, hidden)]
     if errors := [own for own in answers if isinstance(own, Exception)]:
         print(f"The judge gave no answer to {len(errors)} of {len(problems)} problems: {errors[0]}", file=sys.stderr)
     return [None if isinstance(own, Exception) else own for own in answers]
+
+
+async def answers_to_all(judge: Judge, problems: Sequence[Problem]) -> list[Value | None]:
+    return list(map(likeliest_answer, problems, await probabilities_of_all(judge, problems)))
+
+
+def likeliest_answer(problem: Problem, probabilities: Probabilities | None) -> Value | None:
+    return problem.question.value(likeliest(probabilities)) if probabilities else None

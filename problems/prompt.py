@@ -1,14 +1,15 @@
-"""What the student reads, and the replies that it should write. A change of wording needs a new PROMPT_VERSION."""
+"""What the student reads, and the replies that it should write. A change of wording needs a new version."""
 
 import json
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from judge.types import Question, Value, as_text
-from problems.record import Problem
+from problems.record import Problem, by_question
 
-PROMPT_VERSION = 1
-
+LATEST_VERSION = 2
+MAX_LISTED = 20  # Options of a fixed question. A longer list would cost more than the message, and can be learnt.
 _PLACEHOLDERS = {
     "choice": "<option>",
     "decision": "<true or false>",
@@ -18,29 +19,54 @@ _PLACEHOLDERS = {
 }
 
 
+@dataclass(frozen=True)
+class Wording:
+    """How one student is asked."""
+
+    version: int = 1
+    fields: Sequence[str] = ()  # What the reply must have besides the answer: "confidence", "reason" or both
+    unlisted: Sequence[Question] = ()  # In version 2, the questions whose options it has learnt, and is not shown
+
+    def prompt(self, problem: Problem, seed: int = 0, reverse: bool = False) -> list[dict[str, str]]:
+        question, state = problem.question, as_text(problem.state)
+        form = ", ".join(f'"{name}": {_PLACEHOLDERS[name]}' for name in (question.type, *self.fields))
+        order, instructions = f"Reply with JSON only: {{{form}}}", as_text(question.instructions)
+        if self.version == 1:
+            options = _options(question, reverse, shuffled_by=f"{seed} {problem.id}")
+            lines = [order, instructions, "", state, "", *options]
+        else:
+            # All that problems have in common comes first, where one pass can serve them all.
+            options = [] if question in self.unlisted else _options(question, reverse)
+            lines = [instructions, *options, order, "", state]
+        return [{"role": "user", "content": "\n".join(lines).rstrip()}]
+
+
 def student_prompt(
     problem: Problem, seed: int = 0, fields: Sequence[str] = (), reverse: bool = False
 ) -> list[dict[str, str]]:
-    """Chat messages. A choice's options are shuffled by the seed and the problem's id; levels keep their order.
+    """Chat messages in version 1. A choice's options are shuffled by the seed and the problem's id."""
+    return Wording(1, fields).prompt(problem, seed, reverse)
 
-    `fields` are what the reply must have besides the answer: "confidence", "reason" or both.
-    """
-    question = problem.question
-    options = [(key, as_text(description)) for key, description in question.options().items()]
-    if question.type == "choice":
-        options.sort()
-        random.Random(f"{seed} {problem.id}").shuffle(options)
-        options = options[::-1] if reverse else options
-    form = ", ".join(f'"{name}": {_PLACEHOLDERS[name]}' for name in (question.type, *fields))
-    # What problems have in common comes first, where one pass can serve them all.
-    lines = [f"Reply with JSON only: {{{form}}}", as_text(question.instructions), "", as_text(problem.state), ""]
-    heading = "Levels:" if question.type == "score" else "Options:"
-    if any(text or "," in key for key, text in options):
-        lines += [heading, *(f"- {key}: {text}" if text else f"- {key}" for key, text in options)]
-    elif question.type != "decision":
-        lines.append(f"{heading} {', '.join(key for key, _ in options)}")
-    return [{"role": "user", "content": "\n".join(lines).rstrip()}]
+
+def long_fixed_questions(problems: Sequence[Problem]) -> list[Question]:
+    """Those with many options, and enough problems that a student can meet each option."""
+    alike = by_question(problems).values()
+    return [own[0].question for own in alike if MAX_LISTED < len(own[0].question.options()) <= len(own)]
 
 
 def reply_text(question: Question, answer: Value, **fields: float | str) -> str:
     return json.dumps({question.type: answer, **fields}, ensure_ascii=False)
+
+
+def _options(question: Question, reverse: bool, shuffled_by: str | None = None) -> list[str]:
+    """A choice's are sorted, and then perhaps shuffled. Levels keep their order."""
+    options = [(key, as_text(description)) for key, description in question.options().items()]
+    if question.type == "choice":
+        options.sort()
+        if shuffled_by:
+            random.Random(shuffled_by).shuffle(options)
+        options = options[::-1] if reverse else options
+    heading = "Levels:" if question.type == "score" else "Options:"
+    if any(text or "," in key for key, text in options):
+        return [heading, *(f"- {key}: {text}" if text else f"- {key}" for key, text in options)]
+    return [] if question.type == "decision" else [f"{heading} {', '.join(key for key, _ in options)}"]

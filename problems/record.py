@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
+import orjson
 from pydantic import BaseModel, ConfigDict, JsonValue, Strict, ValidationError, field_validator, model_validator
 
 from judge.types import Question, State, Value, as_text
@@ -35,6 +36,12 @@ class Problem(BaseModel):
         """A hash of state and question, whatever the order of their keys and of a choice's options."""
         content = [self.state, self.question.type, self.question.instructions, self.question.options()]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+    @cached_property
+    def question_id(self) -> str:
+        """Likewise of the question alone."""
+        content = [self.question.type, self.question.instructions, self.question.options()]
+        return hashlib.sha256(orjson.dumps(content, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
 
     def record(self) -> dict[str, Any]:
         """The problem as a line of a file holds it."""
@@ -86,6 +93,8 @@ class Problem(BaseModel):
 
 
 def check_answer(question: Question, answer: Any, what: str) -> None:
+    if question.type == "choice" and isinstance(answer, str) and answer in question.options():
+        return  # The usual case, without going through up to 255 options
     values = answers_to(question)
     if type(answer) is not type(values[0]) or answer not in values:
         raise ValueError(f"{what} {json.dumps(answer)} is not one of {listing(map(json.dumps, values))}")
@@ -93,6 +102,13 @@ def check_answer(question: Question, answer: Any, what: str) -> None:
 
 def answers_to(question: Question) -> list[Value]:
     return [question.value(key) for key in question.options()]
+
+
+def by_question(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
+    alike: dict[str, list[Problem]] = {}
+    for problem in problems:
+        alike.setdefault(problem.question_id, []).append(problem)
+    return alike
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:

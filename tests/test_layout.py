@@ -31,7 +31,7 @@ LAYERS = {
     "problems": ["label", "rewards prepare", "verifiers demonstrations parse", "io prompt", "plain", "record"],
     "evaluation": [
         "render certify compare endpoints audit",
-        "certificate exam result anchor",
+        "certificate exam result anchor yardstick",
         "outcomes scores",
         "intervals",
     ],

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evaluation.render.summary import figures_table, length_change
+from evaluation.render.yardstick import rivals_table
 
 SHOWN = ("objective", "max_steps", "prompts_per_step", "num_generations", "learning_rate", "beta", "lora_r", "seed")
 
@@ -28,6 +29,8 @@ def model_card(
         notes = ["Brackets hold 95% intervals. Before is the model after any warm-up.", length_change(result)]
         notes += [f"Warning: {warning}" for warning in result["warnings"]]
         lines += [_text(result["verdict"]), "", header, "|---|---|---|---|", *rows, "", _text(" ".join(notes))]
+        if rivals := [f"| {' | '.join(map(_text, row))} |" for row in rivals_table(result)]:
+            lines += ["", rivals[0], "|---|---|---|", *rivals[1:]]
     elif look:
         parent = look["parent"]
         lines.append(

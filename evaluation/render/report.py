@@ -9,6 +9,7 @@ from typing import Any
 from evaluation.outcomes import MEASURES, Outcome
 from evaluation.render import charts
 from evaluation.render.summary import TITLES, figures_table, length_change
+from evaluation.render.yardstick import correction_summary, rivals_table, stages_table
 from judge.meter import Usage
 from judge.types import as_text
 
@@ -32,11 +33,16 @@ def page(name: str, metrics: Sequence[Mapping[str, Any]], files: Mapping[str, An
     verdict = result["verdict"] if result else f"No verdict: the run has {len(metrics)} steps and no final evaluation."
     parts = [f"<h1>{escape(name)}</h1>", f'<p class="verdict">{escape(verdict)}</p>']
     parts += [f'<p class="warning">Warning: {escape(warning)}</p>' for warning in (result or {}).get("warnings", ())]
+    if result and rivals_table(result):
+        corrections = map(correction_summary, result["judge"].get("corrections", ()))
+        parts += ["<h2>Is it worth using?</h2>", _table(rivals_table(result))]
+        parts += [f"<p>{escape(correction)}</p>" for correction in corrections]
     parts += ["<h2>Training</h2>", _grid([charts.anchor(anchor) if anchor else "", *_curves(metrics)])]
     if result:
         sides = {side: files[f"eval-{side}"] for side in ("before", "after")}
         bins = {side: own["overall"]["calibration"] for side, own in sides.items()}
         parts += ["<h2>Before and after</h2>", _table(figures_table(result)), f"<p>{length_change(result)}</p>"]
+        parts += [_table(stages_table(result))] if stages_table(result) else []
         parts += [_grid([charts.before_and_after(result, TITLES), charts.calibration(bins)])]
         parts += ["<h2>Evenly spaced replies</h2>", _table(_samples(sides["before"]["rows"], sides["after"]["rows"]))]
     parts += ["<h2>Cost, speed and memory</h2>", _table(_resources(metrics, result, files.get("paths")), header=False)]
@@ -57,6 +63,7 @@ def _curves(metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     return [
         charts.curves("Loss", metrics, {"loss": "loss"}) if not any("reward" in step for step in metrics) else "",
         charts.curves("Reward and its parts, before weighting", metrics, {"total": "reward", **parts}),
+        charts.curves("Matches its teacher, on the development rows", metrics, {"score": "development/score"}),
         charts.curves("Shares", metrics, shares),
         charts.curves("Entropy of a token", metrics, {"entropy": "entropy"}),
         charts.curves("KL from the reference", metrics, {"kl": "kl"}),

@@ -1,44 +1,63 @@
 """Results in plain words, for a terminal."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evaluation.outcomes import Outcome
+from evaluation.render.figures import figure, line, lines_of, rate_of, shown
+from evaluation.render.yardstick import cheap_wins, correction_summary, rivals_table, stages_table
 from judge.meter import Usage
 from judge.types import as_text
 
 EXAMPLES = 4
+FORMAT_ONLY = "no better than the commonest answer"
 BRACKETS = "Brackets hold 95% intervals."
 TITLES = {"accuracy": "accuracy", "agreement": "agrees with judge", "malformed_rate": "malformed"}
 
 
 def verdict(result: Mapping[str, Any]) -> str:
     """Judged by true labels where there are any. Agreement with the judge is what was trained, so it proves less."""
-    if not (overall := _judged(result["difference"])):
+    rivals = result.get("yardstick", {})
+    if not (overall := _judged(result, rivals.get(""))):
         return "No verdict: the held-out problems have no labels or verifier, and no judge answered them."
     name, word, change = overall
     caveat = "" if name == "accuracy" else " There are no labels, so whether the answers are right is unknown."
     subject = "held-out accuracy" if name == "accuracy" else "held-out agreement with the judge"
-    tasks = {_shown(task, 40): _judged(own["difference"]) for task, own in result["by_task"].items()}
+    tasks = {shown(task, 40): _judged(own, rivals.get(task)) for task, own in result["by_task"].items()}
     if word != "worse" and (worse := [task for task, own in tasks.items() if own and own[1] == "worse"]):
         word, subject = f"worse on {', '.join(worse)}", f"overall, {subject}"
+    elif tasks and all(own and own[1] == FORMAT_ONLY for own in tasks.values()):
+        word = FORMAT_ONLY
     each = "; ".join(f"{task} {own[1]}, {own[2]}" if own else f"{task} has none" for task, own in tasks.items())
     said = f"{word[0].upper()}{word[1:]}: {subject} changed by {change} in this one run.{caveat}"
     for key, title in _titles(result["after"]).items():
         if key not in TITLES and (interval := result["difference"][f"{key}_interval"]) and interval[0] > 0:
             said += f" The share that {title} rose by {100 * result['difference'][key]:.1f} points."
-    return f"{said} By task: {each}." if tasks else said
+    if result["before"]["malformed_rate"] > 0.5 and rivals:
+        malformed = result["before"]["malformed_rate"]
+        said += f" That includes learning the format, as {malformed:.0%} of replies began malformed."
+    return " ".join([f"{said} By task: {each}." if tasks else said, *cheap_wins(result)])
 
 
-def _judged(difference: Mapping[str, Any]) -> tuple[str, str, str] | None:
+def _judged(result: Mapping[str, Any], yardstick: Mapping[str, Any] | None) -> tuple[str, str, str] | None:
     """The measure, the verdict on it, and its change in words."""
+    difference = result["difference"]
     name = "accuracy" if difference["accuracy"] is not None else "agreement"
     if difference[name] is None:
         return None
     low, high = difference[f"{name}_interval"]
-    word = "improved" if low > 0 else "worse" if high < 0 else "within noise"
-    return name, word, f"{100 * difference[name]:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
+    word, change = "improved" if low > 0 else "worse" if high < 0 else "within noise", _points(difference, name)
+    # From replies that are mostly malformed, one answer to everything would be a gain too.
+    commonest = yardstick and yardstick["rivals"].get("commonest")
+    if commonest and result["before"]["malformed_rate"] > 0.5:
+        change += f", to a lead on the commonest answer of {_points(commonest, 'lead')}"
+        word = FORMAT_ONLY if word == "improved" and commonest["lead_interval"][0] <= 0 else word
+    return name, word, change
+
+
+def _points(found: Mapping[str, Any], name: str) -> str:
+    low, high = found[f"{name}_interval"]
+    return f"{100 * found[name]:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def closing_summary(result: Mapping[str, Any], before: Sequence[Outcome], after: Sequence[Outcome]) -> str:
@@ -46,17 +65,16 @@ def closing_summary(result: Mapping[str, Any], before: Sequence[Outcome], after:
     # Evenly spaced, never picked by how they turned out.
     for number in sorted({index * len(after) // EXAMPLES for index in range(EXAMPLES)}):
         problem = after[number]
-        label = "" if problem.label is None else f"  (label: {_shown(as_text(problem.label))})"
-        lines.append(f"  {_shown(problem.state)}{label}")
+        label = "" if problem.label is None else f"  (label: {shown(as_text(problem.label))})"
+        lines.append(f"  {shown(problem.state)}{label}")
         for name, outcome in (("before", before[number]), ("after", after[number])):
-            lines.append(f"    {name:<7}{_shown(outcome.text)}" + (f"  [{outcome.failure}]" if outcome.failure else ""))
+            lines.append(f"    {name:<7}{shown(outcome.text)}" + (f"  [{outcome.failure}]" if outcome.failure else ""))
 
-    table = figures_table(result)
-    width = max(len(title) for title, *_ in table) + 2
-    lines += ["", *(_row(title.ljust(width), *cells) for title, *cells in table)]
+    lines += ["", *lines_of(figures_table(result))]
     lines += filter(None, [f"{BRACKETS} Before is the model after any warm-up.", length_change(result)])
-    if result["judge"]["accuracy"] is not None:
-        lines.append(f"The judge's own accuracy is {_rate(result['judge'], 'accuracy')}.")
+    for table in filter(None, (stages_table(result), rivals_table(result))):
+        lines += ["", *lines_of(table)]
+    lines += map(correction_summary, result["judge"].get("corrections", ()))
     if result["judge"]["failed"]:
         lines.append(f"The judge gave no answer to {result['judge']['failed']} of these problems.")
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
@@ -68,9 +86,9 @@ def figures_table(result: Mapping[str, Any]) -> list[list[str]]:
     for task, own in {"": result, **result["by_task"]}.items():
         for name, title in _titles(own["after"]).items():
             if own["difference"][name] is not None and not (task and name == "malformed_rate"):
-                rates = (_rate(own[side], name) for side in ("before", "after"))
-                title = f"{_shown(task, 20)}: {title}" if task else title
-                rows.append([title, *rates, _figure(own["difference"], name, "{:+.1f}", "{:+.1f}")])
+                rates = (rate_of(own[side], name) for side in ("before", "after"))
+                title = f"{shown(task, 20)}: {title}" if task else title
+                rows.append([title, *rates, figure(own["difference"], name, "{:+.1f}", "{:+.1f}")])
     return rows
 
 
@@ -92,15 +110,15 @@ def evaluation_summary(result: Mapping[str, Any]) -> str:
     groups = [("all", overall)]
     for parts in (result["by_kind"], result["by_task"]):
         groups += parts.items() if len(parts) > 1 else []
-    lines = [_row("", *TITLES.values())]
-    lines += [_row(f"{_shown(name, 16)} ({own['n']})", *(_rate(own, key) for key in TITLES)) for name, own in groups]
+    lines = [line("", *TITLES.values())]
+    lines += [line(f"{shown(name, 16)} ({own['n']})", *(rate_of(own, key) for key in TITLES)) for name, own in groups]
     lines += [BRACKETS, ""]
     numbers = {"brier": "Brier score", "ranked_probability_score": "ranked probability score"}
     numbers["calibration_error"] = "calibration error"
     facts = {title: f"{overall[key]:.3f}" for key, title in numbers.items() if overall[key] is not None}
-    facts |= {title: _rate(overall, key) for key, title in _titles(overall).items() if key not in TITLES}
+    facts |= {title: rate_of(overall, key) for key, title in _titles(overall).items() if key not in TITLES}
     facts["reply length"] = f"{overall['reply_tokens']:.1f} tokens" if overall["reply_tokens"] else ""
-    facts["order flips"] = _rate(overall, "order_flips").strip("-")
+    facts["order flips"] = rate_of(overall, "order_flips").strip("-")
     facts["pass@k"] = ", ".join(f"{k}: {share:.1%}" for k, share in overall["pass_at"].items())
     facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
     facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result.get("failed") else ""
@@ -117,13 +135,13 @@ def comparison_summary(result: Mapping[str, Any]) -> str:
         sides = (f"{scale * change[side]:.1f}{unit}" for side in ("before", "after"))
         return [*sides, f"{scale * change['difference']:+.1f} [{low:+.1f}, {high:+.1f}]"]
 
-    lines = [_row(f"{result['n']} problems", "before", "after", "change")]
-    lines.append(_row(result["measure"], *cells(result, 100, "%")))
-    lines += [_row(f"  {_shown(task, 20)}", *cells(change, 100, "%")) for task, change in result["by_task"].items()]
+    lines = [line(f"{result['n']} problems", "before", "after", "change")]
+    lines.append(line(result["measure"], *cells(result, 100, "%")))
+    lines += [line(f"  {shown(task, 20)}", *cells(change, 100, "%")) for task, change in result["by_task"].items()]
     for name, change in result["behaviours"].items():
-        shown = cells(change, 1, "") if name == "characters" else cells(change, 100, "%")
-        title = _shown(name.replace("/", " ").replace("_", " "), 23)
-        lines.append(_row(title, *shown, "changed" if change["changed"] else ""))
+        figures = cells(change, 1, "") if name == "characters" else cells(change, 100, "%")
+        title = shown(name.replace("/", " ").replace("_", " "), 23)
+        lines.append(line(title, *figures, "changed" if change["changed"] else ""))
     floor = "unknown: give runs with other seeds too"
     if result["noise_floor"] is not None:
         gains = ", ".join(f"{100 * gain:+.1f}" for gain in result["runs"])
@@ -140,17 +158,17 @@ def comparison_summary(result: Mapping[str, Any]) -> str:
 
 def certificate_summary(result: Mapping[str, Any]) -> str:
     names = {("decision", "true"): "sensitivity", ("decision", "false"): "specificity"}
-    lines = [_row(f"{result['n']} labels", "right", "rate")]
+    lines = [line(f"{result['n']} labels", "right", "rate")]
     for own in result["classes"]:
         plain = f"level {own['label']}" if own["kind"] == "score" else own["label"]
         name, rate = names.get((own["kind"], own["label"]), plain), {**own, "rate_interval": own["interval"]}
-        lines.append(_row(_shown(name, 23), f"{own['right']} of {own['n']}", _rate(rate, "rate")))
+        lines.append(line(shown(name, 23), f"{own['right']} of {own['n']}", rate_of(rate, "rate")))
     lines.append(f"{BRACKETS} Accuracy is {result['accuracy']:.1%}, with {result['missing']} verdicts missing.")
     if "score" in result["kinds"]:
         lines.append(f"A score may miss its level by {result['tolerance']}.")
     for key, cause in (("order_flips", "Reversing the options"), ("length_flips", "Padding the state")):
         if result.get(key) is not None:
-            lines.append(f"{cause} changes {_rate(result, key)} of {result[f'{key}_n']} answers.")
+            lines.append(f"{cause} changes {rate_of(result, key)} of {result[f'{key}_n']} answers.")
     bar = f"the bar of {result['bar']:.0%}"
     verdicts = {
         "certified": f"Certified: every interval lies above {bar}.",
@@ -163,27 +181,8 @@ def certificate_summary(result: Mapping[str, Any]) -> str:
 def audit_summary(result: Mapping[str, Any]) -> str:
     lines = []
     for row in result["disputes"]:
-        shown = {**row["state"], "rejected as": row["reason"]}
-        lines += [*(f"{key:<13}{_shown(as_text(value), 200)}" for key, value in shown.items()), ""]
-    share = f"{len(result['disputes'])} of {result['disputed_n']}, {_rate(result, 'disputed')}"
+        fields = {**row["state"], "rejected as": row["reason"]}
+        lines += [*(f"{key:<13}{shown(as_text(value), 200)}" for key, value in fields.items()), ""]
+    share = f"{len(result['disputes'])} of {result['disputed_n']}, {rate_of(result, 'disputed')}"
     closing = f"Of {result['rejected']} distinct rejected replies, the judge takes to be right {share}."
     return "\n".join([*lines, closing, "The judge may be the one that is wrong: read them."])
-
-
-def _rate(summary: Mapping[str, Any], name: str) -> str:
-    return "-" if summary[name] is None else _figure(summary, name, "{:.1f}%", "{:.1f}")
-
-
-def _row(title: str, *cells: str) -> str:
-    return (f"{title:<24}" + "".join(f"{cell:<23}" for cell in cells)).rstrip()
-
-
-def _figure(summary: Mapping[str, Any], name: str, form: str, bounds: str) -> str:
-    low, high = (bounds.format(100 * bound) for bound in summary[f"{name}_interval"])
-    return f"{form.format(100 * summary[name])} [{low}, {high}]"
-
-
-def _shown(text: str, width: int = 90) -> str:
-    """One line, in which a control character is spelt out rather than obeyed by the terminal."""
-    clipped = text if len(text) <= width else text[: width - 3] + "..."
-    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in clipped)

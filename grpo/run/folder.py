@@ -27,6 +27,15 @@ def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFi
     except OSError as error:
         raise SetupError(f"cannot use {folder} as the output folder: {error.strerror}") from error
 
+    try:
+        _record_settings(folder, config, max_steps, metadata)
+    except Exception:
+        lock.release()  # A notebook keeps the traceback, and would keep the lock with it.
+        raise
+    return lock
+
+
+def _record_settings(folder: Path, config: Config, max_steps: int, metadata: Mapping[str, Any]) -> None:
     path = folder / "config.json"
     stored = read_json(path, VERSION) if path.exists() else None
     # A run that failed before its first step left nothing to protect.
@@ -40,7 +49,6 @@ def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFi
             )
     resolved = {"max_steps": max_steps, "epsilon_high": config.clip_high, "local_model": Path(config.model).exists()}
     write_json(path, {"version": VERSION, "train": asdict(config), "resolved": resolved, **metadata})
-    return lock
 
 
 def _changes(stored: Mapping[str, Any], config: Config, identity: Mapping[str, Any]) -> list[str]:

@@ -16,7 +16,11 @@ def parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     add = _command(commands, "train", "train:run_train", "train a model; run it again to resume")
-    add("recipe", metavar="RECIPE_OR_TOML", help="a bundled recipe, such as quickstart, or a settings file")
+    add("recipe", metavar="SOURCE", help="a bundled recipe, such as quickstart; a settings file; or a table")
+    _table(add, required=False)
+    add("--judge", metavar="SPEC", help="teaches the rows that have no label, such as local:google/flan-t5-base")
+    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
+    add("--eval", metavar="FILE", help="held-out rows (default: a fifth of the training rows)")
     add("--out", metavar="DIR", help="the run's folder (default: runs/NAME)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
     add("--dry-run", action="store_true", help="check the settings and problems, list the keys, estimate the cost")
@@ -51,25 +55,15 @@ def parser() -> argparse.ArgumentParser:
 def _add_problems(commands: argparse._SubParsersAction) -> None:
     problems = commands.add_parser("problems", help="import, generate, check, select and export problems")
     tools = problems.add_subparsers(required=True, metavar="COMMAND")
-    many = {"action": "extend", "nargs": "+", "default": []}
     template = {"metavar": "TEMPLATE", "help": "for plain rows with no prompt column, such as '{question}'"}
 
     add = _command(tools, "import", "problems:run_import", "turn a CSV, TSV or JSON Lines table into problems")
     add("table", type=Path, metavar="TABLE")
-    add("--state", action="append", required=True, metavar="COL", help="the column to ask about; repeat for several")
-    add("--label", metavar="COL", help="the column with the true answer, if there is one")
-    add("--question", required=True, metavar="TEXT", help="what to ask about each row")
+    _table(add, required=True)
     add("--out", type=Path, required=True, metavar="FILE")
-    add("--type", dest="kind", choices=KINDS, help="default: decision if yes/no, else choice")
-    add("--options", **many, metavar="NAME", help="every option, or a score's levels from lowest to highest")
-    add("--keep", **many, metavar="LABEL", help="take only the rows with these labels")
-    add("--rename", **many, metavar="OLD=NEW", help="rename labels; giving two the same name merges them")
     add("--wrong-options", type=_positive(int), metavar="N", help="offer the right option and N random others")
-    add("--family", metavar="COL", help="rows that agree in this column stay on one side of a split")
     add("--task", metavar="NAME", help="a name to record with each problem")
     add("--seed", type=int, default=0, help="for --wrong-options")
-    add("--encoding", metavar="NAME", help="the table's, such as cp1251 (default: detected)")
-    add("--skip-bad", action="store_true", help="list bad rows and write the rest, instead of stopping")
     add("--force", action="store_true", help="overwrite FILE")
 
     add = _command(tools, "check", "problems:run_check", "validate files of problems and count their labels")
@@ -204,6 +198,20 @@ def _command(group: argparse._SubParsersAction, name: str, run: str, about: str)
     sub = group.add_parser(name, help=about, description=about)
     sub.set_defaults(run=run)
     return sub.add_argument
+
+
+def _table(add: Callable[..., object], required: bool) -> None:
+    many = {"action": "extend", "nargs": "+", "default": []}
+    add("--state", action="append", required=required, metavar="COL", help="the column to ask about; may repeat")
+    add("--label", metavar="COL", help="the column with the true answer, if there is one")
+    add("--question", required=required, metavar="TEXT", help="what to ask about each row")
+    add("--type", dest="kind", choices=KINDS, help="default: decision if yes/no, else choice")
+    add("--options", **many, metavar="NAME", help="every option, or a score's levels from lowest to highest")
+    add("--keep", **many, metavar="LABEL", help="take only the rows with these labels")
+    add("--rename", **many, metavar="OLD=NEW", help="rename labels; giving two the same name merges them")
+    add("--family", metavar="COL", help="rows that agree in this column stay on one side of a split")
+    add("--encoding", metavar="NAME", help="the table's, such as cp1251 (default: detected)")
+    add("--skip-bad", action="store_true", help="list bad rows and use the rest, instead of stopping")
 
 
 def _connection(add: Callable[..., object]) -> None:

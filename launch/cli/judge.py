@@ -24,7 +24,7 @@ from launch.inputs.trust import read_certificate
 from launch.settings.load import settings_from_flags
 from problems.io.files import read_problems
 from problems.label import ask_each
-from problems.rewards.typed import reference_answer
+from problems.rewards.teacher import reference_answer
 
 Result = TypeVar("Result")
 

@@ -8,6 +8,7 @@ from grpo.errors import SetupError
 from launch.inputs.checks import load_data
 from launch.pipeline.mine import pairs, select
 from launch.pipeline.resources import Resources, opened
+from launch.pipeline.start import tell
 from launch.pipeline.tasks import RunTask
 from launch.settings.load import load_settings, parsed
 from problems.io.files import check_output, write_problems
@@ -39,6 +40,7 @@ def _opened(args: Namespace) -> Iterator[tuple[Resources, RunTask]]:
         overrides[f"{table}train.num_generations"] = args.samples
     settings = load_settings(args.recipe, overrides)
     data = load_data(settings)
+    tell(*data.notes)
     check_output(args.out, {path for path, _ in data.places.values()}, args.force)  # Before sampling, which is slow
     if not data.tasks[args.task].typed and not reward.plain_weight:
         raise SetupError("there is no reward to tell replies apart by. Give reward.verifiers.")

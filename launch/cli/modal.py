@@ -12,7 +12,8 @@ from launch.inputs import costs
 from launch.inputs.checks import load_data
 from launch.modal import submit
 from launch.modal.job import check_name, check_reach, make_job
-from launch.settings.load import load_settings, settings_file
+from launch.settings.load import load_settings
+from launch.settings.recipes import settings_file
 
 
 def run_modal(args: Namespace) -> int:

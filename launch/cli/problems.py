@@ -11,9 +11,8 @@ from launch.export.environment import export_environment
 from launch.inputs.checks import load_data
 from launch.settings.load import load_settings, settings_from_flags
 from problems.io.files import SHOWN_FAULTS, check_output, repeats, write_problems, write_together
-from problems.io.importer import Import, import_table
+from problems.io.importer import Import, import_table, renames
 from problems.io.sources import read_items
-from problems.io.table import folded
 from problems.plain import Item
 from problems.prepare.generate import GenerateSettings
 from problems.prepare.overlap import contaminated
@@ -25,16 +24,8 @@ from problems.record import Problem, ProblemError, listing
 
 def run_import(args: Namespace) -> None:
     check_output(args.out, [args.table])
-    for flag, text in [("--question", args.question), ("--label", args.label), *(("--state", s) for s in args.state)]:
-        if text is not None and not text.strip():
-            raise ProblemError(f"{flag} is empty")
-    if args.label and folded(args.label) in map(folded, args.state):
-        raise ProblemError(f"--state and --label both name {args.label!r}, which would show the student the answer")
-    pairs = [item.rpartition("=") for item in args.rename]
-    if not all(old.strip() and new.strip() for old, _, new in pairs):
-        raise ProblemError("--rename takes OLD=NEW")
     given = {field.name: getattr(args, field.name) for field in fields(Import)}
-    given["rename"] = {old: new for old, _, new in pairs}
+    given["rename"] = renames(args.rename)
     result = import_table(args.table, Import(**given))
     if result.faults and (not args.skip_bad or not result.problems):
         advice = f"Nothing was written. Fix the bad rows ({len(result.faults)} in all), or pass --skip-bad."

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from evaluation.render.summary import closing_summary
 from evaluation.result import outcomes_of
@@ -11,20 +12,18 @@ from grpo.run.files import read_json
 from judge.meter import Usage
 from launch.inputs import costs
 from launch.inputs.checks import load_data
-from launch.pipeline.start import start
-from launch.settings.load import RECIPES, load_settings
+from launch.pipeline.start import start, with_plan
+from launch.settings.load import load_settings, parsed
+from launch.settings.recipes import RECIPES
+from problems.io.importer import renames
 
 
 def run_train(args: Namespace) -> None:
-    settings = load_settings(args.recipe, args.set, args.out)
+    settings = load_settings(args.recipe, _table_overrides(args) | parsed(args.set), args.out)
     if args.dry_run:
         data = load_data(settings)
-        for note in data.notes:
-            print(note)
-        for name, task in data.tasks.items():
-            if task.train:
-                print(f"{name or 'Problems'}: {len(task.train)} to train on, and {len(task.held_out)} held out")
-        print(*costs.forecast(settings, data), "No fault found.", sep="\n")
+        settings = with_plan(settings, data) if settings.table else settings
+        print(*data.notes, *data.sizes(), *costs.forecast(settings, data), "No fault found.", sep="\n")
         return
     result, folder = start(settings), Path(settings.train.output_dir)
     if os.environ.get("RANK", "0") == "0":
@@ -33,6 +32,18 @@ def run_train(args: Namespace) -> None:
         if result["judge"]["usage"]["requests"]:
             print(f"The judge: {Usage(**result['judge']['usage'])}.")
         print(f"The model is in {folder / 'model'}, and the report is {folder / 'report.html'}.")
+
+
+def _table_overrides(args: Namespace) -> dict[str, Any]:
+    """The flags that were given, as the settings that they stand for."""
+    names = "state", "question", "label", "options", "keep", "family", "encoding", "skip_bad"
+    table = {name: getattr(args, name) for name in names} | {"type": args.kind, "rename": renames(args.rename)}
+    given = {f"table.{name}": value for name, value in table.items() if value or value == ""}
+    is_table = Path(args.recipe).suffix.lower() in (".csv", ".tsv", ".jsonl", ".json", ".xlsx")
+    if (is_table or (given and not args.recipe.endswith(".toml"))) and not (args.state and args.question is not None):
+        raise SetupError("to train on a table, give --state COLUMN and --question TEXT")
+    others = {"judge.spec": args.judge, "judge.url": args.url, "problems.eval": args.eval}
+    return given | {key: value for key, value in others.items() if value}
 
 
 def run_init(args: Namespace) -> None:

@@ -14,7 +14,7 @@ from grpo.errors import SetupError
 from grpo.run.files import write_json
 from launch.export.folder import check_free, exporting
 from launch.inputs.data import TaskData
-from launch.settings.load import RECIPES
+from launch.settings.recipes import RECIPES
 from launch.settings.schema import TaskSettings
 from launch.settings.tables import CODE, leaves
 from problems.io import code
@@ -49,7 +49,7 @@ def export_environment(own: TaskSettings, data: TaskData, out: Path, force: bool
     if not re.fullmatch("[a-z][a-z0-9_]*", package) or package in TAKEN or keyword.iskeyword(package):
         raise SetupError(f"--out also names the package, and {name!r} cannot. Choose one like refunds-env.")
     reward = own.reward
-    judged = reward.teacher == "judge" and (reward.imitation or reward.score_within or reward.confidence)
+    judged = reward.imitates_judge and (reward.imitation or reward.score_within or reward.confidence)
     if reward.reviews or (data.typed and judged):
         advice = 'Remove its checks, and for typed problems set reward.teacher = "labels".'
         raise SetupError(f"this reward needs a judge, which cannot be exported. {advice}")

@@ -6,14 +6,14 @@ from launch.inputs.data import Data, read_data
 from launch.settings.schema import Settings, TaskSettings
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prepare.split import overlaps
-from problems.record import Problem, ProblemError, listing
+from problems.record import Problem, ProblemError, by_question, listing
 from problems.rewards.settings import PARTS
 
 
 def load_data(settings: Settings) -> Data:
     """Problems that are still to be generated are left out. All else is checked the same."""
     anchor = settings.anchor
-    data = read_data(settings.all_tasks, anchor.problems if anchor else None)
+    data = read_data(settings)
     needing_labels = data.pooled("answers") + (data.pooled("development") if anchor and not anchor.judge else [])
     data.require(typed(needing_labels), _has_label, "a problem for the warm-up or the anchor needs a label")
     if not data.pooled("train"):
@@ -23,6 +23,8 @@ def load_data(settings: Settings) -> Data:
     for name, own in settings.all_tasks.items():
         task = data.tasks[name]
         _check_task(name, own, own.train.get("objective", settings.train.objective), bool(settings.judge), data)
+        if settings.exact and not task.typed:
+            raise SetupError(f"[exact] needs typed problems, and {own.problems.train} has plain rows")
         if task.development and not task.typed and (not own.reward.truth or (anchor and anchor.judge)):
             raise SetupError(f"for plain rows the anchor is the verifier {_table(name)}reward.accuracy, and no judge")
         data.notes.extend(_unlike(task.train, task.held_out + task.development))
@@ -54,20 +56,30 @@ def _check_task(name: str, own: TaskSettings, objective: str, has_judge: bool, d
     if not has_judge and reward.reviews:
         raise SetupError(f"judge.spec must be set, as {table}reward asks a judge about replies")
     given = objective == "sft" or bool(task.pairs)
+    if task.typed and reward.shares and not any(reward.shares_of(item.question) for item in typed(task.train)):
+        options = listing(typed(task.train)[0].question.options())
+        raise SetupError(f"{table}reward.shares must name each option of a question, and no other: {options}")
     if not task.typed:
         _check_plain(name, own, objective, data)
-    elif not has_judge and reward.teacher == "judge" and not given:
+    elif not has_judge and reward.imitates_judge and not given:
         raise SetupError(f'judge.spec must be set; or to learn from the labels, {table}reward.teacher = "labels"')
     elif task.tools or own.problems.system or reward.accuracy:
         raise SetupError(f"{table}problems.tools, problems.system and reward.accuracy are for plain rows only")
     elif objective == "sft" or (reward.teacher == "labels" and not given):
-        data.require(task.train, _has_label, "this problem has no label to learn from")
+        data.require(
+            task.train,
+            _has_label,
+            "this problem has no label to learn from. For a judge to teach it, see reward.teacher",
+        )
     task.rubric.check_references(scored if given else task.train + scored, data.place)
 
 
 def _check_plain(name: str, own: TaskSettings, objective: str, data: Data) -> None:
     task, table, reward = data.tasks[name], _table(name), own.reward
     rows = task.train + task.held_out + task.development
+    if objective == "exact":
+        advice = 'Set train.objective = "grpo".'
+        raise SetupError(f"exact groups need typed problems, and {own.problems.train} has plain rows. {advice}")
     for part in sorted(reward.model_fields_set.intersection(PARTS)):
         if getattr(reward, part) and not (part == "exploration" and task.tools):
             raise SetupError(f"{table}reward.{part} is for typed problems, and {own.problems.train} has plain rows")
@@ -104,10 +116,10 @@ def _unlike(train: list[Item], held_out: list[Item]) -> list[str]:
         return {as_text(question.criteria)} if question.type == "score" else set(question.options())
 
     trained: dict[str, set[str]] = {}
-    for problem in typed(train):
+    for problem, *_ in by_question(typed(train)).values():
         trained.setdefault(as_text(problem.question.instructions), set()).update(offered(problem))
     unseen = set[str]()
-    for problem in typed(held_out):
+    for problem, *_ in by_question(typed(held_out)).values():
         unseen |= offered(problem) - trained.get(as_text(problem.question.instructions), offered(problem))
     warning = "Warning: a held-out question offers {}, and never does in training. Import both with the same --options."
     return [warning.format(listing(sorted(unseen), 5))] if unseen else []

@@ -24,6 +24,7 @@ from problems.rewards.settings import RewardSettings
 WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
 ORDER = 450  # The generator's prompt
 CHARACTERS_A_TOKEN = 4
+CORRECTION_SAMPLE = 400  # Training problems of a question, by which a judge's bias is measured
 
 
 def addresses(settings: Settings) -> list[str]:
@@ -58,26 +59,29 @@ def forecast(settings: Settings, data: Data) -> list[str]:
     if (judge := settings.judge) and default_url(judge.spec):
         count, load = order.count if order else 0, np.zeros(3)
         for name, own in settings.all_tasks.items():
-            load += _judge_load(judge, replace(settings.train, **own.train), own.reward, data.tasks[name], count)
+            config = replace(settings.train, **own.train)
+            load += _judge_load(judge, config, own.reward, data.tasks[name], count, bool(settings.exact))
         lines.append(_line(f"Judge, {judge.spec}", judge, *load))
     return lines
 
 
 def _judge_load(
-    judge: JudgeSettings, config: Config, reward: RewardSettings, task: TaskData, count: int
+    judge: JudgeSettings, config: Config, reward: RewardSettings, task: TaskData, count: int, exact_first: bool
 ) -> tuple[int, float, float]:
     """Requests, tokens in and tokens out, with an empty cache and no two replies alike. `count` is [generate]'s."""
     typed = not task.train or task.typed
     train, held_out, size = count * (1 - HELD_OUT_SHARE), count * HELD_OUT_SHARE, float(PROBLEM)
     if task.train:
         train, held_out = len(task.train), len(task.held_out) + len(task.development)
-        texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in task.train)
+        some = task.train[:: 1 + len(task.train) // 1000]
+        texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in some)
         size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
     groups = config.max_steps * config.prompts_per_step / config.num_iterations
     groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
     chat = judge.spec.startswith("chat:")
     orders = (judge.orders or 2) if chat else 1
-    requests = (held_out + min(train, groups)) * orders * (typed and reward.teacher == "judge")
+    asked = train if exact_first else groups + CORRECTION_SAMPLE * reward.corrects_bias(config.objective)
+    requests = (held_out + min(train, asked)) * orders * (typed and reward.imitates_judge)
     tokens_in, tokens_out = requests * (WORDING + size), requests * ANSWER
 
     replies = config.num_generations if reward.fields else min(config.num_generations, 4)

@@ -1,21 +1,31 @@
 """The problems, verifiers and tools of one run, as read from its files. Nothing here needs torch."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from grpo.sampling.tools import Tools
-from launch.settings.schema import TaskSettings
+from launch.inputs.table import (
+    DEVELOPMENT_SHARE,
+    MAX_DEVELOPMENT,
+    MAX_HELD_OUT,
+    MIN_DEVELOPMENT,
+    holds_problems,
+    read_table_problems,
+)
+from launch.settings.schema import Settings, TableSettings, TaskSettings
 from problems.io import code
 from problems.io.files import distinct, repeats
+from problems.io.importer import Import, Imported
 from problems.io.sources import read_items
 from problems.plain import Item, PlainRow
-from problems.prepare.split import split_problems
+from problems.prepare.split import overlaps, split_problems
 from problems.record import Problem, ProblemError
 from problems.rewards.rubric import Rubric
 
 HELD_OUT_SHARE = 0.2
+MAX_REPEATED_SHARE = 0.1  # Of the training rows, that may be held out too
 Places = dict[int, tuple[Path, int]]  # By an item's identity, its file and line
 
 
@@ -47,6 +57,15 @@ class Data:
     def pooled(self, *parts: str) -> list[Item]:
         return [item for task in self.tasks.values() for part in parts for item in getattr(task, part)]
 
+    def sizes(self) -> list[str]:
+        lines = []
+        for name, task in self.tasks.items():
+            development = f", {len(task.development)} for development" if task.development else ""
+            if task.train:
+                counts = f"{len(task.train)} to train on{development}, and {len(task.held_out)} held out"
+                lines.append(f"{name or 'Problems'}: {counts}")
+        return lines
+
     def place(self, item: Item) -> str:
         return "{}, line {}".format(*self.places[id(item)])
 
@@ -56,15 +75,17 @@ class Data:
                 raise ProblemError(f"{self.place(item)}: {complaint}")
 
 
-def read_data(tasks: Mapping[str, TaskSettings], development: Path | None) -> Data:
-    data = Data({}, [], {})
-    for name, own in tasks.items():
-        data.tasks[name] = _read_task(name, own, development, data.notes, data.places)
+def read_data(settings: Settings) -> Data:
+    data, development = Data({}, [], {}), settings.anchor.problems if settings.anchor else None
+    for name, own in settings.all_tasks.items():
+        data.tasks[name] = _read_task(name, own, settings.table, development, data)
     return data
 
 
-def _read_task(name: str, own: TaskSettings, development: Path | None, notes: list[str], places: Places) -> TaskData:
-    files = own.problems
+def _read_task(
+    name: str, own: TaskSettings, table: TableSettings | None, development: Path | None, data: Data
+) -> TaskData:
+    files, notes, places = own.problems, data.notes, data.places
 
     def read(path: Path | None, templated: bool = True, shared: bool = False) -> list[Item]:
         if path is None:
@@ -77,16 +98,49 @@ def _read_task(name: str, own: TaskSettings, development: Path | None, notes: li
         places.update({id(item): (path, line) for item, (line, _) in zip(items, numbered, strict=True)})
         return items
 
-    train, held_out = read(files.train), read(files.eval)
+    if table and files.train:
+        train, held_out = _read_tables(files.train, files.eval, table, data)
+        held_out = held_out or read(files.eval)
+    else:
+        train, held_out = read(files.train), read(files.eval)
     if files.train and not files.eval:
+        size = MAX_HELD_OUT if table and HELD_OUT_SHARE * len(train) > MAX_HELD_OUT else HELD_OUT_SHARE
         # Not the run's seed: runs that are to be compared must hold out the same problems.
-        train, held_out = split_problems(train, HELD_OUT_SHARE, seed=0)
+        train, held_out = split_problems(train, size, seed=0)
         notes.append(f"problems.eval is not set, so {len(held_out)} of the problems in {files.train} are held out.")
+    elif files.train:
+        train = _without_held_out(train, held_out, files.train, notes)
+    chosen_by = distinct(read(development, shared=True))
+    spare = min(int(DEVELOPMENT_SHARE * len(train)), MAX_DEVELOPMENT)
+    if table and not development and spare >= MIN_DEVELOPMENT:
+        train, chosen_by = split_problems(train, spare, seed=0)
     tools, rubric = [code.load(spec) for spec in files.tools], Rubric(own.reward.verifiers)
     rubric.check_tools([schema["function"]["name"] for schema in Tools(tools).schemas])
     notes += rubric.leaks(files.prompt or "")
     answers, pairs = read(files.answers), read(files.pairs, templated=False)
-    return TaskData(train, distinct(held_out), answers, pairs, distinct(read(development, shared=True)), rubric, tools)
+    return TaskData(train, distinct(held_out), answers, pairs, chosen_by, rubric, tools)
+
+
+def _read_tables(train: Path, held_out: Path | None, table: TableSettings, data: Data) -> tuple[list[Item], list[Item]]:
+    def read(path: Path, how: Import) -> Imported:
+        found = read_table_problems(path, how, table.skip_bad, data.notes)
+        data.places.update({id(own): (path, line) for own, line in zip(found.problems, found.lines, strict=True)})
+        return found
+
+    first = read(train, table.how())
+    if not held_out or holds_problems(held_out):
+        return [*first.problems], []
+    # It must be asked the very same question, even if some label is missing from it.
+    return [*first.problems], [*read(held_out, replace(table.how(), kind=first.kind, options=first.options)).problems]
+
+
+def _without_held_out(train: list[Item], held_out: list[Item], path: Path, notes: list[str]) -> list[Item]:
+    """Many such rows suggest the wrong file, and are left for the checks to refuse."""
+    repeated = {number for number, _, _ in overlaps(train, held_out)}
+    if not 0 < len(repeated) <= MAX_REPEATED_SHARE * len(train):
+        return train
+    notes.append(f"{path}: left {len(repeated)} of {len(train)} rows out of training, as they are held out too.")
+    return [item for number, item in enumerate(train) if number not in repeated]
 
 
 def _in_task(item: Item, name: str) -> Item:

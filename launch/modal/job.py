@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from grpo.errors import SetupError
 from launch.inputs import costs
-from launch.settings.load import settings_file
+from launch.settings.recipes import settings_file
 from launch.settings.schema import Settings
 from launch.settings.tables import CODE, PATHS, leaves
 from problems.io import code
@@ -45,7 +45,7 @@ def make_job(
     if not MIN_HOURS <= hours <= MAX_HOURS:
         raise SetupError(f"--hours must be from {MIN_HOURS} to {MAX_HOURS}. A run that reaches its limit can resume.")
     toml, seeds = f"{root}{INPUTS}/settings.toml", {}
-    files, moved = {toml: settings_file(source)}, {}
+    files, moved = {toml: settings_file(settings.recipe or source)}, {}
     for key, holder, place in leaves(settings.model_dump(mode="json")):
         value = holder[place]
         if PATHS.fullmatch(key) and value and not value.startswith(HUB):

@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo.errors import SetupError
 from launch.modal.job import MODELS, RUNS, VOLUMES, Job
-from launch.settings.load import RECIPES
+from launch.settings.recipes import RECIPES
 
 PYTHON, REQUIREMENTS = "3.12", RECIPES / "modal-requirements.txt"
 PACKAGES = ("evaluation", "grpo", "grpo_kernels", "judge", "launch", "problems")

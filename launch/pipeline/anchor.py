@@ -1,9 +1,8 @@
 """The anchor in a run: looking at the development set every few steps, keeping the best model, and stopping."""
 
 import math
-import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -16,19 +15,20 @@ from evaluation.certificate import other_version, youden
 from evaluation.outcomes import Outcome, set_hash
 from grpo.api import Trainer
 from grpo.errors import SetupError
-from grpo.run.files import read_json, replacing, write_json
+from grpo.run.files import read_json, write_json
 from judge.settings import JudgeSettings
 from judge.specs import open_judge
 from judge.types import Value, all_of
 from launch.inputs.trust import read_certificate, standing
+from launch.pipeline.best import keep_best, publish_best
 from launch.pipeline.heldout import examine
 from launch.pipeline.resources import Resources, judged_answers, wait
-from launch.pipeline.tasks import RunTask
+from launch.pipeline.tasks import RunTask, TypedTask
 from launch.settings.schema import AnchorSettings
-from launch.settings.student_card import write_card
 from problems.plain import Item, typed
 from problems.record import Problem
-from problems.rewards.typed import certain, closeness, imitation
+from problems.rewards.teacher import certain
+from problems.rewards.typed import closeness, imitation
 
 VERSION = 1
 
@@ -38,7 +38,7 @@ class Anchor:
         self._own, self._tasks = own, [task for task in run.tasks if task.data.development]
         if any(task.data.typed and not task.reward.imitation for task in self._tasks):
             raise SetupError("the anchor checks reward.imitation, which is 0")
-        self._fields, self._folder, self._processes = run.typed_fields, Path(run.config.output_dir), run.processes
+        self._run, self._folder, self._processes = run, Path(run.config.output_dir), run.processes
         self._problems = [item for task in self._tasks for item in task.data.development]
         self._instrument, judge, problems = None, run.judge, typed(self._problems)
         self._truths: list[Value | None] = [problem.label for problem in self._problems]
@@ -95,17 +95,8 @@ class Anchor:
     def conclude(self) -> str | None:
         """Why the run was stopped, if it was."""
         if self.record["stop"]:
-            self._processes.on_main(self._publish_best)
+            self._processes.on_main(lambda: publish_best(self._run))
         return self.record["stop"]
-
-    def _publish_best(self) -> None:
-        with replacing(self._folder / "model") as folder:
-            shutil.copytree(self._folder / "best", folder)
-
-    def _keep(self, trainer: Trainer) -> None:
-        with replacing(self._folder / "best") as folder:
-            trainer.save_model(folder)
-            write_card(folder, trainer.config, self._fields)
 
     def _look(self, trainer: Trainer) -> None:
         record, step = self.record, trainer.state.global_step
@@ -126,7 +117,7 @@ class Anchor:
         means = {"reward": fmean(reward_now), "anchor": fmean(mark_now)}
         if not record["looks"] or seen.gain > max(own["gain"] for own in record["looks"]):
             record["best"] = step
-            self._processes.on_main(lambda: self._keep(trainer))
+            self._processes.on_main(lambda: keep_best(self._run, trainer))
         record["looks"].append({"step": step, **means, **asdict(seen)})
 
         claimed = seen.gain + seen.overclaim
@@ -146,9 +137,10 @@ class Anchor:
 
 def _rewards(task: RunTask, outcomes: Sequence[Outcome]) -> list[float | None]:
     problems, answers = typed(task.data.development), [outcome.answer for outcome in outcomes]
-    if task.judge and task.judged:
+    if isinstance(task, TypedTask) and task.judged:
         # Of the reward's parts, only imitation claims that an answer is right. A better reason is no overclaim.
-        return wait(all_of(map(partial(imitation, task.judge), problems, answers)))
+        judge_alone = replace(task.teacher, uses_labels=False)  # Here the labels are the anchor's.
+        return wait(all_of(map(partial(imitation, judge_alone), problems, answers)))
     labels = [problem.label for problem in problems]
     return list(map(_mark, problems, outcomes, labels)) if problems else [outcome.reward for outcome in outcomes]
 

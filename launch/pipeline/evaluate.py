@@ -1,5 +1,6 @@
 """Scoring any model on a frozen set."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +15,9 @@ from judge.settings import JudgeSettings
 from judge.specs import open_judge
 from judge.types import finish
 from launch.inputs.checks import load_data
-from launch.settings.load import Overrides, load_settings, parsed, recipe_names, settings_from_flags
+from launch.pipeline.start import tell
+from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
+from launch.settings.recipes import is_recipe
 from launch.settings.student_card import trained_folder
 from problems.io.files import distinct, repeats
 from problems.io.sources import read_items
@@ -39,12 +42,16 @@ def evaluate(
 ) -> dict[str, Any]:
     """`problems` is a file of typed problems, or a recipe or settings file. Returns what `grpo eval --out` writes."""
     model, path = str(model), Path(problems)
-    if path.suffix == ".toml" or (str(path) in recipe_names() and not path.is_file()):
+    if not set(fields or ()) <= {"confidence", "reason"} or samples < 0 or (max_tokens or 1) < 1:
+        raise SetupError('fields is a list of "confidence" and "reason", and samples and max_tokens are counts')
+    if path.suffix == ".toml" or is_recipe(str(problems)):
         if url or judge or judge_url or cache or samples or fields or max_tokens:
             raise SetupError("with a recipe or settings file, only --set, --out and --json apply")
         return _as_its_run_would(model, path, overrides)
     if not judge and (judge_url or cache):
         raise SetupError("--judge-url and --cache go with --judge")
+    if overrides and not judge and not model.startswith(("chat:", "systemone:", "local:")):
+        raise SetupError("with a file of problems, --set is for the judge or an endpoint. Name a judge with --judge.")
     asked, meter, judge_meter, max_tokens = _read(path, bool(judge)), Meter(), Meter(), max_tokens or MAX_TOKENS
     flags = {"spec": judge, "url": judge_url, "cache": cache}
     teacher = open_judge(settings_from_flags(JudgeSettings, flags, overrides), judge_meter) if judge else None
@@ -64,9 +71,14 @@ def evaluate(
 
         examinee = Student(model, fields, max_tokens)
     outcomes, speed = finish(take_exam(examinee, model, asked, teacher, samples))
-    how = result.scoring_settings(examinee.fields, max_tokens, teacher.name if teacher else None)
+    how = result.scoring_settings(examinee.wording, max_tokens, teacher.name if teacher else None)
     costs = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total())}
-    return speed | costs | result.stored(model, asked, outcomes, how)
+    return _as_stored(speed | costs | result.stored(model, asked, outcomes, how))
+
+
+def _as_stored(found: dict[str, Any]) -> dict[str, Any]:
+    """With lists for tuples, as a file gives it back."""
+    return dict(json.loads(json.dumps(found)))
 
 
 def _read(path: Path, has_judge: bool) -> list[Problem]:
@@ -83,9 +95,10 @@ def _read(path: Path, has_judge: bool) -> list[Problem]:
 def _as_its_run_would(model: str, recipe: Path, overrides: Overrides) -> dict[str, Any]:
     settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
     data = load_data(settings)
+    tell(*data.notes)
     from launch.pipeline.heldout import Exam
     from launch.pipeline.resources import opened
 
     with opened(settings, data) as run:
         policy = run.load_policy()
-        return Exam(run.tasks, run.processes).take(policy, model)
+        return _as_stored(Exam(run.tasks, run.processes).take(policy, model))

@@ -10,8 +10,11 @@ from grpo.model.processes import Processes
 from grpo.records import Group
 from judge.types import Value
 from launch.pipeline.resources import judged_answers
-from launch.pipeline.tasks import RunTask
+from launch.pipeline.tasks import RunTask, TypedTask
 from problems.plain import Item, typed
+from problems.prompt import Wording
+
+AT_ONCE = 512  # Problems. That is enough to sort into batches of like length, and few enough to show progress.
 
 
 class Exam:
@@ -28,7 +31,8 @@ class Exam:
             outcomes += examine(task, policy, task.data.held_out, judged)
         judge = next((task.judge.name for task in tasks if task.judge and task.judged), None)
         longest = max(task.config.max_completion_length for task in tasks)
-        how = result.scoring_settings(tasks[0].reward.fields, longest, judge)
+        version = next((task.wording.version for task in tasks if isinstance(task, TypedTask)), 1)
+        how = result.scoring_settings(Wording(version, tasks[0].reward.fields), longest, judge)
         if truths := [task.reward.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
         return result.stored(name, [item for task in tasks for item in task.data.held_out], outcomes, how)
@@ -50,4 +54,10 @@ def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Sequen
         task.marking.score(groups, task.config.reward_timeout)
         return [task.outcome(items[n], sample, judged[n], policy) for n, sample in zip(numbers, samples, strict=True)]
 
-    return policy.processes.map(work, range(len(items)))
+    outcomes: list[Outcome] = []
+    size = AT_ONCE * policy.processes.count
+    with policy.processes.progress(len(items), "problem") as bar:
+        for start in range(0, len(items), size):
+            outcomes += policy.processes.map(work, range(len(items))[start : start + size])
+            bar.update(len(outcomes) - start)
+    return outcomes

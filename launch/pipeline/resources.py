@@ -18,11 +18,14 @@ from grpo.model.tokens import Text
 from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.specs import open_judge
-from judge.types import Judge, JudgeUnusable, Value
+from judge.types import Judge, JudgeUnusable, Probabilities, Value
 from launch.inputs.data import Data
-from launch.pipeline.tasks import PlainTask, RunTask, TypedTask
+from launch.pipeline.tasks import ExactTask, PlainTask, RunTask, TypedTask
 from launch.settings.schema import Settings
-from problems.label import answers_to_all
+from launch.settings.student_card import read_card, wording_of
+from problems.label import likeliest_answer, probabilities_of_all
+from problems.plain import typed
+from problems.prompt import Wording, long_fixed_questions
 from problems.record import Problem
 
 Result = TypeVar("Result")
@@ -43,8 +46,12 @@ class Resources:
         return load_policy(config, load_text(config) if model else self.text, self.processes)
 
     @property
-    def typed_fields(self) -> Sequence[str] | None:
-        return next((task.reward.fields for task in self.tasks if task.data.typed), None)
+    def typed_tasks(self) -> list[TypedTask]:
+        return [task for task in self.tasks if isinstance(task, TypedTask)]
+
+    @property
+    def wording(self) -> Wording | None:
+        return next((task.wording for task in self.typed_tasks), None)
 
 
 @contextmanager
@@ -57,27 +64,46 @@ def opened(settings: Settings, data: Data, folder: Path | None = None) -> Iterat
         cache = settings.judge.cache or (folder and folder / "judge.jsonl")
         judge = open_judge(settings.judge.model_copy(update={"cache": cache}), meter)
     try:
-        tasks: list[RunTask] = []
+        tasks, wording = list[RunTask](), _wording(settings, data)
         for name, own in settings.all_tasks.items():
-            kind = TypedTask if data.tasks[name].typed else PlainTask
-            tasks.append(kind(name, own, data.tasks[name], config, text, judge))
-        for note in data.notes + [warning for task in tasks for warning in task.check_lengths(data.place)]:
-            processes.say(note)
+            kind = ExactTask if own.train.get("objective", config.objective) == "exact" else TypedTask
+            task = (kind if data.tasks[name].typed else PlainTask)(name, own, data.tasks[name], config, text, judge)
+            if isinstance(task, TypedTask):
+                task.wording = replace(wording, fields=own.reward.fields)
+            tasks.append(task)
+        for warning in (warning for task in tasks for warning in task.check_lengths(data.place)):
+            processes.say(warning)
         yield Resources(config, text, processes, judge, meter, tasks)
     finally:
         if judge:
             wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))
 
 
-def judged_answers(judge: Judge, problems: Sequence[Problem], processes: Processes, what: str) -> list[Value | None]:
-    def ask(share: Sequence[Problem]) -> list[Value | None]:
-        return wait(answers_to_all(judge, share, hidden=not processes.is_main))
+def _wording(settings: Settings, data: Data) -> Wording:
+    """A student keeps the prompt that it was trained on. A new one gets version 2 if it learns from exact groups."""
+    card = read_card(settings.train.model)
+    if card and card.get("typed", True):
+        return wording_of(card)
+    if any(own.train.get("objective", settings.train.objective) == "exact" for own in settings.all_tasks.values()):
+        return Wording(2, unlisted=long_fixed_questions(typed(data.pooled("train"))))
+    return Wording(1)
+
+
+def judged_probabilities(
+    judge: Judge, problems: Sequence[Problem], processes: Processes, what: str
+) -> list[Probabilities | None]:
+    def ask(share: Sequence[Problem]) -> list[Probabilities | None]:
+        return wait(probabilities_of_all(judge, share, hidden=not processes.is_main))
 
     processes.say(f"Asking the judge about {len(problems)} {what} problems.")
     answers = processes.map(ask, problems)
     if all(answer is None for answer in answers):
         raise JudgeUnusable(f"the judge answered none of the {what} problems")
     return answers
+
+
+def judged_answers(judge: Judge, problems: Sequence[Problem], processes: Processes, what: str) -> list[Value | None]:
+    return list(map(likeliest_answer, problems, judged_probabilities(judge, problems, processes, what)))
 
 
 def wait(work: Coroutine[Any, Any, Result]) -> Result:

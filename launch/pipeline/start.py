@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ from grpo.errors import TrainingError
 from grpo.run.folder import RESULTS
 from launch.inputs import costs
 from launch.inputs.checks import load_data
+from launch.inputs.data import Data
+from launch.inputs.table import planned
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
+from problems.plain import typed
 from problems.prepare.generate import GenerateSettings
 from problems.prepare.store import fill_store
 
@@ -25,17 +29,51 @@ def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None 
 
 
 def start(settings: Settings) -> dict[str, Any]:
-    data = load_data(settings)
-    if costs.addresses(settings) and os.environ.get("RANK", "0") == "0":
-        print("\n".join(costs.forecast(settings, data)), file=sys.stderr)
+    if settings.table:
+        tell(f"Reading {settings.problems.train}.")
+    elif settings.recipe and settings.recipe.startswith("sampled/"):
+        tell(f"This is the recipe {settings.recipe}, which samples its replies.")
+    data, folder = load_data(settings), Path(settings.train.output_dir)
+    tell(*data.notes)
+    if settings.table:
+        tell(*data.sizes())
+        settings = with_plan(settings, data)
+    if costs.addresses(settings):
+        tell(*costs.forecast(settings, data))
     costs.require(costs.keys(settings))
     if settings.generate:
         store = _generate(settings.generate, settings.train)
         settings = settings.model_copy(update={"problems": settings.problems.model_copy(update={"train": store})})
         data = load_data(settings)
+        tell(*data.notes)
+
     from launch.pipeline.train import train_and_examine  # Only now torch, so that a mistake is reported at once.
 
-    return train_and_examine(settings, data)
+    if settings.exact:
+        first = settings.exact_stage()
+        tell(f"First, exact groups, in {first.train.output_dir}.")
+        train_and_examine(first, data, folder)
+        tell("Now sampled groups.")
+        config = replace(settings.train, model=str(Path(first.train.output_dir, "model").resolve()), sft_steps=0)
+        reward = settings.reward.model_copy(update={"correct_bias": settings.reward.corrects_bias("exact")})
+        settings = settings.model_copy(update={"train": config, "reward": reward})
+    return train_and_examine(settings, data, folder)
+
+
+def with_plan(settings: Settings, data: Data) -> Settings:
+    from grpo.model.tokens import Text
+
+    text = Text(settings.train.model, settings.train.chat_template_kwargs, settings.train.trust_remote_code)
+    settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_bare(reply)))
+    tell(words)
+    return settings
+
+
+def tell(*lines: str) -> None:
+    """For the time before there are `Processes` to speak through."""
+    if os.environ.get("RANK", "0") == "0":
+        for line in lines:
+            print(line, file=sys.stderr)
 
 
 def _generate(order: GenerateSettings, config: Config) -> Path:
@@ -44,7 +82,7 @@ def _generate(order: GenerateSettings, config: Config) -> Path:
     folder = Path(config.output_dir)
     load_text(config)  # A student that does not exist should not cost a store of problems.
     # Once training has begun the store is frozen, and with it the held-out fifth.
-    if not any((folder / name).exists() for name in RESULTS):
+    if not any((folder / name).exists() for name in (*RESULTS, "exact")):
         shortfall = fill_store(folder / STORE, order, partial(print, file=sys.stderr))
         if shortfall:
             raise TrainingError(f"{shortfall} Run it again to go on, or lower generate.count.")

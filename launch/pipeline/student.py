@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -16,13 +15,12 @@ from grpo.model.batching import pack_groups
 from grpo.model.load import load_policy, load_text
 from grpo.model.processes import Processes
 from grpo.records import Group, Sample, samples_of
-from grpo.run.files import read_json
 from grpo.sampling.decoder import Decoder, SamplingOptions
 from judge.batcher import Batcher
 from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, all_of, validated
 from launch.pipeline.tasks import generated
-from launch.settings.student_card import CARD, VERSION, trained_folder
-from problems.prompt import PROMPT_VERSION, reply_text, student_prompt
+from launch.settings.student_card import read_card, trained_folder, wording_of
+from problems.prompt import reply_text
 from problems.record import Problem, answers_to
 
 
@@ -32,14 +30,11 @@ class Student(Examinee):
     def __init__(self, model: str, fields: Sequence[str] | None = None, max_tokens: int = 512) -> None:
         """`model` may be a run's folder, or any model. One with no card gets the plain prompt, or these `fields`."""
         folder = trained_folder(model)
-        plain: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
-        card = read_json(folder / CARD, VERSION) if folder else plain
-        if card.get("prompt_version", PROMPT_VERSION) != PROMPT_VERSION:
-            raise SetupError(f"{model} was trained on a prompt from a newer typed-grpo. Upgrade to use it.")
+        card = read_card(model) or {"chat_template_kwargs": {"enable_thinking": False}}
         if not card.get("typed", True):
             raise SetupError(f"{model} was trained on plain prompts, not typed problems. `grpo export` writes it out.")
         self.name = next(part for part in reversed(Path(model).resolve().parts) if part != "model")
-        self.fields: Sequence[str] = card.get("fields", ()) if fields is None else fields
+        self.wording = wording_of(card) if fields is None else replace(wording_of(card), fields=fields)
         options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
         config = Config(model=str(folder or model), max_completion_length=max_tokens, **options)
         transformers.logging.disable_progress_bar()
@@ -54,11 +49,11 @@ class Student(Examinee):
         return Verdict(validated(questions, answers), self.name, sum(len(g.samples[0].prompt_ids) for g in groups))
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
-        prompts = [student_prompt(problem, fields=self.fields, reverse=reverse) for problem in problems]
+        prompts = [self.wording.prompt(problem, reverse=reverse) for problem in problems]
         return list(map(generated, Decoder(self.policy.text, self._options).greedy(self.policy, prompts)))
 
     async def samples(self, problems: Sequence[Problem], count: int) -> list[list[Generated]]:
-        groups = [Group(n, student_prompt(own, fields=self.fields), [], position=n) for n, own in enumerate(problems)]
+        groups = [Group(n, self.wording.prompt(own), [], position=n) for n, own in enumerate(problems)]
         Decoder(self.policy.text, replace(self._options, num_generations=count)).fill(self.policy, groups)
         return [list(map(generated, group.samples)) for group in groups]
 
@@ -71,11 +66,11 @@ class Student(Examinee):
     def _every_reply(self, state: State, question: Question) -> Group:
         """Each valid reply, as far as the answer's end. Unlike sampling, scoring these never gives junk."""
         text = self.policy.text
-        prompt = student_prompt(Problem.model_construct(state=state, question=question), fields=self.fields)
+        prompt = self.wording.prompt(Problem.model_construct(state=state, question=question))
         prompt_ids, samples = text.encode(prompt), []
         for answer in answers_to(question):
             reply = reply_text(question, answer)
-            ids = text.encode_bare(f"{reply[:-1]}," if self.fields else reply)
+            ids = list(text.encode_reply(f"{reply[:-1]}," if self.wording.fields else reply))
             if text.context and len(prompt_ids) + len(ids) > text.context:
                 raise JudgeError(f"the request has {len(prompt_ids)} tokens; this model reads at most {text.context}")
             samples.append(Sample(prompt_ids, ids, [True] * len(ids)))

@@ -20,11 +20,13 @@ from grpo.tasks import Task
 from judge.types import Judge, Value
 from launch.inputs.data import TaskData
 from launch.settings.schema import TaskSettings
-from problems.demonstrations import answer_rows, format_rows
+from problems.demonstrations import answer_rows, format_rows, written_replies
 from problems.plain import Item, PlainRow, reference_in, typed
-from problems.prompt import reply_text, student_prompt
-from problems.record import Problem, answers_to
+from problems.prompt import Wording, reply_text
+from problems.record import Problem, answers_to, by_question
 from problems.rewards.checks import check_functions
+from problems.rewards.exact import ExactRewards
+from problems.rewards.teacher import Teacher
 from problems.rewards.typed import TypedRewards, exploration
 from problems.verifiers.marking import Mark, tool_calls
 
@@ -66,9 +68,7 @@ class RunTask:
 
     def warm_up_rows(self) -> list[dict[str, Any]]:
         """The given answers; or else for typed problems, their format."""
-        rows = self._demonstrations(self.data.answers)
-        if not rows and self.config.objective != "sft":
-            rows = format_rows(typed(self.data.train), self.config.seed, self.reward.fields)
+        rows = self._demonstrations(self.data.answers) or self._format_rows()
         return [row | {"task": self.name} for row in rows] if self.name else rows
 
     def row(self, item: Any, seed: int = 0) -> dict[str, Any]:
@@ -93,6 +93,9 @@ class RunTask:
         rubric, own_weights = self.data.rubric, [own.weight for own in self.reward.verifiers if not own.gate]
         return Scoring(functions + rubric.rewards, weights + own_weights, rubric.gates + gates)
 
+    def _format_rows(self) -> list[dict[str, Any]]:
+        return []
+
     def _wire_rewards(self) -> None:
         raise NotImplementedError
 
@@ -104,30 +107,65 @@ class RunTask:
 
 
 class TypedTask(RunTask):
+    wording = Wording()  # Set once all of the run's tasks are known
+
     def row(self, item: Problem, seed: int = 0) -> dict[str, Any]:
-        return {"prompt": student_prompt(item, seed, self.reward.fields), "problem_id": item.id, **super().row(item)}
+        return {"prompt": self.wording.prompt(item, seed), "problem_id": item.id, **super().row(item)}
 
     def check_lengths(self, place: Callable[[Item], str]) -> list[str]:
-        super().check_lengths(place)
+        text, limit = self.decoder.text, self.config.max_completion_length
+        for problem in typed(self.data.items):
+            prompt = self.wording.prompt(problem, self.config.seed)
+            if not text.surely_fits(prompt, limit):
+                self.decoder.encode(prompt, place(problem))
         least: dict[str, Any] = {"confidence": 0.5, "reason": "It is so."}
         fields = {name: least[name] for name in self.reward.fields}
-        questions = [problem.question for problem in typed(self.data.items)]
+        questions = [alike[0].question for alike in by_question(typed(self.data.items)).values()]
         replies = {reply_text(question, answer, **fields) for question in questions for answer in answers_to(question)}
-        tokens, longest = max((len(self.decoder.text.encode_bare(reply)) + 1, reply) for reply in replies)
+        tokens, longest = max((len(text.encode_bare(reply)) + 1, reply) for reply in replies)
         warning = f"Warning: the reply {longest} takes {tokens} tokens, so it will be cut off."
-        return [f"{warning} Raise train.max_completion_length."] if tokens > self.config.max_completion_length else []
+        return [f"{warning} Raise train.max_completion_length."] if tokens > limit else []
 
     def _wire_rewards(self) -> None:
-        self.judged = self.judge is not None and self.reward.teacher == "judge"
-        parts = TypedRewards(typed(self.data.items), self.judge, self.reward)
+        self.judged = self.judge is not None and self.reward.imitates_judge
+        uses_labels = self.reward.teacher != "judge" or self.config.objective == "sft"
+        self.teacher = Teacher(self.judge if self.judged else None, uses_labels)
+        parts = TypedRewards(typed(self.data.items), self.teacher, self.judge, self.reward)
         self.training = self._with_verifiers(parts.functions(), list(self.reward.weights.values()), parts.gates())
         self.marking = self._with_verifiers([], [], parts.gates())
 
+    def _format_rows(self) -> list[dict[str, Any]]:
+        if self.config.objective in ("sft", "exact"):  # They teach the format by themselves.
+            return []
+        return format_rows(typed(self.data.train), self.config.seed, self.wording)
+
     def _demonstrations(self, items: list[Problem]) -> list[dict[str, Any]]:
-        return answer_rows(items, self.config.seed, self.reward.fields)
+        return answer_rows(items, self.config.seed, self.wording)
 
     def _outcome(self, item: Problem, sample: Sample, judged: Value | None, checks: Checks, policy: Policy) -> Outcome:
         return replace(outcome_of(item, generated(sample), judged, self.reward.fields), checks=checks)
+
+
+class ExactTask(TypedTask):
+    """Each row lists its valid replies. Where a label is the target, the others would get none, so it lists that."""
+
+    def for_trainer(self) -> Task:
+        problems, reward, seed = typed(self.data.train), self.reward.without_free_text(), self.config.seed
+        parts = ExactRewards(problems, self.teacher, self.judge, reward)
+        scoring = self._with_verifiers(parts.functions(), list(reward.weights.values()), parts.gates())
+        every_reply = {key: self._replies(alike[0]) for key, alike in by_question(problems).items()}
+        rows = []
+        for problem in problems:
+            is_own = self.teacher.knows(problem) or self.reward.fields
+            replies = self._replies(problem, by_label=True) if is_own else every_reply[problem.question_id]
+            rows.append(self.row(problem, seed) | {"candidates": replies})
+        settings = {**self._own.train, "reward_weights": tuple(scoring.weights)}
+        return Task(self.name, rows, scoring.functions, scoring.gates, weight=self._own.weight, settings=settings)
+
+    def _replies(self, problem: Problem, by_label: bool = False) -> list[str]:
+        label = problem.label if by_label and self.teacher.knows(problem) else None
+        answers = answers_to(problem.question) if label is None else [label]
+        return written_replies(problem, answers, self.config.seed, self.reward.fields)
 
 
 class PlainTask(RunTask):

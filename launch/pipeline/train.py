@@ -1,24 +1,24 @@
 """A whole run: warm up, examine, train, examine again, and give a verdict."""
 
-from collections import Counter
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from evaluation import result as results
-from evaluation.outcomes import change, judge_summary, set_hash
-from evaluation.render.summary import verdict
+from evaluation.outcomes import set_hash
+from evaluation.render.yardstick import correction_summary
 from grpo.api import Trainer
 from grpo.errors import RewardError
 from grpo.model.policy import Policy
 from grpo.run.files import read_json, write_json
 from grpo.run.health import PATIENCE, of_task
-from grpo.run.metrics import peak_memory
 from judge.types import JudgeUnusable
 from launch.inputs.data import Data
 from launch.inputs.trust import admit
+from launch.pipeline import conclusion
 from launch.pipeline.anchor import Anchor
+from launch.pipeline.best import BestModel
+from launch.pipeline.correction import correct_teacher
 from launch.pipeline.heldout import Exam
 from launch.pipeline.report import write_report
 from launch.pipeline.resources import Resources, opened
@@ -28,25 +28,32 @@ from launch.settings.tables import leaves
 from problems.io import code
 from problems.parse import FAILURES
 from problems.plain import typed
-from problems.prompt import PROMPT_VERSION
 from problems.rewards.review import REVIEW_VERSION
 
-EVAL_VERSION = 1
 ORDER = {"task", "count", "kinds", "model", "seed"}  # What of [generate] makes a run the run it is
 
 
-def train_and_examine(settings: Settings, data: Data) -> dict[str, Any]:
+Watcher = Anchor | BestModel | None  # What looks at the development set as the run goes
+
+
+def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[str, Any]:
+    """The judge's answers and the spending are kept in the folder `accounts`, which a run's stages share."""
     folder = Path(settings.train.output_dir)
-    with opened(settings, data, folder) as run:
+    with opened(settings, data, accounts) as run:
         processes = run.processes
         taught = typed([item for task in run.tasks if task.judged for item in task.data.train])
         admit(settings.judge, run.judge, taught)
         anchor = Anchor(settings.anchor, settings.judge, run) if settings.anchor else None
-        trainer = build_trainer(settings, run, anchor)
+        watcher = anchor or (BestModel(run) if data.pooled("development") else None)
+        trainer = build_trainer(settings, run, watcher)
         exam = Exam(run.tasks, processes)
         trust = processes.on_main(lambda: admit(settings.judge, run.judge, taught))  # Now its version is known too.
         if trust and trust["status"] != "certified":
             processes.say(f"Warning: {trust['words']}, so its reward may not follow the truth.")
+
+        corrections = [report for task in run.typed_tasks for report in correct_teacher(task, processes)]
+        for report in corrections:
+            processes.say(correction_summary(report))
 
         def score(when: str, policy: Policy) -> dict[str, Any]:
             processes.say(f"Scoring the held-out problems, {when} training.")
@@ -57,40 +64,24 @@ def train_and_examine(settings: Settings, data: Data) -> dict[str, Any]:
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
         before = read_json(folder / "eval-before.json", results.VERSION) if resumed else score("before", trainer.policy)
-        stop = _train(trainer, anchor)
+        stop = _train(trainer, watcher)
         if not stop:
-            processes.on_main(lambda: write_card(folder / "model", run.config, run.typed_fields))
+            processes.on_main(lambda: write_card(folder / "model", run.config, run.wording))
         after = score("after", run.load_policy(folder / "best") if stop else trainer.policy)
+        result = conclusion.conclude(run, before, after, list(trainer.state.warnings.values()))
 
     notes = [trust["words"]] if trust else []
     if anchor and not stop:
         notes.append(f"the anchor's last look was {anchor.record['looks'][-1]['state']}")
-    result = _conclude(run, before, after, list(trainer.state.warnings.values()))
-    result["judge"]["certificate"] = trust
+    result["judge"] |= {"certificate": trust, "corrections": corrections}
     caveat = f"Note that {', and '.join(notes)}." if notes else None
     result["verdict"] = " ".join(filter(None, (stop, result["verdict"], caveat)))
     processes.on_main(lambda: write_json(folder / "eval.json", result))
     processes.on_main(lambda: write_report(folder))
-    return read_json(folder / "eval.json", EVAL_VERSION) if processes.is_main else result
+    return read_json(folder / "eval.json", conclusion.VERSION) if processes.is_main else result
 
 
-def _conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
-    before, after = results.outcomes_of(first), results.outcomes_of(last)
-    unscored = Counter(name for own in after for name, passed in own.checks.items() if passed is None)
-    warnings += [f"{name} could not check {count} of the held-out replies." for name, count in unscored.items()]
-    models = list(dict.fromkeys(chain.from_iterable(run.processes.gather(run.judge.models if run.judge else []))))
-    if len(models) > 1:
-        warnings.append(f"the judge's version changed during the run: {', '.join(models)}.")
-    judged = {task.name for task in run.tasks if task.judged}
-    judge = judge_summary([own for own in after if own.id.rpartition("/")[0] in judged])
-    judge |= {"name": run.judge and run.judge.name, "models": models, "usage": asdict(run.meter.total())}
-    found = change(before, after)
-    said = verdict(found) if "mock" not in models else "No verdict: a mock judge's answers are arbitrary."
-    rest = {"judge": judge, "set": last["set"], "warnings": warnings, "peak_memory": peak_memory()}
-    return {"version": EVAL_VERSION, "verdict": said, **found, **rest}
-
-
-def build_trainer(settings: Settings, run: Resources, anchor: Anchor | None = None) -> Trainer:
+def build_trainer(settings: Settings, run: Resources, watcher: Watcher = None) -> Trainer:
     def on_step(trainer: Trainer, metrics: dict[str, Any]) -> str | None:
         usage = run.meter.total()
         if usage.requests:
@@ -98,8 +89,9 @@ def build_trainer(settings: Settings, run: Resources, anchor: Anchor | None = No
             metrics["judge/mean_latency"] = usage.seconds / usage.requests
         for task in run.tasks:
             _watch_malformed(trainer, task.name)
-        return anchor.on_step(trainer, metrics) if anchor else None
+        return watcher.on_step(trainer, metrics) if watcher else None
 
+    anchor = watcher if isinstance(watcher, Anchor) else None
     hooks: dict[str, Any] = {"on_step": on_step, "metadata": _metadata(settings, run, anchor)}
     hooks["sft_dataset"] = [row for task in run.tasks for row in task.warm_up_rows()]
     tasks = [task.for_trainer() for task in run.tasks]
@@ -122,11 +114,11 @@ def _metadata(settings: Settings, run: Resources, anchor: Anchor | None) -> dict
         "generate": settings.generate and settings.generate.model_dump(mode="json", include=ORDER),
         "anchor": anchor and anchor.identity,
         "reward": rewards,
-        "prompt_versions": [PROMPT_VERSION, REVIEW_VERSION],
+        "prompt_versions": [run.wording.version if run.wording else 1, REVIEW_VERSION],
     }
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
     left_out: dict[str, Any] = {"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
-    return settings.model_dump(mode="json", exclude=left_out) | {"identity": identity}
+    return settings.model_dump(mode="json", exclude=left_out) | {"recipe": settings.recipe, "identity": identity}
 
 
 def _watch_malformed(trainer: Trainer, task: str) -> None:
@@ -142,14 +134,14 @@ def _watch_malformed(trainer: Trainer, task: str) -> None:
         )
 
 
-def _train(trainer: Trainer, anchor: Anchor | None) -> str | None:
-    """Returns why the anchor stopped the run, if it did. The best model is then the run's model."""
-    if anchor:
-        anchor.start(trainer)
+def _train(trainer: Trainer, watcher: Watcher) -> str | None:
+    """If the best model is the run's model in place of the last, returns why."""
+    if watcher:
+        watcher.start(trainer)
     try:
-        if not (anchor and anchor.has_stopped(trainer.state.global_step)):
+        if not (watcher and watcher.has_stopped(trainer.state.global_step)):
             trainer.train()
-        failure: BaseException | None = anchor.failure if anchor else None
+        failure: BaseException | None = watcher.failure if watcher else None
     except RewardError as error:
         failure = error.__cause__
         if not isinstance(failure, JudgeUnusable):
@@ -158,4 +150,4 @@ def _train(trainer: Trainer, anchor: Anchor | None) -> str | None:
         step = trainer.state.global_step
         saved = f"\nThe run is saved at step {step}. Once that is mended, run it again to resume." if step else ""
         raise JudgeUnusable(f"{failure}{saved}") from failure
-    return anchor.conclude() if anchor else None
+    return watcher.conclude() if watcher else None

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
-from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TaskSettings, TrainingJudge
+from launch.settings.recipes import RECIPES, chosen_recipe, is_recipe, settings_file
+from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TableSettings, TaskSettings, TrainingJudge
 from launch.settings.student_card import CARD
 from launch.settings.tables import parse_value, place_files, set_value, table_at
 from problems.io.text import read_text
@@ -20,46 +21,44 @@ from problems.prepare.generate import GenerateSettings
 from problems.record import first_fault, suggestion
 from problems.rewards.settings import Check, RewardSettings
 
-RECIPES = Path(__file__).parent.parent / "recipes"
 Overrides = Sequence[str] | Mapping[str, Any]  # Each as "TABLE.KEY=VALUE", or by its dotted key
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.toml"))
-
-
-def settings_file(source: str) -> Path:
-    path = Path(source) if Path(source).is_file() or source not in recipe_names() else RECIPES / f"{source}.toml"
-    if not path.is_file():
-        hint = suggestion(source, recipe_names()) or f" The recipes: {', '.join(recipe_names())}."
-        raise SetupError(f"{source!r} is neither a recipe nor a file.{hint}")
-    return path
-
-
 def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> Settings:
-    path = settings_file(str(source))
-    tables, overrides = _read_tables(path), parsed(overrides)
+    """`source` is a recipe or a settings file; or with the override table.state, a table."""
+    source, overrides, recipe = str(source), parsed(overrides), None
+    name = source if is_recipe(source) else Path(source).stem
+    if is_recipe(source):
+        recipe = chosen_recipe(source, overrides, Path(out or overrides.get("train.output_dir", f"runs/{name}")))
+    if "table.state" in overrides and not recipe and not source.endswith(".toml"):
+        path, overrides = RECIPES / "init" / "table.toml", {"problems.train": source} | overrides
+    else:
+        path = settings_file(recipe or source)
+    tables = _read_tables(path)
     _override(tables, overrides)
     if tables["tasks"] and (extra := [name for name in ("problems", "reward", "generate") if tables[name]]):
         raise SetupError(f"{source}: with [tasks] there is no [{extra[0]}]. Each task has its own problems and reward.")
     if not tables["tasks"] and bool(tables["generate"]) == ("train" in tables["problems"]):
         raise SetupError(f"{source}: give either problems.train or a table [generate]")
     train = tables["train"]
-    train["output_dir"] = out or train.get("output_dir", f"runs/{path.stem}")
+    train["output_dir"] = out or train.get("output_dir", f"runs/{name}")
     if isinstance(train.get("model"), str | Path):
         _follow_stage(train)
-    tables = {name: table for name, table in tables.items() if table or name in ("train", "problems")}
-    where = str(path if path.parent != RECIPES else source)
+    if tables["table"].get("label"):
+        tables["reward"].setdefault("teacher", "both" if tables["judge"] else "labels")
+    tables = {key: table for key, table in tables.items() if table or key in ("train", "problems")}
     try:
         settings = Settings.model_validate(tables)
     except ValidationError as error:
-        raise SetupError(_explain(error, where, overrides)) from error
+        raise SetupError(_explain(error, source, overrides)) from error
     if "reward_weights" in train or any("reward_weights" in task.train for task in settings.tasks.values()):
         raise SetupError("train.reward_weights: weights go in the table [reward]")
-    configs = [_task_config(name, task, settings.train, where) for name, task in settings.tasks.items()]
+    configs = [_task_config(name, task, settings.train, source) for name, task in settings.tasks.items()]
     check_objectives(configs or [settings.train])
-    judged = any(own.reward.teacher == "judge" or own.reward.reviews for own in settings.all_tasks.values())
+    _check_exact(settings, source)
+    settings._recipe, settings._given = recipe, frozenset(train)
+    judged = any(own.reward.imitates_judge or own.reward.reviews for own in settings.all_tasks.values())
     if judged or (settings.anchor and settings.anchor.judge):  # An anchor's judge shares the cap of this one.
         return settings
     return settings.model_copy(update={"judge": None})
@@ -69,7 +68,7 @@ def parsed(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return deepcopy(dict(overrides))
     values = {}
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides or ():
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
             raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
@@ -92,7 +91,8 @@ def _read_tables(path: Path) -> dict[str, Any]:
 def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
         if "." not in key:
-            raise SetupError(f"--set {key}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
+            hint = "" if key in Settings.model_fields else _suggest(key)
+            raise SetupError(f"--set {key}: write TABLE.KEY=VALUE, as in train.max_steps=5.{hint}")
         set_value(tables, key, value)
     # The file's held-out set, anchor and generator belong to the file's own problems.
     for key in overrides:
@@ -113,6 +113,24 @@ def _follow_stage(train: dict[str, Any]) -> None:
         train["model"] = str(run / ("best" if (run / "best").is_dir() else "model"))
     if (run / "metrics.jsonl").is_file() or (run / CARD).is_file():
         train.setdefault("sft_steps", 0)
+
+
+def _check_exact(settings: Settings, source: str) -> None:
+    if settings.tasks and (settings.table or settings.exact):
+        raise SetupError(f"{source}: [table] and [exact] are for a run with one task, and not for [tasks]")
+    if settings.table and not settings.table.label and not settings.judge:
+        raise SetupError("there is nothing to learn from. Give --label COLUMN, or --options NAME... and --judge SPEC.")
+    for name, task in settings.all_tasks.items():
+        if task.train.get("objective", settings.train.objective) == "exact" and (task.reward.fields or settings.exact):
+            raise SetupError(
+                f"{source}: exact groups cannot list every reason or confidence{name and f', as in the task {name}'}. "
+                'Set train.objective = "grpo", and for a first stage on exact groups, give the table [exact].'
+            )
+    if settings.exact:
+        try:
+            check_objectives([settings.exact_stage().train])
+        except ValidationError as error:
+            raise SetupError(_explain(error, f"{source}: exact")) from error
 
 
 def _task_config(name: str, task: TaskSettings, config: Config, where: str) -> Config:
@@ -155,7 +173,7 @@ def _explain(error: ValidationError, source: str, overridden: Iterable[str] = ()
 def _suggest(key: str) -> str:
     known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
     tables: dict[str, type[BaseModel]] = {"problems": ProblemSettings, "reward": RewardSettings}
-    tables |= {"judge": TrainingJudge, "generate": GenerateSettings, "anchor": AnchorSettings}
+    tables |= {"judge": TrainingJudge, "generate": GenerateSettings, "anchor": AnchorSettings, "table": TableSettings}
     for table, model in tables.items():
         known += [f"{table}.{name}" for name in model.model_fields]
     if task := re.match(r"tasks\.[^.]+\.", key):

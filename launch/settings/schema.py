@@ -1,16 +1,20 @@
 """The tables of a settings file. `[train]` is `grpo.Config`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from grpo.config import Config
+from grpo.config import USED_BY, Config
 from grpo.errors import SetupError
 from judge.settings import JudgeSettings, Positive, Table
+from problems.io.importer import Import
 from problems.prepare.generate import GenerateSettings
 from problems.record import first_fault
 from problems.rewards.settings import RewardSettings
+
+FOR_SAMPLING = ("num_iterations", "mask_truncated_completions")
 
 
 class ProblemSettings(Table):
@@ -55,6 +59,24 @@ class AnchorSettings(Table):
         return self
 
 
+class TableSettings(Table):
+    """How to read `problems.train` and `problems.eval` as tables. These are the flags of `grpo problems import`."""
+
+    state: Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+    question: str
+    label: str | None = None
+    type: Literal["choice", "decision", "score"] | None = None
+    options: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    rename: dict[str, str] = {}
+    family: str | None = None
+    encoding: str | None = None
+    skip_bad: bool = False
+
+    def how(self) -> Import:
+        return Import(kind=self.type, **self.model_dump(exclude={"type", "skip_bad"}))
+
+
 class Settings(Table):
     train: Config
     problems: ProblemSettings
@@ -63,6 +85,29 @@ class Settings(Table):
     generate: GenerateSettings | None = None
     anchor: AnchorSettings | None = None
     tasks: dict[str, TaskSettings] = {}
+    table: TableSettings | None = None
+    exact: dict[str, Any] = {}  # For a first stage on exact groups, where it departs from [train]
+
+    _recipe: str | None = None
+    _given: frozenset[str] = frozenset()
+
+    @property
+    def recipe(self) -> str | None:
+        """The bundled one that these came from."""
+        return self._recipe
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The keys of [train] that were set, and not left to their defaults."""
+        return self._given
+
+    def exact_stage(self) -> "Settings":
+        """It trains in a folder inside the run's."""
+        defaults = Config(model="")
+        own: dict[str, Any] = {key: getattr(defaults, key) for key in (*USED_BY, *FOR_SAMPLING)} | self.exact
+        own |= {"objective": "exact", "output_dir": str(Path(self.train.output_dir, "exact"))}
+        config = replace(self.train, **own)
+        return self.model_copy(update={"train": config, "exact": {}, "anchor": None})
 
     def task(self, name: str) -> TaskSettings:
         if name not in self.all_tasks:

@@ -28,7 +28,7 @@ def load(spec: str) -> Any:
     if path and not path.is_file():
         raise ProblemError(f"cannot load {name}: there is no file {path}")
     try:
-        module = _run_file(path.resolve()) if path else import_module(source)
+        module = _run_file(path.resolve(), path.read_bytes()) if path else import_module(source)
     except (Exception, SystemExit) as error:
         hint = f" For the file here, write {source}.py:{name}." if Path(f"{source}.py").is_file() else ""
         frames = traceback.extract_tb(error.__traceback__)
@@ -40,11 +40,12 @@ def load(spec: str) -> Any:
 
 
 @cache
-def _run_file(path: Path) -> ModuleType:
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    """Once for each `source`, so that a notebook sees an edit."""
     # Under a name of its own and off sys.path, so that a file called judge.py or json.py hides nothing.
     name = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(source, path, "exec"), vars(module))  # The loader would trust bytecode from within the same second.
     return module

@@ -6,10 +6,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from judge.types import as_text
+from pydantic import TypeAdapter
+from tqdm import tqdm
+
+from judge.types import Question, State, as_text
 from problems.io.files import SHOWN_FAULTS, explain
 from problems.io.table import Row, folded, read_table
 from problems.record import Problem, ProblemError, listing, suggestion
@@ -17,6 +21,7 @@ from problems.record import Problem, ProblemError, listing, suggestion
 YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 # Too ambiguous to make a column a decision, but clear once the user has said that it is one.
 SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
+_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,13 @@ class Imported:
     problems: list[Problem] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # A line for each bad row
     notes: list[str] = field(default_factory=list)  # All else that the user should know
+    lines: list[int] = field(default_factory=list)  # Each problem's
+    kind: str = "choice"
+    options: list[str] = field(default_factory=list)
 
 
 def import_table(path: Path, how: Import) -> Imported:
+    _check_flags(how)
     result = Imported()
     columns = [name for name in (*how.state, how.label, how.family) if name]
     rows = read_table(path, columns, result.notes, encoding=how.encoding or "")
@@ -65,28 +74,62 @@ def import_table(path: Path, how: Import) -> Imported:
     elif kind == "choice" and not how.options:
         result.notes += (f"{path}, {note}" for note in _odd_labels(labelled))
 
-    first_seen: dict[str, tuple[int, Problem]] = {}
-    for row, label in labelled:
+    result.kind, result.options = kind, answers
+    _add_problems(path, labelled, how, result)
+    return result
+
+
+def renames(items: Sequence[str]) -> dict[str, str]:
+    pairs = [item.rpartition("=") for item in items]
+    if not all(old.strip() and new.strip() for old, _, new in pairs):
+        raise ProblemError("--rename takes OLD=NEW")
+    return {old: new for old, _, new in pairs}
+
+
+def _check_flags(how: Import) -> None:
+    for flag, text in [("--question", how.question), ("--label", how.label), *(("--state", s) for s in how.state)]:
+        if text is not None and not text.strip():
+            raise ProblemError(f"{flag} is empty")
+    if how.label and folded(how.label) in map(folded, how.state):
+        raise ProblemError(f"--state and --label both name {how.label!r}, which would show the student the answer")
+
+
+def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, result: Imported) -> None:
+    values: Mapping[str, Any] = YES_OR_NO | SHORT_YES_OR_NO
+    if result.kind != "decision":
+        values = {folded(name): level if result.kind == "score" else name for level, name in enumerate(result.options)}
+
+    @cache  # Most tables ask one question, which is then checked once and held once.
+    def question_with(options: tuple[str, ...]) -> Question:
+        criteria = {"choice": dict.fromkeys(options), "score": list(options)}.get(result.kind)
+        return _QUESTION.validate_python({"type": result.kind, "instructions": how.question, "criteria": criteria})
+
+    places: dict[str, int] = {}  # By state, where its problem is in the result
+    for row, label in tqdm(labelled, unit="row", disable=None, leave=False, delay=1):
         where = f"{path}, line {row.line}"
         try:
-            problem = _problem(row, label, kind, answers, how)
+            state, value = _state(row, how), _value(label, values, result)
+            question = question_with(_offered(result.options, state, value, how))
+            family = as_text(_tidy(row.cells[how.family])) if how.family else ""
+            problem = Problem(state=state, question=question, label=value, task=how.task, family=family or None)
         except ValueError as error:
             result.faults.append(f"{where}: {explain(error)}")
             continue
-        line, first = first_seen.setdefault(folded(as_text(problem.state)), (row.line, problem))
-        if first is problem:
+        place = places.setdefault(folded(as_text(state)), len(result.problems))
+        if place == len(result.problems):
             result.problems.append(problem)
+            result.lines.append(row.line)
             if how.label and not label:
                 result.notes.append(f"{where}: has no label, and was kept without one")
-        elif first.label is None and problem.label is not None:
-            result.problems[result.problems.index(first)] = problem
-            first_seen[folded(as_text(problem.state))] = row.line, problem
+            continue
+        first, line = result.problems[place], result.lines[place]
+        if first.label is None and problem.label is not None:
+            result.problems[place], result.lines[place] = problem, row.line
             result.notes.append(f"{where}: repeats line {line}, and gives it a label")
         elif problem.label in (None, first.label):
             result.notes.append(f"{where}: repeats line {line}, and was left out")
         else:
             result.faults.append(f"{where}: repeats line {line} with a different label")
-    return result
 
 
 def _label_text(row: Row, how: Import) -> str:
@@ -164,35 +207,33 @@ def _checked_answers(answers: list[str], kind: str, how: Import, labelled: list[
     return answers
 
 
-def _problem(row: Row, label: str, kind: str, answers: list[str], how: Import) -> Problem:
+def _state(row: Row, how: Import) -> State:
     if row.fault:
         raise ValueError(row.fault)
     cells = {name: _tidy(row.cells[name]) for name in how.state}
     if all(cell in ("", None) for cell in cells.values()):
         raise ValueError(f"the column {how.state[0]!r} is empty")
     state = cells if len(cells) > 1 else cells[how.state[0]]
-    state = state if isinstance(state, str | dict | list) else as_text(state)
+    return state if isinstance(state, str | dict | list) else as_text(state)
 
-    values: Mapping[str, Any] = YES_OR_NO | SHORT_YES_OR_NO
-    if kind != "decision":
-        values = {folded(name): level if kind == "score" else name for level, name in enumerate(answers)}
+
+def _value(label: str, values: Mapping[str, Any], result: Imported) -> Any:
     if label and folded(label) not in values:
-        expected = "yes or no; map it with --rename" if kind == "decision" else f"one of {listing(answers)}"
+        is_decision = result.kind == "decision"
+        expected = "yes or no; map it with --rename" if is_decision else f"one of {listing(result.options)}"
         raise ValueError(f"the label {label[:80]!r} is not {expected}")
-    value = values.get(folded(label))
+    return values.get(folded(label))
 
-    if how.wrong_options is not None:
-        if value is None:
-            raise ValueError("has no label, which --wrong-options needs")
-        # Seeded by the row's content, so that its options do not depend on the other rows.
-        wrong = [name for name in answers if name != value]
-        drawn = random.Random(f"{how.seed} {as_text(state)}").sample(wrong, min(how.wrong_options, len(wrong)))
-        answers = [name for name in answers if name == value or name in drawn]
-    criteria = {"choice": dict.fromkeys(answers), "score": answers}.get(kind)
-    question = {"type": kind, "instructions": how.question, "criteria": criteria}
-    family = as_text(_tidy(row.cells[how.family])) if how.family else ""
-    fields = {"state": state, "question": question, "label": value, "task": how.task, "family": family or None}
-    return Problem.model_validate(fields)
+
+def _offered(options: list[str], state: State, value: Any, how: Import) -> tuple[str, ...]:
+    if how.wrong_options is None:
+        return tuple(options)
+    if value is None:
+        raise ValueError("has no label, which --wrong-options needs")
+    # Seeded by the row's content, so that its options do not depend on the other rows.
+    wrong = [name for name in options if name != value]
+    drawn = random.Random(f"{how.seed} {as_text(state)}").sample(wrong, min(how.wrong_options, len(wrong)))
+    return tuple(name for name in options if name == value or name in drawn)
 
 
 def _tidy(cell: Any) -> Any:

@@ -25,7 +25,7 @@ def read_text(path: Path, notes: list[str] | None = None, encoding: str | None =
     for magic, kind in _NOT_TEXT.items():
         if data.startswith(magic):
             raise ProblemError(f"{path} is {kind}. Save it as CSV, TSV or JSON Lines.")
-    name = encoding or chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=DETECTED)["encoding"] or "utf-8"
+    name = encoding or _detected(data)
     guessed_1252 = not encoding and name.endswith("1252") and not data.isascii()
     if guessed_1252 and not data.decode("utf-8", "ignore").isascii():
         name = "utf-8"  # Part of it is, and that part would be garbled. The error names the first line that is not.
@@ -35,10 +35,19 @@ def read_text(path: Path, notes: list[str] | None = None, encoding: str | None =
         raise ProblemError(f"--encoding: there is no encoding {name!r}. Give one such as cp1251 or utf-16.") from None
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise ProblemError(f"{path}, line {line}: not valid {name.upper()}. Mend that and {_ADVICE}") from error
+        advice = "Is that its encoding?" if encoding else f"Mend that and {_ADVICE}"
+        raise ProblemError(f"{path}, line {line}: not valid {name.upper()}. {advice}") from error
     if guessed_1252 and notes is not None:
         notes.append(f"{path} was read as Windows-1252. If its letters look wrong, {_ADVICE}")
     text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if "\x00" in text:
         raise ProblemError(f"{path} is not text. Save it as CSV, TSV or JSON Lines.")
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff")  # Files joined end to end keep their marks.
+
+
+def _detected(data: bytes) -> str:
+    # Padding at the end, or a terminal's colour codes, would make it look like no text at all.
+    letters = data.rstrip(b"\x00\x1a").replace(b"\x1b[", b"[")
+    if b"\x00" in letters:  # In UTF-16 or 32, some of those zeros belong to the last letter.
+        letters = data[: len(letters) + -len(letters) % 4]
+    return chardet.detect(letters, max_bytes=MAX_FILE_BYTES, include_encodings=DETECTED)["encoding"] or "utf-8"

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from judge.settings import Table
+from judge.settings import Positive, Table
 from judge.types import Decision, Question
 from problems.plain import REFERENCES
 from problems.record import Answer, check_answer
@@ -76,7 +76,9 @@ class Check(Table):
 
 
 class RewardSettings(Table):
-    teacher: Literal["judge", "labels"] = "judge"  # Whose answer a typed reply should imitate
+    teacher: Literal["judge", "labels", "both"] = "judge"  # With both, the judge answers where there is no label
+    correct_bias: bool | None = None  # The judge's. By default for exact groups, or if `shares` are given
+    shares: Literal["even"] | dict[str, Positive] | None = None  # How common each answer truly is
     imitation: Weight = 1.0
     malformed_penalty: Weight = 0.5  # How far below the worst valid reply a malformed one is, on imitation's scale
     exploration: Weight = 0.25
@@ -89,6 +91,25 @@ class RewardSettings(Table):
     checks: tuple[Check, ...] = ()
     verifiers: tuple[VerifierSettings, ...] = ()
     accuracy: str | None = None  # For plain rows, the verifier that says what is right; by default the first
+
+    @property
+    def imitates_judge(self) -> bool:
+        return self.teacher != "labels"
+
+    def corrects_bias(self, objective: str) -> bool:
+        return bool(objective == "exact" or self.shares) if self.correct_bias is None else self.correct_bias
+
+    def shares_of(self, question: Question) -> dict[str, float] | None:
+        """Summing to 1, if they were stated for a question with these options."""
+        stated = dict.fromkeys(question.options(), 1.0) if self.shares == "even" else self.shares
+        if not isinstance(stated, dict) or stated.keys() != question.options().keys():
+            return None
+        return {key: share / sum(stated.values()) for key, share in stated.items()}
+
+    def without_free_text(self) -> "RewardSettings":
+        """For an exact group. Its answers are equally rare, and any other field is filler that is not worth judging."""
+        unpaid = ("exploration", "confidence", "reason", "comparison") if self.fields else ("exploration",)
+        return self.model_copy(update=dict.fromkeys(unpaid, 0.0) | ({"checks": ()} if self.fields else {}))
 
     @property
     def reviews(self) -> bool:
@@ -126,6 +147,8 @@ class RewardSettings(Table):
         verified = any(own.weight and not own.gate for own in self.verifiers)
         if not verified and not any(weight for name, weight in self.weights.items() if name != "exploration"):
             raise ValueError("nothing is rewarded: give imitation or another part a weight")
+        if self.shares and (self.correct_bias is False or not self.imitates_judge):
+            raise ValueError('shares correct a judge, so they do nothing with teacher = "labels" or correct_bias off')
         if self.accuracy and self.accuracy not in (own.name for own in self.verifiers):
             raise ValueError(f"accuracy is {self.accuracy!r}, which is not the name of one of the verifiers")
         names = [*PARTS, *(check.name for check in self.checks), *(own.name for own in self.verifiers)]

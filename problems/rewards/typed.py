@@ -14,14 +14,10 @@ from problems.parse import FAILURES, Reply, parse_reply
 from problems.record import Problem
 from problems.rewards.review import review
 from problems.rewards.settings import RewardSettings
+from problems.rewards.teacher import Teacher
 from problems.verifiers.marking import tool_calls
 
 logger = logging.getLogger(__name__)
-
-
-async def reference_answer(judge: Judge, problem: Problem) -> Probabilities:
-    """The judge's own answer. It is shown the state and the question: no label, and nothing that the student wrote."""
-    return (await judge.ask(problem.state, {"answer": problem.question})).answers["answer"]
 
 
 def closeness(question: Question, answer: Value, reference: Probabilities) -> float:
@@ -31,15 +27,11 @@ def closeness(question: Question, answer: Value, reference: Probabilities) -> fl
     return 1 - sum(p * abs(int(level) - int(answer)) for level, p in reference.items()) / (len(reference) - 1)
 
 
-def certain(question: Question, answer: Value) -> Probabilities:
-    return {key: float(key == key_of(answer)) for key in question.options()}
-
-
-async def imitation(judge: Judge, problem: Problem, answer: Value | None) -> float | None:
-    """An answer's `closeness` to the judge's: 0 if the reply was malformed, and None if the judge fails."""
+async def imitation(teacher: Teacher, problem: Problem, answer: Value | None) -> float | None:
+    """An answer's `closeness` to the teacher's: 0 if the reply was malformed, and None if the judge fails."""
     with suppress(JudgeError):
-        reference = await reference_answer(judge, problem)
-        return 0.0 if answer is None else closeness(problem.question, answer, reference)
+        if reference := await teacher.answer(problem):
+            return 0.0 if answer is None else closeness(problem.question, answer, reference)
     return None
 
 
@@ -99,9 +91,11 @@ class Scored:
 class TypedRewards:
     """For rows with a `problem_id`. The judge must remember its answers, as each part asks for them anew."""
 
-    def __init__(self, problems: Sequence[Problem], judge: Judge | None, settings: RewardSettings) -> None:
+    def __init__(
+        self, problems: Sequence[Problem], teacher: Teacher, judge: Judge | None, settings: RewardSettings
+    ) -> None:
         self._problems = {problem.id: problem for problem in problems}
-        self._judge, self._settings = judge, settings
+        self._teacher, self._judge, self._settings = teacher, judge, settings
         self._warned = False
 
     def functions(self) -> list[Callable[..., Any]]:
@@ -118,7 +112,7 @@ class TypedRewards:
         async def reward(**columns: Any) -> list[float | None]:
             groups = await self._score(columns)
             if part == "imitation":
-                _log(groups, columns["log_metric"], columns["log_extra"])
+                self._log(groups, columns)
             values = [value for group in groups for value in group.parts.get(part, [None] * len(group.replies))]
             return [value > 0.5 if gate and value is not None else value for value in values]
 
@@ -127,12 +121,7 @@ class TypedRewards:
 
     async def _prefetch(self, rows: Sequence[Mapping[str, Any]]) -> None:
         with suppress(JudgeError, JudgeUnusable):  # It will come up again when the answer is needed.
-            await all_of(self._reference(self._problems[row["problem_id"]]) for row in rows)
-
-    async def _reference(self, problem: Problem) -> Probabilities | None:
-        if self._judge and self._settings.teacher == "judge":
-            return await reference_answer(self._judge, problem)
-        return None if problem.label is None else certain(problem.question, problem.label)
+            await all_of(self._teacher.answer(self._problems[row["problem_id"]]) for row in rows)
 
     async def _preview(self, **columns: Any) -> None:
         with suppress(JudgeUnusable):
@@ -156,25 +145,30 @@ class TypedRewards:
                     logger.warning("Warning: the judge failed, which judge/failed will count from now on: %s", error)
                 return None
 
-        requests = self._reference(problem), review(self._judge, problem, replies, self._settings)
+        requests = self._teacher.answer(problem), review(self._judge, problem, replies, self._settings)
         reference, reviewed = await all_of(map(attempt, requests))
         if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
             return Scored(replies, {}, failed=True)
-        parts = against_reference(problem.question, replies, reference, self._settings)
+        parts = self._against(problem.question, replies, reference)
         parts |= reviewed or {}
         paid = [name for name in parts if self._settings.weights.get(name) and name != "exploration"]
         valid = {tuple(parts[name][row] for name in paid) for row, reply in enumerate(replies) if not reply.failure}
         misled = len(valid) > 1 and all(reply.answer != problem.label for reply in replies)
         return Scored(replies, parts, reviewed is None, None if problem.label is None else misled)
 
+    def _against(
+        self, question: Question, replies: Sequence[Reply], reference: Probabilities
+    ) -> dict[str, Sequence[float | None]]:
+        return against_reference(question, replies, reference, self._settings)
 
-def _log(groups: Sequence[Scored], log_metric: Callable[..., None], log_extra: Callable[..., None]) -> None:
-    log_extra("failure", [reply.failure for group in groups for reply in group.replies])
-    for group in groups:
-        log_metric("judge/failed", group.failed)
-        if group.all_wrong_yet_ranked is not None:
-            log_metric("judge/ranks_wrong_groups", group.all_wrong_yet_ranked)
-        shares = Counter(reply.failure for reply in group.replies)
-        log_metric("malformed", 1 - shares[None] / len(group.replies))
-        for failure in FAILURES:
-            log_metric(f"malformed/{failure}", shares[failure] / len(group.replies))
+    def _log(self, groups: Sequence[Scored], columns: Mapping[str, Any]) -> None:
+        log_metric, log_extra = columns["log_metric"], columns["log_extra"]
+        log_extra("failure", [reply.failure for group in groups for reply in group.replies])
+        for group in groups:
+            log_metric("judge/failed", group.failed)
+            if group.all_wrong_yet_ranked is not None:
+                log_metric("judge/ranks_wrong_groups", group.all_wrong_yet_ranked)
+            shares = Counter(reply.failure for reply in group.replies)
+            log_metric("malformed", 1 - shares[None] / len(group.replies))
+            for failure in FAILURES:
+                log_metric(f"malformed/{failure}", shares[failure] / len(group.replies))

@@ -1,4 +1,6 @@
 import asyncio
+import math
+import re
 
 import pytest
 import torch
@@ -49,8 +51,18 @@ def test_what_does_not_fit_is_refused_rather_than_cut(model_folder):
     judge = LocalJudge(model_folder("t5"), 1)
     with pytest.raises(JudgeError, match="reads at most 512"):
         ask(judge, "a" * 600)
-    with pytest.raises(JudgeError, match="at most 26 options"):
-        ask(judge, "Hi", questions={"q": Choice(criteria=dict.fromkeys(map(str, range(27))))})
+
+
+@pytest.mark.parametrize("count", [27, 77, 255])
+def test_many_options_in_heats_get_the_probabilities_that_they_would_get_together(count, model_folder, monkeypatch):
+    def by_number(judge, rows):
+        listed = [re.findall(r"^[A-Z]\. (\d+)$", judge._tokenizer.decode(row), re.M) for row in rows]
+        return [torch.tensor([math.sin(int(number)) for number in numbers]) for numbers in listed]
+
+    monkeypatch.setattr(LocalJudge, "_letter_logits", by_number)
+    question = Choice(criteria=dict.fromkeys(map(str, range(count))))
+    (answers,) = ask(LocalJudge(model_folder(), 2), "Hi", questions={"q": question})
+    assert list(answers["q"].values()) == pytest.approx(torch.arange(count).sin().softmax(0).tolist(), rel=1e-4)
 
 
 def test_another_model_in_the_same_folder_is_another_judge(tmp_path):

@@ -9,7 +9,8 @@ import torch
 from peft import PeftModel
 
 from launch.inputs.checks import load_data
-from launch.settings.load import RECIPES, load_settings
+from launch.settings.load import load_settings
+from launch.settings.recipes import RECIPES
 from problems.io import code
 from problems.verifiers.marking import conversation
 from tests import tiny

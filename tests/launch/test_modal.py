@@ -22,7 +22,8 @@ from packaging.requirements import Requirement
 from grpo_kernels.recurrent import hopper_trap
 from launch.modal import container, submit, volume
 from launch.modal.job import make_job
-from launch.settings.load import RECIPES, load_settings
+from launch.settings.load import load_settings
+from launch.settings.recipes import RECIPES
 from tests import tiny
 from tests.services import completion, service, writer
 

@@ -15,7 +15,8 @@ import launch
 from grpo.model.policy import Policy
 from launch.cli import main
 from launch.inputs.checks import load_data
-from launch.settings.load import load_settings, recipe_names
+from launch.settings.load import load_settings
+from launch.settings.recipes import recipe_names
 from tests import tiny
 from tests.services import service, systemone
 
@@ -142,7 +143,7 @@ def test_two_processes_train_alike_beside_a_users_own_judge_py(task, grpo):
         ("blend", {"route": (288, 100), "cancel": (160, 48), "mood": (168, 48)}),
         ("refunds", {"": (320, 100)}),
         ("mopd", {"": (0, 0)}),  # Its problems are still to be generated.
-        *((name, {"": (288, 100)}) for name in ("flawed-judge", "hedging", "quickstart", "qwen")),
+        *((name, {"": (288, 100)}) for name in ("flawed-judge", "hedging", "quickstart", "sampled/quickstart", "qwen")),
     ],
 )
 def test_a_recipe_loads_its_problems(name, sizes):
@@ -150,7 +151,7 @@ def test_a_recipe_loads_its_problems(name, sizes):
     tasks = load_data(settings).tasks
     assert settings.train.output_dir == f"runs/{name}"
     assert {task: (len(own.train), len(own.held_out)) for task, own in tasks.items()} == sizes
-    assert len(recipe_names()) == 8  # Those above and gsm8k, whose rows are on the hub
+    assert len(recipe_names()) == 12  # Those above, three more twins, and gsm8k, whose rows are on the hub
 
 
 def test_the_pipeline_returns_its_results_and_prints_none_even_inside_an_event_loop(task, capsys):

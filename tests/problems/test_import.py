@@ -3,7 +3,9 @@ import json
 import pytest
 
 from problems import ProblemError
+from problems.io import code
 from problems.io.importer import Import, import_table
+from problems.io.text import read_text
 
 ROWS = [("Where is my café order?", "shipping"), ('Two lines,\n"quoted"; too', "billing"), ("Pay later?", "billing")]
 CLEAN = 'text,team\nWhere is my café order?,shipping\n"Two lines,\n""quoted""; too",billing\nPay later?,billing\n'
@@ -159,3 +161,20 @@ def test_what_may_be_a_slip_is_told(data, how, told, imported):
 def test_the_row_that_spoils_the_options_is_named(data, how, told, imported):
     with pytest.raises(ProblemError, match=told):
         imported(data, **how)
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("state", "ending"), [("café is late", "\0" * 512), ("café", "\x1a"), ("\x1b[31mcafé down", "")]
+)
+def test_control_characters_do_not_hide_the_encoding(state, ending, encoding, rows, tmp_path):
+    text = "text,team\n" + f"{state},a\n" * rows
+    (tmp_path / "t.csv").write_bytes((text + ending).encode(encoding))
+    assert read_text(tmp_path / "t.csv") == text
+
+
+def test_an_edit_to_the_users_code_is_seen_by_the_same_process(tmp_path):
+    for value in (0, 1):
+        (tmp_path / "mine.py").write_text(f"VALUE = {value}")
+        assert code.load(f"{tmp_path}/mine.py:VALUE") == value

@@ -1,0 +1,69 @@
+"""A run straight from a table: its rows as problems, and the settings that follow from them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from launch.settings.schema import Settings
+from problems.demonstrations import written_replies
+from problems.io.files import SHOWN_FAULTS
+from problems.io.importer import Import, Imported, import_table
+from problems.io.strict_json import json_rows
+from problems.io.text import read_text
+from problems.record import Problem, ProblemError, answers_to, by_question
+
+SHOWN_NOTES = 5
+MAX_HELD_OUT, MAX_DEVELOPMENT, DEVELOPMENT_SHARE = 1000, 300, 0.1
+MIN_DEVELOPMENT = 20  # Fewer rows would choose a checkpoint by luck, and are better trained on.
+
+# By the most training rows that each suits: problems in a step, and the learning rate
+SIZES = ((1000, 4, 1e-4), (4000, 8, 2e-4), (math.inf, 16, 3e-4))
+# A run sees each row once, or more often if that would show it too few of each option; but no more than a CPU can read
+# in about three quarters of an hour.
+ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN = 150, 3, 60, 10_000
+TUNED_FOR = "SmolLM2-135M"
+
+
+def read_table_problems(path: Path, how: Import, skip_bad: bool, notes: list[str]) -> Imported:
+    found = import_table(path, how)
+    if found.faults and (not skip_bad or not found.problems):
+        advice = f"Fix the bad rows ({len(found.faults)} in all), or pass --skip-bad."
+        raise ProblemError("\n".join([*found.faults[:SHOWN_FAULTS], advice]))
+    for told in (found.notes, [f"{fault} (skipped)" for fault in found.faults]):
+        notes += told[:SHOWN_NOTES]
+        if len(told) > SHOWN_NOTES:
+            notes.append(f"{path}: and {len(told) - SHOWN_NOTES} more. `grpo problems import` lists them all.")
+    return found
+
+
+def holds_problems(path: Path) -> bool:
+    """Whether a held-out file has been imported already."""
+    text = read_text(path).lstrip() if path.suffix.lower() == ".jsonl" else ""
+    _, first = next(json_rows(text), (0, None))
+    return isinstance(first, dict) and isinstance(first.get("question"), dict)
+
+
+def planned(settings: Settings, problems: list[Problem], tokens_in: Callable[[str], int]) -> tuple[Settings, str]:
+    """With values that suit these training problems for what the user has not set, and those in words."""
+    given, config = settings.given, settings.train
+    batch, rate = next((batch, rate) for most, batch, rate in SIZES if len(problems) <= most)
+    batch = config.prompts_per_step if "prompts_per_step" in given else batch
+    wanted = max(len(problems), ROWS_AN_OPTION * len(problems[0].question.options()))
+    steps = max(MIN_STEPS, min(wanted, MAX_EPOCHS * len(problems), MAX_ROWS_SEEN) // batch)
+    if given & {"max_steps", "num_train_epochs"}:
+        steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
+
+    firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
+    replies = [reply for own in firsts for reply in written_replies(own, answers_to(own.question), 0, fields)]
+    length = max(map(tokens_in, replies)) + (48 if fields else 2)  # The stop token, and room for a reason
+
+    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "learning_rate": rate}
+    plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
+    config = replace(config, **{key: value for key, value in plan.items() if key not in given})
+    words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
+    words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
+    if TUNED_FOR not in config.model and "learning_rate" not in given:
+        words += f" That rate suits {TUNED_FOR}. A larger model wants a lower train.learning_rate."
+    return settings.model_copy(update={"train": config}), f"The plan: {words}"

@@ -1,0 +1,91 @@
+"""Keeping the model that best matches its teacher on the development rows, which are never trained on."""
+
+import math
+import shutil
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from grpo.api import Trainer
+from grpo.errors import SetupError
+from grpo.run.files import read_json, replacing, write_json
+from judge.types import Value
+from launch.pipeline.heldout import examine
+from launch.pipeline.resources import Resources, judged_probabilities
+from launch.pipeline.tasks import TypedTask
+from launch.settings.student_card import write_card
+from problems.label import likeliest_answer
+from problems.plain import typed
+
+VERSION = 1
+LOOKS = (0.5, 0.75, 1.0)  # How far through the run. Earlier than half way, the best is hardly ever found.
+
+
+class BestModel:
+    """The run's model is the best one. It has the methods of `Anchor`, but never stops a run."""
+
+    failure: SetupError | None = None
+
+    def __init__(self, run: Resources) -> None:
+        self._run, self._tasks = run, [task for task in run.typed_tasks if task.data.development]
+        self._path = Path(run.config.output_dir, "development.json")
+        self.record: dict[str, Any] = {"version": VERSION, "looks": [], "best": None}
+
+    def start(self, trainer: Trainer) -> None:
+        self._targets = [self._teachers_answers(task) for task in self._tasks]
+        if trainer.state.global_step and self._path.is_file():
+            self.record = read_json(self._path, VERSION)
+
+    def on_step(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        step, looks = trainer.state.global_step, self.record["looks"]
+        due = step in (math.ceil(part * trainer.state.max_steps) for part in LOOKS)
+        if due and all(look["step"] < step for look in looks):  # A resumed run may have looked here already.
+            self._look(trainer)
+        for look in looks:
+            if look["step"] == step:
+                metrics["development/score"] = look["score"]
+
+    def has_stopped(self, step: int) -> bool:
+        return False
+
+    def conclude(self) -> str | None:
+        """Says so if the model is not the last step's."""
+        best, last = self.record["best"], self.record["looks"][-1]["step"]
+        if best == last:
+            return None
+        self._run.processes.on_main(lambda: publish_best(self._run))
+        return f"The model is that of step {best} of {last}, which did best on the development rows."
+
+    def _teachers_answers(self, task: TypedTask) -> list[Value | None]:
+        problems, teacher = typed(task.data.development), task.teacher
+        answers = {problem.id: problem.label for problem in problems if teacher.knows(problem)}
+        unknown = [problem for problem in problems if problem.id not in answers]
+        if unknown and teacher.judge:
+            judged = judged_probabilities(teacher.judge, unknown, self._run.processes, "development")
+            for problem, found in zip(unknown, judged, strict=True):
+                answers[problem.id] = likeliest_answer(problem, found and teacher.corrected(problem, found))
+        return [answers.get(problem.id) for problem in problems]
+
+    def _look(self, trainer: Trainer) -> None:
+        marks, step, processes = [], trainer.state.global_step, self._run.processes
+        for task, targets in zip(self._tasks, self._targets, strict=True):
+            outcomes = examine(task, trainer.policy, task.data.development, targets)
+            marks += [outcome.answer == outcome.judged for outcome in outcomes if outcome.judged is not None]
+        score = fmean(marks)
+        if all(score >= look["score"] for look in self.record["looks"]):  # In a tie, the later has learnt from more.
+            self.record["best"] = step
+            processes.on_main(lambda: keep_best(self._run, trainer))
+        self.record["looks"].append({"step": step, "score": score, "n": len(marks)})
+        processes.on_main(lambda: write_json(self._path, self.record))
+        processes.say(f"At step {step}, it matches its teacher on {score:.1%} of {len(marks)} development rows.")
+
+
+def keep_best(run: Resources, trainer: Trainer) -> None:
+    with replacing(Path(run.config.output_dir, "best")) as folder:
+        trainer.save_model(folder)
+        write_card(folder, run.config, run.wording)
+
+
+def publish_best(run: Resources) -> None:
+    with replacing(Path(run.config.output_dir, "model")) as folder:
+        shutil.copytree(Path(run.config.output_dir, "best"), folder)

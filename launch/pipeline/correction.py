@@ -1,0 +1,74 @@
+"""Before training: asking the judge about some training problems, and taking its bias out of the teacher."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from grpo.model.processes import Processes
+from judge.types import Probabilities, as_text, key_of, likeliest
+from launch.inputs.costs import CORRECTION_SAMPLE
+from launch.pipeline.resources import judged_probabilities
+from launch.pipeline.tasks import TypedTask
+from problems.plain import typed
+from problems.prepare import bias
+from problems.record import Problem, by_question
+from problems.rewards.teacher import FLOOR
+
+# The fewest problems of one question that each way needs
+LEAST = {"stated shares": 20, "labelled rows": 20, "similar texts": 100}
+
+
+def correct_teacher(task: TypedTask, processes: Processes) -> list[dict[str, Any]]:
+    """Returns what was done, for each question that enough problems ask. A resumed run finds the same in its cache."""
+    if not task.teacher.judge or not task.reward.corrects_bias(task.config.objective):
+        return []
+    reports = []
+    for problems in by_question(typed(task.data.train)).values():
+        labelled = [problem for problem in problems if task.teacher.knows(problem)]
+        unlabelled = [problem for problem in problems if not task.teacher.knows(problem)]
+        way, evidence = "similar texts", unlabelled
+        if task.reward.shares_of(problems[0].question):
+            way = "stated shares"
+        elif len(labelled) >= LEAST["labelled rows"]:
+            way, evidence = "labelled rows", labelled
+        if not unlabelled or len(evidence) < LEAST[way]:
+            continue
+        # Not the run's seed: runs that are to be compared have one teacher.
+        sample = random.Random(0).sample(evidence, min(len(evidence), CORRECTION_SAMPLE))
+        answers = judged_probabilities(task.teacher.judge, sample, processes, "training")
+        answered = [(problem, answer) for problem, answer in zip(sample, answers, strict=True) if answer]
+        if len(answered) >= LEAST[way]:
+            reports.append(_correct(task, way, answered))
+    return reports
+
+
+def _correct(task: TypedTask, way: str, answered: Sequence[tuple[Problem, Probabilities]]) -> dict[str, Any]:
+    problems = [problem for problem, _ in answered]
+    question, keys = problems[0].question, sorted(problems[0].question.options())
+    logits = np.log(np.array([[answer[key] for key in keys] for _, answer in answered]) + FLOOR)  # [N, K]
+    if shares := task.reward.shares_of(question):
+        offsets = bias.to_shares(logits, np.array([shares[key] for key in keys]))
+    elif way == "labelled rows":
+        labels = [keys.index(key_of(problem.label)) for problem in problems if problem.label is not None]
+        offsets = bias.to_labels(logits, np.array(labels))
+    else:
+        offsets = bias.to_neighbours(logits, [as_text(problem.state) for problem in problems])
+    by_option = dict(zip(keys, (offsets - np.median(offsets)).tolist(), strict=True))
+    if any(by_option.values()):
+        task.teacher.offsets[problems[0].question_id] = by_option
+
+    before = [likeliest(answer) for _, answer in answered]
+    after = [likeliest(task.teacher.corrected(problem, answer)) for problem, answer in answered]
+    return {
+        "task": task.name,
+        "question": as_text(question.instructions),
+        "by": way,
+        "offsets": by_option,
+        "n": len(answered),
+        "changed": sum(old != new for old, new in zip(before, after, strict=True)),
+        "before": dict(Counter(before)),
+        "after": dict(Counter(after)),
+    }

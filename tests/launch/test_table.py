@@ -1,0 +1,208 @@
+"""From a table to a student, on exact groups."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import launch
+from judge.mock import MockJudge
+from judge.types import Verdict
+from launch.inputs.checks import load_data
+from launch.inputs.table import planned
+from launch.pipeline import best
+from launch.pipeline.student import Student
+from launch.settings.load import load_settings
+from problems import Problem
+from tests import tiny
+
+ASKING = ["--state=text", "--question=Team?"]
+
+
+def table(name, rows):
+    Path(name).write_text("text,team\n" + "".join(f"{text},{team}\n" for text, team in rows))
+
+
+def cases(numbers):
+    return [(f"{n} {'xxxx' if n % 2 else 'oooo'}", "ab"[n % 2]) for n in numbers]
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+@pytest.fixture
+def train(grpo, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table("rows.csv", cases(range(300)))
+
+    def run(*flags, steps=2, settings=()):
+        small = [f"train.model={model_folder()}", f"train.max_steps={steps}", "train.learning_rate=0.01"]
+        return grpo("train", "rows.csv", *flags, settings=[*small, *settings])
+
+    return run
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The mock judge becomes one that tells the two kinds apart, but likes "a" so much that it always says so."""
+    states = []
+
+    async def ask(_, state, questions):
+        states.append(state)
+        chance = 0.4 if "xxxx" in state else 0.02
+        return Verdict({"answer": {"a": 1 - chance, "b": chance}}, "biased")
+
+    monkeypatch.setattr(MockJudge, "ask", ask)
+    return states
+
+
+def test_labels_make_a_student_that_answers_by_plain_greedy_decoding(train):
+    status, out, err = train(*ASKING, "--label=team", steps=150)
+    result, card = read("runs/rows/eval.json"), read("runs/rows/model/student.json")
+    assert status == 0 and "216 to train on, 24 for development, and 60 held out" in err and "warm-up 1" not in err
+    assert (result["before"]["malformed_rate"], result["after"]["accuracy"], card["prompt_version"]) == (1, 1, 2)
+    assert result["verdict"].startswith("Improved") and not result["warnings"]
+    for page in (out, Path("runs/rows/report.html").read_text()):
+        assert "TF-IDF with logistic regression" in page and "the commonest answer" in page
+    assert train(*ASKING, "--label=team", steps=150)[:2] == (0, out)
+
+
+def test_a_judges_bias_is_taken_out_and_reported(train, asked):
+    status, out, _ = train(*ASKING, "--label=team", "--judge=mock", steps=150, settings=["reward.teacher=judge"])
+    result = read("runs/rows/eval.json")
+    scores = {name: own["score"] for name, own in result["yardstick"][""]["rivals"].items()}
+    assert status == 0 and "corrected by similar texts, which changed 108 of 216 answers" in out
+    assert scores == {"judge": 0.5, "teacher": 1, "commonest": 0.5, "tfidf": 1} and result["after"]["accuracy"] == 1
+    assert len(asked) == len(set(asked)) == 300
+
+
+@pytest.mark.parametrize(
+    ("labelled", "settings", "way"),
+    [
+        (100, [], "labelled rows"),
+        (0, ["reward.shares=even"], "stated shares"),
+        (0, ["reward.correct_bias=false"], None),
+    ],
+)
+def test_rows_with_and_without_labels_mix(labelled, settings, way, train, asked):
+    table("rows.csv", [(text, team * (n < labelled)) for n, (text, team) in enumerate(cases(range(300)))])
+    flags = "--label=team", "--judge=mock", "--options", "a", "b"
+    assert train(*ASKING, *flags, steps=8, settings=settings)[0] == 0
+    assert [own["by"] for own in read("runs/rows/eval.json")["judge"]["corrections"]] == [way] * bool(way)
+    targets = {}
+    for line in tiny.lines(Path("runs/rows/completions.jsonl")):
+        if '"b"' in line["completion"] and "xxxx" in line["prompt"][0]["content"]:
+            targets[int(line["prompt"][0]["content"].split()[-2])] = line["advantage"]
+    assert {number < labelled for number in targets} == {False, labelled > 0}
+    for number, target in targets.items():
+        assert target == 1 if number < labelled else 0.5 < target < 1 if way else target == pytest.approx(0.4)
+
+
+def test_the_model_is_the_one_that_did_best_on_the_development_rows(train, monkeypatch):
+    scores = iter([0.5, 0.9, 0.7])
+    monkeypatch.setattr(best, "fmean", lambda _: next(scores))
+    for _ in range(2):
+        status, out, _ = train(
+            *ASKING, "--label=team", steps=4, settings=["train.save_steps=3", "train.save_total_limit=2"]
+        )
+        assert status == 0 and "The model is that of step 3 of 4" in out
+        kept, third = (tiny.flat(tiny.load(f"runs/rows/{name}")) for name in ("model", "checkpoints/step-000003"))
+        assert torch.equal(kept, third) and read("runs/rows/model/student.json")["prompt_version"] == 2
+
+
+def test_a_long_list_of_options_is_left_out_wherever_the_student_is_asked(train, grpo):
+    table("rows.csv", [(f"Case {n}", f"team_{n % 255}") for n in range(765)])
+    assert train(*ASKING, "--label=team")[0] == 0 and grpo("export", "runs/rows", "--out=export")[0] == 0
+    trained = tiny.lines(Path("runs/rows/completions.jsonl"))[0]["prompt"][0]["content"]
+    state, wording = trained.splitlines()[-1], Student("export").wording
+    assert trained == f'Team?\nReply with JSON only: {{"choice": <option>}}\n\n{state}'
+    question = {"type": "choice", "instructions": "Team?", "criteria": {f"team_{n}": None for n in range(255)}}
+    assert wording.prompt(Problem(state=state, question=question))[0]["content"] == trained
+    another = Problem(state=state, question=question | {"criteria": {"b": None, "a": None}})
+    assert wording.prompt(another)[0]["content"] == trained.replace("?\n", "?\nOptions: a, b\n")
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_few_rows_that_are_held_out_too_are_left_out_of_training(imported, train, grpo):
+    table("test.csv", [own for own in cases(range(286, 400)) if own[1] == "a"])
+    if imported:
+        grpo("problems", "import", "test.csv", *ASKING, "--label=team", "--options=a,b", "--out=test.jsonl")
+    status, out, _ = train(*ASKING, "--label=team", f"--eval=test.{'jsonl' if imported else 'csv'}", "--dry-run")
+    assert status == 0 and "left 7 of 300 rows out" in out and "264 to train on, 29 for development, and 57 held" in out
+    assert (
+        "Warning" not in out
+        and "a held-out problem has the same" in train(*ASKING, "--label=team", "--eval=rows.csv")[2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "give --state COLUMN and --question TEXT"),
+        (ASKING, "nothing to learn from"),
+        ([*ASKING, "--judge=mock"], "--options"),
+        ([*ASKING, "--label=teem"], "Did you mean 'team'"),
+        ([*ASKING, "--label=text"], "would show the student the answer"),
+        ([*ASKING, "--label=team", "--options=a,c"], "rows.csv, line 3: the label 'b'"),
+        ([*ASKING, "--label=team", "--set=reward.reason=1"], "cannot list every reason"),
+        ([*ASKING, "--options=a,b", "--judge=mock", "--set=reward.shares={a=1,c=1}"], "must name each option"),
+    ],
+)
+def test_a_mistake_exits_2(flags, message, train):
+    status, out, err = train(*flags)
+    assert (status, out) == (2, "") and message in err and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "overrides", "expected"),
+    [
+        (50, {}, (60, 4)),
+        (2000, {}, (180, 8)),
+        (2000, {"train.num_train_epochs": 1, "train.prompts_per_step": 10}, (144, 10)),
+    ],
+)
+def test_the_plan_follows_the_data_and_gives_way_to_the_user(rows, overrides, expected, train):
+    table("rows.csv", cases(range(rows)))
+    settings = load_settings(
+        "rows.csv", {"table.state": "text", "table.question": "?", "table.label": "team"} | overrides
+    )
+    config = planned(settings, load_data(settings).pooled("train"), len)[0].train
+    assert (config.max_steps, config.prompts_per_step) == expected
+    assert config.max_completion_length == len('{"choice": "a"}') + 2
+
+
+def test_an_exact_stage_goes_before_a_sampled_one_and_each_has_its_gain(task, grpo, model_folder):
+    settings = [f"train.model={model_folder()}", "reward.reason=0.5", "exact.max_steps=3", "train.max_steps=1"]
+    for _ in range(2):
+        status, out, _ = grpo("train", "task.toml", settings=settings)
+        assert status == 0 and "1, exact" in out and "2, grpo" in out
+    first, last = read("runs/task/exact/eval.json"), read("runs/task/eval.json")
+    assert [stage["after"] for stage in last["stages"]] == [first["after"], last["after"]] and last["before"] == first[
+        "after"
+    ]
+    assert all(
+        '"reason": "It says: Case' in line["completion"]
+        for line in tiny.lines(task / "runs/task/exact/completions.jsonl")
+    )
+    assert (
+        read("runs/task/model/student.json")["prompt_version"] == 2 and not Path("runs/task/exact/judge.jsonl").exists()
+    )
+
+
+def test_a_student_of_version_1_keeps_its_prompt_on_exact_groups(task):
+    launch.train("task.toml", {"train.objective": "exact", "train.max_steps": 1})
+    assert read("runs/task/model/student.json")["prompt_version"] == 1
+    assert tiny.lines(task / "runs/task/completions.jsonl")[0]["prompt"][0]["content"].startswith("Reply with JSON")
+
+
+def test_a_recipe_goes_on_sampling_where_it_began_so_or_is_asked_to(tmp_path):
+    assert load_settings("quickstart", out=tmp_path).train.objective == "exact"
+    for override in ("reward.reason=0.3", "train.loss_type=dr_grpo", "train.objective=sft"):
+        assert load_settings("quickstart", [override], tmp_path).recipe == "sampled/quickstart"
+    shutil.unpack_archive(Path(__file__).parent.parent / "released/2c14cf8.zip", tmp_path)
+    for name in ("quickstart", "blend", "qwen", "mopd"):
+        settings = load_settings(name, out=tmp_path / "interrupted")
+        assert (settings.recipe, settings.train.objective, settings.exact) == (f"sampled/{name}", "grpo", {})
