@@ -13,12 +13,15 @@ from grpo.sampling.tools import Tools
 from launch.cli import main
 from launch.cli.flags import parser
 from launch.settings.schema import ProblemSettings, Settings
+from problems import Problem, read_problems
+from problems.prompt import Wording
 from problems.rewards.settings import RewardSettings
 from problems.verifiers import BUILT_IN
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ROUTING = read_problems(ROOT / "launch/recipes/quickstart/test.jsonl")[0].question
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -47,7 +50,9 @@ def trained(steps):
 OUTCOMES = {
     "README": trained(3),
     "python": trained(2),
-    "export": lambda names, printed: "My parcel is late." in names["messages"][0]["content"],
+    "export": lambda names, printed: (
+        names["messages"] == Wording(2).prompt(Problem(state="My parcel is late.", question=ROUTING))
+    ),
     "judges": lambda names, printed: 0 < float(printed) < 1,
     "tools": lambda names, printed: Tools([names["look_up"]]).schemas[0]["function"]["name"] == "look_up",
     "verifiers": lambda names, printed: names["polite"]("Sorry.").passed and not names["polite"]("No.").passed,

@@ -136,7 +136,7 @@ def test_an_exact_task_trains_beside_a_sampled_one_with_no_false_warning(make_tr
     trainer = make_trainer((), (), tasks=tasks, max_steps=6, max_redraws=1)
     trainer.train()
     first, *_, last = trainer.state.log_history
-    assert last["tasks/listed/loss"] < first["tasks/listed/loss"] and not trainer.state.warnings
+    assert last["tasks/listed/loss"] < first["tasks/listed/loss"] and list(trainer.state.warnings) == ["free cut off"]
     assert last["reward"] == last["tasks/free/reward"] and last["tasks/listed/groups_drawn"] == 2
 
 

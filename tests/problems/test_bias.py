@@ -42,4 +42,4 @@ def test_the_default_leaves_a_sound_judge_alone(shares, seed):
 def test_texts_that_say_nothing_correct_nothing_and_false_shares_do_harm():
     texts, labels, logits = simulated(UNEVEN, 0, telling=False)
     assert not bias.to_neighbours(logits + LIKING, texts).any()
-    assert accuracy(logits + bias.to_shares(logits, np.array(EVEN)), labels) < 0.7
+    assert accuracy(logits + bias.to_shares(logits, np.array(EVEN)), labels) < accuracy(logits, labels) - 0.2
