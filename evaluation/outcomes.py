@@ -14,6 +14,7 @@ from problems.plain import Item
 from problems.record import Problem
 
 SHOWN_STATE = 300  # Characters
+FEW_LABELS = 20
 
 
 class Generated(NamedTuple):
@@ -68,6 +69,11 @@ def measures(outcomes: Sequence[Outcome]) -> dict[str, Callable[[Outcome], bool 
         return lambda outcome: None if outcome.checks.get(name) is None else not outcome.checks[name]
 
     return MEASURES | {f"violates/{name}": violation(name) for outcome in outcomes for name in outcome.checks}
+
+
+def deciding_measure(labelled: int, judged: int) -> str:
+    """Given how many problems have a label, and a judge's answer. A handful of labels among many would show nothing."""
+    return "agreement" if labelled < min(FEW_LABELS, max(1, judged / 2)) else "accuracy"
 
 
 def set_hash(problems: Sequence[Item]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evaluation.intervals import paired_interval
-from evaluation.outcomes import Outcome, rate
+from evaluation.outcomes import Outcome, deciding_measure, rate
 from judge.types import Value, as_text, key_of
 from problems.prepare.bias import character_features
 from problems.record import Problem, listing
@@ -21,20 +21,25 @@ Answers = Sequence[Value | None]  # To the held-out problems, in order
 
 
 def cheap_answers(taught: Taught, asked: Sequence[Problem]) -> dict[str, Answers]:
-    """Both learn each question apart, and give no answer to one that training never asked."""
-    commonest, classifier = list[Value | None]([None] * len(asked)), list[Value | None]([None] * len(asked))
-    for examples, numbers in _by_wording(taught, asked):
+    """Both learn each question apart. To one that training never asked, they give the commonest answer of all."""
+    if not taught:
+        return {}
+    overall, shared = Counter(key_of(answer) for _, answer in taught), _by_wording(taught, asked)
+    commonest = [_best_offered(problem, overall) for problem in asked]
+    classifier = list(commonest)
+    for examples, numbers in shared:
         counts, problems = Counter(key_of(answer) for _, answer in examples), [asked[number] for number in numbers]
         for number, problem, scores in zip(numbers, problems, _classify(examples, problems), strict=True):
             commonest[number], classifier[number] = _best_offered(problem, counts), _best_offered(problem, scores)
-    if all(answer is None for answer in commonest):
-        return {}
-    return {"commonest": commonest, "tfidf": classifier}
+    return {"commonest": commonest, "tfidf": classifier} if shared else {"commonest": commonest}
 
 
 def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers]) -> dict[str, Any]:
     """Each rival's score, and the student's lead on it. By the labels, or with none, by the judge's answers."""
-    labelled = any(outcome.label is not None for outcome in outcomes)
+    measure = deciding_measure(
+        sum(own.label is not None for own in outcomes), sum(own.judged is not None for own in outcomes)
+    )
+    labelled = measure == "accuracy"
     truths = {number: own.label if labelled else own.judged for number, own in enumerate(outcomes)}
     truths = {number: truth for number, truth in truths.items() if truth is not None}
     student = [outcomes[number].answer == truth for number, truth in truths.items()]
@@ -44,7 +49,7 @@ def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers]) -> dict[s
             marks = [answers[number] == truth for number, truth in truths.items()]
             lead = (sum(student) - sum(marks)) / len(marks)
             found[name] = rate("score", marks) | {"lead": lead, "lead_interval": paired_interval(marks, student)}
-    return {"measure": "accuracy" if labelled else "agreement", "student": rate("score", student), "rivals": found}
+    return {"measure": measure, "student": rate("score", student), "rivals": found}
 
 
 def never_given(taught: Taught, asked: Sequence[Problem], outcomes: Sequence[Outcome]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evaluation.outcomes import Outcome
+from evaluation.outcomes import Outcome, deciding_measure
 from evaluation.render.figures import figure, line, lines_of, rate_of, shown
 from evaluation.render.yardstick import cheap_wins, correction_summary, rivals_table, stages_table
 from judge.meter import Usage
@@ -21,7 +21,11 @@ def verdict(result: Mapping[str, Any]) -> str:
     if not (overall := _judged(result, rivals.get(""))):
         return "No verdict: the held-out problems have no labels or verifier, and no judge answered them."
     name, word, change = overall
-    caveat = "" if name == "accuracy" else " There are no labels, so whether the answers are right is unknown."
+    caveat, labelled, count = "", result["after"]["accuracy_n"], result["after"]["n"]
+    if not labelled:
+        caveat = " There are no labels, so whether the answers are right is unknown."
+    elif labelled < count:
+        caveat = f" Only {labelled} of the {count} held-out problems can be marked right or wrong."
     subject = "held-out accuracy" if name == "accuracy" else "held-out agreement with the judge"
     tasks = {shown(task, 40): _judged(own, rivals.get(task)) for task, own in result["by_task"].items()}
     if word != "worse" and (worse := [task for task, own in tasks.items() if own and own[1] == "worse"]):
@@ -42,7 +46,7 @@ def verdict(result: Mapping[str, Any]) -> str:
 def _judged(result: Mapping[str, Any], yardstick: Mapping[str, Any] | None) -> tuple[str, str, str] | None:
     """The measure, the verdict on it, and its change in words."""
     difference = result["difference"]
-    name = "accuracy" if difference["accuracy"] is not None else "agreement"
+    name = deciding_measure(result["after"]["accuracy_n"], result["after"]["agreement_n"])
     if difference[name] is None:
         return None
     low, high = difference[f"{name}_interval"]

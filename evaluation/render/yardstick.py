@@ -55,7 +55,7 @@ def cheap_wins(result: Mapping[str, Any]) -> list[str]:
 def correction_summary(report: Mapping[str, Any]) -> str:
     about = f"The judge's bias on {shown(report['question'], 60)!r}"
     if not report["changed"]:
-        return f"{about}: going by {report['by']}, no answer to {report['n']} training problems needs changing."
+        return f"{about}: going by {report['by']}, none of {report['n']} answers was changed."
     moves = {key: (report["before"].get(key, 0), report["after"].get(key, 0)) for key in report["offsets"]}
     largest = sorted(moves, key=lambda key: -abs(moves[key][1] - moves[key][0]))[:4]
     counts = ", ".join(f"{shown(key, 30)} from {moves[key][0]} to {moves[key][1]}" for key in largest)

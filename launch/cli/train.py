@@ -42,6 +42,8 @@ def _table_overrides(args: Namespace) -> dict[str, Any]:
     is_table = Path(args.recipe).suffix.lower() in (".csv", ".tsv", ".jsonl", ".json", ".xlsx")
     if (is_table or (given and not args.recipe.endswith(".toml"))) and not (args.state and args.question is not None):
         raise SetupError("to train on a table, give --state COLUMN and --question TEXT")
+    if args.url and is_table and not args.judge:
+        raise SetupError("--url goes with --judge")
     others = {"judge.spec": args.judge, "judge.url": args.url, "problems.eval": args.eval}
     return given | {key: value for key, value in others.items() if value}
 

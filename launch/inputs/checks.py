@@ -66,11 +66,8 @@ def _check_task(name: str, own: TaskSettings, objective: str, has_judge: bool, d
     elif task.tools or own.problems.system or reward.accuracy:
         raise SetupError(f"{table}problems.tools, problems.system and reward.accuracy are for plain rows only")
     elif objective == "sft" or (reward.teacher == "labels" and not given):
-        data.require(
-            task.train,
-            _has_label,
-            "this problem has no label to learn from. For a judge to teach it, see reward.teacher",
-        )
+        advice = 'Label it, or give a judge (--judge) and reward.teacher = "both".'
+        data.require(task.train, _has_label, f"this problem has no label to learn from. {advice}")
     task.rubric.check_references(scored if given else task.train + scored, data.place)
 
 
@@ -118,7 +115,9 @@ def _unlike(train: list[Item], held_out: list[Item]) -> list[str]:
     trained: dict[str, set[str]] = {}
     for problem, *_ in by_question(typed(train)).values():
         trained.setdefault(as_text(problem.question.instructions), set()).update(offered(problem))
-    unseen = set[str]()
+    unseen, asked = set[str](), {as_text(problem.question.instructions) for problem in typed(held_out)}
+    if len(trained) == 1 and asked and not asked & trained.keys():
+        return [f"Warning: training asks only {min(trained)!r}, and no held-out problem does."]
     for problem, *_ in by_question(typed(held_out)).values():
         unseen |= offered(problem) - trained.get(as_text(problem.question.instructions), offered(problem))
     warning = "Warning: a held-out question offers {}, and never does in training. Import both with the same --options."

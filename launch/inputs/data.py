@@ -19,6 +19,7 @@ from problems.io import code
 from problems.io.files import distinct, repeats
 from problems.io.importer import Import, Imported
 from problems.io.sources import read_items
+from problems.io.table import MissingColumn
 from problems.plain import Item, PlainRow
 from problems.prepare.split import overlaps, split_problems
 from problems.record import Problem, ProblemError
@@ -107,7 +108,8 @@ def _read_task(
         size = MAX_HELD_OUT if table and HELD_OUT_SHARE * len(train) > MAX_HELD_OUT else HELD_OUT_SHARE
         # Not the run's seed: runs that are to be compared must hold out the same problems.
         train, held_out = split_problems(train, size, seed=0)
-        notes.append(f"problems.eval is not set, so {len(held_out)} of the problems in {files.train} are held out.")
+        unset = "--eval is not given" if table else "problems.eval is not set"
+        notes.append(f"{unset}, so {len(held_out)} of the problems in {files.train} are held out.")
     elif files.train:
         train = _without_held_out(train, held_out, files.train, notes)
     chosen_by = distinct(read(development, shared=True))
@@ -122,16 +124,21 @@ def _read_task(
 
 
 def _read_tables(train: Path, held_out: Path | None, table: TableSettings, data: Data) -> tuple[list[Item], list[Item]]:
-    def read(path: Path, how: Import) -> Imported:
-        found = read_table_problems(path, how, table.skip_bad, data.notes)
+    def read(path: Path, how: Import, like: Imported | None = None) -> Imported:
+        found = read_table_problems(path, how, table.skip_bad, data.notes, like)
         data.places.update({id(own): (path, line) for own, line in zip(found.problems, found.lines, strict=True)})
         return found
 
-    first = read(train, table.how())
+    try:
+        first = read(train, table.how())
+    except MissingColumn as error:
+        if not held_out or error.column != table.label or not (table.options or table.type == "decision"):
+            raise
+        data.notes.append(f"{train} has no column {table.label!r}, so only the held-out rows have labels.")
+        first = read(train, replace(table.how(), label=None, keep=(), rename={}))
     if not held_out or holds_problems(held_out):
         return [*first.problems], []
-    # It must be asked the very same question, even if some label is missing from it.
-    return [*first.problems], [*read(held_out, replace(table.how(), kind=first.kind, options=first.options)).problems]
+    return [*first.problems], [*read(held_out, table.how(), like=first).problems]
 
 
 def _without_held_out(train: list[Item], held_out: list[Item], path: Path, notes: list[str]) -> list[Item]:

@@ -9,7 +9,7 @@ from typing import Any
 from launch.settings.schema import Settings
 from problems.demonstrations import written_replies
 from problems.io.files import SHOWN_FAULTS
-from problems.io.importer import Import, Imported, import_table
+from problems.io.importer import UNLABELLED, Import, Imported, import_table
 from problems.io.strict_json import json_rows
 from problems.io.text import read_text
 from problems.record import Problem, ProblemError, answers_to, by_question
@@ -23,15 +23,19 @@ SIZES = ((1000, 4, 1e-4), (4000, 8, 2e-4), (math.inf, 16, 3e-4))
 # A run sees each row once, or more often if that would show it too few of each option; but no more than a CPU can read
 # in about three quarters of an hour.
 ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN = 150, 3, 60, 10_000
+SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 TUNED_FOR = "SmolLM2-135M"
 
 
-def read_table_problems(path: Path, how: Import, skip_bad: bool, notes: list[str]) -> Imported:
-    found = import_table(path, how)
+def read_table_problems(path: Path, how: Import, skip_bad: bool, notes: list[str], like: Imported | None) -> Imported:
+    found = import_table(path, how, like)
     if found.faults and (not skip_bad or not found.problems):
         advice = f"Fix the bad rows ({len(found.faults)} in all), or pass --skip-bad."
         raise ProblemError("\n".join([*found.faults[:SHOWN_FAULTS], advice]))
-    for told in (found.notes, [f"{fault} (skipped)" for fault in found.faults]):
+    others = [note for note in found.notes if not note.endswith(UNLABELLED)]
+    if len(others) < len(found.notes):
+        notes.append(f"{path}: {sum(problem.label is None for problem in found.problems)} rows have no label.")
+    for told in (others, [f"{fault} (skipped)" for fault in found.faults]):
         notes += told[:SHOWN_NOTES]
         if len(told) > SHOWN_NOTES:
             notes.append(f"{path}: and {len(told) - SHOWN_NOTES} more. `grpo problems import` lists them all.")
@@ -57,13 +61,17 @@ def planned(settings: Settings, problems: list[Problem], tokens_in: Callable[[st
 
     firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
     replies = [reply for own in firsts for reply in written_replies(own, answers_to(own.question), 0, fields)]
-    length = max(map(tokens_in, replies)) + (48 if fields else 2)  # The stop token, and room for a reason
+    longest = max(map(tokens_in, replies))
+    length = longest + (48 if fields else 2)  # The stop token, and room for a reason
 
-    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "learning_rate": rate}
+    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps}
+    plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
     config = replace(config, **{key: value for key, value in plan.items() if key not in given})
     words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
+    if config.max_completion_length <= longest:
+        words += f" That cuts some off: raise train.max_completion_length above {longest}."
     if TUNED_FOR not in config.model and "learning_rate" not in given:
         words += f" That rate suits {TUNED_FOR}. A larger model wants a lower train.learning_rate."
     return settings.model_copy(update={"train": config}), f"The plan: {words}"

@@ -50,7 +50,7 @@ def _correct(task: TypedTask, way: str, answered: Sequence[tuple[Problem, Probab
     question, keys = problems[0].question, sorted(problems[0].question.options())
     logits = np.log(np.array([[answer[key] for key in keys] for _, answer in answered]) + FLOOR)  # [N, K]
     if shares := task.reward.shares_of(question):
-        offsets = bias.to_shares(logits, np.array([shares[key] for key in keys]))
+        offsets = bias.to_stated_shares(logits, np.array([shares[key] for key in keys]))
     elif way == "labelled rows":
         labels = [keys.index(key_of(problem.label)) for problem in problems if problem.label is not None]
         offsets = bias.to_labels(logits, np.array(labels))

@@ -15,7 +15,7 @@ from judge.settings import JudgeSettings
 from judge.specs import open_judge
 from judge.types import finish
 from launch.inputs.checks import load_data
-from launch.pipeline.start import tell
+from launch.pipeline.start import tell, with_plan
 from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
 from launch.settings.recipes import is_recipe
 from launch.settings.student_card import trained_folder
@@ -96,6 +96,7 @@ def _as_its_run_would(model: str, recipe: Path, overrides: Overrides) -> dict[st
     settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
     data = load_data(settings)
     tell(*data.notes)
+    settings = with_plan(settings, data) if settings.table else settings
     from launch.pipeline.heldout import Exam
     from launch.pipeline.resources import opened
 

@@ -54,7 +54,8 @@ def start(settings: Settings) -> dict[str, Any]:
         tell(f"First, exact groups, in {first.train.output_dir}.")
         train_and_examine(first, data, folder)
         tell("Now sampled groups.")
-        config = replace(settings.train, model=str(Path(first.train.output_dir, "model").resolve()), sft_steps=0)
+        warm_up = settings.train.sft_steps if "sft_steps" in settings.given else 0
+        config = replace(settings.train, model=str(Path(first.train.output_dir, "model").resolve()), sft_steps=warm_up)
         reward = settings.reward.model_copy(update={"correct_bias": settings.reward.corrects_bias("exact")})
         settings = settings.model_copy(update={"train": config, "reward": reward})
     return train_and_examine(settings, data, folder)

@@ -26,6 +26,7 @@ from launch.settings.schema import Settings
 from launch.settings.student_card import write_card
 from launch.settings.tables import leaves
 from problems.io import code
+from problems.io.files import write_problems
 from problems.parse import FAILURES
 from problems.plain import typed
 from problems.rewards.review import REVIEW_VERSION
@@ -46,6 +47,10 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
         anchor = Anchor(settings.anchor, settings.judge, run) if settings.anchor else None
         watcher = anchor or (BestModel(run) if data.pooled("development") else None)
         trainer = build_trainer(settings, run, watcher)
+        if settings.table:
+            processes.on_main(
+                lambda: write_problems(folder / "held-out.jsonl", data.pooled("held_out"), overwrite=True)
+            )
         exam = Exam(run.tasks, processes)
         trust = processes.on_main(lambda: admit(settings.judge, run.judge, taught))  # Now its version is known too.
         if trust and trust["status"] != "certified":

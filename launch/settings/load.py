@@ -45,6 +45,8 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
     train["output_dir"] = out or train.get("output_dir", f"runs/{name}")
     if isinstance(train.get("model"), str | Path):
         _follow_stage(train)
+    if tables["table"] and not tables["exact"]:
+        train.setdefault("objective", "exact")
     if tables["table"].get("label"):
         tables["reward"].setdefault("teacher", "both" if tables["judge"] else "labels")
     tables = {key: table for key, table in tables.items() if table or key in ("train", "problems")}
@@ -81,6 +83,8 @@ def _read_tables(path: Path) -> dict[str, Any]:
         tables = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from error
+    if tables.get("exact") == {}:  # An empty table still asks for the stage.
+        tables["exact"] = {"objective": "exact"}
     for name in Settings.model_fields:
         if not isinstance(tables.setdefault(name, {}), dict):
             raise SetupError(f"{path}: {name} must be a table, written [{name}]")
@@ -130,7 +134,7 @@ def _check_exact(settings: Settings, source: str) -> None:
         try:
             check_objectives([settings.exact_stage().train])
         except ValidationError as error:
-            raise SetupError(_explain(error, f"{source}: exact")) from error
+            raise SetupError(_explain(error, f"{source}: exact").replace("'train.", "'exact.")) from error
 
 
 def _task_config(name: str, task: TaskSettings, config: Config, where: str) -> Config:

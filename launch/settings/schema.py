@@ -105,6 +105,8 @@ class Settings(Table):
         """It trains in a folder inside the run's."""
         defaults = Config(model="")
         own: dict[str, Any] = {key: getattr(defaults, key) for key in (*USED_BY, *FOR_SAMPLING)} | self.exact
+        if "num_train_epochs" in own:
+            own.setdefault("max_steps", -1)
         own |= {"objective": "exact", "output_dir": str(Path(self.train.output_dir, "exact"))}
         config = replace(self.train, **own)
         return self.model_copy(update={"train": config, "exact": {}, "anchor": None})

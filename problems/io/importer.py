@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from problems.record import Problem, ProblemError, listing, suggestion
 YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 # Too ambiguous to make a column a decision, but clear once the user has said that it is one.
 SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
+UNLABELLED = "has no label, and was kept without one"
 _QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
 
@@ -52,12 +53,16 @@ class Imported:
     options: list[str] = field(default_factory=list)
 
 
-def import_table(path: Path, how: Import) -> Imported:
+def import_table(path: Path, how: Import, like: Imported | None = None) -> Imported:
+    """With `like`, it asks the very same question as that import did, even if some of its labels are missing here."""
+    how = replace(how, kind=like.kind, options=like.options) if like else how
     _check_flags(how)
     result = Imported()
     columns = [name for name in (*how.state, how.label, how.family) if name]
     rows = read_table(path, columns, result.notes, encoding=how.encoding or "")
-    labelled = _select_labels(path, rows, how, result.notes)
+    if not like:
+        _check_names(path, rows, how)
+    labelled = _select_labels(rows, how, result.notes)
     labels = [label for _, label in labelled if label]
     answers = _split(how.options, labels) or _spellings(labels)
     kind = how.kind or ("decision" if answers and all(folded(name) in YES_OR_NO for name in answers) else "choice")
@@ -120,7 +125,7 @@ def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, resu
             result.problems.append(problem)
             result.lines.append(row.line)
             if how.label and not label:
-                result.notes.append(f"{where}: has no label, and was kept without one")
+                result.notes.append(f"{where}: {UNLABELLED}")
             continue
         first, line = result.problems[place], result.lines[place]
         if first.label is None and problem.label is not None:
@@ -150,17 +155,23 @@ def _odd_labels(labelled: list[tuple[Row, str]]) -> list[str]:
     return [f"line {line}: {own!r} is used once, and becomes an option.{suggestion(own, usual)}" for line, own in odd]
 
 
-def _select_labels(path: Path, rows: list[Row], how: Import, notes: list[str]) -> list[tuple[Row, str]]:
-    """The rows that --keep lets through, each with its label after --rename."""
-    labelled = [(row, _label_text(row, how)) for row in rows]
-    found = _spellings([label for _, label in labelled if label])
-    rename = {folded(_whole(old)): new.strip() for old, new in how.rename.items()}
-    keep = _split(how.keep, found)
-    for flag, names, known in (("--rename", how.rename, found), ("--keep", keep, [*found, *rename.values()])):
+def _check_names(path: Path, rows: list[Row], how: Import) -> None:
+    if not how.rename and not how.keep:
+        return
+    found = _spellings([label for row in rows if (label := _label_text(row, how))])
+    keepable = [*found, *how.rename.values()]
+    for flag, names, known in (("--rename", how.rename, found), ("--keep", _split(how.keep, found), keepable)):
         for name in names:
             if folded(_whole(name)) not in map(folded, known):
                 hint = suggestion(name, found) or f" Its labels: {listing(found)}"
                 raise ProblemError(f"{flag}: no row of {path} has the label {name!r}.{hint}")
+
+
+def _select_labels(rows: list[Row], how: Import, notes: list[str]) -> list[tuple[Row, str]]:
+    """The rows that --keep lets through, each with its label after --rename."""
+    labelled = [(row, _label_text(row, how)) for row in rows]
+    rename = {folded(_whole(old)): new.strip() for old, new in how.rename.items()}
+    keep = _split(how.keep, [label for _, label in labelled])
     wanted = set(map(folded, keep))
     renamed = [(row, label, rename.get(folded(label), label)) for row, label in labelled]
     kept = [(row, new) for row, old, new in renamed if row.fault or not keep or wanted & {folded(old), folded(new)}]

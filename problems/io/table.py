@@ -18,6 +18,10 @@ SEPARATORS = ",\t;|"
 HEADER_WITHIN_ROWS = 50
 
 
+class MissingColumn(ProblemError):
+    column = ""
+
+
 @dataclass(frozen=True)
 class Row:
     line: int  # Where it starts
@@ -127,4 +131,6 @@ def _records(text: str, separator: str, after: int = 0) -> Iterator[tuple[int, l
 def _missing_column(path: Path, columns: Sequence[str], header: Sequence[str]) -> ProblemError:
     header = [cell.strip()[:40] for cell in header if cell.strip()]
     name = next((name for name in columns if folded(name) not in map(folded, header)), columns[0])
-    return ProblemError(f"{path} has no column {name!r}.{suggestion(name, header)} Its columns: {listing(header)}")
+    error = MissingColumn(f"{path} has no column {name!r}.{suggestion(name, header)} Its columns: {listing(header)}")
+    error.column = name
+    return error

@@ -26,6 +26,17 @@ def to_shares(logits: Array, shares: Array) -> Array:
     return offsets
 
 
+def to_stated_shares(logits: Array, shares: Array) -> Array:
+    """0 unless the answers come nearer to the shares. A judge that only votes leaves no close cases to move."""
+
+    def distance(offsets: Array) -> float:
+        counts = np.bincount((logits + offsets).argmax(axis=1), minlength=len(shares))
+        return float(np.abs(counts / len(logits) - shares).sum())
+
+    offsets, none = to_shares(logits, shares), np.zeros(len(shares))
+    return offsets if distance(offsets) < distance(none) / 2 else none
+
+
 def to_labels(logits: Array, labels: Array) -> Array:
     """Those that make the labels likeliest, drawn a little towards 0. They are 0 unless more answers come out right."""
     truth, offsets = np.eye(logits.shape[1])[labels], np.zeros(logits.shape[1])

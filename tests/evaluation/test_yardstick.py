@@ -55,7 +55,7 @@ def test_a_student_that_learnt_the_task_is_and_a_tie_is_said():
     ("question", "expected"),
     [
         (TEAM | {"criteria": {"money": None, "rare": None}}, "money"),  # The best of those that it offers
-        (TEAM | {"instructions": "Another question?"}, None),
+        (TEAM | {"instructions": "Another question?"}, "post"),
     ],
 )
 def test_a_rival_answers_only_what_it_could(question, expected):

@@ -102,8 +102,8 @@ def test_a_mistake_exits_2_before_anything_is_sent(arguments, message, grpo, mon
 @pytest.mark.parametrize(
     ("shorter", "steps"),
     [
-        (["generate.count=30", "train.max_steps=4", "train.prompts_per_step=4"], 4),
-        pytest.param([], 60, marks=pytest.mark.slow),
+        (["generate.count=30", "exact.max_steps=2", "train.max_steps=4", "train.prompts_per_step=4"], 4),
+        pytest.param(["exact.max_steps=10"], 60, marks=pytest.mark.slow),
     ],
     ids=["shortened", "whole"],
 )

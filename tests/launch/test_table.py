@@ -175,10 +175,11 @@ def test_the_plan_follows_the_data_and_gives_way_to_the_user(rows, overrides, ex
 
 
 def test_an_exact_stage_goes_before_a_sampled_one_and_each_has_its_gain(task, grpo, model_folder):
-    settings = [f"train.model={model_folder()}", "reward.reason=0.5", "exact.max_steps=3", "train.max_steps=1"]
+    settings = [f"train.model={model_folder()}", "reward.reason=0.5", "exact.num_train_epochs=0.5", "train.max_steps=1"]
     for _ in range(2):
         status, out, _ = grpo("train", "task.toml", settings=settings)
         assert status == 0 and "1, exact" in out and "2, grpo" in out
+    assert len(tiny.lines(task / "runs/task/exact/metrics.jsonl")) == 3
     first, last = read("runs/task/exact/eval.json"), read("runs/task/eval.json")
     assert [stage["after"] for stage in last["stages"]] == [first["after"], last["after"]] and last["before"] == first[
         "after"
@@ -206,3 +207,27 @@ def test_a_recipe_goes_on_sampling_where_it_began_so_or_is_asked_to(tmp_path):
     for name in ("quickstart", "blend", "qwen", "mopd"):
         settings = load_settings(name, out=tmp_path / "interrupted")
         assert (settings.recipe, settings.train.objective, settings.exact) == (f"sampled/{name}", "grpo", {})
+
+
+def test_only_the_held_out_table_needs_labels_and_it_need_not_have_them_all(train, asked):
+    table("test.csv", cases(range(400, 440, 2)))
+    assert train(*ASKING, "--label=team", "--rename=b=c", "--eval=test.csv", "--dry-run")[0] == 0
+    Path("rows.csv").write_text("text\n" + "".join(f"{text}\n" for text, _ in cases(range(30))))
+    assert train(*ASKING, "--label=team", "--options=a,b", "--judge=mock", "--eval=test.csv")[0] == 0
+    assert read("runs/rows/eval.json")["after"]["accuracy_n"] == len(tiny.lines(Path("runs/rows/held-out.jsonl"))) == 20
+
+
+def test_a_handful_of_labels_does_not_decide_the_verdict(train, asked):
+    table("rows.csv", [(text, team * (n < 10)) for n, (text, team) in enumerate(cases(range(200)))])
+    assert train(*ASKING, "--label=team", "--judge=mock")[0] == 0
+    result = read("runs/rows/eval.json")
+    assert "agreement with the judge" in result["verdict"] and "Only 2 of the 40" in result["verdict"]
+    assert result["yardstick"][""]["student"]["score_n"] == 40
+
+
+def test_a_settings_file_with_a_table_is_trained_and_scored_alike(train, model_folder):
+    tables = '[problems]\ntrain = "rows.csv"\n[table]\nstate = "text"\nquestion = "?"\nlabel = "team"\n'
+    Path("own.toml").write_text(f'{tables}[train]\nmodel = "{model_folder()}"\nmax_steps = 2\n')
+    assert launch.train("own.toml")["stages"][0]["objective"] == "exact"
+    again, after = launch.evaluate("runs/own", "own.toml"), read("runs/own/eval-after.json")
+    assert (again["settings"], again["rows"]) == (after["settings"], after["rows"])

@@ -43,3 +43,9 @@ def test_texts_that_say_nothing_correct_nothing_and_false_shares_do_harm():
     texts, labels, logits = simulated(UNEVEN, 0, telling=False)
     assert not bias.to_neighbours(logits + LIKING, texts).any()
     assert accuracy(logits + bias.to_shares(logits, np.array(EVEN)), labels) < accuracy(logits, labels) - 0.2
+
+
+@pytest.mark.parametrize("counts", [(160, 120, 120), (300, 60, 40), (240, 160)])
+def test_stated_shares_do_not_flatten_a_judge_that_only_votes(counts):
+    logits = np.log(np.eye(len(counts)).repeat(counts, axis=0) + 1e-4)
+    assert not bias.to_stated_shares(logits, np.full(len(counts), 1 / len(counts))).any()

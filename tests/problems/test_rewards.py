@@ -8,6 +8,7 @@ from judge import JudgeError, Verdict
 from judge.cache import CachedJudge
 from problems import Problem
 from problems.rewards.settings import RewardSettings
+from problems.rewards.teacher import Teacher
 from problems.rewards.typed import TypedRewards, exploration
 
 TEAM = Problem(
@@ -46,7 +47,8 @@ def score(problem, replies, judge, **settings):
     }
 
     async def run():
-        functions = TypedRewards([problem], CachedJudge(judge, None), settings).functions()
+        cached = CachedJudge(judge, None)
+        functions = TypedRewards([problem], Teacher(cached), cached, settings).functions()
         return {function.__name__: await function(**columns) for function in functions}
 
     return asyncio.run(run()) | logged
