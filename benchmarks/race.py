@@ -107,13 +107,13 @@ def trl_grpo(run, referee, rate) -> None:
     import datasets
     import trl
 
-    from grpo import Config, Trainer
+    from grpo import Trainer
     from launch.pipeline.resources import wait
     from problems.demonstrations import format_rows
 
     (task,), config, size = run.tasks, run.config, 8
     rows, formats = list(map(task.row, task.data.train)), format_rows(task.data.train, config.seed, task.wording)
-    warming = Trainer(Config(model=config.model, output_dir=config.output_dir), rows, print, sft_dataset=formats)
+    warming = Trainer(replace(config, objective="grpo"), rows, task.training.functions, sft_dataset=formats)
     warming.warm_up()
     warming.save_model(warm := f"{config.output_dir}/warm")
     del warming
@@ -127,7 +127,11 @@ def trl_grpo(run, referee, rate) -> None:
             for own in zip(*parts, strict=True)
         ]
 
-    sizes = {"num_generations": size, "per_device_train_batch_size": size, "max_completion_length": 16}
+    sizes = {
+        "num_generations": size,
+        "per_device_train_batch_size": size,
+        "max_completion_length": config.max_completion_length,
+    }
     sizes |= {"gradient_accumulation_steps": config.prompts_per_step, "max_steps": 1000, "scale_rewards": "none"}
     args = trl.GRPOConfig(config.output_dir, learning_rate=rate, seed=config.seed, **sizes, **TRL)
     trl.GRPOTrainer(warm, reward, args, datasets.Dataset.from_list(rows), callbacks=[referee.callback()]).train()

@@ -31,7 +31,8 @@ class Row:
 
 def folded(text: str) -> str:
     """Text without the differences that a person would not mean: case, spacing and Unicode composition."""
-    return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").casefold().split())
+    composed = text if text.isascii() else unicodedata.normalize("NFKC", text).replace("\u200b", "")
+    return " ".join(composed.casefold().split())
 
 
 def read_table(path: Path, columns: list[str], notes: list[str], others: bool = False, encoding: str = "") -> list[Row]:

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 
 from judge.types import as_text
 from problems.io.table import folded
@@ -31,15 +32,15 @@ def split_problems(problems: Sequence[Item], test_size: float, seed: int) -> tup
         return min(f"{own.task} {own.label if isinstance(own, Problem) else ''}" for own in cluster)
 
     # Ordering by how far through its stratum a cluster is takes from all strata at the same pace.
-    sizes, taken = Counter(map(stratum, clusters)), Counter[str]()
-
-    def progress(cluster: list[Item]) -> float:
-        taken[stratum(cluster)] += 1
-        return (taken[stratum(cluster)] - 0.5) / sizes[stratum(cluster)]
+    strata = list(map(stratum, clusters))
+    sizes, taken, progress = Counter(strata), Counter[str](), []
+    for own in strata:
+        taken[own] += 1
+        progress.append((taken[own] - 0.5) / sizes[own])
 
     held: set[str] = set()
     count = 0
-    for cluster in sorted(clusters, key=progress):
+    for _, cluster in sorted(zip(progress, clusters, strict=True), key=itemgetter(0)):
         if abs(count + len(cluster) - wanted) <= abs(count - wanted) and count + len(cluster) < len(problems):
             held.update(problem.id for problem in cluster)
             count += len(cluster)
@@ -64,11 +65,14 @@ def _clusters(problems: Sequence[Item]) -> list[list[Item]]:
             tie = parents[tie]
         return tie
 
+    firsts = []
     for problem in problems:
-        *others, last = ties(problem)
+        first, *others = ties(problem)
+        firsts.append(first)
         for tie in others:
-            parents[root(tie)] = root(last)
+            # Most ties are met once, and then join without a search.
+            parents[root(tie) if tie in parents else tie] = root(first)
     clusters: dict[tuple[str, str], list[Item]] = {}
-    for problem in problems:
-        clusters.setdefault(root(("id", problem.id)), []).append(problem)
+    for problem, first in zip(problems, firsts, strict=True):
+        clusters.setdefault(root(first), []).append(problem)
     return list(clusters.values())
