@@ -27,8 +27,9 @@ async def ask_each(
 ) -> AsyncIterator[Result | Exception]:
     """Each item's answer, or the `tolerated` error that took its place."""
     coming, waiting = iter(items), deque[asyncio.Task[Result]]()
+    pace = {} if sys.stderr.isatty() else {"delay": 10, "mininterval": 10}  # Seconds, so as not to flood a log
     try:
-        for _ in tqdm(items, unit="problem", disable=hidden or None, leave=False):
+        for _ in tqdm(items, unit="problem", disable=hidden, leave=False, **pace):
             waiting.extend(asyncio.create_task(ask(item)) for item in islice(coming, AHEAD - len(waiting)))
             try:
                 yield await waiting.popleft()

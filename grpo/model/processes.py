@@ -45,10 +45,12 @@ class Processes:
         if self.is_main:
             tqdm.write(message, file=sys.stderr)
 
-    def progress(self, total: int, unit: str, done: int = 0) -> tqdm:
-        """A bar that shows on the main process, if that writes to a terminal and the work is not over at once."""
-        hidden = None if self.is_main else True
-        return tqdm(total=total, initial=done, unit=unit, disable=hidden, leave=False, delay=1)
+    def progress(self, total: int, unit: str, done: int = 0, in_logs: bool = True) -> tqdm:
+        """A bar on the main process, unless the work is over at once. In a log it moves every ten seconds."""
+        terminal = sys.stderr.isatty()
+        pace = {"delay": 1} if terminal else {"delay": 10, "mininterval": 10}
+        hidden = not (self.is_main and (terminal or in_logs))
+        return tqdm(total=total, initial=done, unit=unit, disable=hidden, leave=False, **pace)
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.count]

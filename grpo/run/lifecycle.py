@@ -88,7 +88,8 @@ class Lifecycle:
                 policy.save(partial)
 
         try:
-            with processes.progress(state.max_steps, "step", state.global_step) as bar, deferred_signals() as signals:
+            bar = processes.progress(state.max_steps, "step", state.global_step, in_logs=False)  # Each has its line.
+            with bar, deferred_signals() as signals:
                 recorder = Recorder(self.config, self.tasks, state, processes, save, on_step, signals, bar)
                 try:
                     yield recorder

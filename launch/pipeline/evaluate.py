@@ -51,7 +51,7 @@ def evaluate(
     if not judge and (judge_url or cache):
         raise SetupError("--judge-url and --cache go with --judge")
     if overrides and not judge and not model.startswith(("chat:", "systemone:", "local:")):
-        raise SetupError("with a file of problems, --set is for the judge or an endpoint. Name a judge with --judge.")
+        tell("Warning: with a file of problems, --set is only for --judge or an endpoint, so it does nothing here.")
     asked, meter, judge_meter, max_tokens = _read(path, bool(judge)), Meter(), Meter(), max_tokens or MAX_TOKENS
     flags = {"spec": judge, "url": judge_url, "cache": cache}
     teacher = open_judge(settings_from_flags(JudgeSettings, flags, overrides), judge_meter) if judge else None

@@ -8,13 +8,13 @@ from evaluation.outcomes import Outcome
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.records import Group
-from judge.types import Value
+from judge.types import Value, as_text
 from launch.pipeline.resources import judged_answers
 from launch.pipeline.tasks import RunTask, TypedTask
 from problems.plain import Item, typed
 from problems.prompt import Wording
 
-AT_ONCE = 512  # Problems. That is enough to sort into batches of like length, and few enough to show progress.
+AT_ONCE = {"cpu": 128, "cuda": 1024}  # Problems: enough to keep the device busy, and few enough to show progress
 
 
 class Exam:
@@ -54,10 +54,11 @@ def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Sequen
         task.marking.score(groups, task.config.reward_timeout)
         return [task.outcome(items[n], sample, judged[n], policy) for n, sample in zip(numbers, samples, strict=True)]
 
-    outcomes: list[Outcome] = []
-    size = AT_ONCE * policy.processes.count
+    by_length = sorted(range(len(items)), key=lambda number: len(as_text(items[number].state)))
+    outcomes, size = dict[int, Outcome](), AT_ONCE[policy.device.type] * policy.processes.count
     with policy.processes.progress(len(items), "problem") as bar:
         for start in range(0, len(items), size):
-            outcomes += policy.processes.map(work, range(len(items))[start : start + size])
-            bar.update(len(outcomes) - start)
-    return outcomes
+            numbers = by_length[start : start + size]
+            outcomes |= zip(numbers, policy.processes.map(work, numbers), strict=True)
+            bar.update(len(numbers))
+    return [outcomes[number] for number in range(len(items))]

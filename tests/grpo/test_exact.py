@@ -148,3 +148,14 @@ def test_bad_candidates_are_refused_by_row(candidates, message, make_trainer):
     row = {"prompt": [{"role": "user", "content": "Hi"}], "candidates": candidates}
     with pytest.raises(SetupError, match=rf"train_dataset\[1\].*{message}"):
         make_trainer(log_chance, [ROWS[0], row], objective="exact")
+
+
+def test_a_stopped_run_resumes_bit_for_bit(make_trainer):
+    settings = {"objective": "exact", "max_steps": 4, "optim": "adamw", "learning_rate": 0.01, "beta": 0.1}
+    whole = make_trainer(log_chance, ROWS, out="whole", **settings)
+    whole.train()
+    make_trainer(log_chance, ROWS, on_step=lambda _, metrics: "enough" * (metrics["step"] == 2), **settings).train()
+    resumed = make_trainer(log_chance, ROWS, **settings)
+    assert resumed.state.global_step == 2
+    resumed.train()
+    assert torch.equal(tiny.flat(resumed.model), tiny.flat(whole.model))

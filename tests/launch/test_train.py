@@ -10,6 +10,7 @@ import tomllib
 import pytest
 import torch
 from aiohttp import web
+from filelock import FileLock
 
 import launch
 from grpo.model.policy import Policy
@@ -125,10 +126,11 @@ def test_requests_go_out_before_their_answers_are_needed(task, grpo, monkeypatch
     assert "rewards/fine/mean" in tiny.lines(task / "runs/task/metrics.jsonl")[0]
 
 
-def test_two_processes_train_alike_beside_a_users_own_judge_py(task, grpo):
+@pytest.mark.parametrize("objective", ["grpo", "exact"])
+def test_two_processes_train_alike_beside_a_users_own_judge_py(objective, task, grpo):
     for name in ("judge.py", "problems.py"):
         (task / name).write_text("raise RuntimeError('the wrong module')")
-    settings = ["--set=train.optim=sgd", "--set=train.learning_rate=0.01"]
+    settings = ["--set=train.optim=sgd", "--set=train.learning_rate=0.01", f"--set=train.objective={objective}"]
     launcher = [os.path.join(os.path.dirname(sys.executable), "accelerate"), "launch", "--multi_gpu"]
     launcher += ["--num_processes=2", "--main_process_port=0"]
     done = subprocess.run([*launcher, "-m", "grpo", "train", "task.toml", *settings], capture_output=True, text=True)
@@ -167,6 +169,14 @@ def test_the_pipeline_returns_its_results_and_prints_none_even_inside_an_event_l
     for found in evaluations:
         assert [row["text"] for row in found["rows"]] == replies
         assert found["overall"]["agreement"] == trained["after"]["agreement"]
+
+
+def test_a_refused_call_leaves_the_folder_free_while_its_traceback_lives(task):
+    launch.train("task.toml", {"train.max_steps": 1})
+    with pytest.raises(ValueError, match="a different run") as kept:
+        launch.train("task.toml", {"train.max_steps": 2})
+    with FileLock(task / "runs/task/.lock", timeout=0) as lock:
+        assert lock.is_locked and kept.traceback
 
 
 def test_the_version_is_the_packages(capsys, pytestconfig):
