@@ -95,7 +95,8 @@ class Config:
     load_in_4bit: bool = False
 
     # Memory and precision
-    bf16: bool = True  # On a GPU; a CPU always computes in fp32
+    bf16: bool = True  # On a GPU
+    cpu_bf16: bool = False  # On a CPU that has the instructions
     attn_implementation: str = "auto"  # Or one of transformers' names
     token_budget: PositiveCount | None = None  # Tokens in one forward and backward pass; by default, by the device
     activation_checkpointing: bool = False

@@ -93,7 +93,7 @@ def _resources(metrics: Sequence[Mapping[str, Any]], result: Any, paths: Any) ->
     if result and result["peak_memory"]:
         rows.append(["Peak memory", f"{result['peak_memory'] / 1e9:.1f} GB"])
     if paths:
-        precision = "bf16" if paths["bf16"] else "fp32"
+        precision = "bf16" if paths["bf16"] or paths.get("bf16_products") else "fp32"
         rows.append(["Device", f"{paths['device']}, {precision}, {paths['attention']} attention"])
     return rows
 

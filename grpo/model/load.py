@@ -14,6 +14,7 @@ from grpo.model.processes import Processes
 from grpo.model.tokens import Text, loading
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.layers import speed_up_layers
+from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import Unavailable, choose_paths
 
@@ -39,6 +40,9 @@ def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Pa
         raise SetupError(f"attn_implementation: {error}") from error
     for warning in paths.warnings:
         processes.say(f"Warning: {config.model}: {warning}.")
+    if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":  # Only now, as the paths' trials allow for no rounding.
+        speed_up_layers(model, bf16=True)
+        paths.bf16_products = True
     if config.activation_checkpointing:
         try:
             checkpoint_activations(adapters.unwrap(model))

@@ -1,8 +1,8 @@
-"""Linear layers for a CPU, in fp32. The plain twin is `torch.nn.functional.linear`.
+"""Linear layers for a CPU, on fp32 weights. The plain twin is `torch.nn.functional.linear`.
 
 Two things make them quicker. Each product is handed to MKL or oneDNN in the form that suits its shape and the
 processor. And a weight's gradient is added straight into `.grad`, where autograd would first build one as large as the
-model for every pass.
+model for every pass. With `bf16`, each product's factors are also rounded, as they are on a GPU.
 """
 
 from typing import Any
@@ -16,6 +16,7 @@ ONEDNN = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+HAS_BF16 = ONEDNN and torch.cpu._is_avx512_bf16_supported()  # Without these instructions, bf16 is the slower.
 # Below this many weights, the set-up costs more than it saves.
 MIN_WEIGHTS = 2**16
 # Up to this many rows, reading the weights takes longer than multiplying by them.
@@ -27,17 +28,19 @@ def suits(inputs: Tensor, weight: Tensor) -> bool:
     return inputs.is_cpu and fp32 and weight.numel() >= MIN_WEIGHTS
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, bf16: bool = False) -> Tensor:
     if not suits(inputs, weight):
         return torch.nn.functional.linear(inputs, weight, bias)
-    outputs = _Linear.apply(inputs, weight) if torch.is_grad_enabled() else product(inputs, weight)
+    outputs = _Linear.apply(inputs, weight, bf16) if torch.is_grad_enabled() else product(inputs, weight, bf16)
     return outputs if bias is None else outputs + bias
 
 
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
+def product(inputs: Tensor, weight: Tensor, bf16: bool = False) -> Tensor:
     """`inputs @ weight.T`, without gradient."""
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    if ONEDNN:
+    if bf16 and len(rows) > THIN:
+        outputs = (rows.bfloat16() @ weight.bfloat16().T).float()
+    elif ONEDNN:
         outputs = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
     elif len(rows) <= THIN and weight.is_contiguous():
         # This way round, the weights are read straight through. 15 rows would take twice as long as 16.
@@ -49,25 +52,30 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
     return outputs.view(*inputs.shape[:-1], -1)
 
 
-def weight_gradient(weight: Tensor, d_outputs: Tensor, inputs: Tensor) -> Tensor | None:
+def weight_gradient(weight: Tensor, d_outputs: Tensor, inputs: Tensor, bf16: bool = False) -> Tensor | None:
     """What a backward pass should return for `weight`: None if it could be added to a `.grad` that is there."""
     d_rows, rows = d_outputs.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1])
     if not weight.is_leaf or weight.grad is None or weight.dtype != rows.dtype:
         return d_rows.T @ rows
-    weight.grad.addmm_(d_rows.T, rows)
+    if bf16 and len(rows) > THIN:
+        weight.grad += d_rows.bfloat16().T @ rows.bfloat16()
+    else:
+        weight.grad.addmm_(d_rows.T, rows)
     return None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bf16: bool) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
-        ctx.weight = weight  # Checkpointing would give back a saved one as a copy, which has no `.grad`.
-        return product(inputs, weight).detach()  # No view, so that the caller may change it in place.
+        ctx.weight, ctx.bf16 = weight, bf16  # Checkpointing would give back a saved weight as a copy, with no `.grad`.
+        return product(inputs, weight, bf16).detach()  # No view, so that the caller may change it in place.
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,) = ctx.saved_tensors
         return (
-            product(grads[0], ctx.weight.T) if ctx.needs_input_grad[0] else None,
-            weight_gradient(ctx.weight, grads[0], *ctx.saved_tensors) if ctx.needs_input_grad[1] else None,
+            product(grads[0], ctx.weight.T, ctx.bf16) if ctx.needs_input_grad[0] else None,
+            weight_gradient(ctx.weight, grads[0], inputs, ctx.bf16) if ctx.needs_input_grad[1] else None,
+            None,
         )

@@ -27,6 +27,7 @@ class Paths:
     shared_prompts: bool = False
     shared_keys: bool = False
     packed_rows: bool = False
+    bf16_products: bool = False
     triton_head: bool = False
     cuda_graphs: bool = False
     recurrent_kernels: list[str] = field(default_factory=list)

@@ -18,11 +18,11 @@ SHOWN_NOTES = 5
 MAX_HELD_OUT, MAX_DEVELOPMENT, DEVELOPMENT_SHARE = 1000, 300, 0.1
 MIN_DEVELOPMENT = 20  # Fewer rows would choose a checkpoint by luck, and are better trained on.
 
-# By the most training rows that each suits: problems in a step, and the learning rate
-SIZES = ((1000, 4, 1e-4), (4000, 8, 2e-4), (math.inf, 16, 3e-4))
-# A run sees each row once, or more often if that would show it too few of each option; but no more than a CPU can read
-# in about three quarters of an hour.
-ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN = 150, 3, 60, 10_000
+# By the most training rows that each suits: problems in a step, the learning rate, and epochs
+SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
+# A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
+# read in about 40 minutes, which is more if they multiply in bf16.
+ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 16_000
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 TUNED_FOR = "SmolLM2-135M"
 
@@ -49,13 +49,17 @@ def holds_problems(path: Path) -> bool:
     return isinstance(first, dict) and isinstance(first.get("question"), dict)
 
 
-def planned(settings: Settings, problems: list[Problem], tokens_in: Callable[[str], int]) -> tuple[Settings, str]:
+def planned(
+    settings: Settings, problems: list[Problem], tokens_in: Callable[[str], int], bf16: bool = False
+) -> tuple[Settings, str]:
     """With values that suit these training problems for what the user has not set, and those in words."""
     given, config = settings.given, settings.train
-    batch, rate = next((batch, rate) for most, batch, rate in SIZES if len(problems) <= most)
-    batch = config.prompts_per_step if "prompts_per_step" in given else batch
-    wanted = max(len(problems), ROWS_AN_OPTION * len(problems[0].question.options()))
-    steps = max(MIN_STEPS, min(wanted, MAX_EPOCHS * len(problems), MAX_ROWS_SEEN) // batch)
+    batch, rate, epochs = next(sizes for most, *sizes in SIZES if len(problems) <= most)
+    batch = config.prompts_per_step if "prompts_per_step" in given else int(batch)
+    bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
+    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * len(problems[0].question.options()))
+    most = min(MAX_EPOCHS * len(problems), MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN)
+    steps = max(MIN_STEPS, min(wanted, most) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
 
@@ -64,11 +68,12 @@ def planned(settings: Settings, problems: list[Problem], tokens_in: Callable[[st
     longest = max(map(tokens_in, replies))
     length = longest + (48 if fields else 2)  # The stop token, and room for a reason
 
-    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps}
+    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
     plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
     config = replace(config, **{key: value for key, value in plan.items() if key not in given})
     words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
+    words += ", in bf16" if bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."

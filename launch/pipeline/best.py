@@ -72,7 +72,9 @@ class BestModel:
             outcomes = examine(task, trainer.policy, task.data.development, targets)
             marks += [outcome.answer == outcome.judged for outcome in outcomes if outcome.judged is not None]
         score = fmean(marks)
-        if all(score >= look["score"] for look in self.record["looks"]):  # In a tie, the later has learnt from more.
+        # The later model has learnt from more, and at a lower rate, so a lead that may be luck does not displace it.
+        best = next((look["score"] for look in self.record["looks"] if look["step"] == self.record["best"]), 0.0)
+        if score >= best - math.sqrt(best * (1 - best) / len(marks)):  # One standard error
             self.record["best"] = step
             processes.on_main(lambda: keep_best(self._run, trainer))
         self.record["looks"].append({"step": step, "score": score, "n": len(marks)})

@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo.config import Config
 from grpo.errors import TrainingError
+from grpo.run.files import read_json
 from grpo.run.folder import RESULTS
 from launch.inputs import costs
 from launch.inputs.checks import load_data
@@ -62,10 +63,17 @@ def start(settings: Settings) -> dict[str, Any]:
 
 
 def with_plan(settings: Settings, data: Data) -> Settings:
-    from grpo.model.tokens import Text
+    import torch
 
-    text = Text(settings.train.model, settings.train.chat_template_kwargs, settings.train.trust_remote_code)
-    settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_bare(reply)))
+    from grpo.model.tokens import Text
+    from grpo_kernels.linear import HAS_BF16
+
+    config, folder = settings.train, Path(settings.train.output_dir)
+    text = Text(config.model, config.chat_template_kwargs, config.trust_remote_code)
+    bf16 = HAS_BF16 or torch.cuda.is_available()
+    if (folder / "metrics.jsonl").is_file():  # A run keeps its plan on another machine.
+        bf16 = read_json(folder / "config.json", 1)["train"].get("cpu_bf16", False)
+    settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_bare(reply)), bf16)
     tell(words)
     return settings
 
