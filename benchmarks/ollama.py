@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import transformers
 
-from launch.settings.student_card import read_card, wording_of
+from launch.student.card import read_card, wording_of
 from problems import read_problems
 
 TOKENS = 24

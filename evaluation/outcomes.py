@@ -45,6 +45,7 @@ class Outcome:
     reward: float | None = None  # For a plain row, the weighted mean of its rewards
     checks: dict[str, bool | None] = field(default_factory=dict)  # Whether it passed each gate and other verifier
     tokens: int | None = None
+    question: str = ""  # Its instructions
 
 
 Measure = Callable[[Outcome], float | None]
@@ -86,7 +87,11 @@ def outcome_of(problem: Problem, generated: Generated | None, judged: Value | No
     about = problem.question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
     probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
     read = generated.text, reply.answer, reply.failure
-    return Outcome(problem.id, *read, problem.label, judged, *about, probability, tokens=generated.tokens)
+    rest: dict[str, Any] = {
+        "tokens": generated.tokens,
+        "question": as_text(problem.question.instructions)[:SHOWN_STATE],
+    }
+    return Outcome(problem.id, *read, problem.label, judged, *about, probability, **rest)
 
 
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from evaluation.mistakes import by_answer
 from evaluation.outcomes import Outcome, rate, set_hash, summarise
-from evaluation.scores import brier, calibration, pass_at_k, ranked_probability_score
+from evaluation.scores import brier, calibration, coverage, pass_at_k, ranked_probability_score
 from judge.types import key_of, likeliest
 from problems.plain import Item
 from problems.prompt import Wording
@@ -24,7 +25,8 @@ def stored(
         return {name: scores([outcome for outcome in outcomes if getattr(outcome, field) == name]) for name in names}
 
     header = {"version": VERSION, "model": model, "set": set_hash(problems), "settings": dict(settings)}
-    parts = {"overall": scores(outcomes), "by_kind": by("kind"), "by_task": by("task")}
+    parts: dict[str, Any] = {"overall": scores(outcomes), "by_kind": by("kind"), "by_task": by("task")}
+    parts["by_answer"] = by_answer(outcomes)
     return header | parts | {"rows": [asdict(outcome) for outcome in outcomes]}
 
 
@@ -49,6 +51,7 @@ def scores(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     pairs = [(max(p.values()), likeliest(p) == key_of(label)) for _, p, label in spread]
     pairs = pairs or [(o.probability, o.answer == label) for o, label in labelled if o.probability is not None]
     found["calibration_error"], found["calibration"] = calibration(pairs) if pairs else (None, [])
+    found["coverage"] = coverage(pairs)
 
     marks = [[answer == label for answer in o.sampled] for o, label in labelled if o.sampled]
     ks = sorted({k for k in (1, 2, 4, 8, 16, 32, 64, len(marks[0])) if k <= len(marks[0])}) if marks else []

@@ -35,3 +35,13 @@ def calibration(pairs: Sequence[tuple[float, bool]]) -> tuple[float, list[dict[s
     for own in binned.values():
         bins.append({"confidence": fmean(c for c, _ in own), "accuracy": fmean(r for _, r in own), "n": len(own)})
     return sum(bin_["n"] * abs(bin_["accuracy"] - bin_["confidence"]) for bin_ in bins) / len(pairs), bins
+
+
+def coverage(pairs: Sequence[tuple[float, bool]]) -> list[dict[str, float]]:
+    """From (confidence, was it right): the accuracy on the surest tenth, fifth and so on, and where each ends."""
+    ranked = sorted(pairs, key=lambda pair: -pair[0])
+    points = []
+    for count in sorted({math.ceil(len(ranked) * tenths / 10) for tenths in range(1, 11)} - {0}):
+        accuracy = fmean(right for _, right in ranked[:count])
+        points.append({"coverage": count / len(ranked), "accuracy": accuracy, "threshold": ranked[count - 1][0]})
+    return points

@@ -35,6 +35,7 @@ class CachedJudge:
         """Without a path, answers are remembered only while this object lives."""
         self.name, self.remote = (judge.name, judge.remote) if judge else ("replay", False)
         self.models: list[str] = []  # The versions whose answers have been used, in order
+        self.bought = 0  # Answers that were not on file
         self._judge, self._log, self._max_failure_rate = judge, Log(path) if path else None, max_failure_rate
         self._offsets: dict[str, int] = {}
         self._recorded_judges: set[str] = set()
@@ -77,6 +78,11 @@ class CachedJudge:
             return self._stored(request_key(self.name, state, questions), questions)
         return None
 
+    def forget_failures(self) -> None:
+        """So that what has failed is asked again, as it would be after a restart."""
+        self._asked = {key: task for key, task in self._asked.items() if not (task.done() and task.exception())}
+        self._failures.clear()
+
     async def close(self, patience: float = 0.0) -> None:
         """Requests in flight may be paid for already, so they get `patience` seconds to reach the cache."""
         if waiting := [task for task in self._asked.values() if not task.done()]:
@@ -116,6 +122,7 @@ class CachedJudge:
             if self._stopped:
                 raise self._stopped from error
             raise
+        self.bought += 1
         self._store(key, {"model": verdict.model, "answers": verdict.answers})
         return verdict
 

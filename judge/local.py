@@ -1,6 +1,8 @@
 """`local:MODEL`: a causal or encoder-decoder Hugging Face model, read by the logits of its options' letters."""
 
 import hashlib
+import json
+from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -21,6 +23,7 @@ class LocalJudge:
 
     def __init__(self, model: str, orders: int | None = None) -> None:
         """Reads the tokenizer now, so that a wrong name fails early, and the weights at the first question."""
+        _refuse_student(model)
         logging.disable_progress_bar()
         try:
             self._config = AutoConfig.from_pretrained(model)
@@ -89,6 +92,14 @@ class LocalJudge:
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
         by_letter = [logits[:, spellings].logsumexp(1) for spellings in self._letter_ids]  # Each [B]
         return list(torch.stack(by_letter, dim=1).cpu())
+
+
+def _refuse_student(model: str) -> None:
+    """It was taught to write JSON, so the logits of letters would be noise."""
+    for card in (Path(model, "student.json"), Path(model, "model", "student.json")):
+        with suppress(OSError, ValueError):
+            if json.loads(card.read_bytes()).get("typed", True):
+                raise JudgeUnusable(f"{model} is a trained student, which answers no letters. Write student:{model}")
 
 
 def load_for_inference(kind: Any, source: str) -> Any:

@@ -47,19 +47,28 @@ class ServiceSettings(Table):
         return url.rstrip("/")
 
 
+class Example(Table):
+    state: JsonValue
+    answer: bool | int | str
+    question: str | None = None  # If there are several
+
+
 class JudgeSettings(ServiceSettings):
     spec: str
     cache: Path | None = None
     orders: Annotated[int, Field(ge=1)] | None = None  # Rotations of the options: 4 for local:, 2 for chat:
     mode: Literal["auto", "logprobs", "schema"] = "auto"  # How chat: reads an answer
     max_failure_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
+    guidelines: Annotated[str, Field(max_length=20_000)] = ""
+    examples: Annotated[tuple[Example, ...], Field(max_length=100)] = ()
 
     @field_validator("spec")
     @classmethod
     def _check_spec(cls, spec: str) -> str:
         kind, _, model = spec.partition(":")
-        if not (kind in ("local", "systemone", "chat") and model) and kind != "replay" and spec != "mock":
-            raise ValueError(f"{spec!r} is not a judge. Write local:MODEL, systemone:MODEL, chat:MODEL, mock or replay")
+        if not (kind in ("local", "student", "systemone", "chat") and model) and kind != "replay" and spec != "mock":
+            specs = "local:MODEL, student:FOLDER, systemone:MODEL, chat:MODEL, mock or replay"
+            raise ValueError(f"{spec!r} is not a judge. Write {specs}")
         return spec
 
 

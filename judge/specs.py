@@ -1,5 +1,8 @@
 """From a judge's settings to the judge."""
 
+from collections.abc import Callable
+
+from judge.briefed import BriefedJudge
 from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.mock import MockJudge
@@ -13,11 +16,13 @@ def default_url(spec: str) -> str | None:
     return {"chat": OPENROUTER, "systemone": OPENROUTER if "/" in model else TYPESAFE}.get(kind)
 
 
-def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJudge:
+def open_judge(
+    settings: JudgeSettings, meter: Meter | None = None, open_student: Callable[[str], Judge] | None = None
+) -> CachedJudge:
     """`meter` accounts for a hosted judge's requests. Use the judge on one event loop, and close it there."""
     kind, _, model = settings.spec.partition(":")
     meter = meter or Meter()
-    if settings.url and kind in ("local", "mock"):
+    if settings.url and kind in ("local", "student", "mock"):
         raise JudgeUnusable(f"a URL makes no sense for {settings.spec}. Did you mean systemone:MODEL or chat:MODEL?")
     if kind == "replay":
         return CachedJudge.replaying(settings.cache, model)
@@ -28,6 +33,12 @@ def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJud
         from judge.local import LocalJudge
 
         judge = LocalJudge(model, settings.orders)
+    elif kind == "student":
+        if not open_student:  # Reading one takes the trainer's code, which this package does not depend on.
+            raise JudgeUnusable(f"open {settings.spec} with launch.open_judge")
+        if settings.guidelines or settings.examples:
+            raise JudgeUnusable("a student reads only the prompt that it was trained on, and no guidelines or examples")
+        judge = open_student(model)
     elif kind == "systemone":
         from judge.remote.systemone import SystemOneJudge
 
@@ -38,4 +49,6 @@ def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJud
         judge = ChatJudge(model, url, settings, meter)
     else:
         judge = MockJudge()
+    if settings.guidelines or settings.examples:
+        judge = BriefedJudge(judge, settings.guidelines, settings.examples)
     return CachedJudge(judge, settings.cache, settings.max_failure_rate)

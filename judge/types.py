@@ -83,6 +83,7 @@ class Verdict:
     answers: dict[str, Probabilities]  # By question name
     model: str  # The version that answered
     input_tokens: int = field(default=0, compare=False)  # What a local model read
+    answered_by: dict[str, str] = field(default_factory=dict, compare=False)  # In a cascade, "student" or "judge"
 
 
 class Judge(Protocol):

@@ -1,19 +1,22 @@
-"""Wires a run together. `train` and `evaluate` are what `grpo train` and `grpo eval` do: see docs/pipeline.md."""
+"""Wires a run together. `train`, `evaluate` and `predict` are what those commands do: see docs/pipeline.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from launch.deploy.predict import predict
     from launch.pipeline.evaluate import evaluate
     from launch.pipeline.start import train
+    from launch.student.specs import open_judge
 
-__all__ = ["evaluate", "train"]
+__all__ = ["evaluate", "open_judge", "predict", "train"]
 
-_HOMES = {"evaluate": "evaluate", "train": "start"}
+_HOMES = {"evaluate": "pipeline.evaluate", "train": "pipeline.start"}
+_HOMES |= {"predict": "deploy.predict", "open_judge": "student.specs"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `grpo --help` is instant.
     if name not in _HOMES:
         raise AttributeError(f"module 'launch' has no attribute {name!r}")
-    return getattr(import_module(f"launch.pipeline.{_HOMES[name]}"), name)
+    return getattr(import_module(f"launch.{_HOMES[name]}"), name)

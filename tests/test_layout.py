@@ -27,12 +27,13 @@ LAYERS = {
         "config",
         "records errors background",
     ],
-    "launch": ["cli", "modal export", "pipeline", "inputs", "settings recipes"],
+    "launch": ["cli", "modal export deploy", "pipeline", "inputs", "settings recipes", "student"],
     "problems": ["label", "rewards prepare", "verifiers demonstrations parse", "io prompt", "plain", "record"],
     "evaluation": [
-        "render certify compare endpoints audit",
-        "certificate exam result anchor yardstick",
-        "outcomes scores",
+        "render trust compare endpoints",
+        "exam result yardstick",
+        "mistakes",
+        "outcomes scores temperature threshold",
         "intervals",
     ],
 }

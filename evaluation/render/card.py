@@ -14,6 +14,7 @@ SHOWN = ("objective", "max_steps", "prompts_per_step", "num_generations", "learn
 def model_card(
     name: str,
     settings: Mapping[str, Any],
+    usage: str | None,
     result: Mapping[str, Any] | None = None,
     look: Mapping[str, Any] | None = None,
 ) -> str:
@@ -23,7 +24,9 @@ def model_card(
     origin = "a local model" if local else _text(base)  # A path means nothing elsewhere, and may be private.
     lines = ["---", "library_name: transformers", "pipeline_tag: text-generation", "tags: [typed-grpo]"]
     lines += [*[f"base_model: {json.dumps(base)}"] * (not local), "---", "", f"# {_text(name)}", ""]
-    lines += [f"Trained with typed-grpo from {origin}, whose licence applies.", "", "## Evaluation", ""]
+    lines += [f"Trained with typed-grpo from {origin}, whose licence applies.", ""]
+    lines += ["## Use", "", "It replies in JSON.", "", "```python", usage, "```", ""] if usage else []
+    lines += ["## Evaluation", ""]
     if result:
         header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in figures_table(result))
         notes = ["Brackets hold 95% intervals. Before is the model after any warm-up.", length_change(result)]

@@ -3,12 +3,15 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+LEGEND_WIDTH = 66  # Characters
+SMOOTHED_FROM = 30  # Points in a curve
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "typed-grpo",
@@ -30,8 +33,9 @@ def _chart(title: str, out: io.StringIO) -> Iterator[Any]:
         axes = figure.subplots()
         axes.set_title(title)
         yield axes
-        if axes.get_legend_handles_labels()[0]:
-            figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handlelength=1.2, fontsize=8)
+        if labels := axes.get_legend_handles_labels()[1]:
+            columns = max(1, LEGEND_WIDTH // (max(map(len, labels)) + 5))  # 5 characters for a line and a gap
+            figure.legend(loc="outside lower center", ncols=columns, columnspacing=1, handlelength=1.2, fontsize=8)
         figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
 
@@ -53,10 +57,17 @@ def curves(title: str, metrics: Sequence[Mapping[str, Any]], series: Mapping[str
         for label, steps in logged.items():
             if steps:
                 numbers, values = [step["step"] for step in steps], [step[series[label]] for step in steps]
-                style = {"linewidth": 1.2, "marker": "." if len(steps) < 20 else None}
-                axes.plot(numbers, values, label=f" {label}" if len(series) > 1 else None, **style)
+                style = {"linewidth": 1.4, "marker": "." if len(steps) < 20 else None}
+                (line,) = axes.plot(numbers, smoothed(values), label=f" {label}" if len(series) > 1 else None, **style)
+                axes.plot(numbers, values, color=line.get_color(), linewidth=0.7, alpha=0.2)
         _by_step(axes)
     return _svg(out)
+
+
+def smoothed(values: Sequence[float]) -> list[float]:
+    """Each as the mean of those around it. The window narrows towards the start, so that a steep one is not bent."""
+    reach = max(2, len(values) // 40) if len(values) >= SMOOTHED_FROM else 0
+    return [fmean(values[at - min(at, reach) : at + min(at, reach) + 1]) for at in range(len(values))]
 
 
 def anchor(record: Mapping[str, Any], title: str = "The judge against the anchor, on the development set") -> str:
@@ -90,9 +101,20 @@ def calibration(sides: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
         return ""
     with _chart("Calibration (a dot's area is its number of problems)", out := io.StringIO()) as axes:
         axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
-        for (side, bins), colour in zip(sides.items(), ("grey", "C0"), strict=False):
+        for (side, bins), colour in zip(sides.items(), ("grey", "C0")[-len(sides) :], strict=True):
             sizes = [300 * own["n"] / sum(other["n"] for other in bins) for own in bins]
             points = [own["confidence"] for own in bins], [own["accuracy"] for own in bins]
             axes.scatter(*points, sizes, color=colour, alpha=0.7, label=side)
-        axes.set(xlabel="the model's probability of its reply", ylabel="accuracy", xlim=(0, 1.03), ylim=(-0.05, 1.05))
+        axes.set(xlabel="the model's probability", ylabel="accuracy", xlim=(0, 1.03), ylim=(-0.05, 1.05))
+    return _svg(out)
+
+
+def coverage(points: Sequence[Mapping[str, float]]) -> str:
+    if not points:
+        return ""
+    with _chart("Accuracy against coverage", out := io.StringIO()) as axes:
+        axes.plot([own["coverage"] for own in points], [own["accuracy"] for own in points], marker=".")
+        axes.set(xlabel="the share of problems answered, surest first", ylabel="accuracy on those")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
     return _svg(out)

@@ -23,6 +23,12 @@ def lines_of(table: Sequence[Sequence[str]]) -> list[str]:
     return [line(title.ljust(width), *cells) for title, *cells in table]
 
 
+def columns_of(table: Sequence[Sequence[str]]) -> list[str]:
+    """With each column only as wide as it needs."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
 def shown(text: str, width: int = 90) -> str:
     """One line, in which a control character is spelt out rather than obeyed by the terminal."""
     clipped = text if len(text) <= width else text[: width - 3] + "..."

@@ -6,17 +6,20 @@ from html import escape
 from statistics import median
 from typing import Any
 
+from evaluation.mistakes import by_answer
 from evaluation.outcomes import MEASURES, Outcome
 from evaluation.render import charts
+from evaluation.render.mistakes import WORST, answers_table, confusion_table, errors_table, temperature_summary
 from evaluation.render.summary import TITLES, figures_table, length_change
 from evaluation.render.yardstick import correction_summary, rivals_table, stages_table
+from evaluation.result import outcomes_of
 from judge.meter import Usage
 from judge.types import as_text
 
 SAMPLES = 12
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1rem; color: #666 } h2 { font-size: 1.15rem; margin-top: 2rem }
+h1 { font-size: 1rem; color: #666 } h2 { font-size: 1.15rem; margin-top: 2rem } h3 { font-size: 1rem }
 .verdict { font-size: 1.35rem; border-left: 5px solid #1f77b4; padding-left: 1rem }
 .warning { background: #fff4dc; padding: .5rem 1rem }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 1rem }
@@ -40,10 +43,11 @@ def page(name: str, metrics: Sequence[Mapping[str, Any]], files: Mapping[str, An
     parts += ["<h2>Training</h2>", _grid([charts.anchor(anchor) if anchor else "", *_curves(metrics)])]
     if result:
         sides = {side: files[f"eval-{side}"] for side in ("before", "after")}
-        bins = {side: own["overall"]["calibration"] for side, own in sides.items()}
         parts += ["<h2>Before and after</h2>", _table(figures_table(result)), f"<p>{length_change(result)}</p>"]
         parts += [_table(stages_table(result))] if stages_table(result) else []
-        parts += [_grid([charts.before_and_after(result, TITLES), charts.calibration(bins)])]
+        parts += [_grid([charts.before_and_after(result, TITLES)])]
+        parts += _probabilities(result.get("probabilities"), sides["after"]["overall"])
+        parts += _mistakes(outcomes_of(sides["after"]))
         parts += ["<h2>Evenly spaced replies</h2>", _table(_samples(sides["before"]["rows"], sides["after"]["rows"]))]
     parts += ["<h2>Cost, speed and memory</h2>", _table(_resources(metrics, result, files.get("paths")), header=False)]
     settings = escape(json.dumps(files["config"], indent=2))
@@ -51,6 +55,27 @@ def page(name: str, metrics: Sequence[Mapping[str, Any]], files: Mapping[str, An
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     head += f"<title>{escape(name)}</title><style>{STYLE}</style>"
     return "\n".join([f'<!doctype html><html lang="en"><head>{head}</head><body>', *parts, "</body></html>\n"])
+
+
+def _probabilities(tempered: Mapping[str, Any] | None, overall: Mapping[str, Any]) -> list[str]:
+    found = tempered or overall
+    if not found["calibration"]:
+        return []
+    how = temperature_summary(tempered) if tempered else "These are of whole replies. No temperature was fitted."
+    drawn = charts.calibration({"after training": found["calibration"]}), charts.coverage(found.get("coverage", ()))
+    return ["<h2>How sure is it?</h2>", f"<p>{how}</p>", _grid(drawn)]
+
+
+def _mistakes(outcomes: Sequence[Outcome]) -> list[str]:
+    parts = []
+    for scores in by_answer(outcomes):
+        answers, count = _table(answers_table(scores, WORST)), len(scores["answers"])
+        if count > WORST:
+            answers += f"<details><summary>All {count} answers</summary>{_table(answers_table(scores))}</details>"
+        parts += [f"<h3>{escape(scores['question'])}</h3>", answers, _table(confusion_table(scores))]
+    if surest := errors_table(outcomes):
+        parts += [_table(surest), '<p>All the wrong rows are in <a href="wrong.csv">wrong.csv</a>.</p>']
+    return ["<h2>What is wrong</h2>", *parts] if parts else []
 
 
 def _curves(metrics: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -4,7 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evaluation.outcomes import Outcome, deciding_measure
-from evaluation.render.figures import figure, line, lines_of, rate_of, shown
+from evaluation.render.figures import columns_of, figure, line, lines_of, rate_of, shown
+from evaluation.render.mistakes import (
+    WORST,
+    answers_table,
+    confusion_table,
+    coverage_table,
+    errors_table,
+    temperature_summary,
+)
 from evaluation.render.yardstick import cheap_wins, correction_summary, rivals_table, stages_table
 from judge.meter import Usage
 from judge.types import as_text
@@ -79,6 +87,8 @@ def closing_summary(result: Mapping[str, Any], before: Sequence[Outcome], after:
     for table in filter(None, (stages_table(result), rivals_table(result))):
         lines += ["", *lines_of(table)]
     lines += map(correction_summary, result["judge"].get("corrections", ()))
+    if found := result.get("probabilities"):
+        lines += ["", *columns_of(coverage_table(found["coverage"])), temperature_summary(found)]
     if result["judge"]["failed"]:
         lines.append(f"The judge gave no answer to {result['judge']['failed']} of these problems.")
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
@@ -130,7 +140,12 @@ def evaluation_summary(result: Mapping[str, Any]) -> str:
         facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
     for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
         facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
-    return "\n".join([*lines, *(f"{title:<25} {fact}" for title, fact in facts.items() if fact)])
+    lines += [f"{title:<25} {fact}" for title, fact in facts.items() if fact]
+    tables = [coverage_table(overall["coverage"])]
+    for scores in result["by_answer"]:
+        tables += [[[shown(scores["question"])]], answers_table(scores, WORST), confusion_table(scores)]
+    tables.append(errors_table([Outcome(**row) for row in result["rows"]], 60))
+    return "\n\n".join("\n".join(part) for part in (lines, *map(columns_of, filter(None, tables))))
 
 
 def comparison_summary(result: Mapping[str, Any]) -> str:

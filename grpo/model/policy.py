@@ -15,6 +15,7 @@ from grpo.model.batching import batch_of, pack_groups
 from grpo.model.processes import Processes
 from grpo.model.tokens import Text
 from grpo.records import Batch, Group, Sample, samples_of
+from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
 from grpo_kernels.lines import Lines
 from grpo_kernels.packed import are_short, packed_score
@@ -64,6 +65,14 @@ class Policy:
             if self.paths.packed_rows and are_short(prompts, completions):
                 return packed_score(*arguments)
             return score(*arguments, self.paths.triton_head) if self.paths.shared_prompts else plain_score(*arguments)
+
+    def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
+        """For each prompt, the probability of each reply if nothing else may be written."""
+        model, packed = adapters.unwrap(self.model), self.paths.packed_rows and are_short(prompts, [replies.opening])
+        with self._autocast():
+            if self.paths.shared_prompts:
+                return choose(model, prompts, replies, packed)
+            return plain_choose(model, prompts, replies)
 
     @torch.no_grad()
     def add_logprobs(

@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import SetupError, TrainingError
 
 PARTIAL = ".partial"
+NEARLY_FULL = 2**30  # Bytes free
 
 
 @contextmanager
@@ -27,13 +28,20 @@ def replacing(target: Path) -> Iterator[Path]:
             discard(target)
         partial.replace(target)
         _sync(target.parent)
-    except Exception as error:  # torch and safetensors each report a full disk by an error of their own.
-        _delete(partial)
+    except Exception as error:
+        with suppress(OSError):
+            _delete(partial)
+        # torch and safetensors each report a full disk by an error of their own. A ValueError is about the contents.
+        if isinstance(error, ValueError | TrainingError):
+            raise
         raise unwritable(target, error) from error
 
 
 def unwritable(path: Path, error: Exception) -> TrainingError:
-    return TrainingError(f"cannot write {path}: {error}. Earlier checkpoints are intact. Is the disk full?")
+    cause = getattr(error, "strerror", None) or str(error)
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    advice = " The disk is nearly full." if shutil.disk_usage(folder).free < NEARLY_FULL else ""
+    return TrainingError(f"cannot write {path}: {cause}. What was there before is intact.{advice}")
 
 
 def discard(folder: Path) -> None:

@@ -49,7 +49,7 @@ def token_logprobs(
     """`plain_token_logprobs(head.logits(hidden), ...)` without ever holding all [N, V] logits."""
     steps = read_logits, logits_gradient
     if triton:
-        from grpo_kernels import triton_head
+        from grpo_kernels.gpu import triton_head
 
         steps = triton_head.read_logits, triton_head.logits_gradient
     shaping = head.scale, head.softcap, temperature

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from grpo_kernels.attention import can_share_keys, implementation
+from grpo_kernels.cache import new_cache
 from grpo_kernels.prefix import Ids
 from grpo_kernels.score import read_off
 
@@ -40,36 +41,52 @@ def are_short(prompts: Sequence[Ids], completions: Sequence[Ids]) -> bool:
     return max(map(len, prompts)) + max(map(len, completions)) <= MAX_ROW
 
 
+class Tree:
+    """Rows of tokens, with each opening that several have as one path. With `keep`, it can be read in several passes."""
+
+    def __init__(self, model: Any, keep: bool = False) -> None:
+        self._model, self._cache = model, new_cache(model.config) if keep else None
+        self._nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its number
+        self._lineages: list[list[int]] = []  # For each node, the path from the root to it
+        self._unread: list[int] = []  # The newest nodes' tokens
+
+    def add(self, tokens: Ids, after: Sequence[int] = ()) -> list[int]:
+        """The path of nodes that goes on from the path `after` by these tokens."""
+        path = list(after)
+        for token in tokens:
+            path.append(self._nodes.setdefault((path[-1] if path else -1, token), len(self._nodes)))
+            if path[-1] == len(self._lineages):
+                self._lineages.append(path.copy())
+                self._unread.append(token)
+        return path
+
+    def read(self, block: int) -> Tensor:
+        """The hidden states [N, D] of the nodes that have been added since the last pass."""
+        model, lineages = self._model, self._lineages[-len(self._unread) :]
+        ids, self._unread = torch.tensor([self._unread], device=model.device), []  # [1, N]
+        positions = torch.tensor([[len(lineage) - 1 for lineage in lineages]], device=model.device)  # [1, N]
+        inputs = {"input_ids": ids, "position_ids": positions, "blocks": _blocks(lineages, block, model.device)}
+        with implementation(model.config, NAME):
+            return model.base_model(**inputs, cache=self._cache, use_cache=self._cache is not None).last_hidden_state[0]
+
+
 def packed_score(
     model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float
 ) -> tuple[Tensor, Tensor]:
-    nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its number
-    lineages: list[list[int]] = []  # For each node, the path from the root to it
-    places = []  # For each row, the nodes that predict its completion's tokens
+    tree, places = Tree(model), []  # For each row, the nodes that predict its completion's tokens
     for prompt, completion in zip(prompts, completions, strict=True):
-        path: list[int] = []
-        for token in (*prompt, *completion[:-1]):  # The last token predicts nothing.
-            path.append(nodes.setdefault((path[-1] if path else -1, token), len(nodes)))
-            if path[-1] == len(lineages):
-                lineages.append(path.copy())
-        places.append(path[len(prompt) - 1 :])
-
-    ids = torch.tensor([[token for _, token in nodes]], device=model.device)  # [1, N]
-    positions = torch.tensor([[len(lineage) - 1 for lineage in lineages]], device=model.device)  # [1, N]
-    blocks = _blocks(lineages, model.device)
-    with implementation(model.config, NAME):
-        output = model.base_model(input_ids=ids, position_ids=positions, use_cache=False, blocks=blocks)
-    return read_off(model, output.last_hidden_state[0], places, completions, temperature)
+        places.append(tree.add([*prompt, *completion[:-1]])[len(prompt) - 1 :])  # The last token predicts nothing.
+    return read_off(model, tree.read(BLOCK), places, completions, temperature)
 
 
-def _blocks(lineages: list[list[int]], device: torch.device) -> Blocks:
+def _blocks(lineages: list[list[int]], size: int, device: torch.device) -> Blocks:
     keys, visible = [], []
-    for start in range(0, len(lineages), BLOCK):
-        own = lineages[start : start + BLOCK]
-        own += [own[-1]] * (BLOCK - len(own))  # A spare place must attend to something, or its softmax is NaN.
+    for start in range(0, len(lineages), size):
+        own = lineages[start : start + size]
+        own += [own[-1]] * (size - len(own))  # A spare place must attend to something, or its softmax is NaN.
         seen, columns = np.unique(np.concatenate(own), return_inverse=True)
-        table = np.zeros((len(seen), BLOCK), dtype=bool)  # [S, Q]
-        table[columns, np.repeat(np.arange(BLOCK), [len(lineage) for lineage in own])] = True
+        table = np.zeros((len(seen), size), dtype=bool)  # [S, Q]
+        table[columns, np.repeat(np.arange(size), [len(lineage) for lineage in own])] = True
         keys.append(torch.from_numpy(seen))
         visible.append(torch.from_numpy(table))
     mask = pad_sequence(visible, batch_first=True).mT[:, None].contiguous()
@@ -85,9 +102,9 @@ def attend(
         by_node = states[0].transpose(0, 1)  # [N, K, E]
         return by_node.index_select(0, blocks.keys.flatten()).unflatten(0, blocks.keys.shape).transpose(1, 2)
 
-    count = query.shape[2]
-    queries = torch.nn.functional.pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, -count % BLOCK))  # [M * Q, H, E]
-    queries = queries.unflatten(0, (-1, BLOCK)).transpose(1, 2)  # [M, H, Q, E]
+    count, size = query.shape[2], blocks.visible.shape[2]
+    queries = torch.nn.functional.pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, -count % size))  # [M * Q, H, E]
+    queries = queries.unflatten(0, (-1, size)).transpose(1, 2)  # [M, H, Q, E]
     mixed = torch.nn.functional.scaled_dot_product_attention(
         queries, in_blocks(key), in_blocks(value), blocks.visible, scale=scaling, enable_gqa=True
     )

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from grpo_kernels import recurrent
 from grpo_kernels.attention import can_share_keys
+from grpo_kernels.gpu import recurrent
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.packed import can_pack
 from grpo_kernels.probe import fast_path_obstacle, packing_agrees, relative_error, trial

@@ -8,20 +8,21 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from evaluation.audit import audit
-from evaluation.certify import certify_judge, certify_recorded, correct
 from evaluation.render.summary import audit_summary, certificate_summary
+from evaluation.trust.audit import audit
+from evaluation.trust.certify import certify_judge, certify_recorded, correct
 from grpo.errors import SetupError
 from grpo.run import logs
 from grpo.run.files import write_json
 from judge.cache import CachedJudge, NotRecorded
 from judge.meter import Meter
 from judge.settings import JudgeSettings
-from judge.specs import open_judge
 from judge.types import Judge, JudgeError, likeliest
+from launch.cli.given import judge_overrides
 from launch.cli.models import check_replaceable
 from launch.inputs.trust import read_certificate
 from launch.settings.load import settings_from_flags
+from launch.student.specs import open_judge
 from problems.io.files import read_problems
 from problems.label import ask_each
 from problems.rewards.teacher import reference_answer
@@ -81,7 +82,7 @@ def run_audit(args: Namespace) -> None:
 
 def _with_judge(args: Namespace, work: Callable[[CachedJudge], Awaitable[Result]], **settings: Any) -> Result:
     flags, meter = {"spec": args.judge, "url": args.url, "cache": args.cache, **settings}, Meter()
-    judge = open_judge(settings_from_flags(JudgeSettings, flags, args.set), meter)
+    judge = open_judge(settings_from_flags(JudgeSettings, flags, judge_overrides(args)), meter)
 
     async def work_and_close() -> Result:
         try:

@@ -12,17 +12,19 @@ from evaluation.compare import compare
 from evaluation.render.summary import comparison_summary, evaluation_summary
 from grpo.errors import SetupError
 from grpo.run.files import read_json, write_json
+from launch.cli.given import judge_overrides
 from launch.pipeline.evaluate import evaluate
+from launch.pipeline.report import write_report
 
 
 def run_eval(args: Namespace) -> None:
     check_replaceable(args.out, "rows")
-    names = "url", "judge", "judge_url", "cache", "samples", "max_tokens", "fields"
-    found = evaluate(args.model, args.file, args.set, **{name: getattr(args, name) for name in names})
+    names = "url", "judge", "judge_url", "cache", "samples", "max_tokens", "fields", "wrong"
+    found = evaluate(args.model, args.file, judge_overrides(args), **{name: getattr(args, name) for name in names})
     if args.out:
         write_json(args.out, found)
-    del found["rows"]
-    print(json.dumps(found) if args.json else evaluation_summary(found))
+    without_rows = {key: value for key, value in found.items() if key != "rows"}
+    print(json.dumps(without_rows) if args.json else evaluation_summary(found))
 
 
 def run_compare(args: Namespace) -> None:
@@ -35,13 +37,11 @@ def run_compare(args: Namespace) -> None:
 
 
 def run_report(args: Namespace) -> None:
-    from launch.pipeline.report import write_report  # matplotlib is slow to import.
-
     print(write_report(args.run_folder))
 
 
 def run_export(args: Namespace) -> None:
-    from launch.export.model import export  # So is torch.
+    from launch.export.model import export  # torch is slow to import.
 
     for folder in export(args.run_folder, args.out, args.improving, args.force):
         print(folder)

@@ -4,14 +4,15 @@ import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 
 from judge.types import as_text
+from launch.cli.given import given_question
 from launch.export.environment import export_environment
 from launch.inputs.checks import load_data
 from launch.settings.load import load_settings, settings_from_flags
 from problems.io.files import SHOWN_FAULTS, check_output, repeats, write_problems, write_together
-from problems.io.importer import Import, import_table, renames
+from problems.io.importer import renames
+from problems.io.questions import import_table, imports
 from problems.io.sources import read_items
 from problems.plain import Item
 from problems.prepare.generate import GenerateSettings
@@ -24,9 +25,9 @@ from problems.record import Problem, ProblemError, listing
 
 def run_import(args: Namespace) -> None:
     check_output(args.out, [args.table])
-    given = {field.name: getattr(args, field.name) for field in fields(Import)}
-    given["rename"] = renames(args.rename)
-    result = import_table(args.table, Import(**given))
+    names = "state", "kind", "options", "keep", "wrong_options", "family", "task", "seed", "encoding"
+    flags = {name: getattr(args, name) for name in names} | {"rename": renames(args.rename)}
+    result = import_table(args.table, imports(args.question, args.label or (), args.options_file, **flags))
     if result.faults and (not args.skip_bad or not result.problems):
         advice = f"Nothing was written. Fix the bad rows ({len(result.faults)} in all), or pass --skip-bad."
         raise ProblemError("\n".join([*result.faults[:SHOWN_FAULTS], advice]))
@@ -79,6 +80,10 @@ def run_plant(args: Namespace) -> None:
 
 def run_generate(args: Namespace) -> int:
     flags = {name: getattr(args, name) for name in ("task", "count", "kinds", "model", "seed", "url", "max_cost")}
+    if question := given_question(args):
+        flags |= {"question": question, "task": args.task or args.question}
+    elif args.task is None:
+        raise ProblemError("give --task, or your own --question")
     shortfall = fill_store(args.out, settings_from_flags(GenerateSettings, flags, args.set), print)
     if shortfall:
         print(f"grpo: {shortfall}", file=sys.stderr)

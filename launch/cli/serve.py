@@ -6,16 +6,24 @@ import signal
 import sys
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
 from grpo.errors import SetupError
-from judge.mock import MockJudge
+from judge.meter import Meter
 from judge.remote.server import make_app
 from judge.remote.transport import OWN_KEY_VARIABLE
-from judge.settings import is_loopback
+from judge.settings import JudgeSettings, is_loopback
 from judge.types import Decision, Judge
-from launch.settings.student_card import trained_folder
+from launch.cli.given import given_question, judge_overrides
+from launch.deploy.cascade import Cascade, checked_target, run_of
+from launch.deploy.duty import duty_as_asked, state_in_message
+from launch.deploy.service import open_cascade, open_model
+from launch.settings.load import settings_from_flags
+from launch.student.card import Duty, trained_folder
+from launch.student.specs import open_judge
 
 
 def run_serve(args: Namespace) -> None:
@@ -24,29 +32,52 @@ def run_serve(args: Namespace) -> None:
         raise SetupError(f"other machines can reach --host {args.host!r}, so set a key in {OWN_KEY_VARIABLE} first")
     if not 0 <= args.port < 2**16:
         raise SetupError(f"--port {args.port} is not a port")
-    asyncio.run(_serve(_open(args.model), args.host, args.port, key or None))
-
-
-def _open(model: str) -> Judge:
-    if model == "mock":
-        return MockJudge()
-    if model.startswith("local:"):
-        from judge.local import LocalJudge
-
-        return LocalJudge(model.removeprefix("local:"))
+    others = args.calibration, args.escalated, args.url, args.cache, judge_overrides(args)
+    target, question = checked_target(args.fallback, args.agreement, others), given_question(args)
+    model = args.model.removeprefix("student:")
     if trained_folder(model):
-        from launch.pipeline.student import Student
+        duty = duty_as_asked(model, question, args.state)
+    elif model != "mock" and not model.startswith("local:"):
+        advice = f"To serve another model as a judge, write local:{model}."
+        raise SetupError(f"{model} is not a model that `grpo train` finished: it has no student.json. {advice}")
+    elif args.fallback:
+        raise SetupError("--fallback is for a student: a run's folder, or an export")
+    else:
+        duty = Duty({"answer": question} if question else {}, args.state or ())
+    asyncio.run(_open_and_serve(model, duty, target, args, key or None))
 
-        return Student(model)
-    raise SetupError(
-        f"{model} is not a model that `grpo train` finished: it has no student.json. "
-        f"To serve another model as a judge, write local:{model}."
-    )
+
+async def _open_and_serve(model: str, duty: Duty, target: float, args: Namespace, key: str | None) -> None:
+    meter, judge = Meter(), None
+    try:
+        if args.fallback:
+            flags = {
+                "spec": args.fallback,
+                "url": args.url,
+                "cache": args.cache or Path(run_of(model) or "", "judge.jsonl"),
+            }
+            # A server outlives an outage, so no rate of failures is a reason to give up on the judge.
+            settings = settings_from_flags(JudgeSettings, flags | {"max_failure_rate": 1}, judge_overrides(args))
+            judge = open_judge(settings, meter)
+            served: Judge = await open_cascade(model, duty, judge, target, args.calibration, args.escalated)
+        else:
+            served = open_model(model)
+            await served.ask(
+                "Ready.", {"first": Decision(instructions="Ready?")}
+            )  # Weights load now, for nobody waits.
+        app = make_app(served, key, duty.questions, partial(state_in_message, duty.state))
+        try:
+            await _serve(app, served.name, args.host, args.port)
+        finally:
+            if isinstance(served, Cascade):
+                print(served.account(meter.total()), file=sys.stderr)
+    finally:
+        if judge:
+            await judge.close()
 
 
-async def _serve(judge: Judge, host: str, port: int, key: str | None) -> None:
-    await judge.ask("Ready.", {"first": Decision(instructions="Ready?")})  # Weights load now, not on a user's time.
-    runner, stop = web.AppRunner(make_app(judge, key), handler_cancellation=True), asyncio.Event()
+async def _serve(app: web.Application, name: str, host: str, port: int) -> None:
+    runner, stop = web.AppRunner(app, handler_cancellation=True), asyncio.Event()
     await runner.setup()
     try:
         try:
@@ -56,8 +87,7 @@ async def _serve(judge: Judge, host: str, port: int, key: str | None) -> None:
         with suppress(NotImplementedError):  # On Windows
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
         address = f"[{host}]" if ":" in host else host
-        print(f"Serving {judge.name} at http://{address}:{runner.addresses[0][1]}/v1", file=sys.stderr, flush=True)
+        print(f"Serving {name} at http://{address}:{runner.addresses[0][1]}/v1", file=sys.stderr, flush=True)
         await stop.wait()
     finally:
         await runner.cleanup()
-        await judge.close()

@@ -10,16 +10,20 @@ from evaluation.result import outcomes_of
 from grpo.errors import SetupError
 from grpo.run.files import read_json
 from judge.meter import Usage
+from launch.cli.given import judge_overrides
 from launch.inputs import costs
 from launch.inputs.checks import load_data
 from launch.pipeline.start import start, with_plan
-from launch.settings.load import load_settings, parsed
+from launch.settings.load import load_settings
 from launch.settings.recipes import RECIPES
+from problems.io.files import holds_problems
+from problems.io.formats import HUB
 from problems.io.importer import renames
+from problems.io.table import SUFFIXES
 
 
 def run_train(args: Namespace) -> None:
-    settings = load_settings(args.recipe, _table_overrides(args) | parsed(args.set), args.out)
+    settings = load_settings(args.recipe, _table_overrides(args) | judge_overrides(args), args.out)
     if args.dry_run:
         data = load_data(settings)
         settings = with_plan(settings, data) if settings.table else settings
@@ -36,14 +40,15 @@ def run_train(args: Namespace) -> None:
 
 def _table_overrides(args: Namespace) -> dict[str, Any]:
     """The flags that were given, as the settings that they stand for."""
-    names = "state", "question", "label", "options", "keep", "family", "encoding", "skip_bad"
+    names = "state", "question", "label", "options", "options_file", "keep", "family", "encoding", "skip_bad"
     table = {name: getattr(args, name) for name in names} | {"type": args.kind, "rename": renames(args.rename)}
     given = {f"table.{name}": value for name, value in table.items() if value or value == ""}
-    is_table = Path(args.recipe).suffix.lower() in (".csv", ".tsv", ".jsonl", ".json", ".xlsx")
+    source = Path(args.recipe)
+    is_table = (source.suffix.lower() in SUFFIXES or args.recipe.startswith(HUB)) and not holds_problems(source)
     if (is_table or (given and not args.recipe.endswith(".toml"))) and not (args.state and args.question is not None):
         raise SetupError("to train on a table, give --state COLUMN and --question TEXT")
-    if args.url and is_table and not args.judge:
-        raise SetupError("--url goes with --judge")
+    if (args.url or args.guidelines or args.examples) and is_table and not args.judge:
+        raise SetupError("--url, --guidelines and --examples go with --judge")
     others = {"judge.spec": args.judge, "judge.url": args.url, "problems.eval": args.eval}
     return given | {key: value for key, value in others.items() if value}
 

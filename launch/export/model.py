@@ -1,6 +1,5 @@
 """A trained model as a whole Hugging Face folder, with a model card and an Ollama Modelfile."""
 
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +13,13 @@ from evaluation.render.card import model_card
 from grpo.errors import SetupError
 from grpo.model.policy import save_model
 from grpo.model.tokens import Text, loading
+from grpo.run.files import write_json
 from launch.export.folder import check_free, exporting
 from launch.export.gguf_file import needs_gguf, write_gguf
 from launch.export.modelfile import modelfile
+from launch.export.usage import usage_script
 from launch.pipeline.report import read_run
-from launch.settings.student_card import CARD
+from launch.student.card import CARD, read_card
 
 
 def export(run: Path, out: Path, every_improving: bool, force: bool) -> Iterator[Path]:
@@ -74,10 +75,13 @@ def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], eviden
             print("Warning: the adapter was trained on 4-bit weights and is merged into whole ones.", file=sys.stderr)
     with exporting(out) as folder:
         save_model(model, text, folder)
-        for card in (run / "best" / CARD, run / "model" / CARD):
-            if card.is_file():
-                shutil.copyfile(card, folder / CARD)
-        (folder / "README.md").write_text(model_card(out.resolve().name, settings, **evidence), encoding="utf-8")
+        usage, model_folder = None, run / "model" if (run / "model" / CARD).is_file() else run / "best"
+        if card := read_card(str(model_folder)):
+            # A temperature holds only for the weights that it was fitted to.
+            write_json(folder / CARD, card if source == model_folder else card | {"temperature": 1.0})
+            usage = usage_script(card, settings["train"]["max_completion_length"])
+        readme = model_card(out.resolve().name, settings, usage, **evidence)
+        (folder / "README.md").write_text(readme, encoding="utf-8")
         if as_gguf := needs_gguf(model, text):
             write_gguf(model, text, folder / "model.gguf")
         (folder / "Modelfile").write_text(modelfile(text, "./model.gguf" if as_gguf else "."), encoding="utf-8")

@@ -76,6 +76,7 @@ def _judge_load(
         some = task.train[:: 1 + len(task.train) // 1000]
         texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in some)
         size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
+    size += len(f"{judge.guidelines}{judge.examples or ''}") / CHARACTERS_A_TOKEN
     groups = config.max_steps * config.prompts_per_step / config.num_iterations
     groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
     chat = judge.spec.startswith("chat:")

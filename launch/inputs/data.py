@@ -11,15 +11,14 @@ from launch.inputs.table import (
     MAX_DEVELOPMENT,
     MAX_HELD_OUT,
     MIN_DEVELOPMENT,
-    holds_problems,
     read_table_problems,
 )
 from launch.settings.schema import Settings, TableSettings, TaskSettings
 from problems.io import code
-from problems.io.files import distinct, repeats
+from problems.io.files import distinct, holds_problems, repeats
 from problems.io.importer import Import, Imported
+from problems.io.rows import MissingColumn
 from problems.io.sources import read_items
-from problems.io.table import MissingColumn
 from problems.plain import Item, PlainRow
 from problems.prepare.split import overlaps, split_problems
 from problems.record import Problem, ProblemError
@@ -99,7 +98,7 @@ def _read_task(
         places.update({id(item): (path, line) for item, (line, _) in zip(items, numbered, strict=True)})
         return items
 
-    if table and files.train:
+    if table and table.state and files.train:
         train, held_out = _read_tables(files.train, files.eval, table, data)
         held_out = held_out or read(files.eval)
     else:
@@ -124,21 +123,22 @@ def _read_task(
 
 
 def _read_tables(train: Path, held_out: Path | None, table: TableSettings, data: Data) -> tuple[list[Item], list[Item]]:
-    def read(path: Path, how: Import, like: Imported | None = None) -> Imported:
-        found = read_table_problems(path, how, table.skip_bad, data.notes, like)
+    def read(path: Path, hows: list[Import], like: Imported | None = None) -> Imported:
+        found = read_table_problems(path, hows, table.skip_bad, data.notes, like)
         data.places.update({id(own): (path, line) for own, line in zip(found.problems, found.lines, strict=True)})
         return found
 
+    hows = table.imports()
     try:
-        first = read(train, table.how())
+        first = read(train, hows)
     except MissingColumn as error:
-        if not held_out or error.column != table.label or not (table.options or table.type == "decision"):
+        if not held_out or error.column not in table.label or not (hows[0].options or table.type == "decision"):
             raise
-        data.notes.append(f"{train} has no column {table.label!r}, so only the held-out rows have labels.")
-        first = read(train, replace(table.how(), label=None, keep=(), rename={}))
+        data.notes.append(f"{train} has no column {error.column!r}, so only the held-out rows have those labels.")
+        first = read(train, [replace(how, label=None, keep=(), rename={}) for how in hows])
     if not held_out or holds_problems(held_out):
         return [*first.problems], []
-    return [*first.problems], [*read(held_out, table.how(), like=first).problems]
+    return [*first.problems], [*read(held_out, hows, like=first).problems]
 
 
 def _without_held_out(train: list[Item], held_out: list[Item], path: Path, notes: list[str]) -> list[Item]:

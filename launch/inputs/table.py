@@ -9,9 +9,8 @@ from typing import Any
 from launch.settings.schema import Settings
 from problems.demonstrations import written_replies
 from problems.io.files import SHOWN_FAULTS
-from problems.io.importer import UNLABELLED, Import, Imported, import_table
-from problems.io.strict_json import json_rows
-from problems.io.text import read_text
+from problems.io.importer import UNLABELLED, Import, Imported
+from problems.io.questions import import_table
 from problems.record import Problem, ProblemError, answers_to, by_question
 
 SHOWN_NOTES = 5
@@ -22,31 +21,26 @@ MIN_DEVELOPMENT = 20  # Fewer rows would choose a checkpoint by luck, and are be
 SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
 # A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
 # read in about 40 minutes, which is more if they multiply in bf16.
-ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 16_000
+ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 TUNED_FOR = "SmolLM2-135M"
 
 
-def read_table_problems(path: Path, how: Import, skip_bad: bool, notes: list[str], like: Imported | None) -> Imported:
-    found = import_table(path, how, like)
+def read_table_problems(
+    path: Path, hows: list[Import], skip_bad: bool, notes: list[str], like: Imported | None
+) -> Imported:
+    found = import_table(path, hows, like)
     if found.faults and (not skip_bad or not found.problems):
         advice = f"Fix the bad rows ({len(found.faults)} in all), or pass --skip-bad."
         raise ProblemError("\n".join([*found.faults[:SHOWN_FAULTS], advice]))
     others = [note for note in found.notes if not note.endswith(UNLABELLED)]
     if len(others) < len(found.notes):
-        notes.append(f"{path}: {sum(problem.label is None for problem in found.problems)} rows have no label.")
+        notes.append(f"{path}: {len(found.notes) - len(others)} rows have no label.")
     for told in (others, [f"{fault} (skipped)" for fault in found.faults]):
         notes += told[:SHOWN_NOTES]
         if len(told) > SHOWN_NOTES:
             notes.append(f"{path}: and {len(told) - SHOWN_NOTES} more. `grpo problems import` lists them all.")
     return found
-
-
-def holds_problems(path: Path) -> bool:
-    """Whether a held-out file has been imported already."""
-    text = read_text(path).lstrip() if path.suffix.lower() == ".jsonl" else ""
-    _, first = next(json_rows(text), (0, None))
-    return isinstance(first, dict) and isinstance(first.get("question"), dict)
 
 
 def planned(
@@ -57,13 +51,13 @@ def planned(
     batch, rate, epochs = next(sizes for most, *sizes in SIZES if len(problems) <= most)
     batch = config.prompts_per_step if "prompts_per_step" in given else int(batch)
     bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
-    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * len(problems[0].question.options()))
+    firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
+    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * sum(len(own.question.options()) for own in firsts))
     most = min(MAX_EPOCHS * len(problems), MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN)
     steps = max(MIN_STEPS, min(wanted, most) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
 
-    firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
     replies = [reply for own in firsts for reply in written_replies(own, answers_to(own.question), 0, fields)]
     longest = max(map(tokens_in, replies))
     length = longest + (48 if fields else 2)  # The stop token, and room for a reason

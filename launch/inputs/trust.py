@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from evaluation import certificate
 from evaluation.outcomes import set_hash
+from evaluation.trust import certificate
 from grpo.errors import SetupError
 from grpo.run.files import read_json
 from judge.cache import CachedJudge

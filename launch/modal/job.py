@@ -13,7 +13,7 @@ from launch.settings.recipes import settings_file
 from launch.settings.schema import Settings
 from launch.settings.tables import CODE, PATHS, leaves
 from problems.io import code
-from problems.io.sources import HUB
+from problems.io.formats import HUB
 from problems.record import suggestion
 
 # Those with bf16, on which the fast paths depend, and how many of each one machine can have.
@@ -61,8 +61,8 @@ def make_job(
             remote = next((there for there, own in files.items() if own == file), f"{root}{INPUTS}/{key}/{file.name}")
             files[remote], moved[key] = file, code.moved(value, remote)
     kind, _, judge = (settings.judge.spec if settings.judge else "").partition(":")
-    judge = judge if kind == "local" else ""
-    for key, prefix, model in (("train.model", "", settings.train.model), ("judge.spec", "local:", judge)):
+    judge = judge if kind in ("local", "student") else ""
+    for key, prefix, model in (("train.model", "", settings.train.model), ("judge.spec", f"{kind}:", judge)):
         if model and Path(model).is_dir():
             remote = f"{root}{INPUTS}/{key}"
             files[remote], moved[key] = Path(model), prefix + remote

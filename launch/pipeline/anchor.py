@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from evaluation.anchor import look
-from evaluation.certificate import other_version, youden
 from evaluation.outcomes import Outcome, set_hash
+from evaluation.trust.anchor import look
+from evaluation.trust.certificate import other_version, youden
 from grpo.api import Trainer
 from grpo.errors import SetupError
 from grpo.run.files import read_json, write_json
 from judge.settings import JudgeSettings
-from judge.specs import open_judge
 from judge.types import Value, all_of
 from launch.inputs.trust import read_certificate, standing
 from launch.pipeline.best import keep_best, publish_best
@@ -25,6 +24,7 @@ from launch.pipeline.heldout import examine
 from launch.pipeline.resources import Resources, judged_answers, wait
 from launch.pipeline.tasks import RunTask, TypedTask
 from launch.settings.schema import AnchorSettings
+from launch.student.specs import open_judge
 from problems.plain import Item, typed
 from problems.record import Problem
 from problems.rewards.teacher import certain

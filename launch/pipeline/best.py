@@ -9,12 +9,9 @@ from typing import Any
 from grpo.api import Trainer
 from grpo.errors import SetupError
 from grpo.run.files import read_json, replacing, write_json
-from judge.types import Value
-from launch.pipeline.heldout import examine
-from launch.pipeline.resources import Resources, judged_probabilities
-from launch.pipeline.tasks import TypedTask
-from launch.settings.student_card import write_card
-from problems.label import likeliest_answer
+from launch.pipeline.heldout import examine, taught_answers
+from launch.pipeline.resources import Resources
+from launch.student.card import write_card
 from problems.plain import typed
 
 VERSION = 1
@@ -32,7 +29,10 @@ class BestModel:
         self.record: dict[str, Any] = {"version": VERSION, "looks": [], "best": None}
 
     def start(self, trainer: Trainer) -> None:
-        self._targets = [self._teachers_answers(task) for task in self._tasks]
+        self._targets = [
+            taught_answers(task, typed(task.data.development), self._run.processes, "development")
+            for task in self._tasks
+        ]
         if trainer.state.global_step and self._path.is_file():
             self.record = read_json(self._path, VERSION)
 
@@ -56,16 +56,6 @@ class BestModel:
         self._run.processes.on_main(lambda: publish_best(self._run))
         return f"The model is that of step {best} of {last}, which did best on the development rows."
 
-    def _teachers_answers(self, task: TypedTask) -> list[Value | None]:
-        problems, teacher = typed(task.data.development), task.teacher
-        answers = {problem.id: problem.label for problem in problems if teacher.knows(problem)}
-        unknown = [problem for problem in problems if problem.id not in answers]
-        if unknown and teacher.judge:
-            judged = judged_probabilities(teacher.judge, unknown, self._run.processes, "development")
-            for problem, found in zip(unknown, judged, strict=True):
-                answers[problem.id] = likeliest_answer(problem, found and teacher.corrected(problem, found))
-        return [answers.get(problem.id) for problem in problems]
-
     def _look(self, trainer: Trainer) -> None:
         marks, step, processes = [], trainer.state.global_step, self._run.processes
         for task, targets in zip(self._tasks, self._targets, strict=True):
@@ -85,7 +75,7 @@ class BestModel:
 def keep_best(run: Resources, trainer: Trainer) -> None:
     with replacing(Path(run.config.output_dir, "best")) as folder:
         trainer.save_model(folder)
-        write_card(folder, run.config, run.wording)
+        write_card(folder, run.config, run.wording, run.duty)
 
 
 def publish_best(run: Resources) -> None:

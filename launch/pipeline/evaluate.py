@@ -12,13 +12,14 @@ from evaluation.exam import Examinee, take_exam
 from grpo.errors import SetupError
 from judge.meter import Meter
 from judge.settings import JudgeSettings
-from judge.specs import open_judge
 from judge.types import finish
 from launch.inputs.checks import load_data
+from launch.pipeline.report import lists_wrong, write_wrong
 from launch.pipeline.start import tell, with_plan
 from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
 from launch.settings.recipes import is_recipe
-from launch.settings.student_card import trained_folder
+from launch.student.card import trained_folder
+from launch.student.specs import open_judge
 from problems.io.files import distinct, repeats
 from problems.io.sources import read_items
 from problems.plain import typed
@@ -39,15 +40,18 @@ def evaluate(
     samples: int = 0,
     max_tokens: int | None = None,
     fields: Sequence[str] | None = None,
+    wrong: str | Path | None = None,
 ) -> dict[str, Any]:
     """`problems` is a file of typed problems, or a recipe or settings file. Returns what `grpo eval --out` writes."""
-    model, path = str(model), Path(problems)
+    model, path = str(model).removeprefix("student:"), Path(problems)
+    if wrong and (Path(wrong).suffix.lower() != ".csv" or (Path(wrong).exists() and not lists_wrong(Path(wrong)))):
+        raise SetupError(f"--wrong {wrong}: give a new name that ends in .csv")
     if not set(fields or ()) <= {"confidence", "reason"} or samples < 0 or (max_tokens or 1) < 1:
         raise SetupError('fields is a list of "confidence" and "reason", and samples and max_tokens are counts')
     if path.suffix == ".toml" or is_recipe(str(problems)):
         if url or judge or judge_url or cache or samples or fields or max_tokens:
-            raise SetupError("with a recipe or settings file, only --set, --out and --json apply")
-        return _as_its_run_would(model, path, overrides)
+            raise SetupError("with a recipe or settings file, only --set, --out, --wrong and --json apply")
+        return _as_its_run_would(model, path, overrides, wrong)
     if not judge and (judge_url or cache):
         raise SetupError("--judge-url and --cache go with --judge")
     if overrides and not judge and not model.startswith(("chat:", "systemone:", "local:")):
@@ -63,14 +67,17 @@ def evaluate(
     elif model.startswith(("systemone:", "local:")):
         if samples or fields:
             raise SetupError(f"{model} writes no text, so --samples and --fields do not apply")
-        examinee = TypedEndpoint(settings_from_flags(JudgeSettings, {"spec": model, "url": url}, overrides), meter)
+        endpoint = settings_from_flags(JudgeSettings, {"spec": model, "url": url}, overrides)
+        examinee = TypedEndpoint(endpoint, meter)
     elif url:
         raise SetupError("--url is for chat:MODEL or systemone:MODEL. The judge's address is --judge-url.")
     else:
-        from launch.pipeline.student import Student
+        from launch.student.model import Student
 
         examinee = Student(model, fields, max_tokens)
     outcomes, speed = finish(take_exam(examinee, model, asked, teacher, samples))
+    if wrong:
+        write_wrong(Path(wrong), outcomes, asked)
     how = result.scoring_settings(examinee.wording, max_tokens, teacher.name if teacher else None)
     costs = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total())}
     return _as_stored(speed | costs | result.stored(model, asked, outcomes, how))
@@ -92,7 +99,7 @@ def _read(path: Path, has_judge: bool) -> list[Problem]:
     return problems
 
 
-def _as_its_run_would(model: str, recipe: Path, overrides: Overrides) -> dict[str, Any]:
+def _as_its_run_would(model: str, recipe: Path, overrides: Overrides, wrong: str | Path | None) -> dict[str, Any]:
     settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
     data = load_data(settings)
     tell(*data.notes)
@@ -102,4 +109,7 @@ def _as_its_run_would(model: str, recipe: Path, overrides: Overrides) -> dict[st
 
     with opened(settings, data) as run:
         policy = run.load_policy()
-        return _as_stored(Exam(run.tasks, run.processes).take(policy, model))
+        found = Exam(run.tasks, run.processes).take(policy, model)
+    if wrong:
+        write_wrong(Path(wrong), result.outcomes_of(found), typed(data.pooled("held_out")))
+    return _as_stored(found)

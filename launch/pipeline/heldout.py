@@ -9,10 +9,12 @@ from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.records import Group
 from judge.types import Value, as_text
-from launch.pipeline.resources import judged_answers
+from launch.pipeline.resources import judged_answers, judged_probabilities
 from launch.pipeline.tasks import RunTask, TypedTask
+from problems.label import likeliest_answer
 from problems.plain import Item, typed
 from problems.prompt import Wording
+from problems.record import Problem
 
 AT_ONCE = {"cpu": 128, "cuda": 1024}  # Problems: enough to keep the device busy, and few enough to show progress
 
@@ -42,6 +44,19 @@ def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, 
     if task.judge and task.judged:
         return judged_answers(task.judge, typed(items), processes, what)
     return [None] * len(items)
+
+
+def taught_answers(
+    task: TypedTask, problems: Sequence[Problem], processes: Processes, what: str, labels_first: bool = False
+) -> list[Value | None]:
+    """What each would be taught. With `labels_first`, a label counts even if only the judge teaches."""
+    teacher = task.teacher
+    answers = {problem.id: problem.label for problem in problems if labels_first or teacher.knows(problem)}
+    unknown = [problem for problem in problems if answers.get(problem.id) is None]
+    if unknown and teacher.judge:
+        for problem, found in zip(unknown, judged_probabilities(teacher.judge, unknown, processes, what), strict=True):
+            answers[problem.id] = likeliest_answer(problem, found and teacher.corrected(problem, found))
+    return [answers.get(problem.id) for problem in problems]
 
 
 def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Sequence[Value | None]) -> list[Outcome]:

@@ -1,14 +1,20 @@
-"""Reading a run's folder, and drawing it as report.html."""
+"""Reading a run's folder, and writing it up as report.html and a table of the wrong rows."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from evaluation import result
-from evaluation.render.report import page
+from evaluation.mistakes import confidence, errors, with_truths
+from evaluation.outcomes import Outcome
 from grpo.errors import SetupError
 from grpo.run import logs
 from grpo.run.files import read_json, replacing
+from problems.io.writers import write_table
+from problems.record import Problem
 
+WRONG, WRONG_COLUMNS = "wrong.csv", ("state", "question", "truth", "answer", "probability", "reply", "id")
 VERSIONS = {"config": 1, "paths": 1, "anchor": 1, "eval": 1}
 VERSIONS |= dict.fromkeys(("eval-before", "eval-after"), result.VERSION)
 
@@ -22,6 +28,8 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def write_report(folder: Path) -> Path:
+    from evaluation.render.report import page  # matplotlib is slow to import.
+
     files = read_run(folder)
     metrics = list(logs.read(folder / "metrics.jsonl"))
     try:
@@ -30,4 +38,23 @@ def write_report(folder: Path) -> Path:
         raise SetupError(f"{folder} is incomplete: {error} is missing. Run its `grpo train` again.") from error
     with replacing(folder / "report.html") as partial:
         partial.write_text(text, encoding="utf-8", errors="replace")
+    if "eval" in files and not (folder / WRONG).exists():
+        write_wrong(folder / WRONG, result.outcomes_of(files["eval-after"]))
     return folder / "report.html"
+
+
+def write_wrong(path: Path, outcomes: Sequence[Outcome], problems: Sequence[Problem] = ()) -> None:
+    """An outcome has only its state's beginning, so the whole is taken from `problems`."""
+    states, rows = {problem.id: problem.state for problem in problems}, []
+    for own, truth in errors(outcomes):
+        state = states.get(own.id.rpartition("/")[2], own.state)
+        rows.append([state, own.question, truth, own.answer, confidence(own), own.text, own.id])
+    if with_truths(outcomes):
+        with replacing(path) as partial:
+            write_table(partial, ".csv", WRONG_COLUMNS, rows)
+
+
+def lists_wrong(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.readline().strip() == ",".join(WRONG_COLUMNS).encode()
+    return False

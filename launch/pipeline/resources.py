@@ -17,12 +17,12 @@ from grpo.model.processes import Processes
 from grpo.model.tokens import Text
 from judge.cache import CachedJudge
 from judge.meter import Meter
-from judge.specs import open_judge
 from judge.types import Judge, JudgeUnusable, Probabilities, Value
 from launch.inputs.data import Data
 from launch.pipeline.tasks import ExactTask, PlainTask, RunTask, TypedTask
 from launch.settings.schema import Settings
-from launch.settings.student_card import read_card, wording_of
+from launch.student.card import Duty, duty_for, duty_of, read_card, wording_of
+from launch.student.specs import open_judge
 from problems.label import likeliest_answer, probabilities_of_all
 from problems.plain import typed
 from problems.prompt import Wording, long_fixed_questions
@@ -40,6 +40,7 @@ class Resources:
     judge: CachedJudge | None
     meter: Meter
     tasks: list[RunTask]
+    duty: Duty
 
     def load_policy(self, model: Path | None = None) -> Policy:
         config = replace(self.config, model=str(model or self.config.model))
@@ -73,7 +74,9 @@ def opened(settings: Settings, data: Data, folder: Path | None = None) -> Iterat
             tasks.append(task)
         for warning in (warning for task in tasks for warning in task.check_lengths(data.place)):
             processes.say(warning)
-        yield Resources(config, text, processes, judge, meter, tasks)
+        columns, parent = settings.table.state if settings.table else (), duty_of(read_card(config.model))
+        duty = duty_for(typed(data.pooled("train")), columns, parent)
+        yield Resources(config, text, processes, judge, meter, tasks, duty)
     finally:
         if judge:
             wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))

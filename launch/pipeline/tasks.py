@@ -1,13 +1,12 @@
 """One task of a run, wired up: its rows, rewards and gates for the trainer, and how its replies are marked."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from evaluation.outcomes import SHOWN_STATE, Generated, Outcome, outcome_of
+from evaluation.outcomes import SHOWN_STATE, Outcome, outcome_of
 from grpo.config import Config
 from grpo.model.policy import Policy
 from grpo.model.tokens import Text
@@ -20,6 +19,7 @@ from grpo.tasks import Task
 from judge.types import Judge, Value
 from launch.inputs.data import TaskData
 from launch.settings.schema import TaskSettings
+from launch.student.model import generated
 from problems.demonstrations import answer_rows, format_rows, written_replies
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prompt import Wording, reply_text
@@ -195,10 +195,6 @@ class PlainTask(RunTask):
             right = bool(logprobs[0].sum() > logprobs[1].sum())
         reward = 0.0 if sample.violates else sample.reward and sample.reward / self.reward.plain_weight
         return replace(found, right=right, reward=reward, checks=checks)
-
-
-def generated(sample: Sample) -> Generated:
-    return Generated(sample.text, sample.truncated, math.exp(sum(sample.logprobs or ())), sample.length)
 
 
 def _given(rows: Sequence[Any]) -> list[dict[str, Any]]:

@@ -20,18 +20,19 @@ from launch.pipeline.anchor import Anchor
 from launch.pipeline.best import BestModel
 from launch.pipeline.correction import correct_teacher
 from launch.pipeline.heldout import Exam
-from launch.pipeline.report import write_report
+from launch.pipeline.report import WRONG, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
+from launch.pipeline.temperature import calibrate
 from launch.settings.schema import Settings
-from launch.settings.student_card import write_card
 from launch.settings.tables import leaves
+from launch.student.card import write_card
 from problems.io import code
 from problems.io.files import write_problems
 from problems.parse import FAILURES
 from problems.plain import typed
 from problems.rewards.review import REVIEW_VERSION
 
-ORDER = {"task", "count", "kinds", "model", "seed"}  # What of [generate] makes a run the run it is
+ORDER = {"task", "count", "kinds", "question", "model", "seed"}  # What of [generate] makes a run the run it is
 
 
 Watcher = Anchor | BestModel | None  # What looks at the development set as the run goes
@@ -70,10 +71,17 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
         resumed = trainer.state.global_step > 0
         before = read_json(folder / "eval-before.json", results.VERSION) if resumed else score("before", trainer.policy)
         stop = _train(trainer, watcher)
-        if not stop:
-            processes.on_main(lambda: write_card(folder / "model", run.config, run.wording))
-        after = score("after", run.load_policy(folder / "best") if stop else trainer.policy)
+        processes.on_main(lambda: write_card(folder / "model", run.config, run.wording, run.duty))
+        policy = run.load_policy(folder / "best") if stop else trainer.policy
+        after = score("after", policy)
+        if probabilities := calibrate(run, policy):
+            duty = replace(run.duty, temperature=probabilities["temperature"])
+            processes.on_main(lambda: write_card(folder / "model", run.config, run.wording, duty))
         result = conclusion.conclude(run, before, after, list(trainer.state.warnings.values()))
+        result["probabilities"] = probabilities
+        processes.on_main(
+            lambda: write_wrong(folder / WRONG, results.outcomes_of(after), typed(data.pooled("held_out")))
+        )
 
     notes = [trust["words"]] if trust else []
     if anchor and not stop:
@@ -116,7 +124,7 @@ def _metadata(settings: Settings, run: Resources, anchor: Anchor | None) -> dict
     identity = {
         "problems.eval": set_hash([item for task in run.tasks for item in task.data.held_out]),
         "judge": run.judge and run.judge.name,
-        "generate": settings.generate and settings.generate.model_dump(mode="json", include=ORDER),
+        "generate": settings.generate and settings.generate.model_dump(mode="json", include=ORDER, exclude_none=True),
         "anchor": anchor and anchor.identity,
         "reward": rewards,
         "prompt_versions": [run.wording.version if run.wording else 1, REVIEW_VERSION],

@@ -14,8 +14,10 @@ from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
 from launch.settings.recipes import RECIPES, chosen_recipe, is_recipe, settings_file
 from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TableSettings, TaskSettings, TrainingJudge
-from launch.settings.student_card import CARD
 from launch.settings.tables import parse_value, place_files, set_value, table_at
+from launch.student.card import CARD
+from problems.io.files import holds_problems
+from problems.io.formats import HUB
 from problems.io.text import read_text
 from problems.prepare.generate import GenerateSettings
 from problems.record import first_fault, suggestion
@@ -26,11 +28,13 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> Settings:
-    """`source` is a recipe or a settings file; or with the override table.state, a table."""
+    """`source` is a recipe, a settings file or a file of problems; or with the override table.state, a table."""
     source, overrides, recipe = str(source), parsed(overrides), None
-    name = source if is_recipe(source) else Path(source).stem
+    name = source if is_recipe(source) else Path(source.removeprefix(HUB).replace(":", "-")).stem
     if is_recipe(source):
         recipe = chosen_recipe(source, overrides, Path(out or overrides.get("train.output_dir", f"runs/{name}")))
+    if not recipe and "table.state" not in overrides and holds_problems(Path(source)):
+        overrides = {"table.state": ()} | overrides
     if "table.state" in overrides and not recipe and not source.endswith(".toml"):
         path, overrides = RECIPES / "init" / "table.toml", {"problems.train": source} | overrides
     else:
@@ -47,7 +51,7 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
         _follow_stage(train)
     if tables["table"] and not tables["exact"]:
         train.setdefault("objective", "exact")
-    if tables["table"].get("label"):
+    if tables["table"].get("label") or tables["table"].get("state") == ():
         tables["reward"].setdefault("teacher", "both" if tables["judge"] else "labels")
     tables = {key: table for key, table in tables.items() if table or key in ("train", "problems")}
     try:
@@ -122,7 +126,7 @@ def _follow_stage(train: dict[str, Any]) -> None:
 def _check_exact(settings: Settings, source: str) -> None:
     if settings.tasks and (settings.table or settings.exact):
         raise SetupError(f"{source}: [table] and [exact] are for a run with one task, and not for [tasks]")
-    if settings.table and not settings.table.label and not settings.judge:
+    if settings.table and settings.table.state and not settings.table.label and not settings.judge:
         raise SetupError("there is nothing to learn from. Give --label COLUMN, or --options NAME... and --judge SPEC.")
     for name, task in settings.all_tasks.items():
         if task.train.get("objective", settings.train.objective) == "exact" and (task.reward.fields or settings.exact):
@@ -171,7 +175,9 @@ def _explain(error: ValidationError, source: str, overridden: Iterable[str] = ()
         return f"{source}: there is no setting {key}.{_suggest(key)}"
     if fault.kind == "missing":
         return f"{source}: {key} must be set"
-    return f"{source}: {fault}" + ("" if fault.kind == "value_error" else f", not {fault.given!r}")
+    return f"{source}: {fault}" + (
+        "" if fault.kind in ("value_error", "too_long", "string_too_long") else f", not {fault.given!r}"
+    )
 
 
 def _suggest(key: str) -> str:

@@ -10,10 +10,12 @@ from grpo.config import USED_BY, Config
 from grpo.errors import SetupError
 from judge.settings import JudgeSettings, Positive, Table
 from problems.io.importer import Import
+from problems.io.questions import imports
 from problems.prepare.generate import GenerateSettings
 from problems.record import first_fault
 from problems.rewards.settings import RewardSettings
 
+Several = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 FOR_SAMPLING = ("num_iterations", "mask_truncated_completions")
 
 
@@ -62,10 +64,11 @@ class AnchorSettings(Table):
 class TableSettings(Table):
     """How to read `problems.train` and `problems.eval` as tables. These are the flags of `grpo problems import`."""
 
-    state: Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
-    question: str
-    label: str | None = None
-    type: Literal["choice", "decision", "score"] | None = None
+    state: Several = ()  # With none, the files hold problems already
+    question: Several = ()
+    label: Several = ()
+    type: Literal["choice", "decision", "score", "tags"] | None = None
+    options_file: Path | None = None
     options: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     rename: dict[str, str] = {}
@@ -73,8 +76,15 @@ class TableSettings(Table):
     encoding: str | None = None
     skip_bad: bool = False
 
-    def how(self) -> Import:
-        return Import(kind=self.type, **self.model_dump(exclude={"type", "skip_bad"}))
+    @model_validator(mode="after")
+    def _check_asked(self) -> "TableSettings":
+        if bool(self.state) != bool(self.question) or (not self.state and self.model_fields_set - {"state"}):
+            raise ValueError("a table needs both state and question")
+        return self
+
+    def imports(self) -> list[Import]:
+        flags = self.model_dump(exclude={"question", "label", "options_file", "type", "skip_bad"})
+        return imports(self.question, self.label, self.options_file, kind=self.type, **flags)
 
 
 class Settings(Table):

@@ -8,11 +8,12 @@ from typing import Any
 
 from grpo.errors import SetupError
 from problems.io import code
-from problems.io.sources import HUB
+from problems.io.formats import HUB
 
 # The keys whose values are files, and those whose values may name the user's code.
 _TASK = r"(tasks\.[^.]+\.)?"
-PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|judge\.cache|anchor\.problems|\w+\.certificate")
+_FILES = r"judge\.cache|anchor\.problems|table\.options_file|\w+\.certificate"
+PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|{_FILES}")
 CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)")
 
 

@@ -26,6 +26,14 @@ def read_problems(path: Path | str, notes: list[str] | None = None) -> list[Prob
     return [problem for _, problem in read_numbered(Path(path), notes)]
 
 
+def holds_problems(path: Path) -> bool:
+    """Whether this is a file of problems, and not a table that is still to be imported."""
+    if path.suffix.lower() != ".jsonl" or not path.is_file():
+        return False
+    _, first = next(json_rows(read_text(path)), (0, None))
+    return isinstance(first, dict) and isinstance(first.get("question"), dict)
+
+
 def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int, Problem]]:
     """With each problem's line. What is worth knowing but no error goes into `notes`, or else is logged."""
     return read_records(path, Problem.model_validate, notes)

@@ -13,14 +13,15 @@ from typing import Any
 from pydantic import TypeAdapter
 from tqdm import tqdm
 
-from judge.types import Question, State, as_text
+from judge.types import Question, State, as_text, key_of
 from problems.io.files import SHOWN_FAULTS, explain
-from problems.io.table import Row, folded, read_table
+from problems.io.rows import Row, folded
 from problems.record import Problem, ProblemError, listing, suggestion
 
 YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 # Too ambiguous to make a column a decision, but clear once the user has said that it is one.
 SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
+NAME = "question_name"  # The key of `meta` that names a problem's question
 UNLABELLED = "has no label, and was kept without one"
 _QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
 
@@ -41,6 +42,8 @@ class Import:
     task: str | None = None
     seed: int = 0
     encoding: str | None = None
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # By option
+    name: str | None = None  # The question's, where there are several
 
 
 @dataclass
@@ -51,21 +54,18 @@ class Imported:
     lines: list[int] = field(default_factory=list)  # Each problem's
     kind: str = "choice"
     options: list[str] = field(default_factory=list)
+    parts: list["Imported"] = field(default_factory=list)  # One for each question or tag, where there are several
 
 
-def import_table(path: Path, how: Import, like: Imported | None = None) -> Imported:
+def import_rows(path: Path, rows: list[Row], how: Import, like: Imported | None = None) -> Imported:
     """With `like`, it asks the very same question as that import did, even if some of its labels are missing here."""
-    how = replace(how, kind=like.kind, options=like.options) if like else how
-    _check_flags(how)
-    result = Imported()
-    columns = [name for name in (*how.state, how.label, how.family) if name]
-    rows = read_table(path, columns, result.notes, encoding=how.encoding or "")
+    how, result = replace(how, kind=like.kind, options=like.options) if like else how, Imported()
     if not like:
         _check_names(path, rows, how)
     labelled = _select_labels(rows, how, result.notes)
     labels = [label for _, label in labelled if label]
-    answers = _split(how.options, labels) or _spellings(labels)
-    kind = how.kind or ("decision" if answers and all(folded(name) in YES_OR_NO for name in answers) else "choice")
+    answers = split_names(how.options, labels) or _spellings(labels)
+    kind = how.kind or ("decision" if is_yes_or_no(answers) else "choice")
     if not labelled:
         raise ProblemError(f"{path} has a header and no rows")
     try:
@@ -91,12 +91,28 @@ def renames(items: Sequence[str]) -> dict[str, str]:
     return {old: new for old, _, new in pairs}
 
 
-def _check_flags(how: Import) -> None:
-    for flag, text in [("--question", how.question), ("--label", how.label), *(("--state", s) for s in how.state)]:
-        if text is not None and not text.strip():
-            raise ProblemError(f"{flag} is empty")
-    if how.label and folded(how.label) in map(folded, how.state):
-        raise ProblemError(f"--state and --label both name {how.label!r}, which would show the student the answer")
+def make_question(kind: str, text: str, options: Sequence[str], descriptions: Mapping[str, str]) -> Question:
+    described = {folded(_whole(name)): own for name, own in descriptions.items() if own}
+    meanings = {name: described.get(folded(name)) for name in options}
+    criteria: Any = meanings
+    if kind == "score":
+        criteria = [f"{name}: {meaning}" if meaning else name for name, meaning in meanings.items()]
+    elif kind == "decision":
+        criteria = {key_of(YES_OR_NO[name]): own for name, own in described.items() if name in YES_OR_NO} or None
+    return _QUESTION.validate_python({"type": kind, "instructions": text, "criteria": criteria})
+
+
+def is_yes_or_no(answers: Sequence[str]) -> bool:
+    return bool(answers) and all(folded(name) in YES_OR_NO for name in answers)
+
+
+def state_of(cells: Mapping[str, Any]) -> State | None:
+    """From a row's state columns. None if they are all empty."""
+    tidied = {name: _tidy(cell) for name, cell in cells.items()}
+    if all(cell in ("", None, [], {}) for cell in tidied.values()):
+        return None
+    state = tidied if len(tidied) > 1 else next(iter(tidied.values()))
+    return state if isinstance(state, str | dict | list) else as_text(state)
 
 
 def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, result: Imported) -> None:
@@ -106,9 +122,9 @@ def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, resu
 
     @cache  # Most tables ask one question, which is then checked once and held once.
     def question_with(options: tuple[str, ...]) -> Question:
-        criteria = {"choice": dict.fromkeys(options), "score": list(options)}.get(result.kind)
-        return _QUESTION.validate_python({"type": result.kind, "instructions": how.question, "criteria": criteria})
+        return make_question(result.kind, how.question, options, how.descriptions)
 
+    given: dict[str, Any] = {"task": how.task, "meta": {NAME: how.name} if how.name else {}}
     places: dict[str, int] = {}  # By state, where its problem is in the result
     for row, label in tqdm(labelled, unit="row", disable=None, leave=False, delay=1):
         where = f"{path}, line {row.line}"
@@ -116,7 +132,7 @@ def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, resu
             state, value = _state(row, how), _value(label, values, result)
             question = question_with(_offered(result.options, state, value, how))
             family = as_text(_tidy(row.cells[how.family])) if how.family else ""
-            problem = Problem(state=state, question=question, label=value, task=how.task, family=family or None)
+            problem = Problem(state=state, question=question, label=value, family=family or None, **given)
         except ValueError as error:
             result.faults.append(f"{where}: {explain(error)}")
             continue
@@ -160,7 +176,7 @@ def _check_names(path: Path, rows: list[Row], how: Import) -> None:
         return
     found = _spellings([label for row in rows if (label := _label_text(row, how))])
     keepable = [*found, *how.rename.values()]
-    for flag, names, known in (("--rename", how.rename, found), ("--keep", _split(how.keep, found), keepable)):
+    for flag, names, known in (("--rename", how.rename, found), ("--keep", split_names(how.keep, found), keepable)):
         for name in names:
             if folded(_whole(name)) not in map(folded, known):
                 hint = suggestion(name, found) or f" Its labels: {listing(found)}"
@@ -171,7 +187,7 @@ def _select_labels(rows: list[Row], how: Import, notes: list[str]) -> list[tuple
     """The rows that --keep lets through, each with its label after --rename."""
     labelled = [(row, _label_text(row, how)) for row in rows]
     rename = {folded(_whole(old)): new.strip() for old, new in how.rename.items()}
-    keep = _split(how.keep, [label for _, label in labelled])
+    keep = split_names(how.keep, [label for _, label in labelled])
     wanted = set(map(folded, keep))
     renamed = [(row, label, rename.get(folded(label), label)) for row, label in labelled]
     kept = [(row, new) for row, old, new in renamed if row.fault or not keep or wanted & {folded(old), folded(new)}]
@@ -180,7 +196,7 @@ def _select_labels(rows: list[Row], how: Import, notes: list[str]) -> list[tuple
     return kept
 
 
-def _split(given: Sequence[str], labels: Sequence[str]) -> list[str]:
+def split_names(given: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Names may be given one by one or joined by commas, unless the commas are part of a label."""
     if len(given) == 1 and folded(given[0]) not in map(folded, labels):
         given = given[0].split(",")
@@ -221,11 +237,9 @@ def _checked_answers(answers: list[str], kind: str, how: Import, labelled: list[
 def _state(row: Row, how: Import) -> State:
     if row.fault:
         raise ValueError(row.fault)
-    cells = {name: _tidy(row.cells[name]) for name in how.state}
-    if all(cell in ("", None) for cell in cells.values()):
+    if (state := state_of({name: row.cells[name] for name in how.state})) is None:
         raise ValueError(f"the column {how.state[0]!r} is empty")
-    state = cells if len(cells) > 1 else cells[how.state[0]]
-    return state if isinstance(state, str | dict | list) else as_text(state)
+    return state
 
 
 def _value(label: str, values: Mapping[str, Any], result: Imported) -> Any:

@@ -1,17 +1,16 @@
 """Typed problems or plain rows, from a file or a Hugging Face data set."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from problems.io.files import read_records, validate_rows
+from problems.io.formats import HUB, as_json, load_data_set
+from problems.io.rows import Row, folded
 from problems.io.table import read_table
 from problems.plain import Item, PlainRow, placeholders
 from problems.record import Problem, ProblemError
-
-HUB = "hf:"
 
 
 def read_items(
@@ -36,10 +35,9 @@ def read_items(
         raise ProblemError(f"the prompt template {template!r} has no {{column}}, so every prompt would be the same")
     if str(source).startswith(HUB):
         found = validate_rows(source, _hub_rows(str(source)), make, notes)
-    elif template and source.suffix.lower() in (".csv", ".tsv"):
-        rows = read_table(source, placeholders(template), notes if notes is not None else [], others=True)
-        cells = ((row.line, ValueError(row.fault) if row.fault else row.cells) for row in rows)
-        found = validate_rows(source, cells, make, notes)
+    elif template and source.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        rows = read_table(source, placeholders(template), notes if notes is not None else [])
+        found = validate_rows(source, ((row.line, _columns(row)) for row in rows), make, notes)
     else:
         found = read_records(source, make, notes)
     items = [(line, item) for line, item in found if item]
@@ -49,15 +47,11 @@ def read_items(
 
 
 def _hub_rows(source: str) -> Iterator[tuple[int, Any]]:
-    if not (found := re.fullmatch(r"hf:([^:@]+)(?::([^@]+))?@(.+)", source)):
-        raise ProblemError(f"{source}: write hf:NAME@SPLIT or hf:NAME:CONFIG@SPLIT, as in hf:openai/gsm8k:main@train")
-    try:
-        import datasets
-    except ImportError:
-        raise ProblemError(f"{source} needs the package datasets: pip install datasets") from None
-    try:
-        rows = datasets.load_dataset(found[1], found[2], split=found[3])
-    except Exception as error:
-        raise ProblemError(f"cannot load {source}: {str(error).strip().partition(chr(10))[0]}") from error
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(load_data_set(source), 1):
         yield number, json.loads(json.dumps(row, default=str))
+
+
+def _columns(row: Row) -> dict[str, Any] | ValueError:
+    """The template's columns under its own names, and the others under theirs in lower case."""
+    others = {folded(name): as_json(value) for name, value in zip(row.names, row.values, strict=True) if name.strip()}
+    return ValueError(row.fault) if row.fault else others | row.cells

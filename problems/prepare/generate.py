@@ -20,9 +20,9 @@ from judge.log import OPENING, Log
 from judge.remote import completions
 from judge.remote.transport import Service
 from judge.settings import Positive, ServiceSettings
-from judge.types import JudgeError, all_of, as_text
+from judge.types import JudgeError, Question, all_of, as_text
 from problems.io.files import read_problems
-from problems.io.table import folded
+from problems.io.rows import folded
 from problems.prepare import template
 from problems.record import Problem, ProblemError
 
@@ -38,9 +38,14 @@ class GenerateSettings(ServiceSettings):
     task: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
     count: Annotated[int, Field(ge=1)] = 300  # How many problems the store should hold for this task
     kinds: Annotated[tuple[Kind, ...], Field(min_length=1)] = ("choice", "decision", "score")
+    question: Question | None = None  # The user's own, for every problem; `kinds` then has no part
     model: str = "deepseek/deepseek-v4.1-flash"
     seed: int = 0
     timeout: Positive = 300.0  # A batch of problems takes far longer to write than one answer does.
+
+    @property
+    def asked_kinds(self) -> list[str]:
+        return [self.question.type] if self.question else list(dict.fromkeys(self.kinds))
 
 
 @dataclass
@@ -55,7 +60,8 @@ class Progress:
 class Generator:
     def __init__(self, store: Path, order: GenerateSettings, service: Service, notes: list[str]) -> None:
         self._order, self._service = order, service
-        self._task_id = hashlib.sha256(folded(order.task).encode()).hexdigest()[:16]
+        wording = folded(order.task) + (order.question.model_dump_json() if order.question else "")
+        self._task_id = hashlib.sha256(wording.encode()).hexdigest()[:16]
         self._store, self._replies = Log(store), Log(store.with_name(f"{store.name}.replies"))
         self._states: dict[str, str] = {}  # As compared -> as written
         self._asked = Counter[str]()  # By kind
@@ -81,7 +87,7 @@ class Generator:
 
     def missing(self) -> Counter[str]:
         """By kind. The kinds get equal shares, but nothing is added past the count."""
-        kinds, have = list[str](dict.fromkeys(self._order.kinds)), self.progress.have.copy()
+        kinds, have = self._order.asked_kinds, self.progress.have.copy()
         for _ in range(self._order.count - sum(have[kind] for kind in kinds)):
             have[min(kinds, key=have.__getitem__)] += 1
         return have - self.progress.have
@@ -96,8 +102,9 @@ class Generator:
         self._asked[kind] += count
         rng = random.Random(f"{order.seed} {number}")
         seen = rng.sample(list(self._states.values()), min(5, len(self._states)))
-        prompt = template.prompt(order.task, kind, count, slot, seen, rng)
-        options = {"temperature": 1, "response_format": completions.response_format("problems", template.schema(kind))}
+        prompt = template.prompt(order.task, kind, order.question, count, slot, seen, rng)
+        form = completions.response_format("problems", template.schema(kind, order.question))
+        options = {"temperature": 1, "response_format": form}
         body = completions.request(self._service, order.model, prompt, TOKENS_PER_PROBLEM * (count + 1), **options)
         try:
             completion = await self._service.post(completions.ROUTE, body, completions.read_completion)
@@ -122,7 +129,7 @@ class Generator:
         room = self.missing()[kind] if items else 0
         for item in items:
             try:
-                problem = template.to_problem(item, kind, provenance)
+                problem = template.to_problem(item, kind, self._order.question, provenance)
             except ValueError:
                 rejected["invalid"] += 1
                 continue

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from judge.types import as_text
-from problems.io.table import folded
+from problems.io.rows import folded
 from problems.plain import Item, reference_in
 from problems.prepare.split import ties
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from judge.types import as_text
-from problems.io.table import folded
+from problems.io.rows import folded
 from problems.plain import Item
 from problems.record import Problem, ProblemError
 

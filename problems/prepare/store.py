@@ -42,7 +42,7 @@ def fill_store(store: Path, order: GenerateSettings, tell: Callable[[str], None]
 
 
 def _account(store: Path, order: GenerateSettings, progress: Progress, meter: Meter) -> Iterator[str]:
-    kinds = ", ".join(f"{kind} {progress.have[kind]}" for kind in sorted({*order.kinds, *+progress.have}))
+    kinds = ", ".join(f"{kind} {progress.have[kind]}" for kind in sorted({*order.asked_kinds, *+progress.have}))
     yield f"{store}: {progress.have.total()} problems for this task ({kinds}), {progress.added} of them new"
     if progress.others:
         yield f"It also holds {progress.others} that were made for a task worded differently."

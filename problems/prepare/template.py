@@ -1,11 +1,12 @@
 """What a generating model is asked, and how its reply becomes problems. New wording needs a new TEMPLATE_VERSION."""
 
+import json
 import random
 from typing import Any
 
 from judge.remote.completions import strict_object
-from judge.types import Value
-from problems.record import Problem, check_answer
+from judge.types import Question, as_text
+from problems.record import Problem, answers_to, check_answer
 
 TEMPLATE_VERSION = 1
 
@@ -36,15 +37,27 @@ _FIELDS: dict[str, dict[str, Any]] = {
 }
 
 
-def schema(kind: str) -> dict[str, Any]:
-    return {"problems": {"type": "array", "items": strict_object({"state": _TEXT, "question": _TEXT, **_FIELDS[kind]})}}
+def schema(kind: str, question: Question | None) -> dict[str, Any]:
+    fields = {"question": _TEXT, **_FIELDS[kind]}
+    if question:
+        fields = {"answer": {**_TEXT, "enum": list(question.options())} if kind == "choice" else fields["answer"]}
+    return {"problems": {"type": "array", "items": strict_object({"state": _TEXT, **fields})}}
 
 
-def prompt(task: str, kind: str, count: int, first_slot: int, seen: list[str], rng: random.Random) -> str:
+def prompt(
+    task: str, kind: str, question: Question | None, count: int, first_slot: int, seen: list[str], rng: random.Random
+) -> str:
     """`first_slot` is how many problems of this kind were asked for before, so that the answers go round evenly."""
-    answers = _ANSWERS[kind]
+    answers = [json.dumps(own, ensure_ascii=False) for own in answers_to(question)] if question else _ANSWERS[kind]
     lines = [f"Write {count} problems for teaching a small model this task:", "", task, ""]
-    lines.append(f'Each has a "state", the text to be judged, and a "question" about it: {_KINDS[kind]}.')
+    if question:
+        lines.append(
+            f'Each has a "state", the text to be judged, and its "answer" to: {as_text(question.instructions)}'
+        )
+        for answer, meaning in zip(answers, question.options().values(), strict=True):
+            lines.append(f"- {answer}: {as_text(meaning)}".removesuffix(": "))
+    else:
+        lines.append(f'Each has a "state", the text to be judged, and a "question" about it: {_KINDS[kind]}.')
     rule = "The state alone must settle the answer, without naming it. Make each state about something different."
     lines += [rule, ""]
     for number in range(count):
@@ -53,26 +66,29 @@ def prompt(task: str, kind: str, count: int, first_slot: int, seen: list[str], r
         lines.append(f"{number + 1}. The state is {style}. The right answer is {answer}.")
     if seen:
         lines += ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)]
-    fields = ", ".join(f'"{name}"' for name in ("state", "question", *_FIELDS[kind]))
+    fields = ", ".join(f'"{name}"' for name in schema(kind, question)["problems"]["items"]["properties"])
     return "\n".join([*lines, "", f'Reply with JSON only: {{"problems": [...]}}, each an object with {fields}.'])
 
 
-def to_problem(item: Any, kind: str, provenance: dict[str, Any]) -> Problem:
+def to_problem(item: Any, kind: str, question: Question | None, provenance: dict[str, Any]) -> Problem:
     """Raises ValueError. The model's intended answer is no true label, so it is kept under `meta`."""
     try:
-        state, instructions, criteria = item["state"].strip(), item["question"].strip(), None
-        if kind == "choice":
-            criteria = {option["name"].strip(): option["description"].strip() or None for option in item["options"]}
-            listed = [option["name"].strip().casefold() for option in item["options"]]
-        else:
-            listed = [level.strip() for level in item["levels"]] if kind == "score" else []
-        intended: Value = item["answer"]
+        state, intended, asked = item["state"].strip(), item["answer"], question or _question_in(item, kind)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("a field is missing or has the wrong type") from error
-    if len(set(listed)) < len(listed) or not all(listed):
-        raise ValueError("an option is empty or repeated")
-    question = {"type": kind, "instructions": instructions, "criteria": listed if kind == "score" else criteria}
     meta = {"generated": provenance | {"intended_answer": intended}}
-    problem = Problem.model_validate({"state": state, "question": question, "meta": meta})
+    problem = Problem.model_validate({"state": state, "question": asked, "meta": meta})
     check_answer(problem.question, intended, "the intended answer")
     return problem
+
+
+def _question_in(item: Any, kind: str) -> dict[str, Any]:
+    criteria: Any = None
+    if kind == "choice":
+        criteria = {option["name"].strip(): option["description"].strip() or None for option in item["options"]}
+        listed = [option["name"].strip().casefold() for option in item["options"]]
+    else:
+        listed = [level.strip() for level in item["levels"]] if kind == "score" else []
+    if len(set(listed)) < len(listed) or not all(listed):
+        raise ValueError("an option is empty or repeated")
+    return {"type": kind, "instructions": item["question"].strip(), "criteria": listed if kind == "score" else criteria}

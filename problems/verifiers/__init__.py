@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, validate_call
 
 from judge.types import as_text
+from problems.io.rows import folded
 from problems.io.strict_json import decode_json
-from problems.io.table import folded
 from problems.record import first_fault
 from problems.verifiers.answers import expression, spoken, stated
 from problems.verifiers.marking import Mark, Trajectory, Verifier, tool_calls

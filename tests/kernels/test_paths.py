@@ -11,10 +11,11 @@ import torch
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from grpo_kernels import attention, head, recurrent
+from grpo_kernels import attention, head
+from grpo_kernels.gpu import recurrent
+from grpo_kernels.gpu.recurrent import hopper_trap
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import Unavailable, choose_paths
-from grpo_kernels.recurrent import hopper_trap
 from launch.cli import main
 from tests import tiny
 
@@ -25,8 +26,8 @@ def test_a_kernel_is_kept_only_if_it_matches_its_twin(fault, model_folder, monke
     def gradient(*arguments):
         return head.logits_gradient(*arguments) * {None: 1, "gradient": 1.5}[fault]
 
-    monkeypatch.setattr("grpo_kernels.triton_head.read_logits", head.read_logits)
-    monkeypatch.setattr("grpo_kernels.triton_head.logits_gradient", gradient)
+    monkeypatch.setattr("grpo_kernels.gpu.triton_head.read_logits", head.read_logits)
+    monkeypatch.setattr("grpo_kernels.gpu.triton_head.logits_gradient", gradient)
     chosen = choose_paths(tiny.load(model_folder("qwen3_5")), bf16=True)
     assert chosen.cuda_graphs and chosen.triton_head == (fault is None)
     assert [warning.startswith("the Triton head is off") for warning in chosen.warnings] == [True] * bool(fault)

@@ -32,7 +32,7 @@ def compile_for_an_h100():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from grpo_kernels import triton_head
+    from grpo_kernels.gpu import triton_head
 
     for kernel in (triton_head.forward_kernel, triton_head.backward_kernel):
         for dtype, capped in (("*bf16", False), ("*fp32", True)):

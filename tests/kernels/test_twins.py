@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
+from grpo_kernels import choose, packed
 from grpo_kernels import head as head_module
 from grpo_kernels import linear as linear_module
-from grpo_kernels import packed
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.decode import Sampling, decode, pick, plain_decode
 from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
@@ -230,3 +230,38 @@ def test_packing_reads_each_node_of_the_tree_once_and_is_only_for_plain_attentio
     model = tiny.load(model_folder())
     assert tokens_read(model, lambda: packed.packed_score(model, *TREES["common opening"], 1.0)) == [(1, 30 + 4 + 4)]
     assert not any(packed.can_pack(tiny.load(model_folder(name)).config) for name in ("qwen3_5", "gemma2", "gpt2"))
+
+
+REPLIES = [[9, 8, 20, 5], [9, 8, 21, 30, 31, 40, 5], [9, 8, 21, 30, 31, 41, 5], [9, 8, 21, 32, 5], [9, 8, 22, 5]]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "packed llama", "packed qwen3", "qwen3_5", "gemma2", "gpt2"])
+def test_choosing_among_replies_equals_a_pass_for_every_fork(architecture, model_folder):
+    is_packed, _, architecture = architecture.rpartition(" ")
+    model, tree = tiny.load(model_folder(architecture)), choose.tree_of([*REPLIES, REPLIES[0]])
+    prompts = [[*range(10, 30), *range(40, 40 + length)] for length in (1, 7, 7)]
+    found = torch.tensor(choose.choose(model, prompts, tree, bool(is_packed)))
+    assert torch.allclose(found, torch.tensor(choose.plain_choose(model, prompts, tree)), atol=1e-5)
+    assert torch.allclose(found.sum(1), torch.ones(3)) and found[:, 0].equal(found[:, -1]) and found.std(0).min() > 0
+
+
+def test_an_unlikely_part_of_the_tree_is_not_read(model_folder, monkeypatch):
+    model, tree = tiny.load(model_folder()), choose.tree_of(REPLIES)
+    monkeypatch.setattr(choose, "NEGLIGIBLE", 0.9)
+    (found,), (exact,) = (work(model, [[7, 6]], tree) for work in (choose.choose, choose.plain_choose))
+    assert found == pytest.approx([exact[0], *[sum(exact[1:4]) / 3] * 3, exact[4]], abs=1e-6)
+    assert tokens_read(model, lambda: choose.choose(model, [[7, 6]], tree)) == 4
+
+
+def test_products_in_bf16_are_near_those_in_fp32_and_so_are_their_gradients(model_folder, monkeypatch):
+    monkeypatch.setattr(linear_module, "THIN", 0)
+    plain, rounded = tiny.load(model_folder()), tiny.load(model_folder())
+    speed_up_layers(rounded, bf16=True)
+    for weight in rounded.parameters():
+        weight.grad = torch.zeros_like(weight)
+    results = []
+    for model in (rounded, plain):
+        logprobs = score(model, *TREES["common opening"], 1.0)[0]
+        logprobs.sum().backward()
+        results.append((logprobs.detach(), torch.cat([weight.grad.flatten() for weight in model.parameters()])))
+    assert all(1e-6 < tiny.relative_error(*pair) < 0.02 for pair in zip(*results, strict=True))

@@ -1,3 +1,5 @@
+import itertools
+import re
 from collections import Counter
 
 import pytest
@@ -67,3 +69,22 @@ def test_a_file_of_the_users_own_is_left_alone(generate, tmp_path):
     with service(writer()) as (url, bodies):
         assert generate(url, 3)[0] == 2 and not bodies
     assert (tmp_path / "store.jsonl").read_text() == mine
+
+
+def test_the_users_own_question_is_kept_and_its_answers_go_round(grpo, tmp_path):
+    async def write_states(body, _):
+        wanted = re.findall(r'right answer is "(\w+)"', body["messages"][0]["content"])
+        items = [{"state": f"Case {next(numbers)}", "answer": answer} for answer in wanted]
+        return completion({"problems": [*items, {"state": "Stray", "answer": "other"}]})
+
+    numbers, store = itertools.count(), tmp_path / "own.jsonl"
+    (tmp_path / "teams.txt").write_text("billing: Money\nshipping\nrepairs\n")
+    with service(write_states) as (url, bodies):
+        flags = "--question=Team?", f"--options-file={tmp_path}/teams.txt", "--count=9", f"--url={url}"
+        assert grpo("problems", "generate", *flags, f"--out={store}")[0] == 0
+    problems = read_problems(store)
+    assert all(own.question.criteria == {"billing": "Money", "shipping": None, "repairs": None} for own in problems)
+    assert sorted(own.meta["generated"]["intended_answer"] for own in problems) == sorted(
+        [*problems[0].question.criteria] * 3
+    )
+    assert '"billing": Money' in bodies[0]["messages"][0]["content"]

@@ -2,15 +2,18 @@ import json
 import urllib.error
 import urllib.request
 
+import openai
 import pytest
 import torch
 import typesafe_sdk as sdk
 
+from judge import Decision
 from judge.mock import MockJudge
-from judge.remote.server import MAX_BODY_BYTES, make_app
+from judge.remote.desk import MAX_BODY_BYTES
+from judge.remote.server import make_app
 from problems import read_problems, student_prompt
 from tests import tiny
-from tests.services import grpo_serve, outcomes, serving
+from tests.services import grpo_serve, outcomes, service, serving, systemone
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +97,25 @@ def test_a_bad_request_is_refused_with_its_cause(body, status):
         request = urllib.request.Request(f"{url}/systemone", body.encode(), {"Content-Type": "application/json"})
         urllib.request.urlopen(request)
     assert caught.value.code == status and json.load(caught.value)["detail"]
+
+
+def test_a_judge_is_shown_guidelines_and_examples_and_is_then_another_judge(task, grpo):
+    (task / "rules.txt").write_text("Refunds go to a.\n")
+    (task / "some.csv").write_text("message,team\nMy money!,a\n")
+    with service(systemone) as (url, bodies):
+        asking = "judge", "ask", "test.jsonl", "--judge=systemone:m", f"--url={url}", "--cache=cache"
+        for brief in ([], *[["--guidelines=rules.txt", "--examples=some.csv"]] * 2):
+            assert grpo(*asking, *brief)[0] == 0
+    shown = "Guidelines:\nRefunds go to a.\n\nExample: My money!\nIts answer: a\n\nNow the text to judge:\nCase 1"
+    assert len(bodies) == 12 and all(body["state"].startswith(shown) for body in bodies[6:])
+
+
+def test_the_chat_route_needs_the_key_and_a_question():
+    question = {"late": Decision(instructions="Late?")}
+    for app, key, error in (
+        (make_app(MockJudge(), "right", question), "wrong", openai.AuthenticationError),
+        (make_app(MockJudge(), "right"), "right", openai.BadRequestError),
+    ):
+        with serving(app) as url, pytest.raises(error):
+            client = openai.OpenAI(base_url=url, api_key=key)
+            client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi."}])

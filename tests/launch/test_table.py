@@ -13,8 +13,8 @@ from judge.types import Verdict
 from launch.inputs.checks import load_data
 from launch.inputs.table import planned
 from launch.pipeline import best
-from launch.pipeline.student import Student
 from launch.settings.load import load_settings
+from launch.student.model import Student
 from problems import Problem
 from tests import tiny
 

@@ -4,7 +4,8 @@ import pytest
 
 from problems import ProblemError
 from problems.io import code
-from problems.io.importer import Import, import_table
+from problems.io.importer import Import
+from problems.io.questions import import_table
 from problems.io.text import read_text
 
 ROWS = [("Where is my café order?", "shipping"), ('Two lines,\n"quoted"; too', "billing"), ("Pay later?", "billing")]
@@ -40,7 +41,9 @@ SAVED = {
 def imported(tmp_path):
     def run(data, **how):
         (tmp_path / "t.csv").write_bytes(data if isinstance(data, bytes) else data.encode())
-        return import_table(tmp_path / "t.csv", Import(**{"state": ["text"], "label": "team", "question": "Q?"} | how))
+        return import_table(
+            tmp_path / "t.csv", [Import(**{"state": ["text"], "label": "team", "question": "Q?"} | how)]
+        )
 
     return run
 

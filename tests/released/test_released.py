@@ -39,7 +39,10 @@ def test_every_flag_and_public_name_still_takes_what_it_took():
     for name, was in RELEASED.items():
         now = today[name]
         if name.split()[0] == "grpo":
-            assert {flag: now.get(flag) for flag in was} == was, name
+            for flag, own in was.items():
+                assert (now[flag]["takes"], now[flag]["default"]) == (own["takes"], own["default"]), flag
+                assert now[flag]["required"] <= own["required"], flag
+                assert not now[flag]["choices"] or set(own["choices"]) <= set(now[flag]["choices"]), flag
             assert not [flag for flag in now.keys() - was.keys() if now[flag]["required"]], name
         else:
             assert {key: now.get(key) for key in was} == was, name

@@ -1,27 +1,28 @@
 """A trained student, as a judge and as an examinee. It is asked with the prompt that it was trained on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-import torch
 import transformers
 
 from evaluation.exam import Examinee, options_probabilities
 from evaluation.outcomes import Generated
+from evaluation.temperature import tempered
 from grpo.config import Config
 from grpo.errors import SetupError
-from grpo.model.batching import pack_groups
 from grpo.model.load import load_policy, load_text
 from grpo.model.processes import Processes
-from grpo.records import Group, Sample, samples_of
+from grpo.records import Group, Sample
 from grpo.sampling.decoder import Decoder, SamplingOptions
 from judge.batcher import Batcher
-from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, all_of, validated
-from launch.pipeline.tasks import generated
-from launch.settings.student_card import read_card, trained_folder, wording_of
-from problems.prompt import reply_text
-from problems.record import Problem, answers_to
+from judge.local import revision
+from judge.types import JudgeError, Probabilities, Questions, State, Verdict, all_of, as_text, validated
+from launch.student.answers import answer_probabilities
+from launch.student.card import duty_of, read_card, trained_folder, wording_of
+from problems.record import Problem
 
 
 class Student(Examinee):
@@ -34,19 +35,31 @@ class Student(Examinee):
         if not card.get("typed", True):
             raise SetupError(f"{model} was trained on plain prompts, not typed problems. `grpo export` writes it out.")
         self.name = next(part for part in reversed(Path(model).resolve().parts) if part != "model")
+        self.folder, self.duty = folder, duty_of(card)
         self.wording = wording_of(card) if fields is None else replace(wording_of(card), fields=fields)
         options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
         config = Config(model=str(folder or model), max_completion_length=max_tokens, **options)
         transformers.logging.disable_progress_bar()
         self.policy = load_policy(config, load_text(config), Processes())
         self._options = SamplingOptions.of(config)
-        self._batcher = Batcher(self._probabilities, lambda group: len(group.samples[0].prompt_ids))
+        self._batcher = Batcher(self.answers, lambda problem: len(as_text(problem.state)))
+
+    @cached_property
+    def revision(self) -> str:
+        return revision(str(self.folder))
+
+    def answers(self, problems: Sequence[Problem]) -> list[Probabilities | None]:
+        """At its temperature. None for a problem that is too long for it."""
+        found = answer_probabilities(self.policy, self.wording, problems)
+        return [own and tempered(own, self.duty.temperature) for own in found]
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
-        groups = [self._every_reply(state, question) for question in questions.values()]
-        rows = zip(questions.items(), await all_of(map(self._batcher.submit, groups)), strict=True)
-        answers = {name: dict(zip(question.options(), row, strict=True)) for (name, question), row in rows}
-        return Verdict(validated(questions, answers), self.name, sum(len(g.samples[0].prompt_ids) for g in groups))
+        problems = [Problem.model_construct(state=state, question=question) for question in questions.values()]
+        tokens = sum(len(self.policy.text.encode(self.wording.prompt(problem))) for problem in problems)
+        answers = await all_of(map(self._batcher.submit, problems))
+        if None in answers:
+            raise JudgeError(f"the request has {tokens} tokens; this model reads at most {self.policy.text.context}")
+        return Verdict(validated(questions, dict(zip(questions, answers, strict=True))), self.name, tokens)
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         prompts = [self.wording.prompt(problem, reverse=reverse) for problem in problems]
@@ -63,24 +76,6 @@ class Student(Examinee):
     async def close(self) -> None:
         pass
 
-    def _every_reply(self, state: State, question: Question) -> Group:
-        """Each valid reply, as far as the answer's end. Unlike sampling, scoring these never gives junk."""
-        text = self.policy.text
-        prompt = self.wording.prompt(Problem.model_construct(state=state, question=question))
-        prompt_ids, samples = text.encode(prompt), []
-        for answer in answers_to(question):
-            reply = reply_text(question, answer)
-            ids = list(text.encode_reply(f"{reply[:-1]}," if self.wording.fields else reply))
-            if text.context and len(prompt_ids) + len(ids) > text.context:
-                raise JudgeError(f"the request has {len(prompt_ids)} tokens; this model reads at most {text.context}")
-            samples.append(Sample(prompt_ids, ids, [True] * len(ids)))
-        return Group(0, prompt, samples)
 
-    @torch.no_grad()
-    def _probabilities(self, groups: list[Group]) -> list[list[float]]:
-        found: dict[int, list[float]] = {}
-        for packed in pack_groups(groups, self.policy.token_budget, whole=True):
-            logprobs, _ = self.policy.logprobs(samples_of(packed), 1.0)  # [B, T]
-            totals = logprobs.sum(dim=1).split([len(group.samples) for group in packed])
-            found |= {id(group): total.softmax(0).tolist() for group, total in zip(packed, totals, strict=True)}
-        return [found[id(group)] for group in groups]
+def generated(sample: Sample) -> Generated:
+    return Generated(sample.text, sample.truncated, math.exp(sum(sample.logprobs or ())), sample.length)

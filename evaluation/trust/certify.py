@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evaluation.certificate import Mark, certify, question_hashes
 from evaluation.exam import reversed_options
 from evaluation.intervals import corrected_rate
 from evaluation.outcomes import rate, set_hash
+from evaluation.trust.certificate import Mark, certify, question_hashes
 from judge.cache import CachedJudge
 from judge.types import Choice, Judge, Score, Value, key_of
 from problems.io.files import read_labelled

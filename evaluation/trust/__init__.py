@@ -1,0 +1,1 @@
+"""Can the judge be believed? Certificates, audits and the anchor."""

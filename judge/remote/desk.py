@@ -1,0 +1,74 @@
+"""What the server's routes have in common: the limits on a request, and on how many may wait."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import orjson
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic import BaseModel, ValidationError
+
+from judge.types import Judge, JudgeError, JudgeUnusable, Questions, State, Verdict
+
+MAX_BODY_BYTES = 2**20
+MAX_DEPTH = 64
+MAX_WAITING = 1024  # Requests; past this the server says that it is busy rather than queue without end
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class Rejected(Exception):
+    def __init__(self, status: int, message: str, detail: Any = None) -> None:
+        self.status, self.message, self.detail = status, message, detail or message
+
+    def response(self) -> web.Response:
+        """TypeSafe's clients read "detail", and OpenAI's "error"."""
+        error = {"message": self.message, "type": "invalid_request_error" if self.status < 500 else "server_error"}
+        headers = {"Retry-After": "1"} if self.status == 429 else None
+        return reply({"detail": self.detail, "error": error}, self.status, headers)
+
+
+@dataclass
+class Desk:
+    judge: Judge
+    questions: Questions = field(default_factory=dict)  # For a request that brings none
+    _waiting: int = 0
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        if self._waiting >= MAX_WAITING:
+            raise Rejected(429, "Too many requests are waiting.")
+        self._waiting += 1
+        try:
+            return await self.judge.ask(state, questions)
+        except (JudgeError, JudgeUnusable) as error:
+            raise Rejected(400 if isinstance(error, JudgeError) else 503, str(error)) from error
+        finally:
+            self._waiting -= 1
+
+
+async def read_body(request: web.Request, form: type[Body]) -> Body:
+    # A web page can post other types to a loopback server without the browser asking leave.
+    if request.content_type != "application/json":
+        raise Rejected(415, "Send Content-Type: application/json.")
+    try:
+        body = orjson.loads(await request.read())
+        if _too_deep(body, MAX_DEPTH):
+            raise Rejected(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+        return form.model_validate(body)
+    except web.HTTPRequestEntityTooLarge:
+        raise Rejected(413, f"The body is over {MAX_BODY_BYTES} bytes.") from None
+    except (orjson.JSONDecodeError, HttpProcessingError, web.RequestPayloadError) as error:
+        raise Rejected(400, f"The body is not valid JSON: {error}") from error
+    except ValidationError as error:
+        faults = [{"loc": ["body", *e["loc"]], "msg": e["msg"], "type": e["type"]} for e in error.errors()[:20]]
+        raise Rejected(422, f"{'.'.join(map(str, faults[0]['loc']))}: {faults[0]['msg']}", faults) from error
+
+
+def reply(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(status=status, body=orjson.dumps(body), content_type="application/json", headers=headers)
+
+
+def _too_deep(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return not levels or any(_too_deep(v, levels - 1) for v in (value.values() if isinstance(value, dict) else value))

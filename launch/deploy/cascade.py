@@ -1,0 +1,173 @@
+"""A student that answers where it is sure, and hands the rest to its judge."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from evaluation.threshold import rows_needed, threshold_for
+from grpo.errors import SetupError
+from judge.cache import CachedJudge
+from judge.log import Log
+from judge.meter import Usage
+from judge.types import (
+    JudgeError,
+    JudgeUnusable,
+    Probabilities,
+    Question,
+    Questions,
+    State,
+    Verdict,
+    all_of,
+    as_text,
+    likeliest,
+)
+from launch.deploy.duty import states_in
+from launch.pipeline.start import tell
+from launch.student.card import Duty
+from problems.io.files import distinct, holds_problems, read_problems
+from problems.io.importer import NAME
+from problems.label import likeliest_answer, probabilities_of_all
+from problems.record import Problem, ProblemError
+from problems.rewards.teacher import reference_answer
+
+if TYPE_CHECKING:
+    from launch.student.model import Student
+
+SAMPLE = 500  # Rows by which a threshold is chosen, unless the target needs more
+ROOM = 3  # A sample of so many times the least tolerates a few disagreements, where the least tolerates none.
+
+
+@dataclass
+class Cascade:
+    student: "Student"
+    judge: CachedJudge
+    questions: Questions
+    escalated: "Escalated | None"
+
+    remote = False
+
+    def __post_init__(self) -> None:
+        self.name, self.thresholds = self.student.name, dict[str, float]()  # By the question's name
+        self._answered = Counter[str]()  # By whom, over HTTP
+
+    async def calibrate(self, states: Sequence[State], target: float) -> dict[str, Any]:
+        """Chooses each question's threshold. Returns, by name, what that comes to on these states."""
+        report = {}
+        for name, question in self.questions.items():
+            tell(f"Asking the student and the judge about {len(states)} rows, to choose a threshold for {name!r}.")
+            problems = [Problem(state=state, question=question) for state in states]
+            judged = await probabilities_of_all(self.judge, problems)
+            if not any(judged):
+                raise JudgeUnusable("the judge answered none of those rows")
+            # A row that the judge failed on counts as a disagreement, as it may have been one.
+            sample = [
+                (max(own.values()), bool(theirs) and likeliest(own) == likeliest(theirs or {})) if own else (0.0, True)
+                for own, theirs in zip(self.student.answers(problems), judged, strict=True)
+            ]
+            self.thresholds[name] = threshold = threshold_for(sample, target)
+            kept = [agrees for probability, agrees in sample if probability > threshold]
+            report[name] = {"threshold": threshold, "rows": len(sample), "escalated": 1 - len(kept) / len(sample)}
+            report[name]["agreement"] = 1 - kept.count(False) / len(sample)
+        return report
+
+    def is_sure(self, name: str, probabilities: Probabilities | None) -> bool:
+        return bool(probabilities) and max((probabilities or {}).values()) > self.thresholds[name]
+
+    async def escalate(self, name: str, state: State) -> Probabilities:
+        problem = Problem(state=state, question=self.questions[name], meta={NAME: name})
+        found = await reference_answer(self.judge, problem)
+        if self.escalated:
+            self.escalated.add(problem.model_copy(update={"label": likeliest_answer(problem, found)}))
+        return found
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        answers = await all_of(self._answer(state, question) for question in questions.values())
+        found = {name: verdict.answers["answer"] for name, (verdict, _) in zip(questions, answers, strict=True)}
+        answered_by = {name: who for name, (_, who) in zip(questions, answers, strict=True)}
+        self._answered.update(answered_by.values())
+        return Verdict(found, self.name, sum(verdict.input_tokens for verdict, _ in answers), answered_by)
+
+    def account(self, usage: Usage) -> str:
+        """Of the requests that have been served."""
+        answers, saved = self._answered.total(), ""
+        if self.judge.bought and usage.requests > usage.unpriced:
+            saved = f" That saved about ${usage.cost / self.judge.bought * answers - usage.cost:.4f}."
+        return f"Of {answers} answers, {self._answered['judge'] / max(1, answers):.1%} were escalated.{saved}"
+
+    async def close(self) -> None:
+        await self.judge.close()
+
+    async def _answer(self, state: State, question: Question) -> tuple[Verdict, str]:
+        name = next((name for name, own in self.questions.items() if own == question), None)
+        if name is None:  # The bound says nothing about another question.
+            return await self.judge.ask(state, {"answer": question}), "judge"
+        with suppress(JudgeError):  # A state that is too long for the student
+            verdict = await self.student.ask(state, {"answer": question})
+            if self.is_sure(name, verdict.answers["answer"]):
+                return verdict, "student"
+        try:
+            return Verdict({"answer": await self.escalate(name, state)}, self.name), "judge"
+        except JudgeError as error:  # The request is sound, so a client should take this for an outage.
+            self.judge.forget_failures()
+            raise JudgeUnusable(f"the student is unsure, and the judge failed: {error}") from error
+
+
+class Escalated:
+    """A file of problems with the judge's answers as their labels. Each is added once."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix != ".jsonl" or (path.exists() and path.stat().st_size and not holds_problems(path)):
+            raise SetupError(f"--escalated {path}: give a .jsonl file that is new, or holds problems")
+        self._log = Log(path)
+        self._ids = {record.get("id") for _, record in self._log.read_new()}
+
+    def add(self, problem: Problem) -> None:
+        if problem.id not in self._ids:
+            self._ids.add(problem.id)
+            try:
+                self._log.append(problem.record())
+            except OSError as error:
+                raise JudgeUnusable(f"cannot write {self._log.path}: {error.strerror}") from error
+
+
+def calibration_states(path: Path, duty: Duty, target: float, encoding: str | None = None) -> list[State]:
+    """A fixed random sample from a table or a file of problems."""
+    if holds_problems(path):
+        problems = distinct(read_problems(path))
+        # A row that was asked several questions is one row.
+        states: Iterable[State] = {as_text(problem.state): problem.state for problem in problems}.values()
+    else:
+        states = (state for _, state in states_in(path, duty.state, [], encoding) if state is not None)
+    size, rng, sample = max(SAMPLE, ROOM * rows_needed(target)), random.Random(0), list[State]()
+    for count, state in enumerate(states, 1):  # Reservoir sampling, which never holds the table
+        if count <= size:
+            sample.append(state)
+        elif (place := rng.randrange(count)) < size:
+            sample[place] = state
+    return sample
+
+
+def require_enough(states: Sequence[State], source: Path, target: float) -> None:
+    if len(states) < (needed := rows_needed(target)):
+        raise ProblemError(
+            f"{source} has {len(states)} rows, and to promise {100 * target:g}% agreement takes at least {needed}, "
+            "or better several times that. Give a table of such rows as --calibration. They need no labels."
+        )
+
+
+def checked_target(fallback: str | None, agreement: float | None, others: Iterable[object]) -> float:
+    if not fallback and (agreement is not None or any(others)):
+        raise SetupError("--agreement, --calibration, --escalated and the judge's settings go with --fallback SPEC")
+    if agreement is not None and not 0 < agreement <= 0.9999:
+        raise SetupError("--agreement is a share above 0 and up to 0.9999, such as 0.95")
+    return agreement or 0.95
+
+
+def run_of(model: str) -> Path | None:
+    """The folder of the run that `model` is, or is in. An export has none."""
+    folder = Path(model).parent if Path(model).name in ("model", "best") else Path(model)
+    return folder if (folder / "metrics.jsonl").is_file() else None

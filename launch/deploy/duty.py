@@ -1,0 +1,62 @@
+"""Opening a student for work: its questions, and the columns that it reads, from its card or from the user."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from grpo.errors import SetupError
+from judge.types import Question, State
+from launch.student.card import Duty, duty_of, read_card
+from problems.io.importer import state_of
+from problems.io.rows import Row, folded
+from problems.io.strict_json import decode_json
+from problems.io.table import read_table
+from problems.record import ProblemError, listing
+
+USUAL_COLUMNS = ("state", "text")
+
+
+def duty_as_asked(model: str, question: Question | None, state: Sequence[str] | None) -> Duty:
+    if not (card := read_card(model)):
+        raise SetupError(f"{model} is not a model that `grpo train` finished: it has no student.json")
+    duty = duty_of(card)
+    return replace(duty, questions={"answer": question} if question else duty.questions, state=state or duty.state)
+
+
+def require_questions(duty: Duty, model: str) -> None:
+    if not duty.questions:
+        raise SetupError(f"{model} does not record one question. Give the --question and --options it was trained on.")
+
+
+def states_in(
+    table: Path, columns: Sequence[str], notes: list[str], encoding: str | None = None
+) -> Iterator[tuple[Row, State | None]]:
+    """Every row, with None as the state of one that is empty."""
+    columns = columns or _likely_column(table, encoding)
+    for row in read_table(table, columns, notes, encoding, every_row=True):
+        if row.fault:
+            raise ProblemError(f"{table}, line {row.line}: {row.fault}")
+        yield row, state_of(row.cells)
+
+
+def state_in_message(columns: Sequence[str], text: str) -> State:
+    """As a table's row would give it. Several columns come as a JSON object."""
+    cells = {"": text}
+    if len(columns) > 1:
+        try:
+            given, _ = decode_json(text.strip())
+            cells = {name: given[name] for name in columns}
+        except (ValueError, LookupError, TypeError):
+            raise ValueError(f"The message must be a JSON object with {listing(columns)}.") from None
+    if (state := state_of(cells)) is None:
+        raise ValueError("The message is empty.")
+    return state
+
+
+def _likely_column(table: Path, encoding: str | None) -> list[str]:
+    first = next(read_table(table, [], [], encoding, every_row=True), None)
+    names = [name for name in (first.names if first else ()) if name.strip()]
+    found = [name for usual in USUAL_COLUMNS for name in names if folded(name) == usual]
+    if not found and len(names) != 1:
+        raise SetupError(f"give --state, the column of {table} to ask about. Its columns: {listing(names)}")
+    return (found or names)[:1]

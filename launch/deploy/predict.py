@@ -1,0 +1,148 @@
+"""Labelling a table with a student."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from evaluation.threshold import rows_needed
+from grpo.errors import SetupError
+from grpo.run.files import replacing
+from judge.meter import Meter, Usage
+from judge.settings import JudgeSettings
+from judge.types import Question, State
+from launch.deploy.cascade import SAMPLE, Cascade, Escalated, calibration_states, checked_target, require_enough, run_of
+from launch.deploy.columns import Added, own_cells, survey
+from launch.deploy.duty import duty_as_asked, require_questions, states_in
+from launch.deploy.store import answers_at
+from launch.pipeline.start import tell
+from launch.settings.load import Overrides, settings_from_flags
+from launch.student.card import Duty
+from launch.student.specs import open_judge
+from problems.io.files import check_output, explain
+from problems.io.formats import arrow_types
+from problems.io.writers import check_format, write_table
+
+CHUNK = 256  # Rows. More would batch a little better, and lose more to a kill.
+OWN_SAMPLE_FROM = 4 * SAMPLE  # Rows. From a smaller table, a sample would send the judge too much of it.
+
+
+def predict(
+    model: str | Path,
+    table: str | Path,
+    out: str | Path,
+    overrides: Overrides = (),
+    *,
+    state: str | Sequence[str] | None = None,
+    question: Question | dict[str, Any] | None = None,
+    probabilities: bool = False,
+    encoding: str | None = None,
+    force: bool = False,
+    fallback: str | None = None,
+    agreement: float | None = None,
+    calibration: str | Path | None = None,
+    escalated: str | Path | None = None,
+    url: str | None = None,
+    cache: str | Path | None = None,
+) -> dict[str, Any]:
+    """Writes `table` to `out` with the student's answers, and returns the counts. docs/predict.md has the rest."""
+    model, table, out, notes = str(model).removeprefix("student:"), Path(table), Path(out), list[str]()
+    target = checked_target(fallback, agreement, (calibration, escalated, url, cache, overrides))
+    duty = duty_as_asked(model, _checked(question), [state] if isinstance(state, str) else state)
+    require_questions(duty, model)
+    check_format(out)
+    check_output(out, [table], may_exist=force and not out.is_dir())
+    tell(f"Reading {table}.")
+    surveyed = survey(table, states_in(table, duty.state, notes, encoding))
+    added = Added(duty.questions, probabilities, bool(fallback))
+    types = added.types(surveyed.header)
+    check_format(out, [*surveyed.header, *types])
+    tell(*notes[:5])
+
+    work, spending = (out.with_name(f"{out.name}.{kind}") for kind in ("progress", "spend"))
+    judge, meter = None, Meter(spending)
+    earlier_cost = meter.total().cost  # Before an interruption
+    if fallback:
+        source, sample = _calibration(calibration, model, table, surveyed.rows, duty, target, encoding)
+        kept = Path(escalated or out.with_suffix(".escalated.jsonl"))
+        check_output(kept, [table, out])
+        flags = {"spec": fallback, "url": url, "cache": cache or (run_of(model) or out.parent) / "judge.jsonl"}
+        judge, log = open_judge(settings_from_flags(JudgeSettings, flags, overrides), meter), Escalated(kept)
+
+    from launch.deploy.labeller import Labeller  # Only now torch, so that a mistake is reported at once.
+    from launch.pipeline.resources import CLOSING_PATIENCE, wait
+    from launch.student.model import Student
+
+    student = Student(model)
+    cascade = Cascade(student, judge, duty.questions, log) if judge else None
+
+    def labelled(labeller: Labeller) -> Iterator[list[Any]]:
+        rows = states_in(table, duty.state, [], encoding)
+        with student.policy.processes.progress(surveyed.rows, "row") as bar:
+            while chunk := list(islice(rows, CHUNK)):
+                for (row, _), answers in zip(chunk, labeller.answer([own for _, own in chunk]), strict=True):
+                    yield own_cells(row, surveyed.header) + added.cells(answers)
+                bar.update(len(chunk))
+
+    with answers_at(work, [student.revision, TypeAdapter(Duty).dump_python(duty, mode="json")]) as store:
+        try:
+            thresholds = wait(cascade.calibrate(sample, target)) if cascade else {}
+            labeller, started = Labeller(student, duty.questions, store, cascade), time.perf_counter()
+            with replacing(out) as partial:
+                write_table(
+                    partial, out.suffix, [*surveyed.header, *types], labelled(labeller), arrow_types(table) | types
+                )
+        finally:
+            if judge:
+                wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))
+
+    counts = labeller.counts
+    result: dict[str, Any] = {
+        "out": str(out),
+        "columns": list(types),
+        "rows": surveyed.rows,
+        "seconds": time.perf_counter() - started,
+    }
+    result |= {key: counts[key] for key in ("empty", "too_long", "distinct", "computed")}
+    if judge:
+        result["cascade"] = {"target": target, "calibrated_on": str(source), "thresholds": thresholds}
+        result["cascade"] |= {"escalated_to": str(kept), "judge_error": labeller.judge_error}
+        result["cascade"] |= _savings(counts, meter.total(), earlier_cost, judge.bought)
+    for leftover in (work, spending):
+        leftover.unlink(missing_ok=True)
+    return result
+
+
+def _checked(question: Any) -> Question | None:
+    try:
+        return None if question is None else TypeAdapter[Question](Question).validate_python(question)
+    except ValidationError as error:
+        raise SetupError(f"question: {explain(error)}") from error
+
+
+def _calibration(
+    given: str | Path | None, model: str, table: Path, rows: int, duty: Duty, target: float, encoding: str | None
+) -> tuple[Path, list[State]]:
+    """The file that the threshold is chosen on, and a sample of its states."""
+    held_out = run / "held-out.jsonl" if (run := run_of(model)) else None
+    if not given and rows < OWN_SAMPLE_FROM and held_out and held_out.is_file():
+        sample = calibration_states(held_out, duty, target)
+        if len(sample) >= rows_needed(target):
+            return held_out, sample
+    source = Path(given or table)
+    require_enough(sample := calibration_states(source, duty, target, encoding), source, target)
+    return source, sample
+
+
+def _savings(counts: Counter[str], usage: Usage, earlier_cost: float, bought: int) -> dict[str, Any]:
+    """Against asking the judge once about each distinct row, at the price of the answers that were just `bought`."""
+    answers, priced = counts["student"] + counts["judge"] + counts["too_long"], usage.requests > usage.unpriced
+    found: dict[str, Any] = {"escalated": (counts["judge"] + counts["judge_failed"]) / max(1, answers)}
+    found |= {"judge_failed": counts["judge_failed"], "spared": counts["distinct"] - counts["distinct_escalated"]}
+    saved = (usage.cost - earlier_cost) / bought * counts["distinct"] - usage.cost if bought and priced else None
+    return found | {"usage": asdict(usage), "saved": saved}

@@ -1,0 +1,42 @@
+"""The user's guidelines and examples for a judge, from their files."""
+
+from pathlib import Path
+from typing import Any
+
+from judge.types import as_text
+from problems.io.files import holds_problems, read_labelled
+from problems.io.formats import as_json
+from problems.io.table import read_table
+from problems.io.text import read_text
+from problems.record import Problem, ProblemError
+
+
+def read_brief(guidelines: Path | None, examples: Path | None) -> dict[str, Any]:
+    """As settings of [judge]."""
+    brief: dict[str, Any] = {"guidelines": read_text(guidelines).strip()} if guidelines else {}
+    if examples:
+        brief["examples"] = (
+            list(map(_example, read_labelled(examples))) if holds_problems(examples) else _rows(examples)
+        )
+    for key, path in (("guidelines", guidelines), ("examples", examples)):
+        if path and not brief[key]:
+            raise ProblemError(f"{path} holds no {key}")
+    return brief
+
+
+def _example(problem: Problem) -> dict[str, Any]:
+    question, answer = problem.question, problem.label
+    if question.type == "score":  # A judge is shown the levels' descriptions, and not their numbers.
+        answer = as_text(question.options()[str(answer)]) or answer
+    return {"state": problem.state, "question": as_text(question.instructions), "answer": answer}
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    examples = []
+    for row in read_table(path, [], []):
+        cells = [cell.strip() if isinstance(cell, str) else cell for cell in as_json(row.values)]
+        if len(cells := [cell for cell in cells if cell not in ("", None)]) != 2:
+            fault = row.fault or "an example is two cells under a header: a text, and then its answer"
+            raise ProblemError(f"{path}, line {row.line}: {fault}")
+        examples.append({"state": as_text(cells[0]), "answer": cells[1]})
+    return examples

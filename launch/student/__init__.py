@@ -1,0 +1,1 @@
+"""A trained student: what it knows of its task, and its answers."""

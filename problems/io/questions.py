@@ -1,0 +1,129 @@
+"""All that is asked of a table: one question, several, or a decision for each tag in a column of lists."""
+
+import ast
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from judge.types import as_text
+from problems.io.importer import Import, Imported, import_rows, split_names
+from problems.io.options import read_options
+from problems.io.rows import Row, folded
+from problems.io.table import read_table
+from problems.record import ProblemError, listing
+
+MAX_QUESTIONS = 64  # Tags included
+MAX_LIST_CHARACTERS = 10_000
+
+
+def imports(questions: Sequence[str], labels: Sequence[str], options_file: Path | None, **flags: Any) -> list[Import]:
+    """The first --label goes with the first --question, and so on. The other flags hold for each."""
+    if labels and len(labels) != len(questions):
+        raise ProblemError(f"give one --question for each --label, not {len(questions)} for {len(labels)}")
+    if len(set(map(folded, questions))) < len(questions):
+        raise ProblemError("two --question are the same, so the student could not tell them apart")
+    if len(questions) > 1 and (flags.get("keep") or flags.get("rename")):
+        raise ProblemError("--keep and --rename are for one --question. Import each on its own, and join the files.")
+    if options_file:
+        if flags.get("options"):
+            raise ProblemError("give --options or --options-file, and not both")
+        described = read_options(options_file)
+        flags |= {"options": tuple(described), "descriptions": described}
+    hows = [Import(question=text, label=labels[n] if labels else None, **flags) for n, text in enumerate(questions)]
+    if len(hows) == 1:
+        return hows
+    names = labels or [f"q{number}" for number in range(1, len(hows) + 1)]
+    return [replace(how, name=name, task=how.task or name) for how, name in zip(hows, names, strict=True)]
+
+
+def import_table(path: Path, hows: Sequence[Import], like: Imported | None = None) -> Imported:
+    """With `like`, it asks the very same questions as that import did."""
+    for how in hows:
+        _check_flags(how)
+    notes: list[str] = []
+    columns = dict.fromkeys(name for how in hows for name in (*how.state, how.label, how.family) if name)
+    rows, parts = list(read_table(path, list(columns), notes, hows[0].encoding)), []
+    for how, earlier in zip(hows, like.parts if like else [None] * len(hows), strict=True):
+        kind = earlier.kind if earlier else how.kind or ("tags" if _holds_lists(rows, how) else None)
+        parts.append((_import_tags if kind == "tags" else import_rows)(path, rows, how, earlier))
+    return _joined(parts, notes)
+
+
+def _check_flags(how: Import) -> None:
+    for flag, text in [("--question", how.question), ("--label", how.label), *(("--state", s) for s in how.state)]:
+        if text is not None and not text.strip():
+            raise ProblemError(f"{flag} is empty")
+    if how.label and folded(how.label) in map(folded, how.state):
+        raise ProblemError(f"--state and --label both name {how.label!r}, which would show the student the answer")
+
+
+def _import_tags(path: Path, rows: list[Row], how: Import, like: Imported | None) -> Imported:
+    """An empty list is a no for every tag. An empty cell is a row with no label."""
+    if how.keep or how.wrong_options:
+        raise ProblemError("--keep and --wrong-options are not for tags. Choose among them with --options.")
+    rename = {folded(old): new.strip() for old, new in how.rename.items()}
+    lists = [_tags(row.cells.get(how.label or "")) for row in rows]
+    lists = [own and [rename.get(folded(tag), tag) for tag in own] for own in lists]
+    found = {folded(tag): tag for tag in sorted(tag for own in lists for tag in own or ())}
+    tags = like.options if like else split_names(how.options, [*found]) or [found[key] for key in sorted(found)]
+    if not 0 < len(tags) <= MAX_QUESTIONS:
+        raise ProblemError(f"{path}: there may be 1 to {MAX_QUESTIONS} tags, not {len(tags)}. List some in --options.")
+    unasked = [found[key] for key in sorted(found.keys() - set(map(folded, tags)))]
+
+    parts = []
+    for tag in tags:
+        marks = ["" if own is None else "yes" if folded(tag) in map(folded, own) else "no" for own in lists]
+        marked = [
+            replace(row, cells=row.cells | {how.label or "": mark}) for row, mark in zip(rows, marks, strict=True)
+        ]
+        name = f"{how.name}_{tag}" if how.name else tag
+        own_how = replace(how, question=_about_tag(how, tag), kind="decision", name=name)
+        parts.append(import_rows(path, marked, replace(own_how, options=(), descriptions={}, rename={})))
+    notes = [f"Each of these tags is a question, with yes or no for an answer: {listing(tags)}"] * (not like)
+    notes += [f"{path}: these tags are not asked about: {listing(unasked)}"] * bool(unasked)
+    return replace(_joined(parts, notes), kind="tags", options=list(tags))
+
+
+def _about_tag(how: Import, tag: str) -> str:
+    meaning = f" ({own})" if (own := how.descriptions.get(tag)) else ""
+    if "{tag}" in how.question:
+        return how.question.replace("{tag}", tag + meaning)
+    return f'{how.question} Does "{tag}"{meaning} apply?'
+
+
+def _holds_lists(rows: list[Row], how: Import) -> bool:
+    cells = [cell for row in rows if as_text(cell := row.cells.get(how.label or "")).strip()]
+    return any(_as_list(cell) is not None for cell in cells[:1000])
+
+
+def _as_list(cell: Any) -> list[Any] | None:
+    """As JSON and Parquet hold one, or as JSON, pandas and NumPy write one in a CSV."""
+    if isinstance(cell, str) and cell.strip().startswith("[") and len(cell) <= MAX_LIST_CHARACTERS:
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            cell = ast.literal_eval(re.sub(r"'\s+'", "', '", cell.strip()))
+    return cell if isinstance(cell, list) else None
+
+
+def _tags(cell: Any) -> list[str] | None:
+    if (listed := _as_list(cell)) is None:
+        if not as_text(cell).strip():
+            return None
+        listed = re.split(r"[,;|]", as_text(cell).strip("[] "))
+    return [tag for item in listed if (tag := " ".join(as_text(item).split()))]
+
+
+def _joined(parts: list[Imported], notes: list[str]) -> Imported:
+    """In the order of the rows. What is wrong with a row is told once, however many questions meet it."""
+    placed = sorted((pair for part in parts for pair in zip(part.lines, part.problems, strict=True)), key=itemgetter(0))
+    return replace(
+        parts[0],
+        problems=[problem for _, problem in placed],
+        lines=[line for line, _ in placed],
+        faults=list(dict.fromkeys(fault for part in parts for fault in part.faults)),
+        notes=list(dict.fromkeys([*notes, *(note for part in parts for note in part.notes)])),
+        parts=parts,
+    )

@@ -1,0 +1,61 @@
+"""A table's row, whatever kind of file it came from, and finding the wanted columns by their names."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from problems.record import ProblemError, listing, suggestion
+
+HEADER_WITHIN_ROWS = 50
+
+
+class MissingColumn(ProblemError):
+    column = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int  # Where it starts
+    cells: dict[str, Any]  # The wanted columns, under the names by which they were asked for
+    fault: str | None = None
+    names: Sequence[str] = ()  # Of every column, as typed
+    values: Sequence[Any] = ()  # One for each of those
+
+
+def folded(text: str) -> str:
+    """Text without the differences that a person would not mean: case, spacing and Unicode composition."""
+    composed = text if text.isascii() else unicodedata.normalize("NFKC", text).replace("\u200b", "")
+    return " ".join(composed.casefold().split())
+
+
+def has_columns(header: Sequence[str], columns: Sequence[str]) -> bool:
+    return set(map(folded, columns)) <= set(map(folded, header))
+
+
+def places_of(path: Path, line: int, header: Sequence[str], columns: Sequence[str]) -> dict[str, int]:
+    if not has_columns(header, columns):
+        raise missing_column(path, columns, header)
+    names, places = list(map(folded, header)), {}
+    for name in columns:
+        exact = [place for place, cell in enumerate(header) if cell.strip() == name]
+        if len(exact) != 1 and names.count(folded(name)) > 1:
+            raise ProblemError(f"{path}, line {line}: two columns are called {name!r}. Rename one.")
+        places[name] = exact[0] if exact else names.index(folded(name))
+    return places
+
+
+def likeness(header: Sequence[str], columns: Sequence[str]) -> tuple[int, bool]:
+    """How much a row looks like the header that was meant."""
+    return len(set(map(folded, columns)) & set(map(folded, header))), sum(map(bool, header)) > 1
+
+
+def missing_column(path: Path, columns: Sequence[str], header: Sequence[str]) -> ProblemError:
+    header = [cell.strip()[:40] for cell in header if cell.strip()]
+    if not columns:
+        return ProblemError(f"{path} has no header that can be read")
+    name = next((name for name in columns if folded(name) not in map(folded, header)), columns[0])
+    error = MissingColumn(f"{path} has no column {name!r}.{suggestion(name, header)} Its columns: {listing(header)}")
+    error.column = name
+    return error

@@ -1,0 +1,99 @@
+"""Writing a table a row at a time, in the format that its name asks for. Text stays text in a spreadsheet."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from judge.types import as_text
+from problems.io.formats import as_json
+from problems.record import ProblemError
+
+Rows = Iterable[Sequence[Any]]
+MAX_SHEET_ROWS, MAX_SHEET_CELL = 1_048_575, 32_767  # Excel's limits, in rows below a header and in characters
+_FORMULA = re.compile(r"\s*[-=+@].|[\t\r]", re.DOTALL)
+_NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?%?\s*")
+
+
+def check_format(path: Path, header: Sequence[str] = ()) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise ProblemError(f"{path}: the name of a table must end in one of {', '.join(_WRITERS)}")
+    twice = [name for name, count in Counter(header).items() if count > 1]
+    if twice and path.suffix.lower() in (".jsonl", ".parquet"):
+        raise ProblemError(f"two columns are called {twice[0]!r}. Rename one, or write a .csv or .xlsx.")
+
+
+def write_table(path: Path, suffix: str, header: Sequence[str], rows: Rows, types: Mapping[str, Any] = {}) -> None:
+    """`types` has Arrow's type for each column of a Parquet file that is not text."""
+    _WRITERS[suffix.lower()](path, header, rows, types)
+
+
+def defused(text: str) -> str:
+    """With an apostrophe in front if a spreadsheet would run it as a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _separated(separator: str) -> Callable[..., None]:
+    def write(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, delimiter=separator)
+            writer.writerow(map(defused, header))
+            writer.writerows([defused(_text(value)) for value in row] for row in rows)
+
+    return write
+
+
+def _json_lines(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for row in rows:
+            file.write(json.dumps(dict(zip(header, as_json(row), strict=True)), ensure_ascii=False) + "\n")
+
+
+def _workbook(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
+    import openpyxl
+    from openpyxl.cell import cell as cells
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell(value: Any) -> Any:
+        fits = isinstance(value, cells.KNOWN_TYPES) and not isinstance(value, str | bytes)
+        if fits and not getattr(value, "tzinfo", None) and not (isinstance(value, int) and abs(value) >= 10**15):
+            return value
+        if len(text := _text(value)) > MAX_SHEET_CELL or cells.ILLEGAL_CHARACTERS_RE.search(text):
+            raise ProblemError(f"a workbook cannot hold the cell {text[:40]!r}. Write a .csv instead.")
+        made = cells.WriteOnlyCell(sheet, text)
+        made.data_type = "s"
+        return made
+
+    sheet.append(list(map(cell, header)))
+    for number, row in enumerate(rows):
+        if number == MAX_SHEET_ROWS:
+            raise ProblemError(f"a workbook holds at most {MAX_SHEET_ROWS:,} rows. Write a .csv instead.")
+        sheet.append(list(map(cell, row)))
+    book.save(path)
+
+
+def _parquet(path: Path, header: Sequence[str], rows: Rows, types: Mapping[str, Any]) -> None:
+    import pyarrow
+    from pyarrow import parquet
+
+    def column(name: str, values: Sequence[Any]) -> list[Any]:
+        return [value if name in types or value is None else _text(value) for value in values]
+
+    schema, coming = pyarrow.schema([(name, types.get(name, "string")) for name in header]), iter(rows)
+    with parquet.ParquetWriter(path, schema) as writer:
+        while batch := list(islice(coming, 4096)):
+            writer.write_table(pyarrow.table(list(map(column, header, zip(*batch, strict=True))), schema=schema))
+
+
+def _text(value: Any) -> str:
+    return as_text(as_json(value))
+
+
+_WRITERS: dict[str, Callable[..., None]] = {".csv": _separated(","), ".tsv": _separated("\t"), ".jsonl": _json_lines}
+_WRITERS |= {".xlsx": _workbook, ".parquet": _parquet}

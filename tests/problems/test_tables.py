@@ -1,0 +1,118 @@
+"""Tables of every kind, several questions of one, tags, and options from a file."""
+
+import json
+
+import datasets
+import openpyxl
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from problems import ProblemError
+from problems.io import text
+from problems.io.options import read_options
+from problems.io.questions import import_table, imports
+from problems.io.table import read_table
+from problems.io.writers import defused
+
+COLUMNS = {"text": ["Late, again", "Café bill", "Broken"], "team": ["shipping", "billing", "shipping"]}
+
+
+def imported(path, questions=("Q?",), labels=("team",), options_file=None, like=None, **flags):
+    return import_table(path, imports(questions, labels, options_file, state=["text"], **flags), like)
+
+
+def saved(folder, kind):
+    if kind == "xlsx":
+        book = openpyxl.Workbook()
+        book.active.append(["Another sheet"])
+        sheet = book.create_sheet("rows")
+        for row in (["A title"], [], list(COLUMNS), *zip(*COLUMNS.values(), strict=True), [None, None]):
+            sheet.append(row)
+        book.save(folder / "t.xlsx")
+    elif kind == "parquet":
+        parquet.write_table(pyarrow.table(COLUMNS), folder / "t.parquet")
+    else:
+        rows = datasets.Dataset.from_dict(COLUMNS).class_encode_column("team")
+        datasets.DatasetDict(train=rows, test=rows.select([0])).save_to_disk(folder / f"t.{kind}")
+    return folder / f"t.{kind}"
+
+
+@pytest.mark.parametrize("kind", ["xlsx", "parquet", "folder"])
+def test_every_kind_of_table_gives_the_same_problems(kind, tmp_path):
+    found = imported(saved(tmp_path, kind)).problems
+    assert {"text": [own.state for own in found], "team": [own.label for own in found]} == COLUMNS
+    with pytest.raises(ProblemError, match="Did you mean 'team'"):
+        imported(tmp_path / f"t.{kind}", labels=["teem"])
+
+
+def test_a_data_sets_split_is_chosen_by_name(tmp_path):
+    name = type(tmp_path)(f"hf:{saved(tmp_path, 'folder')}")
+    assert len(list(read_table(name.with_name(f"{name.name}@test"), ["text"], []))) == 1
+    with pytest.raises(ProblemError, match="train, test"):
+        imported(name.with_name(f"{name.name}@dev"))
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.parquet"])
+def test_a_damaged_file_is_named(name, tmp_path):
+    (tmp_path / name).write_text("text,team")
+    with pytest.raises(ProblemError, match=f"cannot read .*{name}"):
+        imported(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_large_file_reads_by_lines_as_it_does_whole(encoding, tmp_path, monkeypatch):
+    (tmp_path / "t").write_bytes(("plain,words\r\n" * 10_000 + "café,“crème brûlée”\r\n").encode(encoding))
+    monkeypatch.setattr(text, "SAMPLE_BYTES", 100_000)
+    assert "".join(text.read_lines(tmp_path / "t")) == text.read_text(tmp_path / "t")
+
+
+def test_each_label_goes_with_its_question(tmp_path):
+    (tmp_path / "t.csv").write_text("text,team,late\nx,a,yes\ny,b,\n,a,no\n")
+    found = imported(tmp_path / "t.csv", ["Team?", "Late?"], ["team", "late"])
+    rows = [(own.state, own.task, own.question.instructions, own.label) for own in found.problems]
+    assert rows[:2] == [("x", "team", "Team?", "a"), ("x", "late", "Late?", True)] and len(rows) == 4
+    assert len(found.faults) == 1
+    with pytest.raises(ProblemError, match="one --question for each --label"):
+        imported(tmp_path / "t.csv", labels=["team", "late"])
+
+
+@pytest.mark.parametrize(
+    ("cells", "flags"),
+    [
+        ([["app", "card"], ["card", "app"], [], ["card"], None], {}),
+        (['["app","card"]', "['Card', 'app']", "[]", "card", ""], {}),
+        (["['app' 'card']", "['card' 'app']", "[]", "['card']", ""], {}),
+        (["app; card", "card|app", "[]", "card", ""], {"kind": "tags"}),
+    ],
+)
+def test_a_column_of_lists_is_a_decision_for_each_tag(cells, flags, tmp_path):
+    path = tmp_path / "t.jsonl"
+    path.write_text("".join(json.dumps({"text": f"t{n}", "team": cell}) + "\n" for n, cell in enumerate(cells)))
+    found = imported(path, ["Is it about {tag}?"], **flags)
+    assert [own.question.instructions for own in found.problems[:2]] == ["Is it about app?", "Is it about card?"]
+    assert [own.label for own in found.problems] == [True] * 4 + [False] * 3 + [True, None, None]
+    path.write_text('{"text": "u", "team": ["card", "new"]}')
+    later = imported(path, ["Is it about {tag}?"], like=found, **flags)
+    assert [own.label for own in later.problems] == [False, True] and "not asked about: new" in later.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("o.txt", "# Teams\nshipping: Parcels: late, or lost\n\n- billing\n"),
+        ("o.json", '{"shipping": "Parcels: late, or lost", "billing": null}'),
+        ("o.csv", 'Name,Description\nshipping,"Parcels: late, or lost"\nbilling,\n'),
+        ("o.tsv", "shipping\tParcels: late, or lost\nbilling\t\n"),
+    ],
+)
+def test_options_and_their_descriptions_come_from_a_file(name, contents, tmp_path):
+    (tmp_path / name).write_text(contents)
+    assert read_options(tmp_path / name) == {"shipping": "Parcels: late, or lost", "billing": ""}
+    found = imported(saved(tmp_path, "parquet"), options_file=tmp_path / name)
+    assert found.problems[0].question.criteria == {"shipping": "Parcels: late, or lost", "billing": None}
+
+
+def test_only_what_a_spreadsheet_would_run_is_defused():
+    assert all(defused(cell) == f"'{cell}" for cell in ("=A1", "+44 20", "-2+3", "@SUM(1)", " =1", "\t1x", "-cmd|x"))
+    assert all(defused(cell) == cell for cell in ("-5", "+3.5e2", "-1,5", "-", "a=b", "", "-4%"))
