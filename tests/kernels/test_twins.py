@@ -250,7 +250,7 @@ def test_an_unlikely_part_of_the_tree_is_not_read(model_folder, monkeypatch):
     monkeypatch.setattr(choose, "NEGLIGIBLE", 0.9)
     (found,), (exact,) = (work(model, [[7, 6]], tree) for work in (choose.choose, choose.plain_choose))
     assert found == pytest.approx([exact[0], *[sum(exact[1:4]) / 3] * 3, exact[4]], abs=1e-6)
-    assert tokens_read(model, lambda: choose.choose(model, [[7, 6]], tree)) == 4
+    assert tokens_read(model, lambda: choose.choose(model, [[7, 6]], tree)) == [(1, 4)]
 
 
 def test_products_in_bf16_are_near_those_in_fp32_and_so_are_their_gradients(model_folder, monkeypatch):
