@@ -19,7 +19,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from modal.types import FileEntryType
 from packaging.requirements import Requirement
 
-from grpo_kernels.recurrent import hopper_trap
+from grpo_kernels.gpu.recurrent import hopper_trap
 from launch.modal import container, submit, volume
 from launch.modal.job import make_job
 from launch.settings.load import load_settings
