@@ -21,7 +21,8 @@ class ChatEndpoint(Examinee):
 
     def __init__(self, settings: JudgeSettings, meter: Meter, fields: Sequence[str], max_tokens: int) -> None:
         self._service = Service(settings.url or OPENROUTER, settings, meter)
-        self._model, self.wording, self._max_tokens = settings.spec.partition(":")[2], Wording(1, fields), max_tokens
+        self._chat = completions.Chat(self._service, settings.spec.partition(":")[2])
+        self.wording, self._max_tokens = Wording(1, fields), max_tokens
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         return await all_of(self._write(problem, 0, reverse) for problem in problems)
@@ -35,9 +36,8 @@ class ChatEndpoint(Examinee):
 
     async def _write(self, problem: Problem, temperature: float, reverse: bool) -> Generated | None:
         prompt = self.wording.prompt(problem, reverse=reverse)[0]["content"]
-        body = completions.request(self._service, self._model, prompt, self._max_tokens, temperature=temperature)
         with suppress(JudgeError):
-            reply = await self._service.post(completions.ROUTE, body, completions.read_completion)
+            reply = await self._chat.complete(prompt, self._max_tokens, lambda reply: reply, temperature=temperature)
             return Generated(reply.text, reply.cut_off)
         return None
 

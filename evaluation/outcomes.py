@@ -46,6 +46,8 @@ class Outcome:
     checks: dict[str, bool | None] = field(default_factory=dict)  # Whether it passed each gate and other verifier
     tokens: int | None = None
     question: str = ""  # Its instructions
+    truncated: bool | None = None  # This and the next are what else it takes to mark the reply again.
+    messages: list[dict[str, Any]] | None = None  # With tools, every turn
 
 
 Measure = Callable[[Outcome], float | None]

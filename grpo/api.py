@@ -10,14 +10,16 @@ from typing import Any
 from grpo import trainer
 from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
-from grpo.model.load import load_policy, load_text
+from grpo.model.load import check_model, load_policy, load_text
 from grpo.model.optimizer import make_optimizer
 from grpo.model.processes import Processes
+from grpo.model.tokens import Text
 from grpo.objectives import OBJECTIVES
 from grpo.objectives.custom import AdvantageFunc, with_advantage_func
 from grpo.records import Prompt, Rows, Sample
 from grpo.rewards import RewardFunc
-from grpo.run.lifecycle import Lifecycle
+from grpo.run.folder import check_same_run, check_writable
+from grpo.run.lifecycle import Lifecycle, run_record
 from grpo.run.warm_up import WarmUp
 from grpo.sampling.custom import RolloutFunc, Rollouts
 from grpo.sampling.decoder import SamplingOptions
@@ -66,18 +68,24 @@ class Trainer:
             where = f"tasks[{task.name!r}].train_dataset" if task.name else "train_dataset"
             self._tasks.append(ActiveTask(task, objective, decoder, sampler, self._processes, where))
         self._warm_up = WarmUp(sft_dataset, self._tasks, config, self._processes) if len(sft_dataset) else None
-        self._run = Lifecycle(config, self._processes, self._tasks, sft_dataset, metadata or {})
-        if self._run.checkpoint:
-            self._warm_up = None
-
-        self.policy = load_policy(config, text, self._processes, self._run.checkpoint)
-        self._optimizer = make_optimizer(self.policy, config)
+        hooks = {"advantage_func": advantage_func, "rollout_func": rollout_func}
         self._on_step = partial(on_step, self) if on_step else None
+        self._open(text, run_record(self._tasks, sft_dataset, hooks, metadata or {}))
+
+    def _open(self, text: Text, record: Mapping[str, Any]) -> None:
+        """All that writes to the folder or reads weights."""
+        self._run = Lifecycle(self.config, self._processes, self._tasks, record)
+        if self._run.weights:
+            self._warm_up = None
+        self.policy = load_policy(self.config, text, self._processes, self._run.weights)
+        self._optimizer = make_optimizer(self.policy, self.config)
         # What TRL's reward and rollout functions expect to find.
         self.state, self.accelerator = self._run.state, self._processes.accelerator
         self.model, self.processing_class = self.policy.model, text.tokenizer
 
     def train(self) -> None:
+        if self._run.is_closed:
+            return self._run.close()
         self.warm_up()
         if not self.policy.reference and any(task.objective.needs_reference for task in self._tasks):
             self.policy.reference = self.policy.frozen_copy()
@@ -93,13 +101,23 @@ class Trainer:
 
     def save_model(self, folder: str | Path | None = None) -> None:
         """The policy as it is now. `train` does this by itself at the end, into the run's `model`."""
-        self.policy.save(self._run.model_folder(folder))
+        if self._processes.is_main:  # Nothing waits for it, as a script may make this call on that process alone.
+            self.policy.save(self._run.model_folder(folder))
 
     def generate(self, prompts: Sequence[Prompt], task: str | None = None) -> list[Sample]:
         """The policy's greedy reply to each prompt, for evaluation. Every process must make the same call."""
         if isinstance(prompts, str):
             raise SetupError("generate takes a list of prompts")
         return self._processes.map(partial(find_task(self._tasks, task).decoder.greedy, self.policy), prompts)
+
+
+class Rehearsal(Trainer):
+    """Makes the constructor's checks, and neither writes anything nor reads weights. It cannot train."""
+
+    def _open(self, text: Text, record: Mapping[str, Any]) -> None:
+        check_writable(Path(self.config.output_dir))
+        check_same_run(self.config, record)
+        check_model(self.config, text, self._processes)
 
 
 def _check_tasks(tasks: Sequence[Task]) -> None:

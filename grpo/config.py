@@ -59,6 +59,7 @@ class Config:
     reward_weights: tuple[float, ...] | None = None
     scale_rewards: Literal["group", "batch", "none"] = "group"
     reward_timeout: PositiveAmount | None = None  # Seconds for one call of one function
+    reward_patience: Amount = 600.0  # Seconds to wait for a step that nothing can score
 
     # Loss
     objective: Literal["grpo", "exact", "crpg", "crraft", "codpo", "dpo", "sft"] = "grpo"
@@ -102,6 +103,7 @@ class Config:
     activation_checkpointing: bool = False
 
     # Records
+    allow_code_change: bool = False  # Whether to resume though a reward, gate, tool or hook has been edited
     save_steps: PositiveCount = 50
     save_total_limit: PositiveCount = 2
     log_completions: bool = True
@@ -195,4 +197,4 @@ PER_TASK |= {"max_completion_length", "max_tool_calling_iterations"}
 # Settings that leave the trained weights as they are, up to rounding, so that a run may resume with them changed.
 INCIDENTAL = {"activation_checkpointing", "attn_implementation", "token_budget", "trust_remote_code"}
 INCIDENTAL |= {"output_dir", "log_completions", "report_to", "save_steps", "save_total_limit"}
-INCIDENTAL |= {"ddp_timeout", "reward_timeout", "tool_timeout"}
+INCIDENTAL |= {"ddp_timeout", "reward_timeout", "reward_patience", "tool_timeout", "allow_code_change"}

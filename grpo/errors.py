@@ -20,6 +20,14 @@ class RewardError(HookError):
     """A reward function raised, or returned something other than one finite number or None for each row."""
 
 
+class RewardDown(RewardError):
+    """A reward function raised an error whose `transient` is true, so it is worth calling again later."""
+
+
+class Impatient(KeyboardInterrupt):
+    """A second Ctrl-C, after which nothing should be waited for."""
+
+
 @contextmanager
 def blaming(hook: str) -> Iterator[None]:
     try:

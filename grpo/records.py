@@ -136,6 +136,7 @@ class State:
     warnings: dict[str, str] = field(default_factory=dict)
     log_history: list[dict[str, Any]] = field(default_factory=list)
     stop_reason: str | None = None
+    signals: list[int] = field(default_factory=list)  # Those that this process has received, and put off
 
 
 def samples_of(groups: Sequence[Group]) -> list[Sample]:

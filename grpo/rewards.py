@@ -4,7 +4,7 @@ import inspect
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from copy import deepcopy
@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from grpo import background
-from grpo.errors import RewardError, SetupError
+from grpo.errors import RewardDown, RewardError, SetupError
 from grpo.records import Group, Rows, Sample, State
 
 RewardFunc = Callable[..., Any]
@@ -36,31 +36,32 @@ class Rewards:
             raise SetupError(f"reward_weights has {len(weights)} entries for {len(paying)} reward functions")
         names = _names(paying + barring)
         self.names, self.gates = names[: len(paying)], names[len(paying) :]
-        self._funcs: dict[str, Any] = dict(zip(names, paying + barring, strict=True))
+        self.early_failures: dict[str, str] = {}  # The first of each prefetch and preview
+        self.funcs: dict[str, Any] = dict(zip(names, paying + barring, strict=True))
         self._weights = dict(zip(self.names, weights, strict=True))
         self._timeout = timeout
         self._metrics: list[tuple[str, float]] = []
 
     def prefetch(self, rows: Rows) -> None:
         """Show the rows about to be sampled to each function that has an async `prefetch(rows)`, without waiting."""
-        for func in self._funcs.values():
+        for name, func in self.funcs.items():
             if hasattr(func, "prefetch"):
-                background.submit(func.prefetch(rows))
+                self._start_early(f"{name}.prefetch", func.prefetch(rows))
 
     def preview(self, state: State, group: Group) -> None:
         """Likewise show a group that has just been sampled to each async `preview`, with a reward's keywords."""
-        for func in self._funcs.values():
+        for name, func in self.funcs.items():
             if hasattr(func, "preview"):
-                background.submit(func.preview(**self._arguments([group], state)))
+                self._start_early(f"{name}.preview", func.preview(**self._arguments([group], state)))
 
     def score(self, groups: Sequence[Group], state: State | None = None) -> None:
         samples = [sample for group in groups for sample in _scored(group)]
         baselines = {id(group.baseline) for group in groups}
         # Coroutines start first, so that they wait on the network while the plain functions run.
-        order = sorted(self._funcs, key=lambda name: not _is_async(self._funcs[name]))
-        calls = {name: self._start(self._funcs[name], self._arguments(groups, state)) for name in order}
+        order = sorted(self.funcs, key=lambda name: not _is_async(self.funcs[name]))
+        calls = {name: self._start(self.funcs[name], self._arguments(groups, state)) for name in order}
         try:
-            values = {name: self._finish(name, *calls[name], len(samples)) for name in self._funcs}
+            values = {name: self._finish(name, *calls[name], len(samples)) for name in self.funcs}
         finally:
             for future, _ in calls.values():
                 future.cancel()
@@ -76,6 +77,15 @@ class Rewards:
         """What has been passed to `log_metric` since the last call."""
         taken, self._metrics = self._metrics, []
         return taken
+
+    def _start_early(self, name: str, work: Coroutine[Any, Any, Any]) -> None:
+        async def noting_failure() -> None:
+            try:
+                await work
+            except (Exception, SystemExit) as error:
+                self.early_failures.setdefault(name, f"{type(error).__name__}: {error}")
+
+        background.submit(noting_failure())
 
     def _arguments(self, groups: Sequence[Group], state: State | None) -> dict[str, Any]:
         """Fresh lists for each function, so that one that edits them harms neither the others nor the update."""
@@ -128,7 +138,8 @@ class Rewards:
         try:
             result = future.result()
         except Exception as error:
-            raise RewardError(f"the reward {name} raised {type(error).__name__}: {error}") from error
+            kind = RewardDown if getattr(error, "transient", False) else RewardError
+            raise kind(f"the reward {name} raised {type(error).__name__}: {error}") from error
         return _checked(name, result, count)
 
 

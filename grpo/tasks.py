@@ -1,7 +1,8 @@
 """Tasks: prompts with their own rewards, gates, tools and objective. Most runs have one."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from grpo.errors import SetupError
 from grpo.interfaces import Objective, Sampler
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
+from grpo.outage import score_patiently
 from grpo.prompts import Prompts
 from grpo.records import Group, Rows, State
 from grpo.rewards import RewardFunc, Rewards
@@ -61,7 +63,9 @@ class ActiveTask:
         # What, besides its Config, makes a run the run it is
         self.identity: dict[str, Any] = {"train_dataset": self.prompts.fingerprint, "reward_funcs": self.rewards.names}
         self.identity |= {"gates": self.rewards.gates, "tools": [tool.__name__ for tool in task.tools]}
+        self.functions = self.rewards.funcs | {tool.__name__: tool for tool in task.tools}
         if task.name:
+            self.functions = {f"{task.name}: {name}": func for name, func in self.functions.items()}
             self.identity |= {"weight": task.weight, "settings": dict(task.settings)}
             self.identity = {f"{task.name}: {key}": value for key, value in self.identity.items()}
 
@@ -88,16 +92,35 @@ class ActiveTask:
         share = self._processes.share(groups)
         self._processes.together(lambda: fill(share) if share else None)
 
-    def score(self, groups: list[Group], state: State) -> list[Group]:
-        """Every process's groups, on every process."""
+    def score(self, groups: list[Group], policy: Policy, state: State) -> list[Group]:
+        """Every process's groups, on every process. If none can be scored, it waits, or takes later prompts."""
 
+        def later() -> Iterator[list[Group]]:
+            for start in itertools.count(groups[-1].position + 1, len(groups)):
+                fresh = [self.prompts.at(start + number) for number in range(len(groups))]
+                self.sample(fresh, policy, state)
+                yield fresh
+
+        score = partial(self._score, state=state)
+        if self.offline:
+            scored = score(groups)
+        else:
+            scored = score_patiently(score, groups, later(), self.config.reward_patience, state, self._processes)
+            if scored[0].position != groups[0].position:
+                skipped = (
+                    f"at step {state.global_step + 1}, no reward could score any reply, so later prompts were taken."
+                )
+                state.warnings.setdefault("skipped", skipped)
+                state.prompts_drawn[self.name] = scored[-1].position + 1
+        self.scored += scored
+        return scored
+
+    def _score(self, groups: list[Group], state: State) -> list[Group]:
         def score_share(share: Sequence[Group]) -> list[Group]:
             self.rewards.score(share, state)
             return [replace(group, row={}) for group in share]  # A row may hold what cannot be sent to a process.
 
-        groups = self._processes.map(score_share, groups)
-        self.scored += groups
-        return groups
+        return self._processes.map(score_share, groups)
 
 
 def find_task(tasks: Sequence[ActiveTask], name: str | None) -> ActiveTask:

@@ -39,7 +39,7 @@ def train(
         for task in tasks:  # Prompts with their rewards. Most runs have one task; the gradients of several add up.
             groups = task.draw(task.config.prompts_per_step, state)  # 1. P groups, each a prompt so far
             task.sample(groups, policy, state)  # 2. G completions in each
-            groups = task.score(groups, state)  # 3. A reward for each completion
+            groups = task.score(groups, policy, state)  # 3. A reward for each completion
             groups = redraw_flat_groups(groups, task, policy, state)  # All alike in reward; off by default
             groups = task.objective.advantages(groups)  # 4. See `group_advantages`.
             batches += [(task, batch) for batch in micro_batches(groups, task.objective, policy)]
@@ -202,5 +202,5 @@ def redraw_flat_groups(groups: list[Group], task: ActiveTask, policy: Policy, st
         if missing:
             fresh = task.draw(missing, state)
             task.sample(fresh, policy, state)
-            groups = groups + task.score(fresh, state)
+            groups = groups + task.score(fresh, policy, state)
     return groups if len(groups) == wanted else sorted(groups, key=lambda group: group.flat)[:wanted]

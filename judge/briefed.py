@@ -9,8 +9,7 @@ from judge.types import Judge, Questions, State, Verdict, as_text
 
 class BriefedJudge:
     def __init__(self, judge: Judge, guidelines: str, examples: Sequence[Example]) -> None:
-        parts = [f"Guidelines:\n{guidelines}"] * bool(guidelines) + list(map(_shown, examples))
-        self._judge, self._brief, self.remote = judge, "\n\n".join(parts), judge.remote
+        self._judge, self._brief, self.remote = judge, briefing(guidelines, examples), judge.remote
         self.name = f"{judge.name} brief={hashlib.sha256(self._brief.encode()).hexdigest()[:8]}"
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
@@ -20,6 +19,10 @@ class BriefedJudge:
 
     async def close(self) -> None:
         await self._judge.close()
+
+
+def briefing(guidelines: str, examples: Sequence[Example]) -> str:
+    return "\n\n".join([f"Guidelines:\n{guidelines}"] * bool(guidelines) + list(map(_shown, examples)))
 
 
 def _shown(example: Example) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from judge.log import Log
-from judge.types import Judge, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
+from judge.types import Judge, JudgeDown, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
 
 VERSION = 1
 # The failure rate is taken over each run of this many distinct requests, in the order in which they were made.
@@ -45,6 +45,9 @@ class CachedJudge:
         self._failures = Counter[int]()  # By window
         self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
+        self.tells_outages = False  # Whether to raise JudgeDown in one, in place of a failure for each request
+        self._answered: tuple[State, Questions] | None = None  # The latest request that has an answer
+        self._sounding: asyncio.Task[Verdict] | None = None
         self._refresh()
 
     @classmethod
@@ -86,19 +89,24 @@ class CachedJudge:
     async def close(self, patience: float = 0.0) -> None:
         """Requests in flight may be paid for already, so they get `patience` seconds to reach the cache."""
         if waiting := [task for task in self._asked.values() if not task.done()]:
+            if patience:
+                logger.warning("Waiting up to %g s for %d answers that may be paid for.", patience, len(waiting))
             await asyncio.wait(waiting, timeout=patience)
             for task in waiting:
                 task.cancel()
             await asyncio.wait(waiting)
+        if self._sounding:
+            self._sounding.cancel()
         if self._judge:
             await self._judge.close()
 
     def _settle(self, key: str, task: asyncio.Task[Verdict]) -> None:
-        if task.cancelled() or (task.exception() is None and self._log):
+        if task.cancelled() or (task.exception() is None and self._log) or isinstance(task.exception(), JudgeDown):
             del self._asked[key]
 
     async def _answer(self, key: str, state: State, questions: Questions) -> Verdict:
         verdict = self._stored(key, questions) or await self._ask_live(key, state, questions)
+        self._answered = state, questions
         if verdict.model not in self.models:
             if self.models:
                 logger.warning("Warning: the judge's version changed from %r to %r.", self.models[-1], verdict.model)
@@ -111,7 +119,7 @@ class CachedJudge:
         if self._stopped:
             raise self._stopped
         try:
-            verdict = await self._judge.ask(state, questions)
+            verdict = await self._ask_unless_down(self._judge, state, questions)
         except JudgeError as error:
             self._store(key, {"error": str(error)})
             self._failures[self._windows[key]] += 1
@@ -125,6 +133,24 @@ class CachedJudge:
         self.bought += 1
         self._store(key, {"model": verdict.model, "answers": verdict.answers})
         return verdict
+
+    async def _ask_unless_down(self, judge: Judge, state: State, questions: Questions) -> Verdict:
+        """A failure is the request's own only if the service answers another, and then fails this one again."""
+        for is_last in (False, True):
+            try:
+                return await judge.ask(state, questions)
+            except JudgeError as error:
+                if not (error.unanswered and self.tells_outages and self._answered):
+                    raise
+                if not self._sounding or self._sounding.done():  # One serves all the requests that fail together.
+                    self._sounding = asyncio.create_task(judge.ask(*self._answered))
+                try:
+                    await asyncio.shield(self._sounding)
+                except JudgeError:
+                    raise JudgeDown(f"the judge is down: {error}") from error
+                if is_last:
+                    raise
+        raise AssertionError
 
     def _store(self, key: str, outcome: dict[str, Any]) -> None:
         if self._log:

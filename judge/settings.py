@@ -1,6 +1,7 @@
 """A judge's settings, and those of any service that is reached over HTTP."""
 
 import ipaddress
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -42,8 +43,8 @@ class ServiceSettings(Table):
             raise ValueError("must hold no password or query. Put the key in the environment variable GRPO_API_KEY")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must start with http:// or https:// and name a host")
-        if not parts.path.rstrip("/").endswith("/v1"):
-            raise ValueError("must end in /v1, as in http://127.0.0.1:8000/v1")
+        if not re.search(r"/v\d\w*(/openai)?/*$", parts.path):
+            raise ValueError("must end in /v1, as in http://127.0.0.1:8000/v1, or as Gemini's does in /v1beta/openai")
         return url.rstrip("/")
 
 

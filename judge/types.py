@@ -24,9 +24,17 @@ Result = TypeVar("Result")
 class JudgeError(Exception):
     """One request has no answer. Others may well succeed."""
 
+    unanswered = False  # Whether the service was out of reach or busy, and so may be down
+
 
 class JudgeUnusable(Exception):
     """No request can succeed until the user changes something."""
+
+
+class JudgeDown(JudgeUnusable):
+    """The service answers nothing just now, not even what it has answered before."""
+
+    transient = True  # The trainer waits for a reward that raises such an error.
 
 
 class _Question(BaseModel):

@@ -21,7 +21,7 @@ LAYERS = {
         "objectives",
         "trainer",
         "tasks",
-        "sampling rewards prompts",
+        "sampling rewards prompts outage",
         "interfaces",
         "model",
         "config",

@@ -194,6 +194,10 @@ def certificate_summary(result: Mapping[str, Any]) -> str:
         "refused": f"Refused: an interval lies wholly below {bar}.",
         "insufficient": f"Insufficient: an interval spans {bar}, so more labels are needed.",
     }
+    if "lowest_bar" in result:
+        verdicts["insufficient"] = (
+            f"Insufficient: {bar} is too near chance. Give a --bar of {result['lowest_bar']} or more."
+        )
     return "\n".join([*lines, "", verdicts[result["status"]]])
 
 

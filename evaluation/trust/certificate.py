@@ -14,6 +14,7 @@ from problems.record import Problem
 VERSION = 1
 # A set with more distinct questions than this stands for a kind of task, and not for those very questions.
 FEW_QUESTIONS = 10
+BEYOND_CHANCE = 0.2  # A bar must be at least so far along the way from a blind guess to no errors.
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,12 @@ class Mark:
 
 
 def certify(
-    marks: Sequence[Mark], bar: float, tolerance: int, offered: Iterable[tuple[str, str]] = ()
+    marks: Sequence[Mark], bar: float, tolerance: int, offered: Iterable[tuple[str, str]] = (), guess: float = 0.0
 ) -> dict[str, Any]:
-    """`offered` is each kind and key that a label could have been. One that no label is stays unmeasured."""
+    """`offered` is each kind and key that a label could have been. One that no label is stays unmeasured.
+
+    `guess` is how often a blind guess is right, if problems offer fewer options than there are labels.
+    """
     kinds = sorted({mark.kind for mark in marks})
     both = [("decision", key) for key in ("true", "false") if "decision" in kinds]
     rights: dict[tuple[str, str], list[bool]] = {pair: [] for pair in sorted({*offered, *both})}
@@ -41,13 +45,24 @@ def certify(
         rate, interval = (sum(own) / len(own), wilson(sum(own), len(own))) if own else (None, (0, 1))
         classes.append(counts | {"rate": rate, "interval": interval})
     status = "certified" if len(classes) > 1 and all(own["interval"][0] >= bar for own in classes) else "insufficient"
+    least = lowest_bar(classes, tolerance, guess)
+    status = "insufficient" if bar < least else status
     result = {"version": VERSION, "status": "refused" if any(own["interval"][1] < bar for own in classes) else status}
     decisions = {own["label"]: own for own in classes if own["kind"] == "decision"}
     for name, key in (("sensitivity", "true"), ("specificity", "false")):
         result |= {name: decisions.get(key, {}).get("rate"), f"{name}_interval": decisions.get(key, {}).get("interval")}
     result |= {"accuracy": sum(own["right"] for own in classes) / len(marks), "n": len(marks)}
     result |= {"missing": sum(mark.verdict is None for mark in marks), "bar": bar, "tolerance": tolerance}
-    return result | {"kinds": kinds, "classes": classes}
+    return result | {"kinds": kinds, "classes": classes} | ({"lowest_bar": least} if bar < least else {})
+
+
+def lowest_bar(classes: Sequence[Mapping[str, Any]], tolerance: int, guess: float = 0.0) -> float:
+    """The least that says more about a judge than about luck."""
+    for kind in {own["kind"] for own in classes}:
+        keys = [own["label"] for own in classes if own["kind"] == kind]
+        near = [a == b or (kind == "score" and abs(int(a) - int(b)) <= tolerance) for a in keys for b in keys]
+        guess = max(guess, sum(near) / len(near))
+    return round(guess + BEYOND_CHANCE * (1 - guess), 2)
 
 
 def question_hashes(problems: Iterable[Problem]) -> list[str]:

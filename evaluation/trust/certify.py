@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from evaluation.exam import reversed_options
@@ -32,7 +33,8 @@ async def certify_judge(judge: CachedJudge, path: Path, bar: float, tolerance: i
     offered = {(problem.question.type, key) for problem in problems for key in problem.question.options()}
     bound = {"judge": judge.name, "models": judge.models, "questions": question_hashes(problems)}
     bound |= {"set": set_hash(problems), "file": str(path.resolve())}
-    return certify(marks, bar, tolerance, offered) | probes | bound
+    guess = fmean(1 / len(problem.question.options()) for problem in problems)
+    return certify(marks, bar, tolerance, offered, guess) | probes | bound
 
 
 def certify_recorded(path: Path, bar: float, tolerance: int) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, set_seed
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, set_seed
 
 from grpo.config import Config
 from grpo.errors import SetupError
@@ -28,9 +29,7 @@ def load_text(config: Config) -> Text:
 
 def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Path | None = None) -> Policy:
     device = processes.accelerator.device
-    bf16 = config.bf16 and device.type == "cuda"
-    if "flash" in config.attn_implementation and not bf16:
-        raise SetupError(f"attn_implementation: {config.attn_implementation} needs a GPU and bf16. Leave it unset.")
+    bf16 = _computes_in_bf16(config, device)
     set_seed(config.seed)  # A new adapter starts out the same in every process.
     model = _load_model(config, text, str(checkpoint or config.model), device, bf16)
     set_seed((config.seed + processes.rank) % 2**32)  # As in TRL, for a rollout function that draws at random.
@@ -43,13 +42,44 @@ def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Pa
     if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":  # Only now, as the paths' trials allow for no rounding.
         speed_up_layers(model, bf16=True)
         paths.bf16_products = True
+    _set_checkpointing(config, model)
+    lines = StaticLines(graphs=True) if paths.cuda_graphs else None
+    return Policy(model, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type], paths, lines)
+
+
+def check_model(config: Config, text: Text, processes: Processes) -> None:
+    """Those of `load_policy`'s checks that can be made on the model's outline, with no weights."""
+    bf16, adapted = _computes_in_bf16(config, processes.accelerator.device), text.base_name != config.model
+    adapters.quantization(config, adapted or config.lora_r > 0, bf16)
+    trust = {"trust_remote_code": config.trust_remote_code}
+    attention = (
+        {} if config.attn_implementation == "auto" or bf16 else {"attn_implementation": config.attn_implementation}
+    )
+    with loading(text.base_name), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(text.base_name, **trust), **trust, **attention
+        )
+        if (folder := Path(text.base_name)).is_dir() and not any(folder.glob("*.bin")):
+            for file in list(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:
+                safe_open(file, "pt")  # It reads the header, and checks the size.
+        if config.lora_r and not adapted:
+            adapters.attach(model, config, None)
+    _set_checkpointing(config, model)
+
+
+def _computes_in_bf16(config: Config, device: torch.device) -> bool:
+    bf16 = config.bf16 and device.type == "cuda"
+    if "flash" in config.attn_implementation and not bf16:
+        raise SetupError(f"attn_implementation: {config.attn_implementation} needs a GPU and bf16. Leave it unset.")
+    return bf16
+
+
+def _set_checkpointing(config: Config, model: Any) -> None:
     if config.activation_checkpointing:
         try:
             checkpoint_activations(adapters.unwrap(model))
         except NotImplementedError as error:
             raise SetupError(f"turn activation_checkpointing off for {config.model}: {error}") from error
-    lines = StaticLines(graphs=True) if paths.cuda_graphs else None
-    return Policy(model, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type], paths, lines)
 
 
 def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:
@@ -66,7 +96,8 @@ def _load_model(config: Config, text: Text, source: str, device: torch.device, b
             if not weight.untyped_storage().resizable():
                 weight.data = weight.data.clone()
     if adapted:
-        model = adapters.attach(model, config, source if source != text.base_name else None)
+        with loading(source):
+            model = adapters.attach(model, config, source if source != text.base_name else None)
     if device.type == "cpu":
         speed_up_layers(model)
     return model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.

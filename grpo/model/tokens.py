@@ -125,4 +125,9 @@ def loading(name: str) -> Iterator[None]:
         raise
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise SetupError(f"cannot load the model {name!r}: {cause} Give a Hugging Face name or a folder.") from error
+        advice = (
+            "A file there is missing or damaged." if os.path.isdir(name) else "Give a Hugging Face name or a folder."
+        )
+        if Path(name).parent.name == "checkpoints" and os.path.isdir(name):
+            advice += " Delete that checkpoint to resume from the one before it."
+        raise SetupError(f"cannot load the model {name!r}: {cause.rstrip('.')}. {advice}") from error

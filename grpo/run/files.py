@@ -19,22 +19,35 @@ def replacing(target: Path) -> Iterator[Path]:
     """Yields a path beside `target` at which to build a file or folder, then moves that into place."""
     partial = target.with_name(target.name + PARTIAL)
     try:
+        recover(target)
         _delete(partial)
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         for path in (*partial.rglob("*"), partial):
             _sync(path)
-        if target.is_dir():
-            discard(target)
+        if target.is_dir():  # A folder cannot be renamed over another, so the old one steps aside first.
+            target.replace(_previous(target))
         partial.replace(target)
         _sync(target.parent)
+        recover(target)
     except Exception as error:
         with suppress(OSError):
+            recover(target)
             _delete(partial)
         # torch and safetensors each report a full disk by an error of their own. A ValueError is about the contents.
         if isinstance(error, ValueError | TrainingError):
             raise
         raise unwritable(target, error) from error
+
+
+def recover(target: Path) -> None:
+    """If a folder has stepped aside, it comes back, unless its successor is in place."""
+    if (previous := _previous(target)).is_dir():
+        discard(previous) if target.exists() else previous.replace(target)
+
+
+def _previous(target: Path) -> Path:
+    return target.with_name(f"{target.name}.previous{PARTIAL}")
 
 
 def unwritable(path: Path, error: Exception) -> TrainingError:

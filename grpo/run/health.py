@@ -34,6 +34,8 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
     for name in (*rewards, *gates):
         if last.get(f"rewards/{name}/timed_out"):
             yield f"timeout {name}", f"the reward {name} ran past reward_timeout, so it scored none of those replies."
+    for name, failure in list(task.rewards.early_failures.items()):
+        yield name, f"{name} raised {failure}, so that reward may not have started early."
     if len(recent) < PATIENCE:
         return
     lately = f"for {PATIENCE} steps"

@@ -1,10 +1,13 @@
 """A run from start to end: opening or resuming it, then saving and publishing its model."""
 
 import json
+import os
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from filelock import BaseFileLock
 from torch.optim import Optimizer
@@ -16,23 +19,28 @@ from grpo.model.processes import Processes
 from grpo.prompts import fingerprint
 from grpo.records import Row, Rows, State
 from grpo.run import checkpoint, logs
-from grpo.run.files import replacing, write_json
+from grpo.run.code import code_fingerprint
+from grpo.run.files import read_json, replacing, write_json
 from grpo.run.folder import claim
 from grpo.run.recorder import Recorder, StepHook
 from grpo.run.signals import deferred_signals, obey
 from grpo.tasks import ActiveTask
 
 
+def run_record(tasks: Sequence[ActiveTask], sft_dataset: Rows, hooks: Row, metadata: Row) -> dict[str, Any]:
+    """What config.json holds besides the settings, as it will read back."""
+    identity = {key: value for task in tasks for key, value in task.identity.items()}
+    identity |= {"sft_dataset": fingerprint(sft_dataset, "sft_dataset"), "tasks": [task.name for task in tasks]}
+    functions = {name: func for task in tasks for name, func in task.functions.items()} | dict(hooks)
+    code = {name: code_fingerprint(func) for name, func in functions.items() if func}
+    record = {**metadata, "identity": identity | metadata.get("identity", {}), "code": code}
+    return dict(json.loads(json.dumps(record, default=str)))
+
+
 class Lifecycle:
-    def __init__(
-        self, config: Config, processes: Processes, tasks: Sequence[ActiveTask], sft_dataset: Rows, metadata: Row
-    ) -> None:
+    def __init__(self, config: Config, processes: Processes, tasks: Sequence[ActiveTask], record: Row) -> None:
         self.config, self.processes, self.folder = config, processes, Path(config.output_dir)
-        self.tasks, self._max_steps = tasks, max(task.max_steps for task in tasks)
-        identity = {key: value for task in tasks for key, value in task.identity.items()}
-        identity |= {"sft_dataset": fingerprint(sft_dataset, "sft_dataset"), "tasks": [task.name for task in tasks]}
-        metadata = {**metadata, "identity": identity | metadata.get("identity", {})}
-        self._metadata = json.loads(json.dumps(metadata, default=str))  # As it will read back
+        self.tasks, self._max_steps, self._metadata = tasks, max(task.max_steps for task in tasks), record
         self._lock: BaseFileLock | None = None
         processes.on_main(self._claim)
         self.checkpoint = self._latest()
@@ -42,7 +50,19 @@ class Lifecycle:
         if self.checkpoint:
             self.state = checkpoint.read_state(self.checkpoint, self._max_steps)
             self.state.log_history = list(logs.read(self.folder / "metrics.jsonl", self.state.global_step))
+        # With its checkpoints gone, a run that has ended can still be scored, but must not be trained over.
+        self.is_closed = not self.checkpoint and (self.folder / "model").is_dir()
+        if self.is_closed:
+            self.state.log_history = list(logs.read(self.folder / "metrics.jsonl"))
+            self.state.global_step = len(self.state.log_history)
+            self.is_closed = self.state.global_step > 0  # Otherwise, it is from `save_model`.
+        self.weights = self.folder / "model" if self.is_closed else self.checkpoint
         self._restored = False
+
+    def close(self) -> None:
+        self.processes.say(f"The run in {self.folder} has ended, and has no checkpoints. Nothing is trained.")
+        if self._lock:
+            self._lock.release(force=True)
 
     def model_folder(self, given: str | Path | None) -> Path:
         """TRL's scripts save into the run's own folder, where the model's config.json would replace the run's."""
@@ -61,6 +81,15 @@ class Lifecycle:
         self._claim()
         write_json(self.folder / "paths.json", {"version": 1, **policy.describe()})
 
+    def _tracker_options(self) -> dict[str, Any]:
+        """W&B starts a new run each time, unless it is given the same id."""
+        path = self.folder / "wandb.json"
+        if "wandb" not in self.config.report_to or "WANDB_RUN_ID" in os.environ:
+            return {}
+        if not (self.checkpoint and path.is_file()):
+            write_json(path, {"version": 1, "id": uuid.uuid4().hex[:12]})
+        return {"wandb": {"id": read_json(path, 1)["id"], "resume": "allow"}}
+
     @contextmanager
     def recording(self, policy: Policy, optimizer: Optimizer, on_step: StepHook | None) -> Iterator[Recorder]:
         state, processes, accelerator = self.state, self.processes, self.processes.accelerator
@@ -75,7 +104,8 @@ class Lifecycle:
             for name in ("metrics.jsonl", "completions.jsonl"):
                 logs.rewind(self.folder / name, state.global_step)
         if self.config.report_to:
-            accelerator.init_trackers("typed-grpo", {key: str(value) for key, value in asdict(self.config).items()})
+            settings = {key: str(value) for key, value in asdict(self.config).items()}
+            accelerator.init_trackers("typed-grpo", settings, processes.on_main(self._tracker_options))
 
         def save() -> None:
             if self.checkpoint is None or self.checkpoint.name != f"step-{state.global_step:06d}":
@@ -89,8 +119,8 @@ class Lifecycle:
 
         try:
             bar = processes.progress(state.max_steps, "step", state.global_step, in_logs=False)  # Each has its line.
-            with bar, deferred_signals() as signals:
-                recorder = Recorder(self.config, self.tasks, state, processes, save, on_step, signals, bar)
+            with bar, deferred_signals() as state.signals:
+                recorder = Recorder(self.config, self.tasks, state, processes, save, on_step, bar)
                 try:
                     yield recorder
                 except HookError:
@@ -99,6 +129,8 @@ class Lifecycle:
                         save()
                     raise
                 save()
+                if recorder.failure:
+                    raise recorder.failure
                 if not recorder.signal or state.global_step == state.max_steps:
                     processes.on_main(publish)
                 if recorder.signal:

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from grpo.config import Config
+from grpo.errors import TrainingError
 from grpo.interfaces import Figures
 from grpo.model.optimizer import learning_rate
 from grpo.model.processes import Processes
@@ -39,16 +40,19 @@ class Recorder:
     processes: Processes
     save: Callable[[], None]
     on_step: StepHook | None
-    signals: list[int]  # Those that this process has received
     bar: tqdm
-    signal: int | None = None  # One that any process has
+    signal: int | None = None  # One that any process has received
+    failure: Exception | None = None  # Of `on_step`. It is raised once the run is saved.
 
     def __post_init__(self) -> None:
-        self._step_at_last_round = self.state.global_step
+        self._step_at_last_round, self._warnings_told = self.state.global_step, len(self.state.warnings)
 
     def continues(self) -> bool:
         state, every = self.state, self.config.save_steps
-        for signals, reason in self.processes.gather((self.signals[:1], state.stop_reason)):
+        failed = self.failure and repr(self.failure)
+        for signals, reason, failure in self.processes.gather((state.signals[:1], state.stop_reason, failed)):
+            if failure and not self.failure:
+                self.failure = TrainingError(f"on another process, on_step raised {failure}")
             self.signal = self.signal or next(iter(signals), None)
             state.stop_reason = state.stop_reason or reason
         if state.stop_reason:
@@ -59,7 +63,7 @@ class Recorder:
         for task in self.tasks:
             task.scored = []
         self._start_step()
-        return state.global_step < state.max_steps and not self.signal and not state.stop_reason
+        return state.global_step < state.max_steps and not (self.signal or state.stop_reason or self.failure)
 
     def learning_rate(self) -> float:
         return learning_rate(self.config, self.state.global_step, self.state.max_steps)
@@ -82,9 +86,11 @@ class Recorder:
         metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
         metrics["step_time"] = time.perf_counter() - self._clock
         state.log_history.append(metrics)
-        known_warnings = len(state.warnings)
-        if self.on_step:
-            state.stop_reason = self.on_step(metrics) or state.stop_reason
+        try:
+            if self.on_step and not self.failure:
+                state.stop_reason = self.on_step(metrics) or state.stop_reason
+        except Exception as error:
+            self.failure = error
 
         def write() -> None:
             if first_of_round and self.config.log_completions:
@@ -100,8 +106,9 @@ class Recorder:
         self.processes.say(_progress_line(state))
         for key, message in symptoms(state.log_history, self.tasks):
             state.warnings.setdefault(key, f"at step {state.global_step}, {message}")
-        for warning in list(state.warnings.values())[known_warnings:]:  # The hook may have added its own.
+        for warning in list(state.warnings.values())[self._warnings_told :]:  # The hook may have added its own.
             self.processes.say(f"Warning: {warning}")
+        self._warnings_told = len(state.warnings)
         self._start_step()
 
     def _start_step(self) -> None:

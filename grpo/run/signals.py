@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from grpo.errors import Impatient
+
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
@@ -15,7 +17,7 @@ def deferred_signals() -> Iterator[list[int]]:
 
     def handle(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
+            raise Impatient
         received.append(number)
         if number == signal.SIGINT:
             print("\nFinishing this step, then saving. Press Ctrl-C again to quit without saving.", file=sys.stderr)

@@ -66,7 +66,7 @@ class Decoder(Sampler):
     def greedy(self, policy: Policy, prompts: Sequence[Prompt]) -> list[Sample]:
         """The likeliest token at every position, with nothing constrained."""
         greedy = copy.copy(self)
-        greedy.options = replace(self.options, top_k=1, top_p=1.0)
+        greedy.options = replace(self.options, top_k=1, top_p=1.0, temperature=1.0)  # Or its probabilities would shift
         groups = [Group(index, prompt, []) for index, prompt in enumerate(prompts)]
         noise = torch.zeros(1, self.options.max_completion_length, dtype=torch.float64)
         greedy._complete(policy, groups, [noise] * len(groups), lambda _: None)

@@ -6,7 +6,6 @@ import logging
 import math
 from collections import Counter
 from contextlib import suppress
-from typing import Any
 
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
 from judge.meter import Meter
@@ -35,6 +34,7 @@ class ChatJudge:
 
     def __init__(self, model: str, url: str, settings: JudgeSettings, meter: Meter) -> None:
         self._service = Service(url, settings, meter)
+        self._chat = completions.Chat(self._service, model)
         self._model, self._orders, self._mode = model, settings.orders or 2, settings.mode
         self._offers_logprobs = {"auto": None, "logprobs": True, "schema": False}[settings.mode]
         self._probing = asyncio.Lock()
@@ -89,8 +89,8 @@ class ChatJudge:
         return Verdict(answers, replies[0][1])
 
     async def _read_letters(self, state: State, question: Question, order: list[str]) -> tuple[list[float], str]:
-        def read(reply: dict[str, Any]) -> tuple[list[float], str]:
-            completion, mass = completions.read_completion(reply), dict.fromkeys(LETTERS[: len(order)], 0.0)
+        def read(completion: completions.Completion) -> tuple[list[float], str]:
+            mass = dict.fromkeys(LETTERS[: len(order)], 0.0)
             try:
                 candidates = completion.logprobs["content"][0]["top_logprobs"]
                 for candidate in [candidates[0], *candidates[1:]]:
@@ -104,8 +104,7 @@ class ChatJudge:
 
         # Temperature 1, as some servers report probabilities after applying it; 16 tokens, as some refuse fewer.
         options = {"temperature": 1, "logprobs": True, "top_logprobs": 20}
-        body = completions.request(self._service, self._model, lettered_prompt(state, question, order), 16, **options)
-        return await self._service.post(completions.ROUTE, body, read)
+        return await self._chat.complete(lettered_prompt(state, question, order), 16, read, **options)
 
     async def _by_schema(self, state: State, questions: Questions) -> Verdict:
         """Each rotation is one vote, on all the questions at once."""
@@ -125,15 +124,8 @@ class ChatJudge:
         self, state: State, questions: Questions, orders: dict[str, list[str]]
     ) -> tuple[dict[str, str], str]:
         ids = {f"q{number + 1}": name for number, name in enumerate(orders)}
-        lines = [as_text(state)]
-        for id_, name in ids.items():
-            lines += ["", f"{id_}: {as_text(questions[name].instructions)}"]
-            lines += [f"- {json.dumps(key)} means {option_text(questions[name], key)}" for key in orders[name]]
-        form = json.dumps(dict.fromkeys(ids, "..."))
-        lines += ["", f"Reply with JSON only, giving one quoted option for each: {form}"]
 
-        def read(reply: dict[str, Any]) -> tuple[dict[str, str], str]:
-            completion = completions.read_completion(reply)
+        def read(completion: completions.Completion) -> tuple[dict[str, str], str]:
             if completion.cut_off:
                 raise Refused("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
             given = completions.whole_json(completion.text)
@@ -144,5 +136,13 @@ class ChatJudge:
         schema = {id_: {"type": "string", "enum": orders[name]} for id_, name in ids.items()}
         limit = 64 + sum(12 + max(len(key.encode()) for key in order) for order in orders.values())
         options = {"temperature": 0, "response_format": completions.response_format("answers", schema)}
-        body = completions.request(self._service, self._model, "\n".join(lines), limit, **options)
-        return await self._service.post(completions.ROUTE, body, read)
+        return await self._chat.complete(ballot(state, questions, orders), limit, read, **options)
+
+
+def ballot(state: State, questions: Questions, orders: dict[str, list[str]]) -> str:
+    lines, ids = [as_text(state)], [f"q{number + 1}" for number in range(len(orders))]
+    for id_, (name, order) in zip(ids, orders.items(), strict=True):
+        lines += ["", f"{id_}: {as_text(questions[name].instructions)}"]
+        lines += [f"- {json.dumps(key)} means {option_text(questions[name], key)}" for key in order]
+    form = json.dumps(dict.fromkeys(ids, "..."))
+    return "\n".join([*lines, "", f"Reply with JSON only, giving one quoted option for each: {form}"])

@@ -6,7 +6,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -15,7 +15,8 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import orjson
 
-from judge.meter import Meter, Usage
+from judge.meter import Meter
+from judge.remote.bill import Bill
 from judge.settings import ServiceSettings, is_loopback
 from judge.types import JudgeError, JudgeUnusable
 
@@ -47,7 +48,9 @@ class NotFound(JudgeUnusable):
 
 
 class _Busy(JudgeError):
-    def __init__(self, message: str, wait: float | None, everyone: bool) -> None:
+    """Or out of reach."""
+
+    def __init__(self, message: str, wait: float | None = None, everyone: bool = False) -> None:
         super().__init__(message)
         self.wait, self.everyone = wait, everyone
 
@@ -55,7 +58,7 @@ class _Busy(JudgeError):
 class Service:
     def __init__(self, url: str, settings: ServiceSettings, meter: Meter) -> None:
         self.url, self.host = url, urlsplit(url).hostname or ""
-        self._settings, self._meter = settings, meter
+        self._settings, self._bill = settings, Bill(self.host, settings, meter)
         self._variable = KEY_VARIABLES.get(self.host, OWN_KEY_VARIABLE)
         self._key = os.environ.get(self._variable, "").strip()
         if self.host in KEY_VARIABLES and not self._key:
@@ -67,8 +70,7 @@ class Service:
         self._session: aiohttp.ClientSession | None = None
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._landed = asyncio.Event()
-        self._bytes_in_flight = self._unpriced_in_a_row = self._priced_bytes = 0
-        self._priced_cost = 0.0
+        self._bytes_in_flight = 0
         self._not_before = 0.0
         self._fatal: JudgeUnusable | None = None
 
@@ -80,7 +82,7 @@ class Service:
     async def post(self, route: str, body: dict[str, Any], read: Callable[[dict[str, Any]], Result]) -> Result:
         """`read` takes the reply apart. If it raises JudgeError, the request is tried again; if Refused, it is not."""
         try:
-            data = orjson.dumps(body | self._settings.extra_body)
+            data = orjson.dumps(_merged(body, self._settings.extra_body))
         except orjson.JSONEncodeError as error:
             raise JudgeError(f"the request cannot be sent as JSON: {error}") from error
         if len(data) > MAX_REQUEST_BYTES:
@@ -99,7 +101,9 @@ class Service:
                     self._fatal = JudgeUnusable(f"{error} It asks for a pause of {asked:.0f} s. Try again then.")
                     raise self._fatal from None
                 if attempt > self._settings.retries:
-                    raise JudgeError(self._redact(f"{error} (attempt {attempt} and last)")) from None
+                    failure = JudgeError(self._redact(f"{error} (attempt {attempt} and last)"))
+                    failure.unanswered = isinstance(error, _Busy)
+                    raise failure from None
                 if asked and isinstance(error, _Busy) and error.everyone:
                     self._not_before = max(self._not_before, time.monotonic() + asked)
             # Jitter keeps requests that failed together from coming back together.
@@ -124,7 +128,7 @@ class Service:
             except orjson.JSONDecodeError:
                 reply = None
             if status == 200 and isinstance(reply, dict) and (reply.get("usage") or not _error_in(reply)):
-                self._account(reply.get("usage"), time.monotonic() - started, len(data))
+                self._bill.add(reply.get("usage"), time.monotonic() - started, len(data))
             return self._accept(status, headers, reply, content)
         finally:
             self._bytes_in_flight -= len(data)
@@ -136,30 +140,13 @@ class Service:
                 raise self._fatal
             if (pause := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
-            elif self._may_spend():
+            elif self._bill.allows(self._bytes_in_flight):
                 break
             else:
                 self._landed.clear()
                 await self._landed.wait()
         if self._settings.requests_per_second:
             self._not_before = time.monotonic() + 1 / self._settings.requests_per_second
-
-    def _may_spend(self) -> bool:
-        """Whether one more request fits under the cap, counting those in flight at the cost of a byte so far."""
-        cap, prices = self._settings.max_cost, (self._settings.input_price, self._settings.output_price)
-        if cap is None:
-            return True
-        spent = self._meter.total()
-        if spent.cost >= cap:
-            advice = "Raise max_cost to go on."
-            raise JudgeUnusable(f"${spent.cost:.4f} is spent, which reaches the cap of ${cap:g}. {advice}")
-        if self._unpriced_in_a_row >= 3:
-            lacking = "cost, so max_cost needs input_price and output_price" if None in prices else "tokens to price"
-            raise JudgeUnusable(f"{self.host} reports no {lacking}")
-        # A few small requests say little about many large ones, so no more is in flight than has been priced.
-        if not 0 < self._bytes_in_flight <= self._priced_bytes:
-            return not self._bytes_in_flight
-        return spent.cost + self._priced_cost * self._bytes_in_flight / self._priced_bytes < cap
 
     async def _exchange(self, route: str, data: bytes) -> tuple[int, Mapping[str, str], bytes]:
         if self._session is None:
@@ -180,37 +167,28 @@ class Service:
                         raise JudgeError(f"the reply is over {MAX_REPLY_BYTES // 2**20} MB")
                 return response.status, response.headers, bytes(content)
         except TimeoutError:
-            raise JudgeError(f"no reply from {self.url} within {self._settings.timeout:g} s") from None
+            self._bill.timed_out(len(data))
+            raise _Busy(f"no reply from {self.url} within {self._settings.timeout:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise JudgeError(f"the connection to {self.url} failed: {type(error).__name__}") from None
-
-    def _account(self, reported: Any, seconds: float, size: int) -> None:
-        def number(*names: str) -> float | None:
-            found: Iterable[Any] = (reported.get(name) for name in names) if isinstance(reported, dict) else ()
-            return next((value for value in found if type(value) in (int, float) and value >= 0), None)
-
-        tokens_in = number("input_tokens", "prompt_tokens")
-        tokens_out = number("output_tokens", "completion_tokens") or 0
-        cost, price_in, price_out = number("cost"), self._settings.input_price, self._settings.output_price
-        if cost is None and price_in is not None and price_out is not None and tokens_in is not None:
-            cost = (tokens_in * price_in + tokens_out * price_out) / 1e6
-        if cost is not None:
-            self._priced_cost, self._priced_bytes = self._priced_cost + cost, self._priced_bytes + size
-        self._unpriced_in_a_row = self._unpriced_in_a_row + 1 if cost is None else 0
-        self._meter.record(Usage(1, int(tokens_in or 0), int(tokens_out), seconds, cost or 0.0, int(cost is None)))
+            raise _Busy(f"the connection to {self.url} failed: {type(error).__name__}") from None
 
     def _accept(self, status: int, headers: Mapping[str, str], reply: Any, content: bytes) -> dict[str, Any]:
         error = _error_in(reply)
         if status == 200 and not error:
             if isinstance(reply, dict):
                 return reply
-            raise JudgeError(f"{self.url} answered with something other than a JSON object")
+            raise _Busy(f"{self.url} answered with something other than a JSON object")
         details = error if isinstance(error, dict) else {}
         if status == 200:  # Some services have sent 200 before they know, and then put the status in the body.
             status = int(code) if (code := str(details.get("code"))).isdecimal() and len(code) == 3 else 502
         cause = details.get("message") or error or content.decode(errors="replace")
         message = f"{self.host} answered {status}: {' '.join(self._redact(str(cause)).split())[:300]}"
         reserved = b"openrouter_in_flight_budget" in content  # The credit is only held by other requests.
+        if (status == 429 and b"insufficient_quota" in content) or (
+            status == 403 and b"key limit exceeded" in content.lower()
+        ):
+            self._fatal = JudgeUnusable(f"{message} Add credit to the account, or raise the key's limit.")
+            raise self._fatal
         if status in (408, 409, 429) or (status >= 500 and status != 501) or (status == 402 and reserved):
             raise _Busy(message, retry_after(headers), everyone=status in (402, 429))
         if status in (401, 402):
@@ -218,7 +196,8 @@ class Service:
             self._fatal = JudgeUnusable(f"{message} {advice}")
             raise self._fatal
         if status in (404, 405, 501) or status < 400:
-            raise NotFound(f"{message} Check the URL and the model's name.")
+            advice = "Try another model." if b"parameter" in content else "Check the URL and the model's name."
+            raise NotFound(f"{message} {advice}")
         raise Refused(message, status)  # 403 too: it is often a filter that one request's text ran into.
 
     def _redact(self, text: str) -> str:
@@ -245,7 +224,15 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     return None
 
 
+def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """The user's `provider` adds to ours. Any other field replaces ours, as its keys may exclude each other."""
+    both = isinstance(body.get("provider"), dict) and isinstance(extra.get("provider"), dict)
+    return body | extra | ({"provider": body["provider"] | extra["provider"]} if both else {})
+
+
 def _error_in(reply: Any) -> Any:
+    if isinstance(reply, list) and len(reply) == 1:  # As Gemini sends one
+        reply = reply[0]
     if not isinstance(reply, dict):
         return None
     choices = reply.get("choices")

@@ -42,7 +42,7 @@ def are_short(prompts: Sequence[Ids], completions: Sequence[Ids]) -> bool:
 
 
 class Tree:
-    """Rows of tokens, with each opening that several have as one path. With `keep`, it can be read in several passes."""
+    """Rows of tokens, with each opening that several have as one path. With `keep`, it is read in several passes."""
 
     def __init__(self, model: Any, keep: bool = False) -> None:
         self._model, self._cache = model, new_cache(model.config) if keep else None

@@ -179,6 +179,7 @@ def _add_results(commands: argparse._SubParsersAction) -> None:
     add("--max-tokens", type=positive(int), metavar="N", help="for a reply (default: 96)")
     add("--fields", nargs="*", choices=("confidence", "reason"), help="to ask for (default: as it was trained)")
     add("--out", type=Path, metavar="FILE", help="keep the scores and every problem's row, for grpo compare")
+    add("--include-trained", action="store_true", help="also score problems that the model was trained on")
     add("--wrong", type=Path, metavar="FILE", help="write every problem that it gets wrong to this CSV")
     add("--json", action="store_true")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grpo.errors import SetupError
-from launch.inputs.checks import load_data
+from launch.inputs.checks import stored_data
 from launch.pipeline.mine import pairs, select
 from launch.pipeline.resources import Resources, opened
 from launch.pipeline.start import tell
@@ -39,7 +39,7 @@ def _opened(args: Namespace) -> Iterator[tuple[Resources, RunTask]]:
     if args.samples:
         overrides[f"{table}train.num_generations"] = args.samples
     settings = load_settings(args.recipe, overrides)
-    data = load_data(settings)
+    data = stored_data(settings)
     tell(*data.notes)
     check_output(args.out, {path for path, _ in data.places.values()}, args.force)  # Before sampling, which is slow
     if not data.tasks[args.task].typed and not reward.plain_weight:

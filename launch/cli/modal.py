@@ -10,6 +10,7 @@ from typing import Any
 from grpo.errors import SetupError, TrainingError
 from launch.inputs import costs
 from launch.inputs.checks import load_data
+from launch.inputs.preflight import sound_judges
 from launch.modal import submit
 from launch.modal.job import check_name, check_reach, make_job
 from launch.settings.load import load_settings
@@ -30,6 +31,7 @@ def run_modal(args: Namespace) -> int:
     if args.dry_run:
         return 0
     costs.require(job.secrets)
+    sound_judges(settings, data, None)
     return _with_modal(submit.submit, job, args.detach)
 
 

@@ -19,7 +19,7 @@ from launch.pipeline.report import write_report
 
 def run_eval(args: Namespace) -> None:
     check_replaceable(args.out, "rows")
-    names = "url", "judge", "judge_url", "cache", "samples", "max_tokens", "fields", "wrong"
+    names = "url", "judge", "judge_url", "cache", "samples", "max_tokens", "fields", "wrong", "include_trained"
     found = evaluate(args.model, args.file, judge_overrides(args), **{name: getattr(args, name) for name in names})
     if args.out:
         write_json(args.out, found)

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from judge.types import as_text
 from launch.cli.given import given_question
 from launch.export.environment import export_environment
-from launch.inputs.checks import load_data
+from launch.inputs.checks import stored_data
 from launch.settings.load import load_settings, settings_from_flags
 from problems.io.files import SHOWN_FAULTS, check_output, repeats, write_problems, write_together
 from problems.io.importer import renames
-from problems.io.questions import import_table, imports
+from problems.io.questions import abridged, import_table, imports
 from problems.io.sources import read_items
 from problems.plain import Item
 from problems.prepare.generate import GenerateSettings
@@ -32,7 +32,7 @@ def run_import(args: Namespace) -> None:
         advice = f"Nothing was written. Fix the bad rows ({len(result.faults)} in all), or pass --skip-bad."
         raise ProblemError("\n".join([*result.faults[:SHOWN_FAULTS], advice]))
     write_problems(args.out, result.problems, args.force)
-    _tell([*result.notes, *(f"{fault} (skipped)" for fault in result.faults)])
+    _tell([*abridged(result.notes), *(f"{fault} (skipped)" for fault in result.faults)])
     print(f"{args.out}: {describe(result.problems)}")
 
 
@@ -92,7 +92,7 @@ def run_generate(args: Namespace) -> int:
 
 def run_environment(args: Namespace) -> None:
     settings = load_settings(args.recipe, args.set)
-    own, data = settings.task(args.task), load_data(settings).tasks[args.task]
+    own, data = settings.task(args.task), stored_data(settings).tasks[args.task]
     export_environment(own, data, args.out, args.force)
     counts = f"{len(data.train)} training and {len(data.held_out)} held-out problems"
     print(f"{args.out}: {counts}, under the id {args.out.resolve().name}")

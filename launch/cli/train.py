@@ -11,9 +11,7 @@ from grpo.errors import SetupError
 from grpo.run.files import read_json
 from judge.meter import Usage
 from launch.cli.given import judge_overrides
-from launch.inputs import costs
-from launch.inputs.checks import load_data
-from launch.pipeline.start import start, with_plan
+from launch.pipeline.start import dry_run, start
 from launch.settings.load import load_settings
 from launch.settings.recipes import RECIPES
 from problems.io.files import holds_problems
@@ -25,10 +23,9 @@ from problems.io.table import SUFFIXES
 def run_train(args: Namespace) -> None:
     settings = load_settings(args.recipe, _table_overrides(args) | judge_overrides(args), args.out)
     if args.dry_run:
-        data = load_data(settings)
-        settings = with_plan(settings, data) if settings.table else settings
-        print(*data.notes, *data.sizes(), *costs.forecast(settings, data), "No fault found.", sep="\n")
-        return
+        for line in dry_run(settings):
+            print(line, flush=True)
+        return print("No fault found.")
     result, folder = start(settings), Path(settings.train.output_dir)
     if os.environ.get("RANK", "0") == "0":
         before, after = (outcomes_of(read_json(folder / f"eval-{when}.json", 1)) for when in ("before", "after"))

@@ -26,6 +26,7 @@ from launch.student.card import Duty
 from launch.student.specs import open_judge
 from problems.io.files import check_output, explain
 from problems.io.formats import arrow_types
+from problems.io.questions import abridged
 from problems.io.writers import check_format, write_table
 
 CHUNK = 256  # Rows. More would batch a little better, and lose more to a kill.
@@ -62,7 +63,7 @@ def predict(
     added = Added(duty.questions, probabilities, bool(fallback))
     types = added.types(surveyed.header)
     check_format(out, [*surveyed.header, *types])
-    tell(*notes[:5])
+    tell(*abridged(notes))
 
     work, spending = (out.with_name(f"{out.name}.{kind}") for kind in ("progress", "spend"))
     judge, meter = None, Meter(spending)
@@ -73,9 +74,10 @@ def predict(
         check_output(kept, [table, out])
         flags = {"spec": fallback, "url": url, "cache": cache or (run_of(model) or out.parent) / "judge.jsonl"}
         judge, log = open_judge(settings_from_flags(JudgeSettings, flags, overrides), meter), Escalated(kept)
+        judge.tells_outages = True  # So that one stops the job, which can resume
 
     from launch.deploy.labeller import Labeller  # Only now torch, so that a mistake is reported at once.
-    from launch.pipeline.resources import CLOSING_PATIENCE, wait
+    from launch.pipeline.resources import close, wait
     from launch.student.model import Student
 
     student = Student(model)
@@ -99,7 +101,7 @@ def predict(
                 )
         finally:
             if judge:
-                wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))
+                close(judge)
 
     counts = labeller.counts
     result: dict[str, Any] = {

@@ -77,11 +77,13 @@ def export_environment(own: TaskSettings, data: TaskData, out: Path, force: bool
 
 
 def _with_code(settings: dict[str, Any], home: Path) -> dict[str, Any]:
-    """Copies in each of the user's files, once, and points the settings at the copies."""
-    copies: dict[Path, str] = {}
+    """Copies in the user's files, with what they import from beside them, and points the settings at the copies."""
+    folders: dict[Path, str] = {}
     for key, holder, place in leaves(settings):
         if CODE.fullmatch(key) and (file := code.file_of(holder[place])):
-            copy = copies.setdefault(file.resolve(), f"own_{len(copies)}_{file.name}")
-            shutil.copyfile(file, home / copy)
-            holder[place] = code.moved(holder[place], f"<environment>/{copy}")
+            folder = folders.setdefault(file.parent.resolve(), f"own_{len(folders)}")
+            for own in code.with_imports(file):
+                (copy := home / folder / own.relative_to(file.parent)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(own, copy)
+            holder[place] = code.moved(holder[place], f"<environment>/{folder}/{file.name}")
     return settings

@@ -20,6 +20,7 @@ from launch.export.modelfile import modelfile
 from launch.export.usage import usage_script
 from launch.pipeline.report import read_run
 from launch.student.card import CARD, read_card
+from launch.student.lineage import read_lineage, write_lineage
 
 
 def export(run: Path, out: Path, every_improving: bool, force: bool) -> Iterator[Path]:
@@ -80,6 +81,7 @@ def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], eviden
             # A temperature holds only for the weights that it was fitted to.
             write_json(folder / CARD, card if source == model_folder else card | {"temperature": 1.0})
             usage = usage_script(card, settings["train"]["max_completion_length"])
+            write_lineage(folder, read_lineage(str(run)))
         readme = model_card(out.resolve().name, settings, usage, **evidence)
         (folder / "README.md").write_text(readme, encoding="utf-8")
         if as_gguf := needs_gguf(model, text):

@@ -1,5 +1,7 @@
 """Whether a run's data and settings suit each other. These checks are free, so they come before any payment."""
 
+from pathlib import Path
+
 from grpo.errors import SetupError
 from judge.types import as_text
 from launch.inputs.data import Data, read_data
@@ -8,6 +10,8 @@ from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prepare.split import overlaps
 from problems.record import Problem, ProblemError, by_question, listing
 from problems.rewards.settings import PARTS
+
+STORE = "generated.jsonl"  # In the folder of a run that has [generate]
 
 
 def load_data(settings: Settings) -> Data:
@@ -55,6 +59,9 @@ def _check_task(name: str, own: TaskSettings, objective: str, has_judge: bool, d
         raise SetupError(f'{table}problems.pairs is for train.objective = "dpo"')
     if not has_judge and reward.reviews:
         raise SetupError(f"judge.spec must be set, as {table}reward asks a judge about replies")
+    for gate in (*reward.verifiers, *reward.checks):
+        if gate.gate and "weight" in gate.model_fields_set:
+            data.notes.append(f"Warning: {gate.name} is a gate, which is never paid, so its weight does nothing.")
     given = objective == "sft" or bool(task.pairs)
     if task.typed and reward.shares and not any(reward.shares_of(item.question) for item in typed(task.train)):
         options = listing(typed(task.train)[0].question.options())
@@ -122,3 +129,15 @@ def _unlike(train: list[Item], held_out: list[Item]) -> list[str]:
         unseen |= offered(problem) - trained.get(as_text(problem.question.instructions), offered(problem))
     warning = "Warning: a held-out question offers {}, and never does in training. Import both with the same --options."
     return [warning.format(listing(sorted(unseen), 5))] if unseen else []
+
+
+def stored_data(settings: Settings) -> Data:
+    """For a command that generates nothing itself. A recipe that does is read from its run."""
+    if not settings.generate:
+        return load_data(settings)
+    model = Path(settings.train.model)
+    stores = [folder / STORE for folder in (model, model.parent, Path(settings.train.output_dir))]
+    if not (store := next(filter(Path.is_file, stores), None)):
+        advice = "Run `grpo train` on them first, or set problems.train."
+        raise SetupError(f"these settings generate their problems, and there is no {stores[-1]} yet. {advice}")
+    return load_data(settings.with_problems(store))

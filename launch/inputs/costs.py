@@ -1,5 +1,6 @@
 """What a run will need and roughly cost, worked out before anything is spent."""
 
+import json
 import math
 import os
 from dataclasses import replace
@@ -10,21 +11,27 @@ import numpy as np
 
 from grpo.config import Config
 from grpo.errors import SetupError
+from judge.briefed import briefing
+from judge.letters import LETTERS, lettered_prompt, rotations
+from judge.remote.chat import ballot
 from judge.remote.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
+from judge.remote.wire import write_question
 from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
 from judge.specs import default_url
 from launch.inputs.data import HELD_OUT_SHARE, Data, TaskData
 from launch.settings.schema import Settings
+from problems.plain import typed
 from problems.prepare.generate import BATCH
 from problems.prompt import student_prompt
-from problems.record import Problem
+from problems.record import Problem, by_question
 from problems.rewards.settings import RewardSettings
 
 # Rules of thumb, in tokens. A request's wording, a generated problem, and in a review, one question and its answer.
 WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
 ORDER = 450  # The generator's prompt
-CHARACTERS_A_TOKEN = 4
+CHARACTERS_A_TOKEN, TEMPLATE = 4, 7  # The second is the tokens that a chat template adds
 CORRECTION_SAMPLE = 400  # Training problems of a question, by which a judge's bias is measured
+LEAST = {"stated shares": 20, "labelled rows": 20, "similar texts": 100}  # And the fewest that each way needs
 
 
 def addresses(settings: Settings) -> list[str]:
@@ -69,24 +76,31 @@ def _judge_load(
     judge: JudgeSettings, config: Config, reward: RewardSettings, task: TaskData, count: int, exact_first: bool
 ) -> tuple[int, float, float]:
     """Requests, tokens in and tokens out, with an empty cache and no two replies alike. `count` is [generate]'s."""
-    typed = not task.train or task.typed
+    is_typed = not task.train or task.typed
     train, held_out, size = count * (1 - HELD_OUT_SHARE), count * HELD_OUT_SHARE, float(PROBLEM)
-    if task.train:
+    some = task.train[:: 1 + len(task.train) // 200]
+    if some:
         train, held_out = len(task.train), len(task.held_out) + len(task.development)
-        some = task.train[:: 1 + len(task.train) // 1000]
         texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in some)
         size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
-    size += len(f"{judge.guidelines}{judge.examples or ''}") / CHARACTERS_A_TOKEN
+    brief = len(briefing(judge.guidelines, judge.examples)) / CHARACTERS_A_TOKEN
+    size += brief
     groups = config.max_steps * config.prompts_per_step / config.num_iterations
     groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
     chat = judge.spec.startswith("chat:")
     orders = (judge.orders or 2) if chat else 1
-    asked = train if exact_first else groups + CORRECTION_SAMPLE * reward.corrects_bias(config.objective)
-    requests = (held_out + min(train, asked)) * orders * (typed and reward.imitates_judge)
-    tokens_in, tokens_out = requests * (WORDING + size), requests * ANSWER
+
+    requests = tokens_in = tokens_out = 0.0
+    if is_typed and reward.imitates_judge:
+        each = np.array([orders, orders * (WORDING + size), orders * ANSWER])
+        if some:
+            each = np.mean([_asking(judge, problem) for problem in typed(some)], axis=0)
+            each[1] += each[0] * brief
+        asked = _asked_about(task, reward, config, 1.0 if exact_first else min(1, groups / train)) if some else train
+        requests, tokens_in, tokens_out = (len(task.held_out) if some else held_out) * each + asked * each
 
     replies = config.num_generations if reward.fields else min(config.num_generations, 4)
-    if not typed:  # Each reply has a request of its own.
+    if not is_typed:  # Each reply has a request of its own.
         groups, replies = groups * config.num_generations + 2 * held_out, 1
     questions = replies * (bool(reward.reason) + len(reward.asked)) + bool(reward.comparison)
     if questions:
@@ -96,6 +110,37 @@ def _judge_load(
         tokens_in += groups * orders * questions * QUESTION
         tokens_out += groups * orders * questions * ANSWER
     return round(requests), tokens_in, tokens_out
+
+
+def _asked_about(task: TaskData, reward: RewardSettings, config: Config, drawn: float) -> float:
+    """How many training and development problems go to the judge, if that share of the former is `drawn`."""
+    count = float(sum(reward.teacher == "judge" or item.label is None for item in task.development))
+    for problems in by_question(typed(task.train)).values():
+        unlabelled = sum(reward.teacher == "judge" or problem.label is None for problem in problems)
+        count += drawn * unlabelled
+        if unlabelled and reward.corrects_bias(config.objective):
+            labelled = 0 if reward.shares else len(problems) - unlabelled
+            if labelled >= LEAST["labelled rows"]:
+                count += min(labelled, CORRECTION_SAMPLE)
+            elif unlabelled >= LEAST["stated shares" if reward.shares else "similar texts"]:
+                count += min(unlabelled, CORRECTION_SAMPLE) * (1 - drawn)
+    return count
+
+
+def _asking(judge: JudgeSettings, problem: Problem) -> tuple[float, float, float]:
+    """Requests, tokens in and tokens out for one problem, from the very text that would be sent."""
+    state, question = problem.state, problem.question
+    if not judge.spec.startswith("chat:"):
+        return 1, len(json.dumps([state, write_question(question)], ensure_ascii=False)) / CHARACTERS_A_TOKEN, ANSWER
+    orders = rotations(question, judge.orders or 2, letters=None)
+    if judge.mode != "schema" and len(orders[0]) <= len(LETTERS):
+        sent, written = lettered_prompt(state, question, orders[0]), 2.0
+    else:
+        sent = ballot(state, {"q": question}, {"q": orders[0]})
+        written = ANSWER + fmean(map(len, orders[0])) / CHARACTERS_A_TOKEN
+        if urlsplit(judge.url or "").hostname == "api.openai.com":  # It bills the schema too.
+            sent += json.dumps(orders[0])
+    return len(orders), len(orders) * (len(sent) / CHARACTERS_A_TOKEN + TEMPLATE), len(orders) * written
 
 
 def _line(who: str, service: ServiceSettings, requests: float, tokens_in: float, tokens_out: float) -> str:

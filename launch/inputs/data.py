@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from grpo.config import Config
+from grpo.run.files import read_json
 from grpo.sampling.tools import Tools
 from launch.inputs.table import (
     DEVELOPMENT_SHARE,
@@ -14,8 +16,9 @@ from launch.inputs.table import (
     read_table_problems,
 )
 from launch.settings.schema import Settings, TableSettings, TaskSettings
+from launch.student.lineage import Lineage, read_lineage
 from problems.io import code
-from problems.io.files import distinct, holds_problems, repeats
+from problems.io.files import Listed, distinct, holds_problems, repeats
 from problems.io.importer import Import, Imported
 from problems.io.rows import MissingColumn
 from problems.io.sources import read_items
@@ -53,6 +56,7 @@ class Data:
     tasks: dict[str, TaskData]
     notes: list[str]
     places: Places
+    lineage: Lineage  # The model's, and once the data is read, what it will be after training
 
     def pooled(self, *parts: str) -> list[Item]:
         return [item for task in self.tasks.values() for part in parts for item in getattr(task, part)]
@@ -76,10 +80,35 @@ class Data:
 
 
 def read_data(settings: Settings) -> Data:
-    data, development = Data({}, [], {}), settings.anchor.problems if settings.anchor else None
+    data = Data({}, [], {}, _starting_lineage(settings.train))
+    development = settings.anchor.problems if settings.anchor else None
     for name, own in settings.all_tasks.items():
         data.tasks[name] = _read_task(name, own, settings.table, development, data)
-    return data
+    return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs")))
+
+
+def _starting_lineage(config: Config) -> Lineage:
+    """A run that has begun keeps its split. One that names none is older than hashes, and left nothing out by them."""
+    lineage, folder = read_lineage(config.model), Path(config.output_dir)
+    if not (folder / "metrics.jsonl").is_file() or not (folder / "config.json").is_file():
+        return lineage
+    stored = read_json(folder / "config.json", 1)
+    if stored.get("train", {}).get("model") != config.model:  # Another run's, or the model is that run's own result
+        return lineage
+    return replace(lineage, split=stored["split"]) if "split" in stored else Lineage(split=1)
+
+
+def without_trained(items: list[Listed], lineage: Lineage, what: str, notes: list[str]) -> list[Listed]:
+    kept = [item for item in items if not lineage.has(item)]
+    if items and not kept:
+        raise ProblemError(
+            f"the model was trained on all {len(items)} {what} problems, so their score would mean nothing"
+        )
+    if len(kept) < len(items):
+        notes.append(
+            f"Left out {len(items) - len(kept)} of the {len(items)} {what} problems: the model was trained on them."
+        )
+    return kept
 
 
 def _read_task(
@@ -106,7 +135,7 @@ def _read_task(
     if files.train and not files.eval:
         size = MAX_HELD_OUT if table and HELD_OUT_SHARE * len(train) > MAX_HELD_OUT else HELD_OUT_SHARE
         # Not the run's seed: runs that are to be compared must hold out the same problems.
-        train, held_out = split_problems(train, size, seed=0)
+        train, held_out = split_problems(train, size, 0, data.lineage.split)
         unset = "--eval is not given" if table else "problems.eval is not set"
         notes.append(f"{unset}, so {len(held_out)} of the problems in {files.train} are held out.")
     elif files.train:
@@ -114,12 +143,14 @@ def _read_task(
     chosen_by = distinct(read(development, shared=True))
     spare = min(int(DEVELOPMENT_SHARE * len(train)), MAX_DEVELOPMENT)
     if table and not development and spare >= MIN_DEVELOPMENT:
-        train, chosen_by = split_problems(train, spare, seed=0)
+        train, chosen_by = split_problems(train, spare, 0, data.lineage.split)
     tools, rubric = [code.load(spec) for spec in files.tools], Rubric(own.reward.verifiers)
     rubric.check_tools([schema["function"]["name"] for schema in Tools(tools).schemas])
     notes += rubric.leaks(files.prompt or "")
     answers, pairs = read(files.answers), read(files.pairs, templated=False)
-    return TaskData(train, distinct(held_out), answers, pairs, chosen_by, rubric, tools)
+    held_out = without_trained(distinct(held_out), data.lineage, "held-out", notes)
+    chosen_by = without_trained(chosen_by, data.lineage, "development", notes)
+    return TaskData(train, held_out, answers, pairs, chosen_by, rubric, tools)
 
 
 def _read_tables(train: Path, held_out: Path | None, table: TableSettings, data: Data) -> tuple[list[Item], list[Item]]:

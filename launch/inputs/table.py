@@ -10,10 +10,9 @@ from launch.settings.schema import Settings
 from problems.demonstrations import written_replies
 from problems.io.files import SHOWN_FAULTS
 from problems.io.importer import UNLABELLED, Import, Imported
-from problems.io.questions import import_table
+from problems.io.questions import abridged, import_table
 from problems.record import Problem, ProblemError, answers_to, by_question
 
-SHOWN_NOTES = 5
 MAX_HELD_OUT, MAX_DEVELOPMENT, DEVELOPMENT_SHARE = 1000, 300, 0.1
 MIN_DEVELOPMENT = 20  # Fewer rows would choose a checkpoint by luck, and are better trained on.
 
@@ -36,10 +35,7 @@ def read_table_problems(
     others = [note for note in found.notes if not note.endswith(UNLABELLED)]
     if len(others) < len(found.notes):
         notes.append(f"{path}: {len(found.notes) - len(others)} rows have no label.")
-    for told in (others, [f"{fault} (skipped)" for fault in found.faults]):
-        notes += told[:SHOWN_NOTES]
-        if len(told) > SHOWN_NOTES:
-            notes.append(f"{path}: and {len(told) - SHOWN_NOTES} more. `grpo problems import` lists them all.")
+    notes += abridged([*others, *(f"{fault} (skipped)" for fault in found.faults)])
     return found
 
 

@@ -30,6 +30,9 @@ def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, 
         cause = f"{labelled} has changed since"
     if cause:
         return "mismatched", f"the judge's certificate does not apply: {cause}"
+    least = found.get("lowest_bar") or certificate.lowest_bar(found["classes"], found["tolerance"])
+    if found["status"] != "refused" and found["bar"] < least:
+        return "insufficient", f"the judge's certificate has a bar of {found['bar']:.0%}, which is too near chance"
     words = {"certified": f"is certified at a bar of {found['bar']:.0%}", "refused": "was refused a certificate"}
     return found["status"], f"the judge {words.get(found['status'], 'has too few labels behind its certificate')}"
 

@@ -33,7 +33,8 @@ def run(command: Sequence[str], folder: str, seeds: Mapping[str, str], volumes: 
         try:
             with replacing(Path(folder, STATUS)) as partial:
                 partial.write_bytes(status(state))
-            for name in () if modal.is_local() else volumes:
+            # A commit may reload the volume, under the trainer's feet. While that runs, Modal commits by itself.
+            for name in () if modal.is_local() or state == "running" else volumes:
                 modal.Volume.from_name(name).commit()
         except Exception as error:  # Modal commits in the background too, so this is no reason to end a paid run.
             print(f"Warning: the run's state was not published: {error}", file=sys.stderr)

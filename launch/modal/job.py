@@ -45,7 +45,7 @@ def make_job(
     if not MIN_HOURS <= hours <= MAX_HOURS:
         raise SetupError(f"--hours must be from {MIN_HOURS} to {MAX_HOURS}. A run that reaches its limit can resume.")
     toml, seeds = f"{root}{INPUTS}/settings.toml", {}
-    files, moved = {toml: settings_file(settings.recipe or source)}, {}
+    files, moved, homes = {toml: settings_file(settings.recipe or source)}, {}, dict[Path, str]()
     for key, holder, place in leaves(settings.model_dump(mode="json")):
         value = holder[place]
         if PATHS.fullmatch(key) and value and not value.startswith(HUB):
@@ -57,9 +57,10 @@ def make_job(
                 moved[key] = f"{root}{CACHES}/{local.name}"
                 seeds = {remote: moved[key]} if local.exists() else {}
         elif CODE.fullmatch(key) and (file := code.file_of(value)):
-            # Once, as tools and verifiers from one file may share its state.
-            remote = next((there for there, own in files.items() if own == file), f"{root}{INPUTS}/{key}/{file.name}")
-            files[remote], moved[key] = file, code.moved(value, remote)
+            # One place for each folder, as tools and verifiers may share a file's state.
+            home = homes.setdefault(file.parent.resolve(), f"{root}{INPUTS}/{key}")
+            files |= {f"{home}/{own.relative_to(file.parent).as_posix()}": own for own in code.with_imports(file)}
+            moved[key] = code.moved(value, f"{home}/{file.name}")
     kind, _, judge = (settings.judge.spec if settings.judge else "").partition(":")
     judge = judge if kind in ("local", "student") else ""
     for key, prefix, model in (("train.model", "", settings.train.model), ("judge.spec", f"{kind}:", judge)):
@@ -74,7 +75,8 @@ def make_job(
     sets = [*(item for item in overrides if item.partition("=")[0].strip() not in moved), *map("=".join, moved.items())]
     command = [*launcher, "-m", "grpo", "train", toml, f"--out={folder}", *(f"--set={item}" for item in sets)]
     secrets = [*costs.keys(settings), *["HF_TOKEN"] * costs.is_set("HF_TOKEN")]
-    secrets += ["WANDB_API_KEY"] * ("wandb" in settings.train.report_to)
+    if "wandb" in settings.train.report_to:
+        secrets += ["WANDB_API_KEY", *filter(costs.is_set, ("WANDB_ENTITY", "WANDB_BASE_URL"))]
     return Job(name, gpu, round(hours * 3600), secrets, files, command, folder, seeds)
 
 

@@ -63,6 +63,19 @@ class Anchor:
         self.record: dict[str, Any] = {"version": VERSION, "instrument": instrument}
         self.record |= {"looks": [], "best": 0, "stop": None}
 
+    def check_independent(self) -> None:
+        """One model may answer at two addresses, or under two specs, so this goes by the versions that they report."""
+
+        def plain(models: Sequence[str]) -> set[str]:
+            return {model.rpartition("/")[2].casefold() for model in models}
+
+        if self._instrument and self._run.judge:
+            training = plain([model for own in self._processes.gather(self._run.judge.models) for model in own])
+            if both := training & plain(self._certificate["models"]):
+                raise SetupError(
+                    f"anchor.judge is the judge that trains, as both are {min(both)}. It cannot check itself."
+                )
+
     def start(self, trainer: Trainer) -> None:
         """Looks are kept across a resume. Each measured a model that this run really had."""
         if self._instrument:

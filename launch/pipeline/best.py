@@ -11,7 +11,6 @@ from grpo.errors import SetupError
 from grpo.run.files import read_json, replacing, write_json
 from launch.pipeline.heldout import examine, taught_answers
 from launch.pipeline.resources import Resources
-from launch.student.card import write_card
 from problems.plain import typed
 
 VERSION = 1
@@ -35,6 +34,8 @@ class BestModel:
         ]
         if trainer.state.global_step and self._path.is_file():
             self.record = read_json(self._path, VERSION)
+        if trainer.state.global_step:  # The run may have been saved at a step whose look failed.
+            self.on_step(trainer, {})
 
     def on_step(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         step, looks = trainer.state.global_step, self.record["looks"]
@@ -75,7 +76,7 @@ class BestModel:
 def keep_best(run: Resources, trainer: Trainer) -> None:
     with replacing(Path(run.config.output_dir, "best")) as folder:
         trainer.save_model(folder)
-        write_card(folder, run.config, run.wording, run.duty)
+        run.describe(folder)
 
 
 def publish_best(run: Resources) -> None:

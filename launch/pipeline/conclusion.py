@@ -21,6 +21,10 @@ from problems.plain import typed
 from problems.record import Problem
 
 VERSION = 1
+UNLIKE = (
+    "No verdict: the episodes from before training cannot be marked as those after it are, as they had other tools or "
+    "were not kept whole. Score both models with `grpo eval`, and `grpo compare` them."
+)
 
 
 def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnings: list[str]) -> dict[str, Any]:

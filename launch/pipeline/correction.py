@@ -9,16 +9,13 @@ import numpy as np
 
 from grpo.model.processes import Processes
 from judge.types import Probabilities, as_text, key_of, likeliest
-from launch.inputs.costs import CORRECTION_SAMPLE
+from launch.inputs.costs import CORRECTION_SAMPLE, LEAST
 from launch.pipeline.resources import judged_probabilities
 from launch.pipeline.tasks import TypedTask
 from problems.plain import typed
 from problems.prepare import bias
 from problems.record import Problem, by_question
 from problems.rewards.teacher import FLOOR
-
-# The fewest problems of one question that each way needs
-LEAST = {"stated shares": 20, "labelled rows": 20, "similar texts": 100}
 
 
 def correct_teacher(task: TypedTask, processes: Processes) -> list[dict[str, Any]]:

@@ -13,12 +13,14 @@ from grpo.errors import SetupError
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.types import finish
-from launch.inputs.checks import load_data
+from launch.inputs.checks import stored_data
+from launch.inputs.data import without_trained
 from launch.pipeline.report import lists_wrong, write_wrong
 from launch.pipeline.start import tell, with_plan
 from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
 from launch.settings.recipes import is_recipe
 from launch.student.card import trained_folder
+from launch.student.lineage import read_lineage
 from launch.student.specs import open_judge
 from problems.io.files import distinct, repeats
 from problems.io.sources import read_items
@@ -41,6 +43,7 @@ def evaluate(
     max_tokens: int | None = None,
     fields: Sequence[str] | None = None,
     wrong: str | Path | None = None,
+    include_trained: bool = False,
 ) -> dict[str, Any]:
     """`problems` is a file of typed problems, or a recipe or settings file. Returns what `grpo eval --out` writes."""
     model, path = str(model).removeprefix("student:"), Path(problems)
@@ -49,7 +52,7 @@ def evaluate(
     if not set(fields or ()) <= {"confidence", "reason"} or samples < 0 or (max_tokens or 1) < 1:
         raise SetupError('fields is a list of "confidence" and "reason", and samples and max_tokens are counts')
     if path.suffix == ".toml" or is_recipe(str(problems)):
-        if url or judge or judge_url or cache or samples or fields or max_tokens:
+        if url or judge or judge_url or cache or samples or fields or max_tokens or include_trained:
             raise SetupError("with a recipe or settings file, only --set, --out, --wrong and --json apply")
         return _as_its_run_would(model, path, overrides, wrong)
     if not judge and (judge_url or cache):
@@ -57,6 +60,10 @@ def evaluate(
     if overrides and not judge and not model.startswith(("chat:", "systemone:", "local:")):
         tell("Warning: with a file of problems, --set is only for --judge or an endpoint, so it does nothing here.")
     asked, meter, judge_meter, max_tokens = _read(path, bool(judge)), Meter(), Meter(), max_tokens or MAX_TOKENS
+    if not include_trained:
+        notes: list[str] = []
+        asked = without_trained(asked, read_lineage(model), "given", notes)
+        tell(*notes)
     flags = {"spec": judge, "url": judge_url, "cache": cache}
     teacher = open_judge(settings_from_flags(JudgeSettings, flags, overrides), judge_meter) if judge else None
 
@@ -101,7 +108,7 @@ def _read(path: Path, has_judge: bool) -> list[Problem]:
 
 def _as_its_run_would(model: str, recipe: Path, overrides: Overrides, wrong: str | Path | None) -> dict[str, Any]:
     settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
-    data = load_data(settings)
+    data = stored_data(settings)
     tell(*data.notes)
     settings = with_plan(settings, data) if settings.table else settings
     from launch.pipeline.heldout import Exam

@@ -1,13 +1,15 @@
 """Scoring a policy on a run's held-out or development problems, with the run's own verifiers and gates."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from evaluation import result
 from evaluation.outcomes import Outcome
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
-from grpo.records import Group
+from grpo.records import Group, Sample
 from judge.types import Value, as_text
 from launch.pipeline.resources import judged_answers, judged_probabilities
 from launch.pipeline.tasks import RunTask, TypedTask
@@ -28,9 +30,24 @@ class Exam:
 
     def take(self, policy: Policy, name: str) -> dict[str, Any]:
         """The result as it is stored, under that `name` for the model."""
-        tasks, outcomes = self._tasks, []
-        for task, judged in zip(tasks, self._judged, strict=True):
+        outcomes = []
+        for task, judged in zip(self._tasks, self._judged, strict=True):
             outcomes += examine(task, policy, task.data.held_out, judged)
+        return self._stored(name, outcomes)
+
+    def mark_again(self, earlier: dict[str, Any], processes: Processes) -> dict[str, Any] | None:
+        """The same replies under the verifiers, gates and judge as they are now. None if they were not kept whole."""
+        by_id, outcomes = {own.id: own for own in result.outcomes_of(earlier)}, []
+        for task, judged in zip(self._tasks, self._judged, strict=True):
+            kept = [by_id[f"{task.name}/{item.id}".lstrip("/")] for item in task.data.held_out]
+            if task.data.tools and any(own.messages is None for own in kept):
+                return None
+            kept = [replace(own, judged=answer) for own, answer in zip(kept, judged, strict=True)]
+            outcomes += processes.map(partial(_marked_again, task), list(zip(task.data.held_out, kept, strict=True)))
+        return self._stored(earlier["model"], outcomes)
+
+    def _stored(self, name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+        tasks = self._tasks
         judge = next((task.judge.name for task in tasks if task.judge and task.judged), None)
         longest = max(task.config.max_completion_length for task in tasks)
         version = next((task.wording.version for task in tasks if isinstance(task, TypedTask)), 1)
@@ -38,6 +55,16 @@ class Exam:
         if truths := [task.reward.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
         return result.stored(name, [item for task in tasks for item in task.data.held_out], outcomes, how)
+
+
+def _marked_again(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list[Outcome]:
+    groups = []
+    for item, own in replies:
+        truncated = own.failure == "cut_off" if own.truncated is None else own.truncated
+        row, sample = task.row(item), Sample([], [], [], own.text, truncated, messages=own.messages)
+        groups.append(Group(0, row["prompt"], [sample], row=row))
+    task.marking.score(groups, task.config.reward_timeout)
+    return [task.marked(own, group.samples[0]) for (_, own), group in zip(replies, groups, strict=True)]
 
 
 def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, what: str) -> list[Value | None]:

@@ -1,5 +1,6 @@
 """What a run's settings open: its processes, its judge and its tasks, once each."""
 
+import sys
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import transformers
 
 from grpo import background
 from grpo.config import Config
-from grpo.errors import SetupError
+from grpo.errors import Impatient, SetupError
 from grpo.model.load import load_policy, load_text
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
@@ -21,7 +22,8 @@ from judge.types import Judge, JudgeUnusable, Probabilities, Value
 from launch.inputs.data import Data
 from launch.pipeline.tasks import ExactTask, PlainTask, RunTask, TypedTask
 from launch.settings.schema import Settings
-from launch.student.card import Duty, duty_for, duty_of, read_card, wording_of
+from launch.student.card import Duty, duty_for, duty_of, read_card, wording_of, write_card
+from launch.student.lineage import Lineage, write_lineage
 from launch.student.specs import open_judge
 from problems.label import likeliest_answer, probabilities_of_all
 from problems.plain import typed
@@ -41,6 +43,12 @@ class Resources:
     meter: Meter
     tasks: list[RunTask]
     duty: Duty
+    lineage: Lineage
+
+    def describe(self, model: Path, temperature: float = 1.0) -> None:
+        """Writes what travels with the run's weights."""
+        write_card(model, self.config, self.wording, replace(self.duty, temperature=temperature))
+        write_lineage(model, self.lineage)
 
     def load_policy(self, model: Path | None = None) -> Policy:
         config = replace(self.config, model=str(model or self.config.model))
@@ -64,6 +72,7 @@ def opened(settings: Settings, data: Data, folder: Path | None = None) -> Iterat
     if settings.judge:
         cache = settings.judge.cache or (folder and folder / "judge.jsonl")
         judge = open_judge(settings.judge.model_copy(update={"cache": cache}), meter)
+        judge.tells_outages = True
     try:
         tasks, wording = list[RunTask](), _wording(settings, data)
         for name, own in settings.all_tasks.items():
@@ -76,10 +85,15 @@ def opened(settings: Settings, data: Data, folder: Path | None = None) -> Iterat
             processes.say(warning)
         columns, parent = settings.table.state if settings.table else (), duty_of(read_card(config.model))
         duty = duty_for(typed(data.pooled("train")), columns, parent)
-        yield Resources(config, text, processes, judge, meter, tasks, duty)
+        yield Resources(config, text, processes, judge, meter, tasks, duty, data.lineage)
     finally:
         if judge:
-            wait(judge.close(CLOSING_PATIENCE if judge.remote else 0))
+            close(judge)
+
+
+def close(judge: CachedJudge) -> None:
+    hurried = isinstance(sys.exception(), Impatient) or not judge.remote
+    wait(judge.close(0 if hurried else CLOSING_PATIENCE))
 
 
 def _wording(settings: Settings, data: Data) -> Wording:

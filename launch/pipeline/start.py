@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,17 @@ from typing import Any
 from grpo.config import Config
 from grpo.errors import TrainingError
 from grpo.run.files import read_json
-from grpo.run.folder import RESULTS
+from grpo.run.folder import has_begun
 from launch.inputs import costs
-from launch.inputs.checks import load_data
+from launch.inputs.checks import STORE, load_data
 from launch.inputs.data import Data
+from launch.inputs.preflight import sound_judges
 from launch.inputs.table import planned
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.plain import typed
 from problems.prepare.generate import GenerateSettings
 from problems.prepare.store import fill_store
-
-STORE = "generated.jsonl"
 
 
 def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> dict[str, Any]:
@@ -42,9 +41,10 @@ def start(settings: Settings) -> dict[str, Any]:
     if costs.addresses(settings):
         tell(*costs.forecast(settings, data))
     costs.require(costs.keys(settings))
+    if os.environ.get("RANK", "0") == "0":
+        sound_judges(settings, data, folder)
     if settings.generate:
-        store = _generate(settings.generate, settings.train)
-        settings = settings.model_copy(update={"problems": settings.problems.model_copy(update={"train": store})})
+        settings = settings.with_problems(_generate(settings.generate, settings.train))
         data = load_data(settings)
         tell(*data.notes)
 
@@ -55,10 +55,7 @@ def start(settings: Settings) -> dict[str, Any]:
         tell(f"First, exact groups, in {first.train.output_dir}.")
         train_and_examine(first, data, folder)
         tell("Now sampled groups.")
-        warm_up = settings.train.sft_steps if "sft_steps" in settings.given else 0
-        config = replace(settings.train, model=str(Path(first.train.output_dir, "model").resolve()), sft_steps=warm_up)
-        reward = settings.reward.model_copy(update={"correct_bias": settings.reward.corrects_bias("exact")})
-        settings = settings.model_copy(update={"train": config, "reward": reward})
+        settings = settings.sampled_stage()
     return train_and_examine(settings, data, folder)
 
 
@@ -91,8 +88,25 @@ def _generate(order: GenerateSettings, config: Config) -> Path:
     folder = Path(config.output_dir)
     load_text(config)  # A student that does not exist should not cost a store of problems.
     # Once training has begun the store is frozen, and with it the held-out fifth.
-    if not any((folder / name).exists() for name in (*RESULTS, "exact")):
+    if not has_begun(folder) and not (folder / "exact").exists():
         shortfall = fill_store(folder / STORE, order, partial(print, file=sys.stderr))
         if shortfall:
             raise TrainingError(f"{shortfall} Run it again to go on, or lower generate.count.")
     return folder / STORE
+
+
+def dry_run(settings: Settings) -> Iterator[str]:
+    """What `start` would say as it sets out, and then its checks. Nothing is written, sent or paid for."""
+    data, folder = load_data(settings), Path(settings.train.output_dir)
+    if settings.generate and (folder / STORE).is_file() and has_begun(folder):
+        data = load_data(settings := settings.with_problems(folder / STORE))
+    settings = with_plan(settings, data) if settings.table else settings
+    yield from (*data.notes, *data.sizes(), *costs.forecast(settings, data))
+    costs.require(costs.keys(settings))
+
+    from launch.pipeline.train import rehearse
+
+    if settings.exact:
+        rehearse(settings.exact_stage(), data, folder)
+        settings = settings.sampled_stage() if (folder / "exact" / "model").is_dir() else settings
+    rehearse(settings, data, folder)

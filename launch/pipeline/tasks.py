@@ -30,8 +30,6 @@ from problems.rewards.teacher import Teacher
 from problems.rewards.typed import TypedRewards, exploration
 from problems.verifiers.marking import Mark, tool_calls
 
-Checks = dict[str, bool | None]  # Whether a reply passed each gate and verifier
-
 
 @dataclass
 class Scoring:
@@ -78,10 +76,14 @@ class RunTask:
 
     @torch.no_grad()
     def outcome(self, item: Any, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
+        found = self._outcome(item, sample, judged, policy)
+        found = replace(found, id=f"{self.name}/{found.id}".lstrip("/"), tokens=sample.length)
+        return self.marked(replace(found, truncated=sample.truncated, messages=sample.messages), sample)
+
+    def marked(self, outcome: Outcome, sample: Sample) -> Outcome:
+        """With all that the verifiers and gates have made of `sample`."""
         marks = {own.name: sample.rewards[own.name] for own in self.reward.verifiers if not own.gate}
-        checks = {name: Mark(score).passed for name, score in marks.items()} | sample.gates
-        found = self._outcome(item, sample, judged, checks, policy)
-        return replace(found, id=f"{self.name}/{found.id}".lstrip("/"), tokens=sample.length)
+        return replace(outcome, checks={name: Mark(score).passed for name, score in marks.items()} | sample.gates)
 
     def check_lengths(self, place: Callable[[Item], str]) -> list[str]:
         """Refuses a prompt that is too long, by its file and line. Returns any warnings."""
@@ -102,7 +104,7 @@ class RunTask:
     def _demonstrations(self, items: list[Any]) -> list[dict[str, Any]]:
         raise NotImplementedError
 
-    def _outcome(self, item: Any, sample: Sample, judged: Value | None, checks: Checks, policy: Policy) -> Outcome:
+    def _outcome(self, item: Any, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
         raise NotImplementedError
 
 
@@ -142,8 +144,8 @@ class TypedTask(RunTask):
     def _demonstrations(self, items: list[Problem]) -> list[dict[str, Any]]:
         return answer_rows(items, self.config.seed, self.wording)
 
-    def _outcome(self, item: Problem, sample: Sample, judged: Value | None, checks: Checks, policy: Policy) -> Outcome:
-        return replace(outcome_of(item, generated(sample), judged, self.reward.fields), checks=checks)
+    def _outcome(self, item: Problem, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
+        return outcome_of(item, generated(sample), judged, self.reward.fields)
 
 
 class ExactTask(TypedTask):
@@ -183,18 +185,22 @@ class PlainTask(RunTask):
     def _demonstrations(self, items: list[PlainRow]) -> list[dict[str, Any]]:
         return _given(items)
 
-    def _outcome(self, item: PlainRow, sample: Sample, judged: Value | None, checks: Checks, policy: Policy) -> Outcome:
+    def _outcome(self, item: PlainRow, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
         failure = "cut_off" if sample.truncated else "bad_call" if "malformed" in sample.tool_faults else None
         calls = [f"{name}({', '.join(map(str, own.values()))}) " for name, own in tool_calls(sample.messages or ())]
         about = "plain", item.task, item.state[:SHOWN_STATE]
         found = Outcome(item.id, "".join(calls) + sample.text, None, failure, item.label, None, *about, None)
-        right = checks.pop(self.reward.truth, None)
         if not self.reward.truth and reference_in(item, "chosen"):
             # With no verifier to say what is right, a held-out pair is right if its chosen side is the likelier.
             logprobs, _ = policy.logprobs(pair(_given([item])[0], "a held-out pair", policy.text), 1.0)  # [2, T]
-            right = bool(logprobs[0].sum() > logprobs[1].sum())
+            return replace(found, right=bool(logprobs[0].sum() > logprobs[1].sum()))
+        return found
+
+    def marked(self, outcome: Outcome, sample: Sample) -> Outcome:
+        checks = super().marked(outcome, sample).checks
+        right = checks.pop(self.reward.truth, outcome.right)
         reward = 0.0 if sample.violates else sample.reward and sample.reward / self.reward.plain_weight
-        return replace(found, right=right, reward=reward, checks=checks)
+        return replace(outcome, right=right, reward=reward, checks=checks)
 
 
 def _given(rows: Sequence[Any]) -> list[dict[str, Any]]:

@@ -7,12 +7,16 @@ from typing import Any
 from evaluation import result as results
 from evaluation.outcomes import set_hash
 from evaluation.render.yardstick import correction_summary
-from grpo.api import Trainer
+from grpo.api import Rehearsal, Trainer
 from grpo.errors import RewardError
+from grpo.model.load import check_model, load_text
 from grpo.model.policy import Policy
+from grpo.model.processes import Processes
+from grpo.run.checkpoint import checkpoints
 from grpo.run.files import read_json, write_json
+from grpo.run.folder import check_writable
 from grpo.run.health import PATIENCE, of_task
-from judge.types import JudgeUnusable
+from judge.types import JudgeDown, JudgeUnusable
 from launch.inputs.data import Data
 from launch.inputs.trust import admit
 from launch.pipeline import conclusion
@@ -25,11 +29,12 @@ from launch.pipeline.resources import Resources, opened
 from launch.pipeline.temperature import calibrate
 from launch.settings.schema import Settings
 from launch.settings.tables import leaves
-from launch.student.card import write_card
+from launch.student.lineage import write_lineage
 from problems.io import code
 from problems.io.files import write_problems
 from problems.parse import FAILURES
 from problems.plain import typed
+from problems.record import Problem
 from problems.rewards.review import REVIEW_VERSION
 
 ORDER = {"task", "count", "kinds", "question", "model", "seed"}  # What of [generate] makes a run the run it is
@@ -42,17 +47,17 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
     """The judge's answers and the spending are kept in the folder `accounts`, which a run's stages share."""
     folder = Path(settings.train.output_dir)
     with opened(settings, data, accounts) as run:
-        processes = run.processes
-        taught = typed([item for task in run.tasks if task.judged for item in task.data.train])
-        admit(settings.judge, run.judge, taught)
-        anchor = Anchor(settings.anchor, settings.judge, run) if settings.anchor else None
+        processes, (taught, anchor) = run.processes, _guards(settings, run)
         watcher = anchor or (BestModel(run) if data.pooled("development") else None)
         trainer = build_trainer(settings, run, watcher)
+        processes.on_main(lambda: write_lineage(folder, run.lineage))
         if settings.table:
             processes.on_main(
                 lambda: write_problems(folder / "held-out.jsonl", data.pooled("held_out"), overwrite=True)
             )
         exam = Exam(run.tasks, processes)
+        if anchor:
+            anchor.check_independent()
         trust = processes.on_main(lambda: admit(settings.judge, run.judge, taught))  # Now its version is known too.
         if trust and trust["status"] != "certified":
             processes.say(f"Warning: {trust['words']}, so its reward may not follow the truth.")
@@ -61,29 +66,36 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
         for report in corrections:
             processes.say(correction_summary(report))
 
-        def score(when: str, policy: Policy) -> dict[str, Any]:
-            processes.say(f"Scoring the held-out problems, {when} training.")
-            found = exam.take(policy, f"seed {run.config.seed}, {when} training")
+        def keep(when: str, found: dict[str, Any]) -> dict[str, Any]:
             processes.on_main(lambda: write_json(folder / f"eval-{when}.json", found))
             return found
+
+        def score(when: str, policy: Policy) -> dict[str, Any]:
+            processes.say(f"Scoring the held-out problems, {when} training.")
+            return keep(when, exam.take(policy, f"seed {run.config.seed}, {when} training"))
 
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
         before = read_json(folder / "eval-before.json", results.VERSION) if resumed else score("before", trainer.policy)
         stop = _train(trainer, watcher)
-        processes.on_main(lambda: write_card(folder / "model", run.config, run.wording, run.duty))
+        processes.on_main(lambda: run.describe(folder / "model"))
         policy = run.load_policy(folder / "best") if stop else trainer.policy
         after = score("after", policy)
+        # A verifier may have been edited since the run began, or may read something that has.
+        remarked = exam.mark_again(before, processes)
+        before = keep("before", remarked) if remarked else before
         if probabilities := calibrate(run, policy):
-            duty = replace(run.duty, temperature=probabilities["temperature"])
-            processes.on_main(lambda: write_card(folder / "model", run.config, run.wording, duty))
-        result = conclusion.conclude(run, before, after, list(trainer.state.warnings.values()))
-        result["probabilities"] = probabilities
-        processes.on_main(
-            lambda: write_wrong(folder / WRONG, results.outcomes_of(after), typed(data.pooled("held_out")))
-        )
+            processes.on_main(lambda: run.describe(folder / "model", probabilities["temperature"]))
+        result = conclusion.conclude(run, before, after, _warnings(trainer, folder))
+        result["probabilities"], held_out = probabilities, typed(data.pooled("held_out"))
+        processes.on_main(lambda: write_wrong(folder / WRONG, results.outcomes_of(after), held_out))
 
     notes = [trust["words"]] if trust else []
+    if edited := read_json(folder / "config.json", 1)["edited"] if processes.is_main else []:
+        notes.append(f"the code of {', '.join(edited)} was edited during the run")
+    tools = {tool.__name__ for task in run.tasks for tool in task.data.tools}
+    if not remarked or any(name.rpartition(": ")[2] in tools for name in edited):
+        result["verdict"] = conclusion.UNLIKE
     if anchor and not stop:
         notes.append(f"the anchor's last look was {anchor.record['looks'][-1]['state']}")
     result["judge"] |= {"certificate": trust, "corrections": corrections}
@@ -94,7 +106,33 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
     return read_json(folder / "eval.json", conclusion.VERSION) if processes.is_main else result
 
 
-def build_trainer(settings: Settings, run: Resources, watcher: Watcher = None) -> Trainer:
+def rehearse(settings: Settings, data: Data, accounts: Path) -> None:
+    """Every check of `train_and_examine` that needs neither weights nor a judge's answer."""
+    if not data.pooled("train"):  # They are still to be generated.
+        config = settings.train
+        check_model(config, load_text(config), Processes(report_to=config.report_to, folder=config.output_dir))
+        return check_writable(accounts)
+    with opened(settings, data, accounts) as run:
+        build_trainer(settings, run, _guards(settings, run)[1], Rehearsal)
+
+
+def _warnings(trainer: Trainer, folder: Path) -> list[str]:
+    """Those of training. Once the checkpoints are gone, only the last verdict has them."""
+    if checkpoints(folder) or not (folder / "eval.json").is_file():
+        return list(trainer.state.warnings.values())
+    return [own for own in read_json(folder / "eval.json", conclusion.VERSION)["warnings"] if own.startswith("at step")]
+
+
+def _guards(settings: Settings, run: Resources) -> tuple[list[Problem], Anchor | None]:
+    """The problems that the judge teaches, once it has been admitted for them; and the anchor."""
+    taught = typed([item for task in run.tasks if task.judged for item in task.data.train])
+    admit(settings.judge, run.judge, taught)
+    return taught, Anchor(settings.anchor, settings.judge, run) if settings.anchor else None
+
+
+def build_trainer(
+    settings: Settings, run: Resources, watcher: Watcher = None, kind: type[Trainer] = Trainer
+) -> Trainer:
     def on_step(trainer: Trainer, metrics: dict[str, Any]) -> str | None:
         usage = run.meter.total()
         if usage.requests:
@@ -109,10 +147,10 @@ def build_trainer(settings: Settings, run: Resources, watcher: Watcher = None) -
     hooks["sft_dataset"] = [row for task in run.tasks for row in task.warm_up_rows()]
     tasks = [task.for_trainer() for task in run.tasks]
     if settings.tasks:
-        return Trainer(run.config, tasks=tasks, **hooks)
+        return kind(run.config, tasks=tasks, **hooks)
     (only,) = tasks
     config = replace(run.config, **only.settings)
-    return Trainer(config, only.train_dataset, only.reward_funcs, gates=only.gates, tools=only.tools, **hooks)
+    return kind(config, only.train_dataset, only.reward_funcs, gates=only.gates, tools=only.tools, **hooks)
 
 
 def _metadata(settings: Settings, run: Resources, anchor: Anchor | None) -> dict[str, Any]:
@@ -131,7 +169,11 @@ def _metadata(settings: Settings, run: Resources, anchor: Anchor | None) -> dict
     }
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
     left_out: dict[str, Any] = {"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
-    return settings.model_dump(mode="json", exclude=left_out) | {"recipe": settings.recipe, "identity": identity}
+    return settings.model_dump(mode="json", exclude=left_out) | {
+        "recipe": settings.recipe,
+        "split": run.lineage.split,
+        "identity": identity,
+    }
 
 
 def _watch_malformed(trainer: Trainer, task: str) -> None:
@@ -157,7 +199,7 @@ def _train(trainer: Trainer, watcher: Watcher) -> str | None:
         failure: BaseException | None = watcher.failure if watcher else None
     except RewardError as error:
         failure = error.__cause__
-        if not isinstance(failure, JudgeUnusable):
+        if not isinstance(failure, JudgeUnusable) or isinstance(failure, JudgeDown):
             raise
     if failure:
         step = trainer.state.global_step

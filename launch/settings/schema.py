@@ -121,6 +121,18 @@ class Settings(Table):
         config = replace(self.train, **own)
         return self.model_copy(update={"train": config, "exact": {}, "anchor": None})
 
+    def sampled_stage(self) -> "Settings":
+        """The one after `exact_stage`, which starts from its model."""
+        model = Path(self.train.output_dir, "exact", "model").resolve()
+        config = replace(
+            self.train, model=str(model), sft_steps=self.train.sft_steps if "sft_steps" in self.given else 0
+        )
+        reward = self.reward.model_copy(update={"correct_bias": self.reward.corrects_bias("exact")})
+        return self.model_copy(update={"train": config, "reward": reward})
+
+    def with_problems(self, train: Path) -> "Settings":
+        return self.model_copy(update={"problems": self.problems.model_copy(update={"train": train})})
+
     def task(self, name: str) -> TaskSettings:
         if name not in self.all_tasks:
             raise SetupError(f"--task must be one of {', '.join(self.tasks)}" if self.tasks else "there are no [tasks]")

@@ -1,15 +1,20 @@
 """Loading the user's own code, named as `file.py:name` or `module:name`."""
 
+import ast
 import hashlib
 import sys
 import traceback
 from functools import cache
-from importlib import import_module, util
+from importlib import import_module, invalidate_caches, util
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from problems.record import ProblemError, suggestion
+
+_INSTALLED_FIRST = {"evaluation", "grpo", "grpo_kernels", "judge", "launch", "problems", *sys.stdlib_module_names}
+_FOLDERS: list[str] = []  # Those that we have put on sys.path, the latest first
+_IMPORTED: dict[str, tuple[Path, bytes]] = {}  # By module, the file beside the user's that it was last, and its text
 
 
 def file_of(spec: Any) -> Path | None:
@@ -28,7 +33,7 @@ def load(spec: str) -> Any:
     if path and not path.is_file():
         raise ProblemError(f"cannot load {name}: there is no file {path}")
     try:
-        module = _run_file(path.resolve(), path.read_bytes()) if path else import_module(source)
+        module = _run_file(path.resolve()) if path else import_module(source)
     except (Exception, SystemExit) as error:
         hint = f" For the file here, write {source}.py:{name}." if Path(f"{source}.py").is_file() else ""
         frames = traceback.extract_tb(error.__traceback__)
@@ -39,13 +44,52 @@ def load(spec: str) -> Any:
     return getattr(module, name)
 
 
+def with_imports(file: Path) -> list[Path]:
+    """The file, and the modules and packages beside it that it imports, directly or not."""
+    found = [file]
+    for own in found:  # It grows.
+        for name in _imported_names(own):
+            module, package = file.parent / f"{name}.py", file.parent / name
+            files = [module] if module.is_file() else sorted(package.rglob("*.py")) if package.is_dir() else []
+            found += [new for new in files if new not in found]
+    return found
+
+
+def _imported_names(file: Path) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):  # Loading it will say so.
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+    return {name.partition(".")[0] for name in names} - _INSTALLED_FIRST
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Afresh if it or what it imports has been edited, so that a notebook sees that."""
+    _, *beside = files = with_imports(path)
+    sources = {file: file.read_bytes() for file in files}
+    for file in beside:
+        # Another folder's module of that name, or an older text of this one, must not stand in for it.
+        name = ".".join(file.relative_to(path.parent).with_suffix("").parts).removesuffix(".__init__")
+        earlier, _IMPORTED[name] = _IMPORTED.get(name), (file, sources[file])
+        if earlier not in (None, _IMPORTED[name]) and getattr(sys.modules.get(name), "__file__", "") == str(earlier[0]):
+            del sys.modules[name]
+            Path(util.cache_from_source(str(file))).unlink(missing_ok=True)
+    # Behind the installed packages, so that a file called judge.py or json.py hides nothing.
+    sys.path[:] = [entry for entry in sys.path if entry not in _FOLDERS]
+    if str(path.parent) not in sys.path:
+        _FOLDERS[:] = dict.fromkeys([str(path.parent), *_FOLDERS])
+    sys.path += _FOLDERS
+    invalidate_caches()
+    return _run_source(path, tuple(sources.values()))
+
+
 @cache
-def _run_file(path: Path, source: bytes) -> ModuleType:
-    """Once for each `source`, so that a notebook sees an edit."""
-    # Under a name of its own and off sys.path, so that a file called judge.py or json.py hides nothing.
-    name = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+def _run_source(path: Path, sources: tuple[bytes, ...]) -> ModuleType:
+    name = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"  # Its own name could be a package's.
     spec = util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = util.module_from_spec(spec)
-    exec(compile(source, path, "exec"), vars(module))  # The loader would trust bytecode from within the same second.
+    exec(compile(sources[0], path, "exec"), vars(module))  # The loader would trust bytecode from the same second.
     return module

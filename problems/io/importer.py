@@ -60,6 +60,7 @@ class Imported:
 def import_rows(path: Path, rows: list[Row], how: Import, like: Imported | None = None) -> Imported:
     """With `like`, it asks the very same question as that import did, even if some of its labels are missing here."""
     how, result = replace(how, kind=like.kind, options=like.options) if like else how, Imported()
+    rows, how = _with_whole_numbers(rows, how)
     if not like:
         _check_names(path, rows, how)
     labelled = _select_labels(rows, how, result.notes)
@@ -92,7 +93,7 @@ def renames(items: Sequence[str]) -> dict[str, str]:
 
 
 def make_question(kind: str, text: str, options: Sequence[str], descriptions: Mapping[str, str]) -> Question:
-    described = {folded(_whole(name)): own for name, own in descriptions.items() if own}
+    described = {folded(name): own for name, own in descriptions.items() if own}
     meanings = {name: described.get(folded(name)) for name in options}
     criteria: Any = meanings
     if kind == "score":
@@ -136,7 +137,7 @@ def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, resu
         except ValueError as error:
             result.faults.append(f"{where}: {explain(error)}")
             continue
-        place = places.setdefault(folded(as_text(state)), len(result.problems))
+        place = places.setdefault(as_text(state), len(result.problems))
         if place == len(result.problems):
             result.problems.append(problem)
             result.lines.append(row.line)
@@ -154,7 +155,20 @@ def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, resu
 
 
 def _label_text(row: Row, how: Import) -> str:
-    return _whole(" ".join(unicodedata.normalize("NFC", as_text(row.cells.get(how.label or ""))).split()))
+    return " ".join(unicodedata.normalize("NFC", as_text(row.cells.get(how.label or ""))).split())
+
+
+def _with_whole_numbers(rows: list[Row], how: Import) -> tuple[list[Row], Import]:
+    """A spreadsheet's 2.0 is 2. Among labels such as 2.1 it is a name, and stays as typed."""
+    labels = {_label_text(row, how) for row in rows}
+    options, keep = split_names(how.options, [*labels]), split_names(how.keep, [*labels])
+    names = {*labels, *options, *keep, *how.rename}
+    if all(_whole(name) == name for name in names) or any(re.fullmatch(r"\d+[.,][\d.]+", _whole(own)) for own in names):
+        return rows, how
+    rows = [replace(row, cells=row.cells | {how.label or "": _whole(_label_text(row, how))}) for row in rows]
+    rename, described = ({_whole(name): text for name, text in own.items()} for own in (how.rename, how.descriptions))
+    options, keep = list(map(_whole, options)), list(map(_whole, keep))
+    return rows, replace(how, options=options, keep=keep, rename=rename, descriptions=described)
 
 
 def _whole(name: str) -> str:
@@ -178,7 +192,7 @@ def _check_names(path: Path, rows: list[Row], how: Import) -> None:
     keepable = [*found, *how.rename.values()]
     for flag, names, known in (("--rename", how.rename, found), ("--keep", split_names(how.keep, found), keepable)):
         for name in names:
-            if folded(_whole(name)) not in map(folded, known):
+            if folded(name) not in map(folded, known):
                 hint = suggestion(name, found) or f" Its labels: {listing(found)}"
                 raise ProblemError(f"{flag}: no row of {path} has the label {name!r}.{hint}")
 
@@ -186,7 +200,7 @@ def _check_names(path: Path, rows: list[Row], how: Import) -> None:
 def _select_labels(rows: list[Row], how: Import, notes: list[str]) -> list[tuple[Row, str]]:
     """The rows that --keep lets through, each with its label after --rename."""
     labelled = [(row, _label_text(row, how)) for row in rows]
-    rename = {folded(_whole(old)): new.strip() for old, new in how.rename.items()}
+    rename = {folded(old): new.strip() for old, new in how.rename.items()}
     keep = split_names(how.keep, [label for _, label in labelled])
     wanted = set(map(folded, keep))
     renamed = [(row, label, rename.get(folded(label), label)) for row, label in labelled]
@@ -200,7 +214,7 @@ def split_names(given: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Names may be given one by one or joined by commas, unless the commas are part of a label."""
     if len(given) == 1 and folded(given[0]) not in map(folded, labels):
         given = given[0].split(",")
-    return [_whole(name) for name in given if name.strip()]
+    return [name.strip() for name in given if name.strip()]
 
 
 def _spellings(labels: Sequence[str]) -> list[str]:

@@ -2,10 +2,12 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from operator import itemgetter
+from functools import reduce
+from operator import itemgetter, or_
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from problems.record import ProblemError, listing
 
 MAX_QUESTIONS = 64  # Tags included
 MAX_LIST_CHARACTERS = 10_000
+SHOWN_NOTES = 3
 
 
 def imports(questions: Sequence[str], labels: Sequence[str], options_file: Path | None, **flags: Any) -> list[Import]:
@@ -51,6 +54,18 @@ def import_table(path: Path, hows: Sequence[Import], like: Imported | None = Non
         kind = earlier.kind if earlier else how.kind or ("tags" if _holds_lists(rows, how) else None)
         parts.append((_import_tags if kind == "tags" else import_rows)(path, rows, how, earlier))
     return _joined(parts, notes)
+
+
+def abridged(notes: Sequence[str]) -> list[str]:
+    """The first few of each kind, and a count of the rest."""
+    kinds, counts, shown = [re.sub(r"\d+|'.*'", "", note) for note in notes], Counter[str](), []
+    totals = Counter(kinds)
+    for note, kind in zip(notes, kinds, strict=True):
+        counts[kind] += 1
+        if counts[kind] <= SHOWN_NOTES:
+            more = totals[kind] - SHOWN_NOTES if counts[kind] == SHOWN_NOTES else 0
+            shown.append(f"{note} (and {more:,} more like this)" if more else note)
+    return shown
 
 
 def _check_flags(how: Import) -> None:
@@ -123,7 +138,7 @@ def _joined(parts: list[Imported], notes: list[str]) -> Imported:
         parts[0],
         problems=[problem for _, problem in placed],
         lines=[line for line, _ in placed],
-        faults=list(dict.fromkeys(fault for part in parts for fault in part.faults)),
+        faults=list(reduce(or_, (Counter(part.faults) for part in parts)).elements()),
         notes=list(dict.fromkeys([*notes, *(note for part in parts for note in part.notes)])),
         parts=parts,
     )

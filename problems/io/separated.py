@@ -21,7 +21,9 @@ def separated_rows(
     names, places = list(map(folded, header)), places_of(path, header_line, header, columns)
     width = len(header) if every_row else max(place for place, name in enumerate(names) if name) + 1
     blank_lines: list[int] = []
-    for line, cells in _records(lines, separator, keep_spaces=every_row):
+    header_text = ""
+    for line, cells, text in _records(lines, separator, keep_spaces=every_row):
+        header_text = text if line == header_line else header_text
         if line <= header_line or (not every_row and _is_blank(cells)):
             continue
         if isinstance(cells, str):
@@ -36,11 +38,32 @@ def separated_rows(
         elif not every_row and len(cells) <= max(places.values(), default=0):
             yield Row(line, {}, f"has only {len(cells)} of the header's {width} cells")
         else:
-            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                notes.append(f"{path}, line {line}: a quoted cell holds tabs and line breaks. Is a quote left open?")
+            if _swallows_rows(text, separator, width):
+                notes.append(
+                    f"{path}, line {line}: a quoted cell holds what look like whole rows. Is a quote left open?"
+                )
+            if f"{separator} " not in header_text and (name := _cut_short(text, separator, places)):
+                advice = f"If that {separator!r} is part of the text, put quotes around it."
+                notes.append(f"{path}, line {line}: the cell after {name!r} starts with a space. {advice}")
             yield from (Row(blank, dict.fromkeys(places, ""), None, header, [""]) for blank in blank_lines)
             blank_lines, values = [], (cells + [""] * len(header))[: len(header)]
             yield Row(line, {name: values[place] for name, place in places.items()}, None, header, values)
+
+
+def _swallows_rows(text: str, separator: str, width: int) -> bool:
+    """Prose has a space after a comma, and a row has none."""
+    lines = text.splitlines()
+    counts = (own.count(separator) - own.count(f"{separator} ") for own in lines)
+    return len(lines) > 1 and sum(count >= max(1, width - 1) for count in counts) > len(lines) / 2
+
+
+def _cut_short(text: str, separator: str, places: dict[str, int]) -> str | None:
+    """A wanted column whose text seems to go on in the next cell."""
+    if f"{separator} " not in text or '"' in text:
+        return None
+    cells = [*text.split(separator), ""]
+    is_spaced = [cell.startswith(" ") and bool(cell.strip()) for cell in cells]
+    return next((name for name, place in places.items() if place + 1 < len(cells) and is_spaced[place + 1]), None)
 
 
 def _find_header(
@@ -53,7 +76,7 @@ def _find_header(
     for separator, copy in zip(separators, copies, strict=True):
         filled = (record for record in _records(copy, separator) if not _is_blank(record[1]))
         opening = islice(filled, HEADER_WITHIN_ROWS)
-        candidates += [(separator, line, cells) for line, cells in opening if isinstance(cells, list)]
+        candidates += [(separator, line, cells) for line, cells, _ in opening if isinstance(cells, list)]
     if found := [entry for entry in candidates if has_columns(entry[2], columns)]:
         separator, line, cells = min(found, key=lambda entry: (len(entry[2]) == 1, entry[1], -len(entry[2])))
         # With one column, a comma is part of the text.
@@ -62,8 +85,10 @@ def _find_header(
     raise missing_column(path, columns, nearest[2])
 
 
-def _records(lines: Iterable[str], separator: str, keep_spaces: bool = False) -> Iterator[tuple[int, list[str] | str]]:
-    """Each row with its first line: its cells, or what is wrong with it."""
+def _records(
+    lines: Iterable[str], separator: str, keep_spaces: bool = False
+) -> Iterator[tuple[int, list[str] | str, str]]:
+    """For each row: its first line; its cells, or what is wrong with it; and its text."""
     coming, put_back, taken, line = iter(lines), deque[str](), list[str](), 1
     spaced_quote = re.compile(rf'(^|{re.escape(separator)}) +"')
 
@@ -84,7 +109,7 @@ def _records(lines: Iterable[str], separator: str, keep_spaces: bool = False) ->
             put_back.extendleft(reversed(taken[1:]))
             del taken[1:]
             cells = _one_line(first.rstrip("\n"), separator, error)
-        yield line, cells
+        yield line, cells, "".join(taken)
         line += len(taken)
 
 

@@ -21,16 +21,35 @@ def json_rows(text: str) -> Iterator[tuple[int, Any]]:
     if in_array:
         position = text.index("[") + 1
         line += text.count("\n", 0, position)
+    value: Any = None
     between = re.compile(r"[\s,]*(?:\]\s*\Z)?" if in_array else r"[\s,]*")
     while (start := between.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         try:
             value, position = decode_json(text, start)
         except ValueError as error:
-            position = text.find("\n", start) + 1 or len(text)
-            value = ValueError(f"not valid JSON: {error.msg}") if isinstance(error, json.JSONDecodeError) else error
+            cause = f"not valid JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else str(error)
+            line_end = text.find("\n", start) + 1 or len(text)
+            # In JSON Lines, a bracket that is left open must not take the next lines with it.
+            spans_lines = in_array or text[start:line_end].strip() == "{"
+            position = (spans_lines and _closing(text, start)) or line_end
+            if in_array and position == line_end and (others := text.count("{", start + 1, line_end)):
+                cause += f". Up to {others} more records on this line cannot be read either"
+            value = ValueError(cause)
         yield line, value
         line += text.count("\n", start, position)
+    if in_array and "]" not in text[position:] and not isinstance(value, ValueError):
+        yield line, ValueError("the list has no closing ], so the file may have been cut off")
+
+
+def _closing(text: str, start: int) -> int | None:
+    """Where the object at `start` ends, going by its brackets alone."""
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text, start, start + MAX_ROW_CHARACTERS) if text[start] == "{" else ():
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if depth == 0:
+            return token.end()
+    return None
 
 
 def decode_json(text: str, start: int = 0) -> tuple[Any, int]:

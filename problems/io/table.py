@@ -51,7 +51,17 @@ def _text_rows(
     if is_large(path) and start.lstrip().startswith("{") and isinstance(next(json_rows(start))[1], dict):
         by_line = enumerate(chain(opening, lines), 1)
         return _json_table(path, ((line, value) for line, text in by_line for _, value in json_rows(text)), columns)
-    return _json_table(path, json_rows("".join(chain(opening, lines))), columns)
+    return _json_table(path, _as_records(json_rows("".join(chain(opening, lines)))), columns)
+
+
+def _as_records(values: Iterable[tuple[int, Any]]) -> Iterable[tuple[int, Any]]:
+    """By default pandas writes one object, with each column's cells under the rows' numbers."""
+    values = list(values)
+    first = values[0][1] if len(values) == 1 and isinstance(values[0][1], dict) else {}
+    columns = list(first.values())
+    if not columns or not all(isinstance(own, dict) and own.keys() == columns[0].keys() for own in columns):
+        return values
+    return enumerate(({name: cells[row] for name, cells in first.items()} for row in columns[0]), 1)
 
 
 def _json_table(path: Path, values: Iterable[tuple[int, Any]], columns: Sequence[str]) -> Iterator[Row]:

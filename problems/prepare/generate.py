@@ -59,7 +59,7 @@ class Progress:
 
 class Generator:
     def __init__(self, store: Path, order: GenerateSettings, service: Service, notes: list[str]) -> None:
-        self._order, self._service = order, service
+        self._order, self._chat = order, completions.Chat(service, order.model)
         wording = folded(order.task) + (order.question.model_dump_json() if order.question else "")
         self._task_id = hashlib.sha256(wording.encode()).hexdigest()[:16]
         self._store, self._replies = Log(store), Log(store.with_name(f"{store.name}.replies"))
@@ -104,10 +104,9 @@ class Generator:
         seen = rng.sample(list(self._states.values()), min(5, len(self._states)))
         prompt = template.prompt(order.task, kind, order.question, count, slot, seen, rng)
         form = completions.response_format("problems", template.schema(kind, order.question))
-        options = {"temperature": 1, "response_format": form}
-        body = completions.request(self._service, order.model, prompt, TOKENS_PER_PROBLEM * (count + 1), **options)
+        limit, options = TOKENS_PER_PROBLEM * (count + 1), {"temperature": 1, "response_format": form}
         try:
-            completion = await self._service.post(completions.ROUTE, body, completions.read_completion)
+            completion = await self._chat.complete(prompt, limit, lambda reply: reply, **options)
         except JudgeError as error:
             self.progress.rejected["request_failed"] += count
             self.progress.last_error = str(error)

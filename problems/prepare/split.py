@@ -1,5 +1,6 @@
 """Keeping held-out problems apart from those that are trained on."""
 
+import hashlib
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -10,22 +11,34 @@ from problems.io.rows import folded
 from problems.plain import Item
 from problems.record import Problem, ProblemError
 
+LATEST_SPLIT = 2  # The first went by problems' ids, and so changed with the question or its options.
+
+
+def state_key(problem: Item) -> str:
+    return folded(as_text(problem.state))
+
 
 def ties(problem: Item) -> list[tuple[str, str]]:
     """Problems that have any of these in common belong on one side of a split."""
-    found = [("id", problem.id), ("state", folded(as_text(problem.state)))]
+    found = [("id", problem.id), ("state", state_key(problem))]
     if not isinstance(problem, Problem) and "problem_id" in problem.columns:  # A pair that was mined from a problem
         found.append(("id", str(problem.columns["problem_id"])))
     return [*found, ("family", problem.family)] if problem.family else found
 
 
-def split_problems(problems: Sequence[Item], test_size: float, seed: int) -> tuple[list[Item], list[Item]]:
+def split_problems(
+    problems: Sequence[Item], test_size: float, seed: int, version: int = LATEST_SPLIT
+) -> tuple[list[Item], list[Item]]:
     """Train and test, with each label in about the same share. `test_size` is a fraction, or from 1 up a count."""
     wanted = max(1, round(test_size if test_size >= 1 else test_size * len(problems)))
     if wanted >= len(problems):
         raise ProblemError(f"cannot hold out {wanted} of {len(problems)} problems and still train")
-    clusters = sorted(_clusters(problems), key=lambda cluster: min(problem.id for problem in cluster))
-    random.Random(seed).shuffle(clusters)
+    clusters = _clusters(problems)
+    if version == 1:
+        clusters.sort(key=lambda cluster: min(problem.id for problem in cluster))
+        random.Random(seed).shuffle(clusters)
+    else:  # A state keeps its place in the order, whatever is asked about it and whatever other rows come or go.
+        clusters.sort(key=lambda cluster: min(_lot(problem, seed) for problem in cluster))
 
     def stratum(cluster: list[Item]) -> str:
         # A plain row's reference is seldom a class.
@@ -47,6 +60,10 @@ def split_problems(problems: Sequence[Item], test_size: float, seed: int) -> tup
     if not held:
         raise ProblemError(f"cannot hold out about {wanted} problems without parting a family. Hold out more.")
     return [p for p in problems if p.id not in held], [p for p in problems if p.id in held]
+
+
+def _lot(problem: Item, seed: int) -> bytes:
+    return hashlib.sha256(f"{seed} {state_key(problem)}".encode(errors="replace")).digest()
 
 
 def overlaps(train: Sequence[Item], test: Sequence[Item]) -> list[tuple[int, int, str]]:

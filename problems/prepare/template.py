@@ -8,7 +8,7 @@ from judge.remote.completions import strict_object
 from judge.types import Question, as_text
 from problems.record import Problem, answers_to, check_answer
 
-TEMPLATE_VERSION = 1
+TEMPLATE_VERSION = 2
 
 _KINDS = {
     "choice": 'a question with 3 to 6 "options", each with a short name and a description. "answer" is one name',
@@ -67,6 +67,7 @@ def prompt(
     if seen:
         lines += ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)]
     fields = ", ".join(f'"{name}"' for name in schema(kind, question)["problems"]["items"]["properties"])
+    fields += ' (an option is an object with "name" and "description")' * (kind == "choice" and not question)
     return "\n".join([*lines, "", f'Reply with JSON only: {{"problems": [...]}}, each an object with {fields}.'])
 
 

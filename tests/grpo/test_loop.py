@@ -171,11 +171,11 @@ def test_a_reward_past_its_time_limit_scores_none_and_is_counted(make_trainer):
     async def waiting(**_):
         await asyncio.sleep(60)
 
-    trainer = make_trainer([blocked, waiting], reward_timeout=0.05, max_steps=1)
-    assert not trained(trainer).any()
+    trainer = make_trainer([blocked, waiting, tiny.low_ids], reward_timeout=0.5, max_steps=1)
+    trainer.train()
     metrics = trainer.state.log_history[0]
     assert metrics["rewards/blocked/timed_out"] == metrics["rewards/waiting/timed_out"] == 1
-    assert metrics["reward"] is None
+    assert metrics["reward"] == metrics["rewards/low_ids/mean"] and metrics["rewards/blocked/mean"] is None
 
 
 def test_flat_groups_are_redrawn_within_the_bound(make_trainer):

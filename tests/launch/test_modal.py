@@ -218,3 +218,11 @@ def test_a_wheel_holds_every_file_of_every_package(pytestconfig, tmp_path):
         "launch/recipes/quickstart/test.jsonl",
     } <= expected
     assert expected <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+
+
+def test_volumes_are_committed_only_once_the_trainer_has_ended(tmp_path, monkeypatch):
+    states = []
+    stored = SimpleNamespace(commit=lambda: states.append(json.loads((tmp_path / "status.json").read_text())["state"]))
+    stand_in = SimpleNamespace(is_local=lambda: False, Volume=SimpleNamespace(from_name=lambda _: stored))
+    monkeypatch.setattr(container, "modal", stand_in)
+    assert container.run([sys.executable, "-c", ""], str(tmp_path), {}, ["runs"]) == 0 and states == ["finished"]

@@ -5,7 +5,7 @@ import pytest
 from problems import ProblemError
 from problems.io import code
 from problems.io.importer import Import
-from problems.io.questions import import_table
+from problems.io.questions import abridged, import_table
 from problems.io.text import read_text
 
 ROWS = [("Where is my café order?", "shipping"), ('Two lines,\n"quoted"; too', "billing"), ("Pay later?", "billing")]
@@ -71,7 +71,7 @@ def test_an_encoding_can_be_named_and_a_guess_or_a_mixture_is_never_silent(impor
 
 
 def test_every_row_is_a_problem_a_fault_or_a_note_with_its_line(imported):
-    result = imported('text,team\n"a\nb",x\n,y\nc,d,y\n"open,x\ne,y\nE ,y\ne,x\nf,\ng\n')
+    result = imported('text,team\n"a\nb",x\n,y\nc,d,y\n"open,x\ne,y\ne ,y\ne,x\nf,\ng\n')
     assert [problem.state for problem in result.problems] == ["a\nb", "e", "f"]
     faults = [
         "line 4: the column",
@@ -142,11 +142,15 @@ def test_what_cannot_be_imported_says_why(imported, data, how, words):
     ("data", "how", "told"),
     [
         ("text,team,,\nhello, world,a,\nb,a,,\nc,b,,\n", {}, "line 2: has 4 cells and the header 2"),
-        ('text\tteam\n"Hi\ta\nsecond\tb\nmy 27"\ta\nfourth\tb\n', {}, "line 2: a quoted cell holds tabs"),
+        (
+            'text\tteam\n"Hi\ta\nsecond\tb\nmy 27"\ta\nfourth\tb\n',
+            {},
+            "line 2: a quoted cell holds what look like whole rows",
+        ),
         ("text,team\na,yes\nb,no\nc,yes\nd,no\ne,yse\n", {}, "line 6: 'yse' is used once"),
         ("text,team\na,\nb,y\na,x\n", {}, "line 4: repeats line 2, and gives it a label"),
         ("text,team\na,01\nb,03\n", {"kind": "score"}, "0 is 01, 1 is 2, 2 is 03"),
-        ("text,team\na,1.0\nb,1.5\n", {"kind": "score", "options": ["1.0", "1.5"]}, "0 is 1, 1 is 1.5"),
+        ("text,team\na,1.0\nb,1.5\n", {"kind": "score", "options": ["1.0", "1.5"]}, "0 is 1.0, 1 is 1.5"),
     ],
 )
 def test_what_may_be_a_slip_is_told(data, how, told, imported):
@@ -181,3 +185,47 @@ def test_an_edit_to_the_users_code_is_seen_by_the_same_process(tmp_path):
     for value in (0, 1):
         (tmp_path / "mine.py").write_text(f"VALUE = {value}")
         assert code.load(f"{tmp_path}/mine.py:VALUE") == value
+
+
+@pytest.mark.parametrize(
+    ("data", "rows", "told"),
+    [
+        ('[{"text":"a","team":"x"},{"text":"b","team":NaN},{"text":"c","team":"y"}]', "a:x c:y", ["NaN"]),
+        ('[\n {\n  "text": "a",\n },\n {"text": "b", "team": "x"}, {"text": "c", "team": "y"}\n]', "b:x c:y", ["JSON"]),
+        ('[{"text":"a","team":"x"},{"text":"b","team":"y"},', "a:x b:y", ["cut off"]),
+        ('[{"text":"a","team":"x"},{"text":"b","team":"y"},{"text":"c,"team":1},{"text":"d"}]', "a:x b:y", ["1 more"]),
+        ('{"text": {"0": "a", "1": "b"}, "team": {"0": "x", "1": "y"}}', "a:x b:y", []),
+        ('text,team\n"a,x\nb,y\nc",y\nd,x\n', "a,x\nb,y\nc:y d:x", ["line 2: a quoted cell"]),
+        ('text,team\n"Hi, all\nthanks",y\nd,x\n', "Hi, all\nthanks:y d:x", []),
+        ("team,text,note\nx,a, b\ny,c\n", "a:x c:y", ["line 2: the cell after 'text'"]),
+        ("text,team\na,3.0\nb,3.1\nc,3.10\n", "a:3.0 b:3.1 c:3.10", []),
+        ("text,team\na,3.0\nb,3\nc,4.0\n", "a:3 b:3 c:4", []),
+        ('text,team\nSTOP,x\nstop,y\n"if\n  a",x\n"if\na",x\n', "STOP:x stop:y if\n  a:x if\na:x", []),
+        ("PAR1,text,team\n1,a,x\n2,b,y\n", "a:x b:y", []),
+    ],
+)
+def test_an_odd_table_loses_nothing_in_silence(data, rows, told, imported):
+    result = imported(data)
+    assert " ".join(f"{problem.state}:{problem.label}" for problem in result.problems) == rows
+    assert all(words in said for words, said in zip(told, result.faults + result.notes, strict=True))
+
+
+def test_thousands_of_like_notes_are_told_as_a_few(imported):
+    rows = [f"s{n},{label}" for label in ("", "x") for n in range(2000)]
+    notes = abridged(imported("\n".join(["text,team", *rows, "t,y", "u,y"])).notes)
+    assert len(notes) == 6 and notes[2].endswith("(and 1,997 more like this)")
+
+
+def test_the_users_code_imports_what_lies_beside_it_and_an_edit_to_that_is_seen(tmp_path):
+    for folder, value in (("a", 1), ("b", 2), ("b", 3), ("a", 1)):
+        (tmp_path / folder / "parts").mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "mine.py").write_text("import json\nfrom own_harness import VALUE\njson.dumps")
+        (tmp_path / folder / "own_harness.py").write_text(f"import parts.inner\nVALUE = {value}")
+        (tmp_path / folder / "parts/inner.py").write_text("")
+        (tmp_path / folder / "json.py").write_text("raise SystemExit")
+        assert code.load(f"{tmp_path}/{folder}/mine.py:VALUE") == value
+    assert [file.name for file in code.with_imports(tmp_path / "a/mine.py")] == [
+        "mine.py",
+        "own_harness.py",
+        "inner.py",
+    ]

@@ -1,5 +1,6 @@
 """What a release stored still opens, and what it offered is still there. `make.py` wrote the fixtures."""
 
+from launch.student.lineage import Lineage
 import json
 import shutil
 from pathlib import Path
@@ -61,7 +62,8 @@ def test_an_interrupted_run_ends_as_the_release_ended_it(settings, prefix, capsy
     assert read(f"{prefix}interrupted/eval.json")["after"] == read(f"{prefix}finished/eval.json")["after"]
 
 
-def test_the_same_settings_train_as_they_did():
+def test_the_same_settings_and_split_train_as_they_did(monkeypatch):
+    monkeypatch.setattr("launch.inputs.data.read_lineage", lambda _: Lineage(split=1))
     assert main(["train", "typed.toml", "--out=again"]) == 0
     assert tiny.relative_error(change("again/model"), change("finished/model")) < 1e-2
     logged = [tiny.lines(Path(run, "metrics.jsonl"))[0] for run in ("again", "finished")]

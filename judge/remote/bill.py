@@ -1,0 +1,67 @@
+"""What a service's replies cost, and whether the cap allows another request."""
+
+from typing import Any
+
+from judge.meter import Meter, Usage
+from judge.settings import ServiceSettings
+from judge.types import JudgeUnusable
+
+BYTES_A_TOKEN = 4
+
+
+class Bill:
+    def __init__(self, host: str, settings: ServiceSettings, meter: Meter) -> None:
+        self._host, self._cap, self._meter = host, settings.max_cost, meter
+        self._price_in, self._price_out = settings.input_price, settings.output_price
+        self._unpriced_in_a_row = self._priced_bytes = self._timed_out_bytes = 0
+        self._priced_cost = 0.0
+
+    def allows(self, bytes_in_flight: int) -> bool:
+        """Whether one more request fits under the cap, counting those in flight at the cost of a byte so far."""
+        if self._cap is None:
+            return True
+        spent = self._meter.total()
+        if spent.cost >= self._cap:
+            advice = "Raise max_cost to go on."
+            raise JudgeUnusable(f"${spent.cost:.4f} is spent, which reaches the cap of ${self._cap:g}. {advice}")
+        if self._unpriced_in_a_row >= 3:
+            has_prices = None not in (self._price_in, self._price_out)
+            lacking = "tokens to price" if has_prices else "cost, so max_cost needs input_price and output_price"
+            raise JudgeUnusable(f"{self._host} reports no {lacking}")
+        # A few small requests say little about many large ones, so no more is in flight than has been priced.
+        if not 0 < bytes_in_flight <= self._priced_bytes:
+            return not bytes_in_flight
+        return spent.cost + self._priced_cost * bytes_in_flight / self._priced_bytes < self._cap
+
+    def add(self, reported: Any, seconds: float, size: int) -> None:
+        tokens_in = _number(reported, "input_tokens", "prompt_tokens")
+        tokens_out, cost = _number(reported, "output_tokens", "completion_tokens") or 0, _reported_cost(reported)
+        if cost is None and self._price_in is not None and self._price_out is not None and tokens_in is not None:
+            cost = (tokens_in * self._price_in + tokens_out * self._price_out) / 1e6
+        if cost is not None:
+            self._priced_cost, self._priced_bytes = self._priced_cost + cost, self._priced_bytes + size
+        self._unpriced_in_a_row = self._unpriced_in_a_row + 1 if cost is None else 0
+        self._meter.record(Usage(1, int(tokens_in or 0), int(tokens_out), seconds, cost or 0.0, int(cost is None)))
+        self.timed_out(0)
+
+    def timed_out(self, size: int) -> None:
+        """The service may bill such an attempt all the same. It is charged as soon as a byte has a price."""
+        self._timed_out_bytes += size
+        rate = (self._price_in or 0) / 1e6 / BYTES_A_TOKEN
+        rate = self._priced_cost / self._priced_bytes if self._priced_bytes else rate
+        if self._timed_out_bytes and rate:
+            self._meter.record(Usage(cost=rate * self._timed_out_bytes))
+            self._timed_out_bytes = 0
+
+
+def _reported_cost(reported: Any) -> float | None:
+    """With the user's own provider key, OpenRouter's `cost` is only its fee."""
+    if not (isinstance(reported, dict) and reported.get("is_byok")):
+        return _number(reported, "cost")
+    upstream = _number(reported.get("cost_details"), "upstream_inference_cost")
+    return None if upstream is None else upstream + (_number(reported, "cost") or 0)
+
+
+def _number(reported: Any, *names: str) -> float | None:
+    values: list[Any] = [reported.get(name) for name in names] if isinstance(reported, dict) else []
+    return next((value for value in values if type(value) in (int, float) and value >= 0), None)
