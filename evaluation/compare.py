@@ -1,5 +1,6 @@
 """Two evaluations of one set, paired by problem: is the difference real?"""
 
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -60,7 +61,10 @@ def problems_needed(variance_of_differences: float, gain: float) -> int:
 
 def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
     if base["set"] != other["set"]:
-        raise ProblemError("the evaluations are of different problems or labels. Score both models on one file.")
+        advice = "Score both models on one file, with no rows that either was trained on."
+        raise ProblemError(f"the evaluations are of different problems or labels. {advice}")
+    if len({json.dumps(own["code"]) for own in (base, other) if "code" in own}) > 1:
+        raise ProblemError("the code of a verifier, gate or tool was edited between the evaluations. Score both again.")
     # Each student is asked with its own prompt, which is a part of what is compared.
     for key in sorted((base["settings"] | other["settings"]).keys() - {"prompt_version"}):
         was, now = base["settings"].get(key), other["settings"].get(key)

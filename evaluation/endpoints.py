@@ -21,7 +21,9 @@ class ChatEndpoint(Examinee):
 
     def __init__(self, settings: JudgeSettings, meter: Meter, fields: Sequence[str], max_tokens: int) -> None:
         self._service = Service(settings.url or OPENROUTER, settings, meter)
-        self._chat = completions.Chat(self._service, settings.spec.partition(":")[2])
+        self._chat = completions.Chat(
+            self._service, settings.spec.partition(":")[2], room=0
+        )  # Its limit is the user's.
         self.wording, self._max_tokens = Wording(1, fields), max_tokens
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:

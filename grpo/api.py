@@ -10,7 +10,7 @@ from typing import Any
 from grpo import trainer
 from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
-from grpo.model.load import check_model, load_policy, load_text
+from grpo.model.load import check_model, check_weights, load_policy, load_text
 from grpo.model.optimizer import make_optimizer
 from grpo.model.processes import Processes
 from grpo.model.tokens import Text
@@ -18,6 +18,7 @@ from grpo.objectives import OBJECTIVES
 from grpo.objectives.custom import AdvantageFunc, with_advantage_func
 from grpo.records import Prompt, Rows, Sample
 from grpo.rewards import RewardFunc
+from grpo.run.checkpoint import checkpoints
 from grpo.run.folder import check_same_run, check_writable
 from grpo.run.lifecycle import Lifecycle, run_record
 from grpo.run.warm_up import WarmUp
@@ -118,6 +119,8 @@ class Rehearsal(Trainer):
         check_writable(Path(self.config.output_dir))
         check_same_run(self.config, record)
         check_model(self.config, text, self._processes)
+        for latest in checkpoints(Path(self.config.output_dir))[-1:]:
+            check_weights(latest)
 
 
 def _check_tasks(tasks: Sequence[Task]) -> None:

@@ -40,7 +40,7 @@ class Rewards:
         self.funcs: dict[str, Any] = dict(zip(names, paying + barring, strict=True))
         self._weights = dict(zip(self.names, weights, strict=True))
         self._timeout = timeout
-        self._metrics: list[tuple[str, float]] = []
+        self.metrics: list[tuple[str, float]] = []
 
     def prefetch(self, rows: Rows) -> None:
         """Show the rows about to be sampled to each function that has an async `prefetch(rows)`, without waiting."""
@@ -75,7 +75,7 @@ class Rewards:
 
     def take_metrics(self) -> list[tuple[str, float]]:
         """What has been passed to `log_metric` since the last call."""
-        taken, self._metrics = self._metrics, []
+        taken, self.metrics = self.metrics, []
         return taken
 
     def _start_early(self, name: str, work: Coroutine[Any, Any, Any]) -> None:
@@ -107,7 +107,7 @@ class Rewards:
             "completion_truncated": [sample.truncated for sample in samples],
             "completion_faults": [sum(map(bool, sample.tool_faults)) for sample in samples],
             "trainer_state": state,
-            "log_metric": lambda name, value: self._metrics.append((str(name), float(value))),
+            "log_metric": lambda name, value: self.metrics.append((str(name), float(value))),
             "log_extra": log_extra,
         }
 
@@ -132,7 +132,7 @@ class Rewards:
     def _finish(self, name: str, future: Future[Any], started: float, count: int) -> list[float | None]:
         if self._timeout is not None:
             wait([future], max(0, started + self._timeout - time.monotonic()))
-            self._metrics.append((f"rewards/{name}/timed_out", float(not future.done())))
+            self.metrics.append((f"rewards/{name}/timed_out", float(not future.done())))
             if not future.done():
                 return [None] * count
         try:

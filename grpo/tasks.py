@@ -101,7 +101,12 @@ class ActiveTask:
                 self.sample(fresh, policy, state)
                 yield fresh
 
-        score = partial(self._score, state=state)
+        logged = self.rewards.take_metrics()
+
+        def score(own: list[Group]) -> list[Group]:
+            self.rewards.metrics = list(logged)  # What a failed attempt logged is dropped.
+            return self._score(own, state)
+
         if self.offline:
             scored = score(groups)
         else:

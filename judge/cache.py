@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from judge.log import Log
-from judge.types import Judge, JudgeDown, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
+from judge.types import Decision, Judge, JudgeDown, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
 
 VERSION = 1
 # The failure rate is taken over each run of this many distinct requests, in the order in which they were made.
 # Taken as they end, it would mislead: failures are retried, so they all end last.
 FAILURE_WINDOW = 40
+SOUNDING = "The sky is blue.", {"answer": Decision(instructions="Is that so?")}  # A request that any judge can answer
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class CachedJudge:
         self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
         self.tells_outages = False  # Whether to raise JudgeDown in one, in place of a failure for each request
-        self._answered: tuple[State, Questions] | None = None  # The latest request that has an answer
+        self._answered: tuple[State, Questions] = SOUNDING  # The latest request that has an answer
         self._sounding: asyncio.Task[Verdict] | None = None
         self._refresh()
 
@@ -63,6 +64,11 @@ class CachedJudge:
             raise JudgeUnusable(f"{path} holds answers from {recorded}. Pick one with replay:START-OF-ITS-NAME.")
         replay.name = names[0]
         return replay
+
+    @property
+    def asked(self) -> int:
+        """How many distinct requests it has had."""
+        return len(self._windows)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if not questions:
@@ -140,7 +146,7 @@ class CachedJudge:
             try:
                 return await judge.ask(state, questions)
             except JudgeError as error:
-                if not (error.unanswered and self.tells_outages and self._answered):
+                if not (error.unanswered and self.tells_outages):
                     raise
                 if not self._sounding or self._sounding.done():  # One serves all the requests that fail together.
                     self._sounding = asyncio.create_task(judge.ask(*self._answered))

@@ -20,6 +20,7 @@ class PlainRow:
     prompt: Any  # Text or messages; None for a pair whose two sides hold their own prompt
     columns: Mapping[str, Any]  # The row as it was read
     task: str | None = None
+    subject: str | None = None  # What a template was filled in with, which stays the same if that is reworded
 
     @classmethod
     def of(cls, row: Mapping[str, Any], template: str | None = None, system: str | None = None) -> "PlainRow":
@@ -35,7 +36,8 @@ class PlainRow:
             prompt = [{"role": "user", "content": prompt}]
         if system and prompt and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
-        return cls(prompt, row, as_text(row.get("task")) or None)
+        subject = "\n".join(as_text(row.get(name)) for name in sorted(set(placeholders(template or ""))))
+        return cls(prompt, row, as_text(row.get("task")) or None, None if "planted" in row else subject or None)
 
     @cached_property
     def id(self) -> str:

@@ -37,10 +37,11 @@ def confusion_table(scores: Mapping[str, Any]) -> Table:
 
 
 def errors_table(outcomes: Sequence[Outcome], width: int = 300) -> Table:
-    rows = []
+    rows, several = [], len({own.question for own in outcomes}) > 1
     for own, truth in errors(outcomes)[:WORST]:
         given = MALFORMED if own.answer is None else key_of(own.answer)
-        rows.append([shown(own.state, width), shown(key_of(truth), 50), shown(given, 50), _share(confidence(own))])
+        asked = shown(own.state, width) + f" ({shown(own.question, width)})" * several
+        rows.append([asked, shown(key_of(truth), 50), shown(given, 50), _share(confidence(own))])
     return [["the surest errors", "truth", "answer", "probability"], *rows] if rows else []
 
 

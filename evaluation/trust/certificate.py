@@ -45,7 +45,7 @@ def certify(
         rate, interval = (sum(own) / len(own), wilson(sum(own), len(own))) if own else (None, (0, 1))
         classes.append(counts | {"rate": rate, "interval": interval})
     status = "certified" if len(classes) > 1 and all(own["interval"][0] >= bar for own in classes) else "insufficient"
-    least = lowest_bar(classes, tolerance, guess)
+    least = lowest_bar(classes, tolerance, guess) if len(classes) > 1 else 0
     status = "insufficient" if bar < least else status
     result = {"version": VERSION, "status": "refused" if any(own["interval"][1] < bar for own in classes) else status}
     decisions = {own["label"]: own for own in classes if own["kind"] == "decision"}

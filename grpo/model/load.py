@@ -59,12 +59,17 @@ def check_model(config: Config, text: Text, processes: Processes) -> None:
         model = AutoModelForCausalLM.from_config(
             AutoConfig.from_pretrained(text.base_name, **trust), **trust, **attention
         )
-        if (folder := Path(text.base_name)).is_dir() and not any(folder.glob("*.bin")):
-            for file in list(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:
-                safe_open(file, "pt")  # It reads the header, and checks the size.
         if config.lora_r and not adapted:
             adapters.attach(model, config, None)
     _set_checkpointing(config, model)
+    check_weights(Path(text.base_name))
+
+
+def check_weights(folder: Path) -> None:
+    if folder.is_dir() and not any(folder.glob("*.bin")):
+        with loading(str(folder)):
+            for file in list(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:
+                safe_open(file, "pt")  # It reads the header, and checks the size.
 
 
 def _computes_in_bf16(config: Config, device: torch.device) -> bool:

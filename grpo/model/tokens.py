@@ -129,5 +129,5 @@ def loading(name: str) -> Iterator[None]:
             "A file there is missing or damaged." if os.path.isdir(name) else "Give a Hugging Face name or a folder."
         )
         if Path(name).parent.name == "checkpoints" and os.path.isdir(name):
-            advice += " Delete that checkpoint to resume from the one before it."
+            advice += " Delete that checkpoint to go on from the one before it, or else from the start."
         raise SetupError(f"cannot load the model {name!r}: {cause.rstrip('.')}. {advice}") from error

@@ -8,10 +8,12 @@ import ast
 import hashlib
 import inspect
 import linecache
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -24,12 +26,15 @@ def code_fingerprint(func: Any) -> str:
 
 
 def _sources(value: Any, seen: dict[int, Any]) -> Iterator[str]:
-    if not callable(value) or id(value) in seen:
+    if id(value) in seen or isinstance(value, str | bytes | int | float | None) or inspect.ismodule(value):
         return
     seen[id(value)] = value
     parts: list[Any]
     if isinstance(value, partial):
         parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, dict | list | tuple):  # A table of functions, but not one of data
+        items = islice(value.values() if isinstance(value, dict) else value, 100)
+        parts = [item for item in items if isinstance(item, FunctionType)]
     elif inspect.ismethod(value):
         parts = [value.__func__, type(value.__self__)]
     elif inspect.isclass(value):
@@ -43,7 +48,7 @@ def _sources(value: Any, seen: dict[int, Any]) -> Iterator[str]:
             yield from _written(value.__code__)
             parts += _named_by(value)
     else:
-        parts = [type(value), *getattr(value, "__dict__", {}).values()]
+        parts = [type(value), *filter(callable, getattr(value, "__dict__", {}).values() if callable(value) else ())]
     for part in parts:
         yield from [part.text] if isinstance(part, _Constant) else _sources(part, seen)
 
@@ -55,6 +60,11 @@ class _Constant:
 
 def _is_users(func: FunctionType) -> bool:
     return str(func.__module__).partition(".")[0] not in _OURS and _is_users_file(func.__code__.co_filename)
+
+
+def _is_users_module(module: Any) -> bool:
+    file = getattr(module, "__file__", None) if inspect.ismodule(module) else None
+    return bool(file) and _is_users_file(str(file)) and module.__name__.partition(".")[0] not in _OURS
 
 
 def _is_users_file(file: str) -> bool:
@@ -90,10 +100,12 @@ def _named_by(func: FunctionType) -> Iterator[Any]:
     """What it names at the top of its file, and of the user's modules that it names."""
     names = {name for code in _nested(func.__code__) for name in code.co_names}
     scopes = [(func.__code__.co_filename, func.__globals__)]
-    for module in filter(inspect.ismodule, map(func.__globals__.get, names)):
-        file = getattr(module, "__file__", None)
-        if file and _is_users_file(file) and module.__name__.partition(".")[0] not in _OURS:
-            scopes.append((file, vars(module)))
+    for module in filter(_is_users_module, map(func.__globals__.get, names)):
+        scopes.append((str(module and module.__file__), vars(module)))
+    for node in _tree(func.__code__.co_filename).body:
+        module = sys.modules.get(node.module or "") if isinstance(node, ast.ImportFrom) else None
+        if _is_users_module(module):  # Only for its constants
+            scopes.append((str(module and module.__file__), {}))
     for file, scope in scopes:
         yield from map(scope.get, names)
         for statement in _tree(file).body:
@@ -104,7 +116,8 @@ def _named_by(func: FunctionType) -> Iterator[Any]:
 
 def _is_literal(value: ast.expr | None) -> bool:
     """A script also assigns its Config and Trainer there, which may change without the reward doing so."""
-    return value is not None and not any(isinstance(node, ast.Call) for node in ast.walk(value))
+    calls = [ast.unparse(node.func) for node in ast.walk(value or ast.Pass()) if isinstance(node, ast.Call)]
+    return set(calls) <= {"re.compile", "set", "frozenset", "dict", "tuple"}
 
 
 def _tree(file: str) -> ast.Module:

@@ -19,15 +19,7 @@ RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model")
 def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFileLock:
     """Lock the folder and write its config.json. Of `metadata`, only "identity" and "code" must match to resume."""
     folder = Path(config.output_dir)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.resolve() / ".lock", is_singleton=True, thread_local=False)
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise SetupError(f"another process is training in {folder}. Stop it, or choose another folder.") from None
-    except OSError as error:
-        raise SetupError(f"cannot use {folder} as the output folder: {error.strerror}") from error
-
+    lock = _lock(folder)
     try:
         for name in ("model", "best"):
             recover(folder / name)
@@ -41,6 +33,18 @@ def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFi
     except Exception:
         lock.release()  # A notebook keeps the traceback, and would keep the lock with it.
         raise
+    return lock
+
+
+def _lock(folder: Path) -> BaseFileLock:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.resolve() / ".lock", is_singleton=True, thread_local=False)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise SetupError(f"another process is training in {folder}. Stop it, or choose another folder.") from None
+    except OSError as error:
+        raise SetupError(f"cannot use {folder} as the output folder: {error.strerror}") from error
     return lock
 
 
@@ -75,6 +79,8 @@ def check_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise SetupError(f"cannot use {folder} as the output folder: {nearest} is not a folder that can be written to")
+    if (folder / ".lock").is_file():
+        _lock(folder).release()
 
 
 def has_begun(folder: Path) -> bool:

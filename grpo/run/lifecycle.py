@@ -33,7 +33,8 @@ def run_record(tasks: Sequence[ActiveTask], sft_dataset: Rows, hooks: Row, metad
     identity |= {"sft_dataset": fingerprint(sft_dataset, "sft_dataset"), "tasks": [task.name for task in tasks]}
     functions = {name: func for task in tasks for name, func in task.functions.items()} | dict(hooks)
     code = {name: code_fingerprint(func) for name, func in functions.items() if func}
-    record = {**metadata, "identity": identity | metadata.get("identity", {}), "code": code}
+    record = {**metadata, "identity": identity | metadata.get("identity", {})}
+    record["code"] = code | {name: own + code.get(name, "") for name, own in metadata.get("code", {}).items()}
     return dict(json.loads(json.dumps(record, default=str)))
 
 
@@ -51,13 +52,20 @@ class Lifecycle:
             self.state = checkpoint.read_state(self.checkpoint, self._max_steps)
             self.state.log_history = list(logs.read(self.folder / "metrics.jsonl", self.state.global_step))
         # With its checkpoints gone, a run that has ended can still be scored, but must not be trained over.
-        self.is_closed = not self.checkpoint and (self.folder / "model").is_dir()
+        self.is_closed = not self.checkpoint and self._has_ended()
         if self.is_closed:
             self.state.log_history = list(logs.read(self.folder / "metrics.jsonl"))
             self.state.global_step = len(self.state.log_history)
-            self.is_closed = self.state.global_step > 0  # Otherwise, it is from `save_model`.
         self.weights = self.folder / "model" if self.is_closed else self.checkpoint
         self._restored = False
+
+    def _has_ended(self) -> bool:
+        """A model that is older than the last step may be from `save_model`, in a run that was then killed."""
+        weights, log = list(self.folder.glob("model/*.safetensors")), self.folder / "metrics.jsonl"
+        if not weights or not (steps := sum(1 for _ in logs.read(log))):
+            return False
+        is_newer = weights[0].stat().st_mtime_ns > log.stat().st_mtime_ns
+        return steps == self._max_steps or is_newer or (self.folder / "eval.json").is_file()
 
     def close(self) -> None:
         self.processes.say(f"The run in {self.folder} has ended, and has no checkpoints. Nothing is trained.")
@@ -127,6 +135,8 @@ class Lifecycle:
                     state.prompts_drawn = recorder.drawn_before_round
                     if state.global_step:
                         save()
+                    if state.signals:  # It cut short the wait for a reward.
+                        obey(state.signals[0])
                     raise
                 save()
                 if recorder.failure:

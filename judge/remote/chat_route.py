@@ -3,7 +3,6 @@
 import json
 import time
 import uuid
-from collections.abc import Callable
 from typing import Any, Literal
 
 import orjson
@@ -11,7 +10,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from judge.remote.desk import Desk, Rejected, read_body, reply
-from judge.types import Questions, State, Verdict, likeliest
+from judge.types import Questions, Verdict, likeliest
 
 
 class _Message(BaseModel):
@@ -32,15 +31,11 @@ class _Request(BaseModel):
     n: Literal[1] | None = None
 
 
-async def chat_completions(desk: Desk, state_in: Callable[[str], State], request: web.Request) -> web.Response:
+async def chat_completions(desk: Desk, request: web.Request) -> web.Response:
     asked = await read_body(request, _Request)
     if not desk.questions:
         raise Rejected(400, "This model has no question of its own. Start the server with --question and --options.")
-    try:
-        state = state_in(_last_user_text(asked.messages))
-    except ValueError as error:
-        raise Rejected(400, str(error)) from error
-    verdict = await desk.ask(state, desk.questions)
+    verdict = await desk.ask(desk.state_of(_last_user_text(asked.messages)), desk.questions)
 
     message = {"role": "assistant", "content": _content(desk.questions, verdict)}
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": verdict.model}
@@ -63,10 +58,10 @@ def _last_user_text(messages: list[_Message]) -> str:
     content = next((message.content for message in reversed(messages) if message.role == "user"), None)
     if isinstance(content, list):
         if not all(isinstance(part.get("text"), str) for part in content):
-            raise ValueError("Only text can be read, and the last message from the user has something else.")
+            raise Rejected(400, "Only text can be read, and the last message from the user has something else.")
         content = "\n".join(part["text"] for part in content)
     if not content or not content.strip():
-        raise ValueError("The last message from the user is what is asked about, and there is none, or it is empty.")
+        raise Rejected(400, "The last message from the user is what is asked about, and there is none, or it is empty.")
     return content
 
 

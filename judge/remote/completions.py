@@ -43,8 +43,8 @@ class Completion:
 class Chat:
     """One model's chat route. Models refuse different fields, so a refused request is sent again without them."""
 
-    def __init__(self, service: Service, model: str) -> None:
-        self._service, self._model = service, model
+    def __init__(self, service: Service, model: str, room: int = ROOM_TO_THINK) -> None:
+        self._service, self._model, self._room = service, model, room
         self._concessions = frozenset(
             ["max_completion_tokens"] * (service.host == "api.openai.com")
         )  # That have worked
@@ -58,7 +58,7 @@ class Chat:
                 continue
             sent.append(body)
             try:
-                result = await self._service.post(ROUTE, body, lambda reply: read(read_completion(reply)))
+                result = await self._service.post(ROUTE, body, lambda reply: read(self._answer_in(reply)))
             except (Refused, NotFound) as error:
                 refusals.append(error)
                 plans += [plan | concession for concession in _concessions_for(error)]
@@ -67,11 +67,17 @@ class Chat:
                 return result
         raise refusals[-1]
 
+    def _answer_in(self, reply: dict[str, Any]) -> Completion:
+        completion = read_completion(reply)
+        if self._room and completion.cut_off and not completion.text:
+            raise _OnlyThought("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
+        return completion
+
     def body(self, prompt: str, max_tokens: int, fields: dict[str, Any], concessions: frozenset[str]) -> dict[str, Any]:
         limit = "max_completion_tokens" if "max_completion_tokens" in concessions else "max_tokens"
         body: dict[str, Any] = {"model": self._model, "messages": [{"role": "user", "content": prompt}]}
         body |= (
-            {limit: max_tokens + ROOM_TO_THINK * ("room" in concessions)}
+            {limit: max_tokens + self._room * ("room" in concessions)}
             | fields
             | NO_THINKING.get(self._service.host, {})
         )
@@ -105,8 +111,6 @@ def read_completion(reply: dict[str, Any]) -> Completion:
         raise JudgeError("the reply is not a chat completion") from None
     if not text and (choice["message"].get("refusal") or choice.get("finish_reason") == "content_filter"):
         raise Refused(f"the model refused: {str(choice['message'].get('refusal') or 'a content filter')[:300]}", 200)
-    if not text and cut_off:
-        raise _OnlyThought("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
     if not isinstance(text, str) or not (text.strip() or cut_off):
         raise JudgeError("the reply has no text")  # Seen on cold starts, so worth another try.
     return Completion(text, cut_off, str(reply.get("model") or ""), choice.get("logprobs"))

@@ -1,6 +1,7 @@
 """What the server's routes have in common: the limits on a request, and on how many may wait."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import orjson
@@ -31,8 +32,15 @@ class Rejected(Exception):
 @dataclass
 class Desk:
     judge: Judge
-    questions: Questions = field(default_factory=dict)  # For a request that brings none
+    questions: Questions  # For a request that brings none
+    state_in: Callable[[str], State]  # For such a request. It raises ValueError for text that is no state.
     _waiting: int = 0
+
+    def state_of(self, text: str) -> State:
+        try:
+            return self.state_in(text)
+        except ValueError as error:
+            raise Rejected(400, str(error)) from error
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if self._waiting >= MAX_WAITING:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from judge.remote.chat_route import chat_completions
 from judge.remote.desk import MAX_BODY_BYTES, Desk, Rejected, read_body, reply
 from judge.remote.wire import MAX_QUESTIONS, write_answer
-from judge.types import Judge, Question, Questions, State
+from judge.types import Judge, Question, Questions, State, as_text
 
 
 class _Request(BaseModel):
@@ -29,7 +29,7 @@ def make_app(
     state_in: Callable[[str], State] = str.strip,
 ) -> web.Application:
     """`questions` are for a request that brings none. `state_in` makes a state of a chat message."""
-    desk, started = Desk(judge, questions or {}), int(time.time())
+    desk, started = Desk(judge, questions or {}, state_in), int(time.time())
 
     @web.middleware
     async def guard(request: web.Request, handler: Any) -> Any:
@@ -52,7 +52,7 @@ def make_app(
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.router.add_post("/v1/systemone", partial(_systemone, desk))
-    app.router.add_post("/v1/chat/completions", partial(chat_completions, desk, state_in))
+    app.router.add_post("/v1/chat/completions", partial(chat_completions, desk))
     app.add_routes([web.get("/v1/models", models), web.get("/health", health)])
     return app
 
@@ -62,7 +62,7 @@ async def _systemone(desk: Desk, request: web.Request) -> web.Response:
     if not (questions := asked.questions or desk.questions):
         fault = {"loc": ["body", "questions"], "msg": "Field required", "type": "missing"}
         raise Rejected(422, 'This model has no question of its own, so send "questions".', [fault])
-    verdict = await desk.ask(asked.state, questions)
+    verdict = await desk.ask(asked.state if asked.questions else desk.state_of(as_text(asked.state)), questions)
     answers = {name: write_answer(question, verdict.answers[name]) for name, question in questions.items()}
     for name, who in verdict.answered_by.items():
         answers[name]["answered_by"] = who

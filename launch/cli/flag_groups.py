@@ -4,9 +4,19 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 KINDS = ("choice", "decision", "score")
 MANY = {"action": "extend", "nargs": "+", "default": []}
+
+
+class _Once(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = None
+    ) -> None:
+        if getattr(given, self.dest) is not None:
+            parser.error(f"this command takes {flag} once")
+        setattr(given, self.dest, value)
 
 
 def command(group: argparse._SubParsersAction, name: str, run: str, about: str) -> Callable[..., object]:
@@ -19,8 +29,8 @@ def table(add: Callable[..., object], required: bool) -> None:
     add("--state", action="append", required=required, metavar="COL", help="the column to ask about; may repeat")
     add("--label", action="append", metavar="COL", help="the column with the true answer, if there is one")
     add("--question", action="append", required=required, metavar="TEXT", help="what to ask; may repeat with --label")
-    add("--type", dest="kind", choices=(*KINDS, "tags"), help="default: decision if yes/no, tags if lists, else choice")
-    _options(add)
+    add("--type", action="append", dest="kind", choices=(*KINDS, "tags"), help="default: by the labels")
+    _options(add, "append")
     add("--keep", **MANY, metavar="LABEL", help="take only the rows with these labels")
     add("--rename", **MANY, metavar="OLD=NEW", help="rename labels; giving two the same name merges them")
     add("--family", metavar="COL", help="rows that agree in this column stay on one side of a split")
@@ -29,14 +39,14 @@ def table(add: Callable[..., object], required: bool) -> None:
 
 
 def question(add: Callable[..., object], about: str) -> None:
-    add("--question", metavar="TEXT", help=about)
+    add("--question", action=_Once, metavar="TEXT", help=about)
     add("--type", dest="kind", choices=KINDS, help="default: decision if the options are yes and no, else choice")
-    _options(add)
+    _options(add, _Once)
 
 
-def _options(add: Callable[..., object]) -> None:
+def _options(add: Callable[..., object], action: Any) -> None:
     add("--options", **MANY, metavar="NAME", help="every option, or a score's levels from lowest to highest")
-    add("--options-file", type=Path, metavar="FILE", help="the same with descriptions: lines of 'name: description'")
+    add("--options-file", action=action, type=Path, metavar="FILE", help="the same, as lines of 'name: description'")
 
 
 def student(add: Callable[..., object]) -> None:

@@ -193,7 +193,7 @@ def _add_results(commands: argparse._SubParsersAction) -> None:
     add("run_folder", type=Path, metavar="RUN")
 
     add = command(commands, "serve", "serve:run_serve", "answer over HTTP, to OpenAI's and TypeSafe's clients")
-    add("model", metavar="MODEL", help="a run's folder or its model/, local:MODEL, or mock")
+    add("model", metavar="MODEL", help="a run's folder, an export, local:MODEL, or mock")
     add("--host", default="127.0.0.1", help="any but loopback needs a key in GRPO_API_KEY (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     student(add)

@@ -26,11 +26,13 @@ def run_predict(args: Namespace) -> None:
 
 def _cascade_summary(found: dict[str, Any]) -> list[str]:
     lines = thresholds_summary(found["thresholds"], found["target"], found["calibrated_on"])
-    lines.append(f"Escalated to the judge: {found['escalated']:.1%}, which spared it {found['spared']:,} questions.")
+    lines.append(
+        f"Escalated to the judge: {found['escalated']:.1%}. Net of the sample, it was spared {found['spared']:,}."
+    )
     if found["usage"]["requests"]:
         lines.append(f"The judge, with the threshold's rows: {Usage(**found['usage'])}.")
     if found["saved"] is None:
-        lines.append("Money saved: unknown, as no answer came with a cost. See input_price and output_price.")
+        lines.append("Money saved: unknown, as every answer was free, cached or unpriced.")
     else:
         lines.append(f"Money saved against asking the judge about every row: about ${found['saved']:.4f}.")
     if found["judge_failed"]:

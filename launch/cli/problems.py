@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from judge.types import as_text
 from launch.cli.given import given_question
@@ -25,9 +26,10 @@ from problems.record import Problem, ProblemError, listing
 
 def run_import(args: Namespace) -> None:
     check_output(args.out, [args.table])
-    names = "state", "kind", "options", "keep", "wrong_options", "family", "task", "seed", "encoding"
+    names = "state", "options", "keep", "wrong_options", "family", "task", "seed", "encoding"
     flags = {name: getattr(args, name) for name in names} | {"rename": renames(args.rename)}
-    result = import_table(args.table, imports(args.question, args.label or (), args.options_file, **flags))
+    hows = imports(args.question, args.label or (), args.kind or (), args.options_file or (), **flags)
+    result = import_table(args.table, hows)
     if result.faults and (not args.skip_bad or not result.problems):
         advice = f"Nothing was written. Fix the bad rows ({len(result.faults)} in all), or pass --skip-bad."
         raise ProblemError("\n".join([*result.faults[:SHOWN_FAULTS], advice]))
@@ -48,8 +50,13 @@ def run_check(args: Namespace) -> None:
 
 def run_split(args: Namespace) -> None:
     notes: list[str] = []
-    parts = split_problems([item for _, item in read_items(args.file, notes, args.prompt)], args.test_size, args.seed)
+    items = [item for _, item in read_items(args.file, notes, args.prompt)]
     paths = [(args.out or args.file.parent) / f"{args.file.stem}.{side}.jsonl" for side in ("train", "test")]
+    parts = split_problems(items, args.test_size, args.seed)
+    with suppress(ProblemError):  # A split that was made by the first rule stays, as models have been trained on it.
+        earlier = split_problems(items, args.test_size, args.seed, version=1) if paths[1].is_file() else parts
+        kept = [item.id for _, item in read_items(paths[1], [], args.prompt)] == [item.id for item in earlier[1]]
+        parts = earlier if kept else parts
     write_together(list(zip(paths, parts, strict=True)), args.force)
     _tell(notes)
     for path, problems in zip(paths, parts, strict=True):

@@ -28,6 +28,7 @@ from judge.types import (
 from launch.deploy.duty import states_in
 from launch.pipeline.start import tell
 from launch.student.card import Duty
+from launch.student.lineage import read_lineage
 from problems.io.files import distinct, holds_problems, read_problems
 from problems.io.importer import NAME
 from problems.label import likeliest_answer, probabilities_of_all
@@ -37,6 +38,7 @@ from problems.rewards.teacher import reference_answer
 if TYPE_CHECKING:
     from launch.student.model import Student
 
+ROUNDING = 1e-4  # A threshold is one row's probability, and that row must not pass it when computed in another batch.
 SAMPLE = 500  # Rows by which a threshold is chosen, unless the target needs more
 ROOM = 3  # A sample of so many times the least tolerates a few disagreements, where the least tolerates none.
 
@@ -68,7 +70,7 @@ class Cascade:
                 (max(own.values()), bool(theirs) and likeliest(own) == likeliest(theirs or {})) if own else (0.0, True)
                 for own, theirs in zip(self.student.answers(problems), judged, strict=True)
             ]
-            self.thresholds[name] = threshold = threshold_for(sample, target)
+            self.thresholds[name] = threshold = min(1.0, threshold_for(sample, target) * (1 + ROUNDING))
             kept = [agrees for probability, agrees in sample if probability > threshold]
             report[name] = {"threshold": threshold, "rows": len(sample), "escalated": 1 - len(kept) / len(sample)}
             report[name]["agreement"] = 1 - kept.count(False) / len(sample)
@@ -78,7 +80,7 @@ class Cascade:
         return bool(probabilities) and max((probabilities or {}).values()) > self.thresholds[name]
 
     async def escalate(self, name: str, state: State) -> Probabilities:
-        problem = Problem(state=state, question=self.questions[name], meta={NAME: name})
+        problem = Problem(state=state, question=self.questions[name], meta={NAME: name, "judge": self.judge.name})
         found = await reference_answer(self.judge, problem)
         if self.escalated:
             self.escalated.add(problem.model_copy(update={"label": likeliest_answer(problem, found)}))
@@ -103,14 +105,17 @@ class Cascade:
 
     async def _answer(self, state: State, question: Question) -> tuple[Verdict, str]:
         name = next((name for name, own in self.questions.items() if own == question), None)
-        if name is None:  # The bound says nothing about another question.
-            return await self.judge.ask(state, {"answer": question}), "judge"
-        with suppress(JudgeError):  # A state that is too long for the student
-            verdict = await self.student.ask(state, {"answer": question})
-            if self.is_sure(name, verdict.answers["answer"]):
-                return verdict, "student"
+        if name:  # The bound says nothing about another question.
+            with suppress(JudgeError):  # A state that is too long for the student
+                verdict = await self.student.ask(state, {"answer": question})
+                if self.is_sure(name, verdict.answers["answer"]):
+                    return verdict, "student"
+        if not state or not as_text(state).strip():
+            raise JudgeError("the state is empty")
         try:
-            return Verdict({"answer": await self.escalate(name, state)}, self.name), "judge"
+            if name:
+                return Verdict({"answer": await self.escalate(name, state)}, self.name), "judge"
+            return await self.judge.ask(state, {"answer": question}), "judge"
         except JudgeError as error:  # The request is sound, so a client should take this for an outage.
             self.judge.forget_failures()
             raise JudgeUnusable(f"the student is unsure, and the judge failed: {error}") from error
@@ -119,11 +124,17 @@ class Cascade:
 class Escalated:
     """A file of problems with the judge's answers as their labels. Each is added once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, judge: str, may_replace: bool = False) -> None:
         if path.suffix != ".jsonl" or (path.exists() and path.stat().st_size and not holds_problems(path)):
             raise SetupError(f"--escalated {path}: give a .jsonl file that is new, or holds problems")
         self._log = Log(path)
-        self._ids = {record.get("id") for _, record in self._log.read_new()}
+        judges = {record.get("id"): record.get("meta", {}).get("judge") for _, record in self._log.read_new()}
+        if set(judges.values()) - {judge}:
+            if not may_replace or None in judges.values():
+                raise SetupError(f"{path} holds answers that are not this judge's. Choose another --escalated FILE.")
+            path.unlink()
+            judges = {}
+        self._ids = set(judges)
 
     def add(self, problem: Problem) -> None:
         if problem.id not in self._ids:
@@ -149,6 +160,15 @@ def calibration_states(path: Path, duty: Duty, target: float, encoding: str | No
         elif (place := rng.randrange(count)) < size:
             sample[place] = state
     return sample
+
+
+def unseen(states: list[State], model: str, duty: Duty) -> list[State]:
+    """On rows that it was trained on, a student agrees more than it will on others."""
+    lineage, question = read_lineage(model), next(iter(duty.questions.values()))
+    kept = [state for state in states if not lineage.has(Problem(state=state, question=question))]
+    if len(kept) < len(states):
+        tell(f"Left {len(states) - len(kept)} rows out of the threshold's sample, as the student was trained on them.")
+    return kept
 
 
 def require_enough(states: Sequence[State], source: Path, target: float) -> None:

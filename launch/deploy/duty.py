@@ -1,14 +1,16 @@
 """Opening a student for work: its questions, and the columns that it reads, from its card or from the user."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from grpo.errors import SetupError
 from judge.types import Question, State
 from launch.student.card import Duty, duty_of, read_card
 from problems.io.importer import state_of
-from problems.io.rows import Row, folded
+from problems.io.rows import MissingColumn, Row
 from problems.io.strict_json import decode_json
 from problems.io.table import read_table
 from problems.record import ProblemError, listing
@@ -20,6 +22,10 @@ def duty_as_asked(model: str, question: Question | None, state: Sequence[str] | 
     if not (card := read_card(model)):
         raise SetupError(f"{model} is not a model that `grpo train` finished: it has no student.json")
     duty = duty_of(card)
+    if state and duty.state and max(len(state), len(duty.state)) > 1 and list(state) != list(duty.state):
+        raise SetupError(
+            f"the student reads {listing(duty.state)}, by those names. Rename the table's columns to match."
+        )
     return replace(duty, questions={"answer": question} if question else duty.questions, state=state or duty.state)
 
 
@@ -54,9 +60,11 @@ def state_in_message(columns: Sequence[str], text: str) -> State:
 
 
 def _likely_column(table: Path, encoding: str | None) -> list[str]:
+    for name in USUAL_COLUMNS:
+        with suppress(MissingColumn):
+            if any(row.cells.get(name) is not None for row in islice(read_table(table, [name], [], encoding), 100)):
+                return [name]
     first = next(read_table(table, [], [], encoding, every_row=True), None)
-    names = [name for name in (first.names if first else ()) if name.strip()]
-    found = [name for usual in USUAL_COLUMNS for name in names if folded(name) == usual]
-    if not found and len(names) != 1:
+    if len(names := [name for name in (first.names if first else ()) if name.strip()]) != 1:
         raise SetupError(f"give --state, the column of {table} to ask about. Its columns: {listing(names)}")
-    return (found or names)[:1]
+    return names

@@ -42,8 +42,7 @@ class Labeller:
             by = answers[key].by
             self.counts[by or "too_long"] += 1
             self.counts["judge_failed"] += key in unsure and by != "judge"
-            if self._store.is_new(key):
-                self.counts.update(["distinct", *["distinct_escalated"] * (key in unsure)])
+            self.counts["distinct"] += self._store.is_new(key)
         return [answers[key] if key else Answer() for key in keys]
 
     def _students(self, name: str, states: dict[bytes, State]) -> dict[bytes, Probabilities | None]:

@@ -13,10 +13,20 @@ from pydantic import TypeAdapter, ValidationError
 from evaluation.threshold import rows_needed
 from grpo.errors import SetupError
 from grpo.run.files import replacing
+from judge.cache import CachedJudge
 from judge.meter import Meter, Usage
 from judge.settings import JudgeSettings
 from judge.types import Question, State
-from launch.deploy.cascade import SAMPLE, Cascade, Escalated, calibration_states, checked_target, require_enough, run_of
+from launch.deploy.cascade import (
+    SAMPLE,
+    Cascade,
+    Escalated,
+    calibration_states,
+    checked_target,
+    require_enough,
+    run_of,
+    unseen,
+)
 from launch.deploy.columns import Added, own_cells, survey
 from launch.deploy.duty import duty_as_asked, require_questions, states_in
 from launch.deploy.store import answers_at
@@ -71,9 +81,12 @@ def predict(
     if fallback:
         source, sample = _calibration(calibration, model, table, surveyed.rows, duty, target, encoding)
         kept = Path(escalated or out.with_suffix(".escalated.jsonl"))
-        check_output(kept, [table, out])
-        flags = {"spec": fallback, "url": url, "cache": cache or (run_of(model) or out.parent) / "judge.jsonl"}
-        judge, log = open_judge(settings_from_flags(JudgeSettings, flags, overrides), meter), Escalated(kept)
+        cache = Path(cache or (run_of(model) or out.parent) / "judge.jsonl")
+        check_output(out, [source, cache])
+        check_output(kept, [table, out, source, cache])
+        flags = {"spec": fallback, "url": url, "cache": cache}
+        judge = open_judge(settings_from_flags(JudgeSettings, flags, overrides), meter)
+        log = Escalated(kept, judge.name, may_replace=force and not escalated)
         judge.tells_outages = True  # So that one stops the job, which can resume
 
     from launch.deploy.labeller import Labeller  # Only now torch, so that a mistake is reported at once.
@@ -114,7 +127,7 @@ def predict(
     if judge:
         result["cascade"] = {"target": target, "calibrated_on": str(source), "thresholds": thresholds}
         result["cascade"] |= {"escalated_to": str(kept), "judge_error": labeller.judge_error}
-        result["cascade"] |= _savings(counts, meter.total(), earlier_cost, judge.bought)
+        result["cascade"] |= _savings(counts, meter.total(), earlier_cost, judge)
     for leftover in (work, spending):
         leftover.unlink(missing_ok=True)
     return result
@@ -137,14 +150,20 @@ def _calibration(
         if len(sample) >= rows_needed(target):
             return held_out, sample
     source = Path(given or table)
-    require_enough(sample := calibration_states(source, duty, target, encoding), source, target)
+    sample = calibration_states(source, duty, target, encoding)
+    sample = sample if source == table else unseen(sample, model, duty)
+    require_enough(sample, source, target)
     return source, sample
 
 
-def _savings(counts: Counter[str], usage: Usage, earlier_cost: float, bought: int) -> dict[str, Any]:
-    """Against asking the judge once about each distinct row, at the price of the answers that were just `bought`."""
+def _savings(counts: Counter[str], usage: Usage, earlier_cost: float, judge: CachedJudge) -> dict[str, Any]:
+    """Against asking the judge once about each distinct row, at the price of the answers that were just bought."""
     answers, priced = counts["student"] + counts["judge"] + counts["too_long"], usage.requests > usage.unpriced
     found: dict[str, Any] = {"escalated": (counts["judge"] + counts["judge_failed"]) / max(1, answers)}
-    found |= {"judge_failed": counts["judge_failed"], "spared": counts["distinct"] - counts["distinct_escalated"]}
-    saved = (usage.cost - earlier_cost) / bought * counts["distinct"] - usage.cost if bought and priced else None
+    found |= {"judge_failed": counts["judge_failed"], "spared": max(0, counts["distinct"] - judge.asked)}
+    saved = (
+        (usage.cost - earlier_cost) / judge.bought * counts["distinct"] - usage.cost
+        if judge.bought and priced
+        else None
+    )
     return found | {"usage": asdict(usage), "saved": saved}

@@ -7,7 +7,7 @@ from grpo.errors import SetupError
 from judge.cache import CachedJudge
 from judge.mock import MockJudge
 from judge.types import Judge
-from launch.deploy.cascade import Cascade, Escalated, calibration_states, require_enough, run_of
+from launch.deploy.cascade import Cascade, Escalated, calibration_states, require_enough, run_of, unseen
 from launch.deploy.duty import require_questions
 from launch.pipeline.start import tell
 from launch.student.card import Duty
@@ -33,8 +33,8 @@ async def open_cascade(
     if not calibration and not (run and (run / "held-out.jsonl").is_file()):
         raise SetupError("--fallback needs --calibration, a table of rows like those to come. They need no labels.")
     source = calibration or Path(run or "", "held-out.jsonl")
-    require_enough(sample := calibration_states(source, duty, target), source, target)
-    kept = Escalated(escalated) if escalated else None
+    require_enough(sample := unseen(calibration_states(source, duty, target), model, duty), source, target)
+    kept = Escalated(escalated, judge.name) if escalated else None
 
     from launch.student.model import Student
 

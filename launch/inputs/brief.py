@@ -6,6 +6,8 @@ from typing import Any
 from judge.types import as_text
 from problems.io.files import holds_problems, read_labelled
 from problems.io.formats import as_json
+from problems.io.importer import state_of
+from problems.io.rows import folded
 from problems.io.table import read_table
 from problems.io.text import read_text
 from problems.record import Problem, ProblemError
@@ -34,9 +36,14 @@ def _example(problem: Problem) -> dict[str, Any]:
 def _rows(path: Path) -> list[dict[str, Any]]:
     examples = []
     for row in read_table(path, [], []):
-        cells = [cell.strip() if isinstance(cell, str) else cell for cell in as_json(row.values)]
-        if len(cells := [cell for cell in cells if cell not in ("", None)]) != 2:
-            fault = row.fault or "an example is two cells under a header: a text, and then its answer"
+        cells = {
+            folded(name): as_json(value) for name, value in zip(row.names, row.values, strict=True) if name.strip()
+        }
+        answer = cells.pop("answer", None) if "answer" in cells else cells.pop("label", None)
+        if len(cells) != 1 or not as_text(answer).strip() or not (state := state_of(cells)):
+            fault = (
+                row.fault or 'an example needs two filled columns: a text, and one that is headed "answer" or "label"'
+            )
             raise ProblemError(f"{path}, line {row.line}: {fault}")
-        examples.append({"state": as_text(cells[0]), "answer": cells[1]})
+        examples.append({"state": state, "answer": answer.strip() if isinstance(answer, str) else answer})
     return examples

@@ -100,6 +100,8 @@ def _starting_lineage(config: Config) -> Lineage:
 
 def without_trained(items: list[Listed], lineage: Lineage, what: str, notes: list[str]) -> list[Listed]:
     kept = [item for item in items if not lineage.has(item)]
+    if items and not lineage.known:
+        notes.append(f"Warning: the model has no record of its training, so it may have met some {what} problems.")
     if items and not kept:
         raise ProblemError(
             f"the model was trained on all {len(items)} {what} problems, so their score would mean nothing"
@@ -163,7 +165,7 @@ def _read_tables(train: Path, held_out: Path | None, table: TableSettings, data:
     try:
         first = read(train, hows)
     except MissingColumn as error:
-        if not held_out or error.column not in table.label or not (hows[0].options or table.type == "decision"):
+        if not held_out or error.column not in table.label or not (hows[0].options or "decision" in table.type):
             raise
         data.notes.append(f"{train} has no column {error.column!r}, so only the held-out rows have those labels.")
         first = read(train, [replace(how, label=None, keep=(), rename={}) for how in hows])

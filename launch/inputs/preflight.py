@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
+from judge.cache import SOUNDING
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.specs import default_url, open_judge
-from judge.types import Decision, JudgeError, JudgeUnusable, finish
+from judge.types import JudgeError, JudgeUnusable, finish
 from launch.inputs.data import Data
 from launch.settings.schema import Settings
 from problems.plain import typed
 from problems.record import Problem
 from problems.rewards.teacher import reference_answer
 
-PLAIN = Problem(state="The sky is blue.", question=Decision(instructions="Is that so?"))
+PLAIN = Problem(state=SOUNDING[0], question=SOUNDING[1]["answer"])
 
 
 def sound_judges(settings: Settings, data: Data, folder: Path | None) -> None:
@@ -21,7 +22,7 @@ def sound_judges(settings: Settings, data: Data, folder: Path | None) -> None:
     if judge and default_url(judge.spec):
         imitated = [name for name, own in settings.all_tasks.items() if own.reward.imitates_judge]
         held_out = [problem for name in imitated for problem in typed(data.tasks[name].held_out)]
-        own = judge.model_copy(update={"cache": judge.cache or (folder and folder / "judge.jsonl")})
+        own = judge.model_copy(update={"cache": folder and (judge.cache or folder / "judge.jsonl")})
         finish(_sound(own, meter, held_out[:1]))
     if anchor and anchor.judge and default_url(anchor.judge):
         own_anchor = JudgeSettings(spec=anchor.judge, url=anchor.url, cache=folder and folder / "anchor-judge.jsonl")

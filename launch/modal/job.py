@@ -1,6 +1,7 @@
 """A run as a job for Modal: what travels, where it lands and what is run there. Modal checks little, so we do."""
 
 import ipaddress
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +54,10 @@ def make_job(
             moved[key] = remote = f"{root}{INPUTS}/{key}/{local.name}"
             if local.exists():
                 files[remote] = local
+            if key.startswith("table.options_file"):  # The file may give one name, and not a list.
+                moved["table.options_file"] = json.dumps(
+                    [*json.loads(moved.get("table.options_file", "[]")), moved.pop(key)]
+                )
             if key == "judge.cache":
                 moved[key] = f"{root}{CACHES}/{local.name}"
                 seeds = {remote: moved[key]} if local.exists() else {}

@@ -25,9 +25,10 @@ from launch.student.specs import open_judge
 from problems.io.files import distinct, repeats
 from problems.io.sources import read_items
 from problems.plain import typed
-from problems.record import Problem
+from problems.record import Problem, ProblemError
 
 MAX_TOKENS = 96
+ALL_THE_SAME = "To score them all the same, pass --include-trained."
 
 
 def evaluate(
@@ -62,8 +63,11 @@ def evaluate(
     asked, meter, judge_meter, max_tokens = _read(path, bool(judge)), Meter(), Meter(), max_tokens or MAX_TOKENS
     if not include_trained:
         notes: list[str] = []
-        asked = without_trained(asked, read_lineage(model), "given", notes)
-        tell(*notes)
+        try:
+            count, asked = len(asked), without_trained(asked, read_lineage(model), "given", notes)
+        except ProblemError as error:
+            raise ProblemError(f"{error}. {ALL_THE_SAME}") from None
+        tell(*notes, *[ALL_THE_SAME] * (len(asked) < count))
     flags = {"spec": judge, "url": judge_url, "cache": cache}
     teacher = open_judge(settings_from_flags(JudgeSettings, flags, overrides), judge_meter) if judge else None
 

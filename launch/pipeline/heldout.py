@@ -36,11 +36,12 @@ class Exam:
         return self._stored(name, outcomes)
 
     def mark_again(self, earlier: dict[str, Any], processes: Processes) -> dict[str, Any] | None:
-        """The same replies under the verifiers, gates and judge as they are now. None if they were not kept whole."""
+        """The same replies under the verifiers, gates and judge as they are now. None if they had other tools."""
         by_id, outcomes = {own.id: own for own in result.outcomes_of(earlier)}, []
         for task, judged in zip(self._tasks, self._judged, strict=True):
             kept = [by_id[f"{task.name}/{item.id}".lstrip("/")] for item in task.data.held_out]
-            if task.data.tools and any(own.messages is None for own in kept):
+            tools = {name: own for name, own in task.code.items() if name in task.tool_names}
+            if tools and (any(own.messages is None for own in kept) or not tools.items() <= earlier["code"].items()):
                 return None
             kept = [replace(own, judged=answer) for own, answer in zip(kept, judged, strict=True)]
             outcomes += processes.map(partial(_marked_again, task), list(zip(task.data.held_out, kept, strict=True)))
@@ -54,7 +55,9 @@ class Exam:
         how = result.scoring_settings(Wording(version, tasks[0].reward.fields), longest, judge)
         if truths := [task.reward.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
-        return result.stored(name, [item for task in tasks for item in task.data.held_out], outcomes, how)
+        found = result.stored(name, [item for task in tasks for item in task.data.held_out], outcomes, how)
+        code = {name: own for task in tasks for name, own in task.code.items()}
+        return found | ({"code": code} if code else {})
 
 
 def _marked_again(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list[Outcome]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config import Config
-from grpo.errors import TrainingError
+from grpo.errors import SetupError, TrainingError
 from grpo.run.files import read_json
 from grpo.run.folder import has_begun
 from launch.inputs import costs
@@ -41,7 +41,8 @@ def start(settings: Settings) -> dict[str, Any]:
     if costs.addresses(settings):
         tell(*costs.forecast(settings, data))
     costs.require(costs.keys(settings))
-    if os.environ.get("RANK", "0") == "0":
+    # The folder of a run that has begun may prove to be another's, and nothing is written there until that is known.
+    if os.environ.get("RANK", "0") == "0" and not has_begun(folder) and not (folder / "exact").exists():
         sound_judges(settings, data, folder)
     if settings.generate:
         settings = settings.with_problems(_generate(settings.generate, settings.train))
@@ -100,6 +101,8 @@ def dry_run(settings: Settings) -> Iterator[str]:
     data, folder = load_data(settings), Path(settings.train.output_dir)
     if settings.generate and (folder / STORE).is_file() and has_begun(folder):
         data = load_data(settings := settings.with_problems(folder / STORE))
+    elif settings.generate and has_begun(folder):
+        raise SetupError(f"{folder} holds a different run, with no {STORE}. Choose another output folder.")
     settings = with_plan(settings, data) if settings.table else settings
     yield from (*data.notes, *data.sizes(), *costs.forecast(settings, data))
     costs.require(costs.keys(settings))

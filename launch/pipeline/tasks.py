@@ -21,6 +21,7 @@ from launch.inputs.data import TaskData
 from launch.settings.schema import TaskSettings
 from launch.student.model import generated
 from problems.demonstrations import answer_rows, format_rows, written_replies
+from problems.io import code
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prompt import Wording, reply_text
 from problems.record import Problem, answers_to, by_question
@@ -53,6 +54,12 @@ class RunTask:
         self.config = replace(config, **own.train)
         self.decoder = make_decoder(text, SamplingOptions.of(self.config), data.tools)
         self._wire_rewards()
+        # By the names that the trainer gives them, a hash of the files of each tool and each verifier of the user's
+        prefix = f"{name}: " if name else ""
+        tools = {prefix + tool.__name__: spec for tool, spec in zip(data.tools, own.problems.tools, strict=True)}
+        specs = tools | {prefix + verifier.name: verifier.use for verifier in own.reward.verifiers}
+        self.tool_names = set(tools)
+        self.code = {key: code.fingerprint(spec) for key, spec in specs.items() if ":" in spec}
 
     def for_trainer(self) -> Task:
         data, objective, settings = self.data, self.config.objective, dict(self._own.train)

@@ -30,6 +30,7 @@ from launch.pipeline.temperature import calibrate
 from launch.settings.schema import Settings
 from launch.settings.tables import leaves
 from launch.student.lineage import write_lineage
+from launch.student.specs import open_judge
 from problems.io import code
 from problems.io.files import write_problems
 from problems.parse import FAILURES
@@ -37,6 +38,7 @@ from problems.plain import typed
 from problems.record import Problem
 from problems.rewards.review import REVIEW_VERSION
 
+FINISHED = ("eval.json", "eval-after.json")
 ORDER = {"task", "count", "kinds", "question", "model", "seed"}  # What of [generate] makes a run the run it is
 
 
@@ -76,14 +78,18 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
 
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
+        had_finished = resumed and all(processes.gather(all((folder / name).is_file() for name in FINISHED)))
         before = read_json(folder / "eval-before.json", results.VERSION) if resumed else score("before", trainer.policy)
         stop = _train(trainer, watcher)
         processes.on_main(lambda: run.describe(folder / "model"))
         policy = run.load_policy(folder / "best") if stop else trainer.policy
-        after = score("after", policy)
-        # A verifier may have been edited since the run began, or may read something that has.
+        # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not: a verifier may
+        # have been edited since, or may read something that has.
+        after = read_json(folder / "eval-after.json", results.VERSION) if had_finished else score("after", policy)
         remarked = exam.mark_again(before, processes)
         before = keep("before", remarked) if remarked else before
+        if remarked and had_finished:
+            after = keep("after", exam.mark_again(after, processes) or after)
         if probabilities := calibrate(run, policy):
             processes.on_main(lambda: run.describe(folder / "model", probabilities["temperature"]))
         result = conclusion.conclude(run, before, after, _warnings(trainer, folder))
@@ -93,8 +99,7 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
     notes = [trust["words"]] if trust else []
     if edited := read_json(folder / "config.json", 1)["edited"] if processes.is_main else []:
         notes.append(f"the code of {', '.join(edited)} was edited during the run")
-    tools = {tool.__name__ for task in run.tasks for tool in task.data.tools}
-    if not remarked or any(name.rpartition(": ")[2] in tools for name in edited):
+    if not remarked and before.get("code") != after.get("code"):
         result["verdict"] = conclusion.UNLIKE
     if anchor and not stop:
         notes.append(f"the anchor's last look was {anchor.record['looks'][-1]['state']}")
@@ -110,6 +115,7 @@ def rehearse(settings: Settings, data: Data, accounts: Path) -> None:
     """Every check of `train_and_examine` that needs neither weights nor a judge's answer."""
     if not data.pooled("train"):  # They are still to be generated.
         config = settings.train
+        admit(settings.judge, open_judge(settings.judge) if settings.judge else None, [])
         check_model(config, load_text(config), Processes(report_to=config.report_to, folder=config.output_dir))
         return check_writable(accounts)
     with opened(settings, data, accounts) as run:
@@ -169,11 +175,9 @@ def _metadata(settings: Settings, run: Resources, anchor: Anchor | None) -> dict
     }
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
     left_out: dict[str, Any] = {"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
-    return settings.model_dump(mode="json", exclude=left_out) | {
-        "recipe": settings.recipe,
-        "split": run.lineage.split,
-        "identity": identity,
-    }
+    own: dict[str, Any] = {"recipe": settings.recipe, "split": run.lineage.split, "identity": identity}
+    own["code"] = {name: fingerprint for task in run.tasks for name, fingerprint in task.code.items()}
+    return settings.model_dump(mode="json", exclude=left_out) | own
 
 
 def _watch_malformed(trainer: Trainer, task: str) -> None:

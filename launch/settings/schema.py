@@ -15,7 +15,8 @@ from problems.prepare.generate import GenerateSettings
 from problems.record import first_fault
 from problems.rewards.settings import RewardSettings
 
-Several = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+ONE_OR_MORE = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+Several = Annotated[tuple[str, ...], ONE_OR_MORE]
 FOR_SAMPLING = ("num_iterations", "mask_truncated_completions")
 
 
@@ -67,8 +68,8 @@ class TableSettings(Table):
     state: Several = ()  # With none, the files hold problems already
     question: Several = ()
     label: Several = ()
-    type: Literal["choice", "decision", "score", "tags"] | None = None
-    options_file: Path | None = None
+    type: Annotated[tuple[Literal["choice", "decision", "score", "tags"], ...], ONE_OR_MORE] = ()
+    options_file: Annotated[tuple[Path, ...], ONE_OR_MORE] = ()
     options: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     rename: dict[str, str] = {}
@@ -84,7 +85,7 @@ class TableSettings(Table):
 
     def imports(self) -> list[Import]:
         flags = self.model_dump(exclude={"question", "label", "options_file", "type", "skip_bad"})
-        return imports(self.question, self.label, self.options_file, kind=self.type, **flags)
+        return imports(self.question, self.label, self.type, self.options_file, **flags)
 
 
 class Settings(Table):

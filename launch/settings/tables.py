@@ -12,7 +12,7 @@ from problems.io.formats import HUB
 
 # The keys whose values are files, and those whose values may name the user's code.
 _TASK = r"(tasks\.[^.]+\.)?"
-_FILES = r"judge\.cache|anchor\.problems|table\.options_file|\w+\.certificate"
+_FILES = r"judge\.cache|anchor\.problems|table\.options_file(\.\d+)?|\w+\.certificate"
 PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|{_FILES}")
 CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)")
 
@@ -45,7 +45,8 @@ def parse_value(text: str) -> Any:
 
 def set_value(tables: dict[str, Any], key: str, value: Any) -> None:
     table, last = table_at(tables, key), key.rpartition(".")[2]
-    table[_place_in(table, last, key)] = Path(str(value)).expanduser() if PATHS.fullmatch(key) else value
+    is_path = PATHS.fullmatch(key) and not isinstance(value, list)
+    table[_place_in(table, last, key)] = Path(str(value)).expanduser() if is_path else value
 
 
 def table_at(tables: dict[str, Any], key: str) -> Any:

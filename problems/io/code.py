@@ -55,11 +55,23 @@ def with_imports(file: Path) -> list[Path]:
     return found
 
 
-def _imported_names(file: Path) -> set[str]:
+def fingerprint(spec: str) -> str:
+    """Of a file and what it imports from beside it, comments and layout aside. A module has only its name."""
+    texts = [spec]
+    if file := file_of(spec):
+        texts = [ast.unparse(_parsed(own)) for own in with_imports(file)]
+    return hashlib.sha256("\n".join(sorted(texts)).encode(errors="replace")).hexdigest()[:16]
+
+
+def _parsed(file: Path) -> ast.Module:
     try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+        return ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):  # Loading it will say so.
-        return set()
+        return ast.Module([], [])
+
+
+def _imported_names(file: Path) -> set[str]:
+    nodes = list(ast.walk(_parsed(file)))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
     return {name.partition(".")[0] for name in names} - _INSTALLED_FIRST
@@ -67,22 +79,30 @@ def _imported_names(file: Path) -> set[str]:
 
 def _run_file(path: Path) -> ModuleType:
     """Afresh if it or what it imports has been edited, so that a notebook sees that."""
-    _, *beside = files = with_imports(path)
-    sources = {file: file.read_bytes() for file in files}
-    for file in beside:
-        # Another folder's module of that name, or an older text of this one, must not stand in for it.
-        name = ".".join(file.relative_to(path.parent).with_suffix("").parts).removesuffix(".__init__")
-        earlier, _IMPORTED[name] = _IMPORTED.get(name), (file, sources[file])
-        if earlier not in (None, _IMPORTED[name]) and getattr(sys.modules.get(name), "__file__", "") == str(earlier[0]):
-            del sys.modules[name]
-            Path(util.cache_from_source(str(file))).unlink(missing_ok=True)
+    sources = {file: file.read_bytes() for file in with_imports(path)}
+    names = {
+        ".".join(own.relative_to(path.parent).with_suffix("").parts).removesuffix(".__init__"): own for own in sources
+    }
+    # Another folder's module of the same name, or an older text of this one, must not stand in for it.
+    if any(_IMPORTED.get(name) not in (None, (file, sources[file])) for name, file in names.items()):
+        for name in names.keys() & _IMPORTED.keys():
+            if getattr(sys.modules.get(name), "__file__", "") == str(_IMPORTED[name][0]):
+                del sys.modules[name]
+            Path(util.cache_from_source(str(names[name]))).unlink(missing_ok=True)
+    _IMPORTED.update({name: (file, sources[file]) for name, file in names.items()})
     # Behind the installed packages, so that a file called judge.py or json.py hides nothing.
     sys.path[:] = [entry for entry in sys.path if entry not in _FOLDERS]
     if str(path.parent) not in sys.path:
         _FOLDERS[:] = dict.fromkeys([str(path.parent), *_FOLDERS])
     sys.path += _FOLDERS
     invalidate_caches()
-    return _run_source(path, tuple(sources.values()))
+    # If a file beside it imports it, both must have the one module, and so share its state.
+    if getattr(imported := sys.modules.get(path.stem), "__file__", None) == str(path):
+        return imported  # type: ignore[return-value]
+    module = _run_source(path, tuple(sources.values()))
+    if imported is None and path.stem.isidentifier() and getattr(util.find_spec(path.stem), "origin", "") == str(path):
+        sys.modules[path.stem] = module
+    return module
 
 
 @cache

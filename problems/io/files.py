@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 
 from judge.log import is_damaged, parse_line
 from problems.io.strict_json import json_rows
-from problems.io.text import MAX_FILE_BYTES, read_text
+from problems.io.text import MAX_FILE_BYTES, read_lines, read_text
 from problems.plain import Item
 from problems.record import Problem, ProblemError, first_fault, suggestion
 
@@ -30,7 +31,8 @@ def holds_problems(path: Path) -> bool:
     """Whether this is a file of problems, and not a table that is still to be imported."""
     if path.suffix.lower() != ".jsonl" or not path.is_file():
         return False
-    _, first = next(json_rows(read_text(path)), (0, None))
+    opening = list(islice((line for line in read_lines(path) if line.strip()), 1))
+    _, first = next(json_rows("".join(opening)), (0, None))
     return isinstance(first, dict) and isinstance(first.get("question"), dict)
 
 

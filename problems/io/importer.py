@@ -163,7 +163,8 @@ def _with_whole_numbers(rows: list[Row], how: Import) -> tuple[list[Row], Import
     labels = {_label_text(row, how) for row in rows}
     options, keep = split_names(how.options, [*labels]), split_names(how.keep, [*labels])
     names = {*labels, *options, *keep, *how.rename}
-    if all(_whole(name) == name for name in names) or any(re.fullmatch(r"\d+[.,][\d.]+", _whole(own)) for own in names):
+    are_names = how.kind != "score" and any(re.fullmatch(r"\d+[.,][\d.]+", _whole(name)) for name in names)
+    if all(_whole(name) == name for name in names) or (are_names and labels - {""} <= set(options or labels)):
         return rows, how
     rows = [replace(row, cells=row.cells | {how.label or "": _whole(_label_text(row, how))}) for row in rows]
     rename, described = ({_whole(name): text for name, text in own.items()} for own in (how.rename, how.descriptions))

@@ -7,12 +7,11 @@ from judge.types import as_text
 from problems.io.formats import as_json
 from problems.io.rows import folded
 from problems.io.strict_json import decode_json
-from problems.io.table import JSON_SUFFIXES, SUFFIXES, read_table
+from problems.io.table import SUFFIXES, read_table
 from problems.io.text import read_text
 from problems.record import ProblemError
 
-# A table's first row is an option too, unless it has one of these.
-HEADINGS = ({"name", "option", "options", "label", "tag", "level"}, {"description", "meaning", "definition"})
+NAMES, DESCRIPTIONS = ("name", "option", "label"), ("description", "meaning")  # A table needs one of these headings.
 
 
 def read_options(path: Path) -> dict[str, str]:
@@ -48,14 +47,17 @@ def _pairs(path: Path) -> list[tuple[Any, Any]]:
 
 
 def _from_table(path: Path) -> list[tuple[Any, Any]]:
-    pairs, has_names = list[tuple[Any, Any]](), path.suffix.lower() in (*JSON_SUFFIXES, ".parquet")
+    pairs = []
     for row in read_table(path, [], []):
-        if row.fault or len([name for name in row.names if name.strip()]) > 2:
-            fault = row.fault or "give two columns: the name and the description"
-            raise ProblemError(f"{path}, line {row.line}: {fault}")
-        first, second = [*row.names, ""][:2]
-        if not pairs and not has_names and folded(first) not in HEADINGS[0] and folded(second) not in HEADINGS[1]:
-            pairs.append((first, second))
-        name, description = [*as_json(row.values), ""][:2]
-        pairs.append((description, name) if folded(first) in HEADINGS[1] else (name, description))
+        if row.fault:
+            raise ProblemError(f"{path}, line {row.line}: {row.fault}")
+        cells = {
+            folded(name): as_json(value) for name, value in zip(row.names, row.values, strict=True) if name.strip()
+        }
+        meanings = [cells.pop(heading) for heading in DESCRIPTIONS if heading in cells]
+        names = [cells[heading] for heading in NAMES if heading in cells]
+        # Two of these make it clear that the first row is a header, and which column is which.
+        if bool(meanings) + bool(names) + (len(cells) == 1) < 2:
+            raise ProblemError(f"{path} needs a header, with the columns name and description")
+        pairs.append((names[0] if names else cells.popitem()[1], meanings[0] if meanings else ""))
     return pairs

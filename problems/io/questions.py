@@ -23,20 +23,31 @@ MAX_LIST_CHARACTERS = 10_000
 SHOWN_NOTES = 3
 
 
-def imports(questions: Sequence[str], labels: Sequence[str], options_file: Path | None, **flags: Any) -> list[Import]:
-    """The first --label goes with the first --question, and so on. The other flags hold for each."""
+def imports(
+    questions: Sequence[str], labels: Sequence[str], kinds: Sequence[str], options_files: Sequence[Path], **flags: Any
+) -> list[Import]:
+    """The first --label goes with the first --question, and so on. So do --type and --options-file, if repeated."""
     if labels and len(labels) != len(questions):
         raise ProblemError(f"give one --question for each --label, not {len(questions)} for {len(labels)}")
     if len(set(map(folded, questions))) < len(questions):
         raise ProblemError("two --question are the same, so the student could not tell them apart")
-    if len(questions) > 1 and (flags.get("keep") or flags.get("rename")):
-        raise ProblemError("--keep and --rename are for one --question. Import each on its own, and join the files.")
-    if options_file:
-        if flags.get("options"):
-            raise ProblemError("give --options or --options-file, and not both")
-        described = read_options(options_file)
-        flags |= {"options": tuple(described), "descriptions": described}
-    hows = [Import(question=text, label=labels[n] if labels else None, **flags) for n, text in enumerate(questions)]
+    if len(questions) > 1 and any(flags.get(name) for name in ("keep", "rename", "options")):
+        raise ProblemError(
+            "--keep, --rename and --options are for one --question. Give several an --options-file each."
+        )
+    if options_files and flags.get("options"):
+        raise ProblemError("give --options or --options-file, and not both")
+
+    def for_each(flag: str, given: Sequence[Any]) -> list[Any]:
+        if len(questions) > 1 and len(given) not in (0, 1, len(questions)):
+            raise ProblemError(f"give {flag} once, or once for each --question")
+        return list(given) if len(given) == len(questions) else [given[-1] if given else None] * len(questions)
+
+    hows, each = [], (for_each("--label", labels), for_each("--type", kinds), for_each("--options-file", options_files))
+    for text, label, kind, file in zip(questions, *each, strict=True):
+        described = read_options(file) if file and file.name != "-" else {}
+        own = {"options": tuple(described), "descriptions": described} if described else {}
+        hows.append(Import(question=text, label=label, kind=kind, **flags | own))
     if len(hows) == 1:
         return hows
     names = labels or [f"q{number}" for number in range(1, len(hows) + 1)]
@@ -53,6 +64,8 @@ def import_table(path: Path, hows: Sequence[Import], like: Imported | None = Non
     for how, earlier in zip(hows, like.parts if like else [None] * len(hows), strict=True):
         kind = earlier.kind if earlier else how.kind or ("tags" if _holds_lists(rows, how) else None)
         parts.append((_import_tags if kind == "tags" else import_rows)(path, rows, how, earlier))
+    if (count := sum(len(part.parts) or 1 for part in parts)) > MAX_QUESTIONS:
+        raise ProblemError(f"{path}: there may be {MAX_QUESTIONS} questions in all, tags included, and not {count}")
     return _joined(parts, notes)
 
 

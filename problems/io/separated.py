@@ -76,12 +76,15 @@ def _find_header(
     for separator, copy in zip(separators, copies, strict=True):
         filled = (record for record in _records(copy, separator) if not _is_blank(record[1]))
         opening = islice(filled, HEADER_WITHIN_ROWS)
-        candidates += [(separator, line, cells) for line, cells, _ in opening if isinstance(cells, list)]
+        candidates += [(separator, line, cells, text) for line, cells, text in opening if isinstance(cells, list)]
     if found := [entry for entry in candidates if has_columns(entry[2], columns)]:
-        separator, line, cells = min(found, key=lambda entry: (len(entry[2]) == 1, entry[1], -len(entry[2])))
+        first = min(line for _, line, _, _ in found)
+        # A title may be a column's name, but a message such as "call, text, or write" is no header below it.
+        found = [own for own in found if own[1] == first or (columns and f"{own[0]} " not in own[3])]
+        separator, line, cells, _ = min(found, key=lambda entry: (len(entry[2]) == 1, entry[1], -len(entry[2])))
         # With one column, a comma is part of the text.
         return (separator if len(cells) > 1 else "\t", line, cells), again
-    nearest = max(candidates, key=lambda entry: (likeness(entry[2], columns), -entry[1]), default=("", 0, []))
+    nearest = max(candidates, key=lambda entry: (likeness(entry[2], columns), -entry[1]), default=("", 0, [], ""))
     raise missing_column(path, columns, nearest[2])
 
 

@@ -15,12 +15,13 @@ LATEST_SPLIT = 2  # The first went by problems' ids, and so changed with the que
 
 
 def state_key(problem: Item) -> str:
-    return folded(as_text(problem.state))
+    """Its state, less any template's wording."""
+    return folded(as_text(getattr(problem, "subject", None) or problem.state))
 
 
 def ties(problem: Item) -> list[tuple[str, str]]:
     """Problems that have any of these in common belong on one side of a split."""
-    found = [("id", problem.id), ("state", state_key(problem))]
+    found = [("id", problem.id), ("state", folded(as_text(problem.state)))]
     if not isinstance(problem, Problem) and "problem_id" in problem.columns:  # A pair that was mined from a problem
         found.append(("id", str(problem.columns["problem_id"])))
     return [*found, ("family", problem.family)] if problem.family else found

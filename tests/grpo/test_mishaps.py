@@ -90,11 +90,11 @@ def test_after_an_outage_the_weights_are_an_unbroken_runs(raises, make_trainer, 
         return tiny.low_ids(completion_ids)
 
     make_trainer(reward, out="whole", **ADAM).train()
-    failures += range(5)
+    failures += range(9)
     make_trainer(reward, out="waited", **ADAM).train()
     assert not failures
     failures += range(1000)
-    with pytest.raises(RewardError, match=r"gave up on a step after 0\.01 s.*saved at step 2"):
+    with pytest.raises(RewardError, match=r"gave up on a step after \d+ s.*saved at step 2"):
         make_trainer(reward, out="resumed", reward_patience=0.01, **ADAM).train()
     failures.clear()
     make_trainer(reward, out="resumed", **ADAM).train()
@@ -150,6 +150,18 @@ def test_a_finished_run_with_no_checkpoints_is_not_trained_over(make_trainer, tm
     again.train()
     assert again.state.global_step == 2 and torch.equal(tiny.flat(again.model), weights(tmp_path / "run"))
     assert all(path.stat().st_mtime_ns == stamp for path, stamp in stamps.items() if path.name != ".lock")
+
+
+def test_a_model_that_was_saved_before_a_crash_does_not_close_the_run(make_trainer):
+    first = make_trainer(max_steps=3, on_step=lambda _, metrics: metrics["step"] == 2 and interrupt())
+    first.save_model()
+    with pytest.raises(KeyboardInterrupt):
+        first.train()
+    assert make_trainer(max_steps=3).state.global_step == 0
+
+
+def interrupt():
+    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])

@@ -101,7 +101,7 @@ def test_a_bad_request_is_refused_with_its_cause(body, status):
 
 def test_a_judge_is_shown_guidelines_and_examples_and_is_then_another_judge(task, grpo):
     (task / "rules.txt").write_text("Refunds go to a.\n")
-    (task / "some.csv").write_text("message,team\nMy money!,a\n")
+    (task / "some.csv").write_text("message,label\nMy money!,a\n")
     with service(systemone) as (url, bodies):
         asking = "judge", "ask", "test.jsonl", "--judge=systemone:m", f"--url={url}", "--cache=cache"
         for brief in ([], *[["--guidelines=rules.txt", "--examples=some.csv"]] * 2):

@@ -82,6 +82,21 @@ def test_an_edit_to_what_a_verifier_imports_is_refused_and_then_told(plain, grpo
     assert "verdict_harness.py at /inputs" in grpo("modal", "plain.toml", "--dry-run")[1]
 
 
+def test_evaluations_by_different_code_are_not_compared(plain, grpo, model_folder):
+    for passes in (False, True):
+        Path("mine.py").write_text(f"def passes(*_):\n    return {passes}")
+        assert grpo("eval", model_folder(), "plain.toml", f"--out={passes}.json")[0] == 0
+    assert "was edited between" in grpo("compare", "False.json", "True.json")[2]
+
+
+def test_a_reworded_template_keeps_the_split_and_the_hashes(plain):
+    Path("mine.py").write_text("def passes(*_):\n    return True")
+    first, second = (
+        load_data(load_settings("plain.toml", {"problems.prompt": own})) for own in ("A {prompt}", "{prompt}?")
+    )
+    assert first.lineage == second.lineage and not any(map(first.lineage.has, second.pooled("held_out")))
+
+
 def test_the_split_follows_the_states_and_not_the_question(tmp_path, monkeypatch):
     def held_out(**more):
         asking = {"table.state": "text", "table.question": "Team?", "table.label": "team"} | more
@@ -117,6 +132,7 @@ def test_a_released_run_and_a_stage_after_it_keep_its_split(tmp_path, monkeypatc
 
     released = {row["id"] for row in read("finished/eval-after.json")["rows"]}
     assert held_out("finished") == held_out("next", "train.model=finished") == released != held_out("fresh")
+    assert held_out("next", "train.model=interrupted/checkpoints/step-000002") == released
 
 
 def test_one_judge_under_two_names_is_not_its_own_anchor(task, grpo):

@@ -150,7 +150,7 @@ def test_what_cannot_be_imported_says_why(imported, data, how, words):
         ("text,team\na,yes\nb,no\nc,yes\nd,no\ne,yse\n", {}, "line 6: 'yse' is used once"),
         ("text,team\na,\nb,y\na,x\n", {}, "line 4: repeats line 2, and gives it a label"),
         ("text,team\na,01\nb,03\n", {"kind": "score"}, "0 is 01, 1 is 2, 2 is 03"),
-        ("text,team\na,1.0\nb,1.5\n", {"kind": "score", "options": ["1.0", "1.5"]}, "0 is 1.0, 1 is 1.5"),
+        ("text,team\na,1.0\nb,1.5\n", {"kind": "score", "options": ["1.0", "1.5"]}, "0 is 1, 1 is 1.5"),
     ],
 )
 def test_what_may_be_a_slip_is_told(data, how, told, imported):
@@ -229,3 +229,9 @@ def test_the_users_code_imports_what_lies_beside_it_and_an_edit_to_that_is_seen(
         "own_harness.py",
         "inner.py",
     ]
+
+
+def test_a_file_is_one_module_whether_it_is_named_or_imported(tmp_path):
+    (tmp_path / "own_shop.py").write_text("ORDERS = []")
+    (tmp_path / "own_rule.py").write_text("from own_shop import ORDERS")
+    assert code.load(f"{tmp_path}/own_shop.py:ORDERS") is code.load(f"{tmp_path}/own_rule.py:ORDERS")

@@ -18,8 +18,8 @@ from problems.io.writers import defused
 COLUMNS = {"text": ["Late, again", "Café bill", "Broken"], "team": ["shipping", "billing", "shipping"]}
 
 
-def imported(path, questions=("Q?",), labels=("team",), options_file=None, like=None, **flags):
-    return import_table(path, imports(questions, labels, options_file, state=["text"], **flags), like)
+def imported(path, questions=("Q?",), labels=("team",), kinds=(), files=(), like=None, **flags):
+    return import_table(path, imports(questions, labels, kinds, files, state=["text"], **flags), like)
 
 
 def saved(folder, kind):
@@ -83,7 +83,7 @@ def test_each_label_goes_with_its_question(tmp_path):
         ([["app", "card"], ["card", "app"], [], ["card"], None], {}),
         (['["app","card"]', "['Card', 'app']", "[]", "card", ""], {}),
         (["['app' 'card']", "['card' 'app']", "[]", "['card']", ""], {}),
-        (["app; card", "card|app", "[]", "card", ""], {"kind": "tags"}),
+        (["app; card", "card|app", "[]", "card", ""], {"kinds": ["tags"]}),
     ],
 )
 def test_a_column_of_lists_is_a_decision_for_each_tag(cells, flags, tmp_path):
@@ -103,16 +103,32 @@ def test_a_column_of_lists_is_a_decision_for_each_tag(cells, flags, tmp_path):
         ("o.txt", "# Teams\nshipping: Parcels: late, or lost\n\n- billing\n"),
         ("o.json", '{"shipping": "Parcels: late, or lost", "billing": null}'),
         ("o.csv", 'Name,Description\nshipping,"Parcels: late, or lost"\nbilling,\n'),
-        ("o.tsv", "shipping\tParcels: late, or lost\nbilling\t\n"),
+        ("o.tsv", "team\tdescription\nshipping\tParcels: late, or lost\nbilling\t\n"),
     ],
 )
 def test_options_and_their_descriptions_come_from_a_file(name, contents, tmp_path):
     (tmp_path / name).write_text(contents)
     assert read_options(tmp_path / name) == {"shipping": "Parcels: late, or lost", "billing": ""}
-    found = imported(saved(tmp_path, "parquet"), options_file=tmp_path / name)
+    found = imported(saved(tmp_path, "parquet"), files=[tmp_path / name])
     assert found.problems[0].question.criteria == {"shipping": "Parcels: late, or lost", "billing": None}
 
 
 def test_only_what_a_spreadsheet_would_run_is_defused():
     assert all(defused(cell) == f"'{cell}" for cell in ("=A1", "+44 20", "-2+3", "@SUM(1)", " =1", "\t1x", "-cmd|x"))
     assert all(defused(cell) == cell for cell in ("-5", "+3.5e2", "-1,5", "-", "a=b", "", "-4%"))
+
+
+def test_each_question_may_have_its_own_type_and_options(tmp_path):
+    (tmp_path / "t.csv").write_text('text,mood,tags\nx,low,"a, b"\ny,high,b\n')
+    (tmp_path / "moods.txt").write_text("low\nhigh")
+    files = [tmp_path / "moods.txt", tmp_path / "-"]
+    found = imported(tmp_path / "t.csv", ["Mood?", "Tags?"], ["mood", "tags"], ["score", "tags"], files)
+    assert [own.label for own in found.problems] == [0, True, True, 1, False, True]
+
+
+def test_a_message_is_never_taken_for_a_header(tmp_path):
+    (tmp_path / "t.csv").write_text("text\nfirst\ncall, text, or write\nlast\n")
+    assert [len(list(read_table(tmp_path / "t.csv", columns, []))) for columns in (["text"], [])] == [3, 3]
+    (tmp_path / "t.csv").write_text("billing,Money\nshipping,Parcels\n")
+    with pytest.raises(ProblemError, match="needs a header"):
+        read_options(tmp_path / "t.csv")

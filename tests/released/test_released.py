@@ -1,6 +1,5 @@
 """What a release stored still opens, and what it offered is still there. `make.py` wrote the fixtures."""
 
-from launch.student.lineage import Lineage
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +10,7 @@ from peft import PeftModel
 
 from launch.cli import main
 from launch.cli.flags import parser
+from launch.student.lineage import Lineage
 from problems import read_problems
 from tests import tiny
 from tests.released.make import surface
