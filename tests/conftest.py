@@ -8,7 +8,7 @@ os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 
 import pytest
 
-from grpo import Config, Trainer
+from grpo import Config, Trainer, outage
 from tests import tiny
 
 PROMPTS = [{"prompt": text} for text in ("a", "Say hello.", "What is the colour of the sky?", "Count: 1, 2,", "Hm")]
@@ -18,6 +18,13 @@ PROMPTS = [{"prompt": text} for text in ("a", "Say hello.", "What is the colour 
 def _ctrl_c_interrupts():
     """A suite that is started in the background inherits an ignored SIGINT, for which some tests would wait forever."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _no_long_waits(monkeypatch):
+    """A test whose rewards score nothing should fail, and not wait ten minutes for them."""
+    sleep = outage._sleep
+    monkeypatch.setattr(outage, "_sleep", lambda s, state: sleep(s, state) if s < 3 else pytest.fail("nothing is scored"))
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ def product(inputs: Tensor, weight: Tensor, bf16: bool = False) -> Tensor:
     """`inputs @ weight.T`, without gradient."""
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     if bf16 and len(rows) > THIN:
-        outputs = (rows.bfloat16() @ weight.bfloat16().T).float()
+        outputs = (_rounded(rows) @ weight.bfloat16().T)[: len(rows)].float()
     elif ONEDNN:
         outputs = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
     elif len(rows) <= THIN and weight.is_contiguous():
@@ -58,10 +58,18 @@ def weight_gradient(weight: Tensor, d_outputs: Tensor, inputs: Tensor, bf16: boo
     if not weight.is_leaf or weight.grad is None or weight.dtype != rows.dtype:
         return d_rows.T @ rows
     if bf16 and len(rows) > THIN:
-        weight.grad += d_rows.bfloat16().T @ rows.bfloat16()
+        weight.grad += _rounded(d_rows).T @ _rounded(rows)
     else:
         weight.grad.addmm_(d_rows.T, rows)
     return None
+
+
+def _rounded(rows: Tensor) -> Tensor:
+    """In bf16, with rows of zeros up to one of a few counts. oneDNN keeps megabytes for every shape that it meets."""
+    spare = -len(rows) % max(1, 2 ** len(rows).bit_length() // 32)
+    padded = rows.new_empty(len(rows) + spare, rows.shape[1], dtype=torch.bfloat16)
+    padded[: len(rows)], padded[len(rows) :] = rows, 0
+    return padded
 
 
 class _Linear(torch.autograd.Function):

@@ -29,7 +29,7 @@ from problems.rewards.settings import RewardSettings
 # Rules of thumb, in tokens. A request's wording, a generated problem, and in a review, one question and its answer.
 WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
 ORDER = 450  # The generator's prompt
-CHARACTERS_A_TOKEN, TEMPLATE = 4, 7  # The second is the tokens that a chat template adds
+CHARACTERS_A_TOKEN, TEMPLATE = 4, 4  # The second is the tokens that a chat template adds
 CORRECTION_SAMPLE = 400  # Training problems of a question, by which a judge's bias is measured
 LEAST = {"stated shares": 20, "labelled rows": 20, "similar texts": 100}  # And the fewest that each way needs
 

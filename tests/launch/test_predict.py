@@ -46,7 +46,7 @@ def run(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sorter")
     write(folder / "rows.csv", [("text", "team"), *((message(n), "ab"[n % 2]) for n in range(400))])
     settings = {"table.state": "text", "table.question": "Team `of` this?", "table.label": "team"}
-    settings |= {"train.model": model_folder(), "train.max_steps": 150, "train.learning_rate": 0.01}
+    settings |= {"train.model": model_folder(), "train.max_steps": 250, "train.learning_rate": 0.003}
     launch.train(folder / "rows.csv", settings, folder / "run")
     return folder / "run"
 

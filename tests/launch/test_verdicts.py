@@ -137,6 +137,8 @@ def test_a_released_run_and_a_stage_after_it_keep_its_split(tmp_path, monkeypatc
 
 def test_one_judge_under_two_names_is_not_its_own_anchor(task, grpo):
     async def truthful(body, _):
+        if body["questions"]["answer"]["type"] != "noul":
+            return await systemone(body)
         answers = {name: {"type": "noul", "noul": int(body["state"].split()[1]) % 2} for name in body["questions"]}
         return {"model": "m-1", "answers": answers}
 
