@@ -65,11 +65,18 @@ def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
         raise ProblemError(f"the evaluations are of different problems or labels. {advice}")
     if len({json.dumps(own["code"]) for own in (base, other) if "code" in own}) > 1:
         raise ProblemError("the code of a verifier, gate or tool was edited between the evaluations. Score both again.")
+    if all(base["settings"].get("accuracy", [""])):  # Verifiers say what is right, and they may read anything.
+        marks = {own.id: own for own in outcomes_of(base)}
+        for own in outcomes_of(other):
+            was = marks[own.id]
+            if (was.text, was.messages) == (own.text, own.messages) and {was.right, own.right} == {True, False}:
+                cause = f"one reply to {own.state[:60]!r} is marked both right and wrong, so a verifier has changed"
+                raise ProblemError(f"{cause}. Score both models again.")
     # Each student is asked with its own prompt, which is a part of what is compared.
     for key in sorted((base["settings"] | other["settings"]).keys() - {"prompt_version"}):
-        was, now = base["settings"].get(key), other["settings"].get(key)
-        if was != now:
-            raise ProblemError(f"the evaluations differ in {key}: {was!r} and {now!r}. Score both models alike.")
+        first, second = base["settings"].get(key), other["settings"].get(key)
+        if first != second:
+            raise ProblemError(f"the evaluations differ in {key}: {first!r} and {second!r}. Score both models alike.")
 
 
 def _change(measure: Measure, before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]) -> dict[str, Any] | None:

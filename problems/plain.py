@@ -20,7 +20,7 @@ class PlainRow:
     prompt: Any  # Text or messages; None for a pair whose two sides hold their own prompt
     columns: Mapping[str, Any]  # The row as it was read
     task: str | None = None
-    subject: str | None = None  # What a template was filled in with, which stays the same if that is reworded
+    values: tuple[str, ...] = ()  # What a template was filled in with, which stay the same if that is reworded
 
     @classmethod
     def of(cls, row: Mapping[str, Any], template: str | None = None, system: str | None = None) -> "PlainRow":
@@ -36,8 +36,8 @@ class PlainRow:
             prompt = [{"role": "user", "content": prompt}]
         if system and prompt and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
-        subject = "\n".join(as_text(row.get(name)) for name in sorted(set(placeholders(template or ""))))
-        return cls(prompt, row, as_text(row.get("task")) or None, None if "planted" in row else subject or None)
+        names = [] if "planted" in row else sorted(set(placeholders(template or "")))
+        return cls(prompt, row, as_text(row.get("task")) or None, tuple(as_text(row[name]) for name in names))
 
     @cached_property
     def id(self) -> str:

@@ -24,7 +24,9 @@ def _ctrl_c_interrupts():
 def _no_long_waits(monkeypatch):
     """A test whose rewards score nothing should fail, and not wait ten minutes for them."""
     sleep = outage._sleep
-    monkeypatch.setattr(outage, "_sleep", lambda s, state: sleep(s, state) if s < 3 else pytest.fail("nothing is scored"))
+    monkeypatch.setattr(
+        outage, "_sleep", lambda s, state: sleep(s, state) if s < 3 else pytest.fail("nothing is scored")
+    )
 
 
 @pytest.fixture(scope="session")

@@ -60,12 +60,12 @@ class Lifecycle:
         self._restored = False
 
     def _has_ended(self) -> bool:
-        """A model that is older than the last step may be from `save_model`, in a run that was then killed."""
-        weights, log = list(self.folder.glob("model/*.safetensors")), self.folder / "metrics.jsonl"
-        if not weights or not (steps := sum(1 for _ in logs.read(log))):
+        """A model alone may be from `save_model`, in a run that was then killed."""
+        if not (self.folder / "model").is_dir() or not (
+            steps := sum(1 for _ in logs.read(self.folder / "metrics.jsonl"))
+        ):
             return False
-        is_newer = weights[0].stat().st_mtime_ns > log.stat().st_mtime_ns
-        return steps == self._max_steps or is_newer or (self.folder / "eval.json").is_file()
+        return steps == self._max_steps or any((self.folder / name).is_file() for name in ("stopped.json", "eval.json"))
 
     def close(self) -> None:
         self.processes.say(f"The run in {self.folder} has ended, and has no checkpoints. Nothing is trained.")
@@ -124,6 +124,8 @@ class Lifecycle:
         def publish() -> None:
             with replacing(self.folder / "model") as partial:
                 policy.save(partial)
+            if state.global_step < state.max_steps:
+                write_json(self.folder / "stopped.json", {"version": 1, "step": state.global_step})
 
         try:
             bar = processes.progress(state.max_steps, "step", state.global_step, in_logs=False)  # Each has its line.

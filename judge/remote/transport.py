@@ -187,7 +187,7 @@ class Service:
         if (status == 429 and b"insufficient_quota" in content) or (
             status == 403 and b"key limit exceeded" in content.lower()
         ):
-            self._fatal = JudgeUnusable(f"{message} Add credit to the account, or raise the key's limit.")
+            self._fatal = JudgeUnusable(f"{message.rstrip('.')}. Add credit to the account, or raise the key's limit.")
             raise self._fatal
         if status in (408, 409, 429) or (status >= 500 and status != 501) or (status == 402 and reserved):
             raise _Busy(message, retry_after(headers), everyone=status in (402, 429))

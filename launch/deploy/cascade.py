@@ -70,7 +70,9 @@ class Cascade:
                 (max(own.values()), bool(theirs) and likeliest(own) == likeliest(theirs or {})) if own else (0.0, True)
                 for own, theirs in zip(self.student.answers(problems), judged, strict=True)
             ]
-            self.thresholds[name] = threshold = min(1.0, threshold_for(sample, target) * (1 + ROUNDING))
+            lowest = min(probability for probability, _ in sample)  # Of rows less sure than that, nothing is known.
+            threshold = max(threshold_for(sample, target) * (1 + ROUNDING), lowest * (1 - ROUNDING))
+            self.thresholds[name] = threshold = min(1.0, threshold)
             kept = [agrees for probability, agrees in sample if probability > threshold]
             report[name] = {"threshold": threshold, "rows": len(sample), "escalated": 1 - len(kept) / len(sample)}
             report[name]["agreement"] = 1 - kept.count(False) / len(sample)
@@ -118,22 +120,19 @@ class Cascade:
             return await self.judge.ask(state, {"answer": question}), "judge"
         except JudgeError as error:  # The request is sound, so a client should take this for an outage.
             self.judge.forget_failures()
-            raise JudgeUnusable(f"the student is unsure, and the judge failed: {error}") from error
+            raise JudgeUnusable(f"this needs the judge, and the judge failed: {error}") from error
 
 
 class Escalated:
     """A file of problems with the judge's answers as their labels. Each is added once."""
 
-    def __init__(self, path: Path, judge: str, may_replace: bool = False) -> None:
+    def __init__(self, path: Path, judge: str) -> None:
         if path.suffix != ".jsonl" or (path.exists() and path.stat().st_size and not holds_problems(path)):
             raise SetupError(f"--escalated {path}: give a .jsonl file that is new, or holds problems")
         self._log = Log(path)
-        judges = {record.get("id"): record.get("meta", {}).get("judge") for _, record in self._log.read_new()}
+        judges = {record.get("id"): (record.get("meta") or {}).get("judge") for _, record in self._log.read_new()}
         if set(judges.values()) - {judge}:
-            if not may_replace or None in judges.values():
-                raise SetupError(f"{path} holds answers that are not this judge's. Choose another --escalated FILE.")
-            path.unlink()
-            judges = {}
+            raise SetupError(f"{path} holds answers that are not this judge's. Move it, or give another --escalated.")
         self._ids = set(judges)
 
     def add(self, problem: Problem) -> None:

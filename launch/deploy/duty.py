@@ -8,9 +8,10 @@ from pathlib import Path
 
 from grpo.errors import SetupError
 from judge.types import Question, State
+from launch.pipeline.start import tell
 from launch.student.card import Duty, duty_of, read_card
 from problems.io.importer import state_of
-from problems.io.rows import MissingColumn, Row
+from problems.io.rows import MissingColumn, Row, folded
 from problems.io.strict_json import decode_json
 from problems.io.table import read_table
 from problems.record import ProblemError, listing
@@ -22,10 +23,12 @@ def duty_as_asked(model: str, question: Question | None, state: Sequence[str] | 
     if not (card := read_card(model)):
         raise SetupError(f"{model} is not a model that `grpo train` finished: it has no student.json")
     duty = duty_of(card)
-    if state and duty.state and max(len(state), len(duty.state)) > 1 and list(state) != list(duty.state):
-        raise SetupError(
-            f"the student reads {listing(duty.state)}, by those names. Rename the table's columns to match."
-        )
+    if state and duty.state and max(len(state), len(duty.state)) > 1:
+        if sorted(map(folded, state)) != sorted(map(folded, duty.state)):
+            raise SetupError(f"the student reads {listing(duty.state)}, by those names. Rename the table's columns.")
+        state = duty.state
+    if question and duty.questions and question not in duty.questions.values():
+        tell("Warning: the student was not trained on that question with those options, so it may only guess.")
     return replace(duty, questions={"answer": question} if question else duty.questions, state=state or duty.state)
 
 
@@ -62,7 +65,8 @@ def state_in_message(columns: Sequence[str], text: str) -> State:
 def _likely_column(table: Path, encoding: str | None) -> list[str]:
     for name in USUAL_COLUMNS:
         with suppress(MissingColumn):
-            if any(row.cells.get(name) is not None for row in islice(read_table(table, [name], [], encoding), 100)):
+            rows = read_table(table, [name], [], encoding, every_row=True)
+            if any(row.cells.get(name) is not None for row in islice(rows, 100)):
                 return [name]
     first = next(read_table(table, [], [], encoding, every_row=True), None)
     if len(names := [name for name in (first.names if first else ()) if name.strip()]) != 1:

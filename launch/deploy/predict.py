@@ -16,7 +16,7 @@ from grpo.run.files import replacing
 from judge.cache import CachedJudge
 from judge.meter import Meter, Usage
 from judge.settings import JudgeSettings
-from judge.types import Question, State
+from judge.types import Question, State, as_text
 from launch.deploy.cascade import (
     SAMPLE,
     Cascade,
@@ -74,6 +74,8 @@ def predict(
     types = added.types(surveyed.header)
     check_format(out, [*surveyed.header, *types])
     tell(*abridged(notes))
+    for own in (own for own in duty.questions.values() if own.type == "score"):
+        tell(f"The levels count from 0: {', '.join(f'{n} is {as_text(name)}' for n, name in own.options().items())}")
 
     work, spending = (out.with_name(f"{out.name}.{kind}") for kind in ("progress", "spend"))
     judge, meter = None, Meter(spending)
@@ -86,7 +88,7 @@ def predict(
         check_output(kept, [table, out, source, cache])
         flags = {"spec": fallback, "url": url, "cache": cache}
         judge = open_judge(settings_from_flags(JudgeSettings, flags, overrides), meter)
-        log = Escalated(kept, judge.name, may_replace=force and not escalated)
+        log = Escalated(kept, judge.name)
         judge.tells_outages = True  # So that one stops the job, which can resume
 
     from launch.deploy.labeller import Labeller  # Only now torch, so that a mistake is reported at once.

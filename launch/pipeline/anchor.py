@@ -20,7 +20,7 @@ from judge.settings import JudgeSettings
 from judge.types import Value, all_of
 from launch.inputs.trust import read_certificate, standing
 from launch.pipeline.best import keep_best, publish_best
-from launch.pipeline.heldout import examine
+from launch.pipeline.heldout import examine, marked_again
 from launch.pipeline.resources import Resources, judged_answers, wait
 from launch.pipeline.tasks import RunTask, TypedTask
 from launch.settings.schema import AnchorSettings
@@ -111,15 +111,38 @@ class Anchor:
             self._processes.on_main(lambda: publish_best(self._run))
         return self.record["stop"]
 
-    def _look(self, trainer: Trainer) -> None:
-        record, step = self.record, trainer.state.global_step
+    def _first_replies(self) -> dict[str, list[Outcome]]:
+        """As they are marked now."""
+        found = {}
+        for task in self._tasks:
+            kept = [Outcome(**row) for row in self.record["start"]["replies"][task.name]]
+            replies = list(zip(task.data.development, kept, strict=True))
+            found[task.name] = self._processes.map(partial(marked_again, task), replies)
+        return found
+
+    def _scores(self, replies: dict[str, list[Outcome]]) -> tuple[list[float | None], list[float | None]]:
+        """By the reward, and by the anchor."""
         rewards, marks = list[float | None](), list[float | None]()
         for task in self._tasks:
-            items = task.data.development
-            outcomes = examine(task, trainer.policy, items, [None] * len(items))
-            marks += map(_mark, items, outcomes, self._truths[len(marks) :])
-            rewards += self._processes.on_main(partial(_rewards, task, outcomes))
-        start = record.setdefault("start", {"rewards": rewards, "marks": marks})
+            marks += map(_mark, task.data.development, replies[task.name], self._truths[len(marks) :])
+            rewards += self._processes.on_main(partial(_rewards, task, replies[task.name]))
+        return rewards, marks
+
+    def _look(self, trainer: Trainer) -> None:
+        record, step = self.record, trainer.state.global_step
+        replies = {}
+        for task in self._tasks:
+            replies[task.name] = examine(
+                task, trainer.policy, task.data.development, [None] * len(task.data.development)
+            )
+        rewards, marks = self._scores(replies)
+        if "start" not in record:
+            kept = {name: list(map(asdict, own)) for name, own in replies.items()}
+            has_verifiers = not all(task.data.typed for task in self._tasks)
+            record["start"] = {"rewards": rewards, "marks": marks} | ({"replies": kept} if has_verifiers else {})
+        elif "replies" in record["start"]:  # A verifier may read something that has changed since.
+            record["start"]["rewards"], record["start"]["marks"] = self._scores(self._first_replies())
+        start = record["start"]
         both = zip(start["rewards"], rewards, start["marks"], marks, strict=True)
         rows = np.array([row for row in both if None not in row])
         if len(rows) < 2:

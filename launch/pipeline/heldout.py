@@ -44,7 +44,7 @@ class Exam:
             if tools and (any(own.messages is None for own in kept) or not tools.items() <= earlier["code"].items()):
                 return None
             kept = [replace(own, judged=answer) for own, answer in zip(kept, judged, strict=True)]
-            outcomes += processes.map(partial(_marked_again, task), list(zip(task.data.held_out, kept, strict=True)))
+            outcomes += processes.map(partial(marked_again, task), list(zip(task.data.held_out, kept, strict=True)))
         return self._stored(earlier["model"], outcomes)
 
     def _stored(self, name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Exam:
         return found | ({"code": code} if code else {})
 
 
-def _marked_again(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list[Outcome]:
+def marked_again(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list[Outcome]:
     groups = []
     for item, own in replies:
         truncated = own.failure == "cut_off" if own.truncated is None else own.truncated

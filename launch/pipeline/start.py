@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from grpo.config import Config
-from grpo.errors import SetupError, TrainingError
+from grpo.errors import TrainingError
 from grpo.run.files import read_json
 from grpo.run.folder import has_begun
 from launch.inputs import costs
@@ -45,7 +44,7 @@ def start(settings: Settings) -> dict[str, Any]:
     if os.environ.get("RANK", "0") == "0" and not has_begun(folder) and not (folder / "exact").exists():
         sound_judges(settings, data, folder)
     if settings.generate:
-        settings = settings.with_problems(_generate(settings.generate, settings.train))
+        settings = settings.with_problems(_generate(settings.generate, settings, data))
         data = load_data(settings)
         tell(*data.notes)
 
@@ -83,11 +82,11 @@ def tell(*lines: str) -> None:
             print(line, file=sys.stderr)
 
 
-def _generate(order: GenerateSettings, config: Config) -> Path:
-    from grpo.model.load import load_text
+def _generate(order: GenerateSettings, settings: Settings, data: Data) -> Path:
+    from launch.pipeline.rehearsal import rehearse
 
-    folder = Path(config.output_dir)
-    load_text(config)  # A student that does not exist should not cost a store of problems.
+    folder = Path(settings.train.output_dir)
+    rehearse(settings, data, folder)  # A run that cannot start should not cost a store of problems.
     # Once training has begun the store is frozen, and with it the held-out fifth.
     if not has_begun(folder) and not (folder / "exact").exists():
         shortfall = fill_store(folder / STORE, order, partial(print, file=sys.stderr))
@@ -101,13 +100,11 @@ def dry_run(settings: Settings) -> Iterator[str]:
     data, folder = load_data(settings), Path(settings.train.output_dir)
     if settings.generate and (folder / STORE).is_file() and has_begun(folder):
         data = load_data(settings := settings.with_problems(folder / STORE))
-    elif settings.generate and has_begun(folder):
-        raise SetupError(f"{folder} holds a different run, with no {STORE}. Choose another output folder.")
     settings = with_plan(settings, data) if settings.table else settings
     yield from (*data.notes, *data.sizes(), *costs.forecast(settings, data))
     costs.require(costs.keys(settings))
 
-    from launch.pipeline.train import rehearse
+    from launch.pipeline.rehearsal import rehearse
 
     if settings.exact:
         rehearse(settings.exact_stage(), data, folder)

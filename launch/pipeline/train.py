@@ -7,14 +7,11 @@ from typing import Any
 from evaluation import result as results
 from evaluation.outcomes import set_hash
 from evaluation.render.yardstick import correction_summary
-from grpo.api import Rehearsal, Trainer
+from grpo.api import Trainer
 from grpo.errors import RewardError
-from grpo.model.load import check_model, load_text
 from grpo.model.policy import Policy
-from grpo.model.processes import Processes
 from grpo.run.checkpoint import checkpoints
 from grpo.run.files import read_json, write_json
-from grpo.run.folder import check_writable
 from grpo.run.health import PATIENCE, of_task
 from judge.types import JudgeDown, JudgeUnusable
 from launch.inputs.data import Data
@@ -30,7 +27,6 @@ from launch.pipeline.temperature import calibrate
 from launch.settings.schema import Settings
 from launch.settings.tables import leaves
 from launch.student.lineage import write_lineage
-from launch.student.specs import open_judge
 from problems.io import code
 from problems.io.files import write_problems
 from problems.parse import FAILURES
@@ -49,7 +45,7 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
     """The judge's answers and the spending are kept in the folder `accounts`, which a run's stages share."""
     folder = Path(settings.train.output_dir)
     with opened(settings, data, accounts) as run:
-        processes, (taught, anchor) = run.processes, _guards(settings, run)
+        processes, (taught, anchor) = run.processes, guards(settings, run)
         watcher = anchor or (BestModel(run) if data.pooled("development") else None)
         trainer = build_trainer(settings, run, watcher)
         processes.on_main(lambda: write_lineage(folder, run.lineage))
@@ -111,17 +107,6 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
     return read_json(folder / "eval.json", conclusion.VERSION) if processes.is_main else result
 
 
-def rehearse(settings: Settings, data: Data, accounts: Path) -> None:
-    """Every check of `train_and_examine` that needs neither weights nor a judge's answer."""
-    if not data.pooled("train"):  # They are still to be generated.
-        config = settings.train
-        admit(settings.judge, open_judge(settings.judge) if settings.judge else None, [])
-        check_model(config, load_text(config), Processes(report_to=config.report_to, folder=config.output_dir))
-        return check_writable(accounts)
-    with opened(settings, data, accounts) as run:
-        build_trainer(settings, run, _guards(settings, run)[1], Rehearsal)
-
-
 def _warnings(trainer: Trainer, folder: Path) -> list[str]:
     """Those of training. Once the checkpoints are gone, only the last verdict has them."""
     if checkpoints(folder) or not (folder / "eval.json").is_file():
@@ -129,7 +114,7 @@ def _warnings(trainer: Trainer, folder: Path) -> list[str]:
     return [own for own in read_json(folder / "eval.json", conclusion.VERSION)["warnings"] if own.startswith("at step")]
 
 
-def _guards(settings: Settings, run: Resources) -> tuple[list[Problem], Anchor | None]:
+def guards(settings: Settings, run: Resources) -> tuple[list[Problem], Anchor | None]:
     """The problems that the judge teaches, once it has been admitted for them; and the anchor."""
     taught = typed([item for task in run.tasks if task.judged for item in task.data.train])
     admit(settings.judge, run.judge, taught)

@@ -1,16 +1,19 @@
 """trained.json: hashes of all that a model and its parents were trained on, so that none of it is ever held out."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from grpo.run.files import read_json, write_json
 from launch.student.card import trained_folder
+from problems.io.rows import folded
 from problems.plain import Item
 from problems.prepare.split import LATEST_SPLIT, state_key
 
 FILE, VERSION = "trained.json", 1
+TELLING, MIN_ROWS = 0.95, 10  # The share of a column's cells that must differ, and how many that must be
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,21 @@ class Lineage:
     known: bool = True  # False if it was trained on rows of which there is no record
 
     def has(self, item: Item) -> bool:
-        return bool(self.states) and _hashed(item) in self.states
+        return bool(self.states) and not self.states.isdisjoint(map(_hashed, [state_key(item), *_cells(item).values()]))
 
-    def after(self, items: Iterable[Item]) -> "Lineage":
-        return Lineage(self.states | set(map(_hashed, items)), self.split, self.known)
+    def after(self, items: Sequence[Item]) -> "Lineage":
+        """A column whose cells nearly all differ tells a row by itself, even if other columns come or go."""
+        texts, columns = list(map(state_key, items)), defaultdict(list)
+        for item in {state_key(item): item for item in items}.values():
+            for name, cell in _cells(item).items():
+                columns[name].append(cell)
+        texts += [
+            cell
+            for cells in columns.values()
+            if len(set(cells)) >= max(MIN_ROWS, TELLING * len(cells))
+            for cell in cells
+        ]
+        return replace(self, states=self.states | set(map(_hashed, texts)))
 
 
 def read_lineage(model: str) -> Lineage:
@@ -41,5 +55,12 @@ def write_lineage(folder: Path, lineage: Lineage) -> None:
     write_json(folder / FILE, {"version": VERSION, **vars(lineage), "states": sorted(lineage.states)})
 
 
-def _hashed(item: Item) -> str:
-    return hashlib.sha256(state_key(item).encode(errors="replace")).hexdigest()[:12]
+def _cells(item: Item) -> dict[object, str]:
+    """Those that hold several words. Ids and amounts recur in unrelated tables."""
+    named: Iterable[tuple[object, object]] = enumerate(getattr(item, "values", ()))
+    named = item.state.items() if isinstance(item.state, dict) else named
+    return {name: text for name, cell in named if isinstance(cell, str) and " " in (text := folded(cell))}
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

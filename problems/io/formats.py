@@ -10,14 +10,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from problems.io.rows import HEADER_WITHIN_ROWS, Row, has_columns, likeness, missing_column, places_of
+from problems.io.rows import HEADER_WITHIN_ROWS, Row, has_columns, likeness, missing_column, places_of, refuse_if_data
 from problems.record import ProblemError
 
 HUB = "hf:"
 MAX_WORKBOOK_BYTES = 2**31  # Once unpacked
 
 
-def workbook_rows(path: Path, columns: Sequence[str], notes: list[str]) -> Iterator[Row]:
+def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], strict: bool) -> Iterator[Row]:
     """Those of the first sheet that has the columns. A formula gives the value that it had when it was saved."""
     import openpyxl
 
@@ -33,6 +33,7 @@ def workbook_rows(path: Path, columns: Sequence[str], notes: list[str]) -> Itera
             for line, cells in islice(numbered, HEADER_WITHIN_ROWS):
                 tried.append(header := ["" if cell is None else str(cell) for cell in cells])
                 if any(header) and has_columns(header, columns):
+                    refuse_if_data(path, columns, header, tried[-line:-1] if strict else [])
                     notes += [f"{path}: read the sheet {sheet.title!r}."] * (len(book.worksheets) > 1)
                     yield from _rows(path, line, header, _without_blank_end(numbered), columns)
                     return

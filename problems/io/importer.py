@@ -74,7 +74,8 @@ def import_rows(path: Path, rows: list[Row], how: Import, like: Imported | None 
             answers = _checked_answers(answers, kind, how, labelled)
     except ProblemError as error:  # A bad row may well be the cause.
         faults = [f"{path}, line {row.line}: {row.fault}" for row, _ in labelled if row.fault]
-        raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], f"{path}: {error}"])) from None
+        cause = [] if faults and len(answers) < 2 else [f"{path}: {error}"]
+        raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], *cause])) from None
     if kind == "score":
         result.notes.append(f"The levels count from 0: {', '.join(f'{n} is {name}' for n, name in enumerate(answers))}")
     elif kind == "choice" and not how.options:

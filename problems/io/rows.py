@@ -46,6 +46,13 @@ def places_of(path: Path, line: int, header: Sequence[str], columns: Sequence[st
     return places
 
 
+def refuse_if_data(path: Path, columns: Sequence[str], header: Sequence[str], above: Sequence[Sequence[str]]) -> None:
+    """Below a row that is as full, it is no header, but a row that happens to hold a column's name."""
+    for earlier in above:
+        if sum(map(bool, earlier)) >= max(2, sum(map(bool, header))):
+            raise missing_column(path, columns, earlier)
+
+
 def likeness(header: Sequence[str], columns: Sequence[str]) -> tuple[int, bool]:
     """How much a row looks like the header that was meant."""
     return len(set(map(folded, columns)) & set(map(folded, header))), sum(map(bool, header)) > 1

@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 from pathlib import Path
 
-from problems.io.rows import HEADER_WITHIN_ROWS, Row, folded, has_columns, likeness, missing_column, places_of
+from problems.io.rows import (
+    HEADER_WITHIN_ROWS,
+    Row,
+    folded,
+    has_columns,
+    likeness,
+    missing_column,
+    places_of,
+    refuse_if_data,
+)
 from problems.io.strict_json import MAX_ROW_CHARACTERS
 
 SEPARATORS = ",\t;|"
@@ -17,7 +26,7 @@ def separated_rows(
     path: Path, lines: Iterable[str], columns: Sequence[str], notes: list[str], every_row: bool
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    (separator, header_line, header), lines = _find_header(path, lines, columns)
+    (separator, header_line, header), lines = _find_header(path, lines, columns, every_row)
     names, places = list(map(folded, header)), places_of(path, header_line, header, columns)
     width = len(header) if every_row else max(place for place, name in enumerate(names) if name) + 1
     blank_lines: list[int] = []
@@ -67,7 +76,7 @@ def _cut_short(text: str, separator: str, places: dict[str, int]) -> str | None:
 
 
 def _find_header(
-    path: Path, lines: Iterable[str], columns: Sequence[str]
+    path: Path, lines: Iterable[str], columns: Sequence[str], strict: bool
 ) -> tuple[tuple[str, int, list[str]], Iterator[str]]:
     """The first row that, under some separator, names every wanted column; and the lines again, from the top."""
     separators = sorted(SEPARATORS, key=lambda own: own != "\t") if path.suffix.lower() == ".tsv" else SEPARATORS
@@ -82,6 +91,11 @@ def _find_header(
         # A title may be a column's name, but a message such as "call, text, or write" is no header below it.
         found = [own for own in found if own[1] == first or (columns and f"{own[0]} " not in own[3])]
         separator, line, cells, _ = min(found, key=lambda entry: (len(entry[2]) == 1, entry[1], -len(entry[2])))
+        above = [
+            own[2] for own in candidates if own[0] == separator and own[1] < line and f"{separator} " not in own[3]
+        ]
+        if strict:
+            refuse_if_data(path, columns, cells, above)
         # With one column, a comma is part of the text.
         return (separator if len(cells) > 1 else "\t", line, cells), again
     nearest = max(candidates, key=lambda entry: (likeness(entry[2], columns), -entry[1]), default=("", 0, [], ""))

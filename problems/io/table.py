@@ -30,7 +30,7 @@ def read_table(
     elif path.suffix.lower() == ".parquet":
         rows = parquet_rows(path, columns)
     elif path.suffix.lower() in (".xlsx", ".xlsm"):
-        rows = workbook_rows(path, columns, notes)
+        rows = workbook_rows(path, columns, notes, strict=every_row)
     else:
         return _text_rows(path, columns, notes, encoding, every_row)
     return (row for row in rows if every_row or any(value not in (None, "") for value in row.values))

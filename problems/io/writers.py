@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -70,11 +71,12 @@ def _workbook(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
         made.data_type = "s"
         return made
 
-    sheet.append(list(map(cell, header)))
-    for number, row in enumerate(rows):
-        if number == MAX_SHEET_ROWS:
-            raise ProblemError(f"a workbook holds at most {MAX_SHEET_ROWS:,} rows. Write a .csv instead.")
-        sheet.append(list(map(cell, row)))
+    with closing(sheet):
+        sheet.append(list(map(cell, header)))
+        for number, row in enumerate(rows):
+            if number == MAX_SHEET_ROWS:
+                raise ProblemError(f"a workbook holds at most {MAX_SHEET_ROWS:,} rows. Write a .csv instead.")
+            sheet.append(list(map(cell, row)))
     book.save(path)
 
 

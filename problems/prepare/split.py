@@ -16,7 +16,7 @@ LATEST_SPLIT = 2  # The first went by problems' ids, and so changed with the que
 
 def state_key(problem: Item) -> str:
     """Its state, less any template's wording."""
-    return folded(as_text(getattr(problem, "subject", None) or problem.state))
+    return folded("\n".join(getattr(problem, "values", ())) or as_text(problem.state))
 
 
 def ties(problem: Item) -> list[tuple[str, str]]:

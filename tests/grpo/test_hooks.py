@@ -55,7 +55,7 @@ def test_a_hook_that_fails_is_named_and_loses_no_step(hook, make_trainer, tmp_pa
         trainer.train()
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000002"]
     for out in ("run", "whole"):
-        make_trainer(max_steps=4, out=out, **{hook: working}).train()
+        make_trainer(max_steps=4, out=out, allow_code_change=True, **{hook: working}).train()
     assert tiny.flat(tiny.load(tmp_path / "run/model")).equal(tiny.flat(tiny.load(tmp_path / "whole/model")))
 
 

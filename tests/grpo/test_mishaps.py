@@ -154,9 +154,9 @@ def test_a_finished_run_with_no_checkpoints_is_not_trained_over(make_trainer, tm
 
 def test_a_model_that_was_saved_before_a_crash_does_not_close_the_run(make_trainer):
     first = make_trainer(max_steps=3, on_step=lambda _, metrics: metrics["step"] == 2 and interrupt())
-    first.save_model()
     with pytest.raises(KeyboardInterrupt):
         first.train()
+    first.save_model()
     assert make_trainer(max_steps=3).state.global_step == 0
 
 

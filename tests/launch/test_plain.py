@@ -1,6 +1,7 @@
 """Plain rows, verifiers, gates, tasks and stages, from the command line."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,10 @@ def test_stages_chain_from_the_best_model_and_the_verifier_gives_the_verdict(pla
 def test_a_gate_is_never_the_accuracy_and_one_that_cannot_check_is_reported(plain, grpo):
     Path("rules.py").write_text("def down(*_):\n    raise OSError('no runner')")
     first = 'reward.verifiers=[{use="length", words=99, gate=true}, "exact", {use="rules.py:down", gate=true}]'
+    status, _, err = grpo("train", "plain.toml", "--out=run", settings=[first, "train.reward_patience=0"])
+    assert status == 1 and "no reward function has given any score" in err
+    held_out = [row["state"] for row in json.loads(Path("run/eval-before.json").read_text())["rows"]]
+    Path("rules.py").write_text(f"def down(_, __, turns):\n    return None if turns[0]['content'] in {held_out} else 1")
     status, out, _ = grpo("train", "plain.toml", "--out=run", settings=[first])
     assert status == 0 and "down could not check 12 of the held-out replies" in out
     assert (result("run")["after"]["accuracy"], result("run")["after"]["violates/length"]) == (0, 0)
@@ -197,6 +202,8 @@ def test_typed_and_plain_tasks_share_a_run_and_each_has_its_verdict(task, plain,
         if local.is_file():
             Path(remote).parent.mkdir(parents=True, exist_ok=True)
             Path(remote).write_bytes(local.read_bytes())
+        else:
+            shutil.copytree(local, remote)
     for name in ("judge.py", "rows.jsonl", "planted.jsonl"):
         Path(name).unlink()
     assert grpo(*job.command[job.command.index("train") :], "--dry-run")[0] == 0

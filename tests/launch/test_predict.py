@@ -145,6 +145,7 @@ def test_a_large_table_is_never_held(suffix, run):
         (["in.csv", "--out=out.txt"], "must end in"),
         (["in.csv", "--out=out.csv", "--state=txet"], "Did you mean 'text'"),
         (["bad.csv", "--out=out.csv"], "bad.csv, line 3"),
+        (["odd.csv", "--out=out.csv"], "no column 'text'"),
         (["in.csv", "--out=out.csv", "--agreement=0.9"], "go with --fallback"),
         (["in.csv", "--out=out.csv", "--fallback=mock", "--agreement=95"], "such as 0.95"),
         (["in.csv", "--out=out.csv", "--fallback=mock", "--agreement=0.99"], "at least 299"),
@@ -154,8 +155,9 @@ def test_a_large_table_is_never_held(suffix, run):
 def test_a_mistake_exits_2_and_writes_nothing(flags, complaint, run, grpo):
     write("in.csv", [("id", "text"), (1, "1 xxxx")])
     Path("bad.csv").write_text("id,text\n1,a\n2,b,c\n")
+    Path("odd.csv").write_text("channel,message\nmail,a\ntext,b\nmail,c\n")
     status, _, err = grpo("predict", run, *flags)
-    assert status == 2 and complaint in err and len(list(Path().iterdir())) == 2
+    assert status == 2 and complaint in err and len(list(Path().iterdir())) == 3
 
 
 def test_a_released_student_works_when_it_is_given_its_question(grpo):
@@ -247,7 +249,7 @@ def test_the_cascade_meets_its_target_and_its_answers_train_the_next_student(run
 
 
 def test_a_small_table_is_calibrated_on_the_runs_held_out_rows(run):
-    write("in.csv", [("text",), ("1 xxxx",)])
+    write("in.csv", [("text",), (read_problems(run / "held-out.jsonl")[0].state,)])
     with service(paid_judge) as (url, _):
         found = launch.predict(run, "in.csv", "out.csv", fallback="systemone:m", url=url, cache="cache")["cascade"]
     assert found["calibrated_on"].endswith("held-out.jsonl") and read("out.csv")[0]["answered_by"] == "student"

@@ -70,7 +70,7 @@ def test_a_run_says_so_when_every_reply_is_malformed(task, grpo, model_folder):
         ("judge.spec=replay", "replay needs the cache"),
         ("judge.url=http://me:secret@127.0.0.1/v1", "no password"),
         ("problems.train=absent.jsonl", "absent.jsonl"),
-        ("problems.eval=train.jsonl", "train.jsonl, line 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12: a held-out"),
+        ("problems.eval=train.jsonl", "trained on all 12 held-out problems"),
         ("train.model=./absent", "no such folder"),
         ("train.max_completion_length=500", "do not fit"),
     ],

@@ -98,7 +98,7 @@ def test_training_admits_a_judge_by_its_certificate(task, grpo):
         assert train(*good)[0] == 0 and "certified at a bar of 80%" in result_of(task / "runs/3")["verdict"]
         assert "it is for systemone:m" in train(*good, "judge.spec=systemone:other")[2]
         question = Choice(instructions="Team?", criteria={"x": None, "y": None})
-        write_problems("new.jsonl", [Problem(state=f"Case {n}", question=question) for n in range(9)])
+        write_problems("new.jsonl", [Problem(state=f"New {n}", question=question) for n in range(9)])
         assert "not measured on" in train(*good, "problems.train=new.jsonl")[2]
         versions.append("v2")
         assert "v2 answers now" in train(*good, "train.seed=1")[2]
@@ -153,8 +153,8 @@ def test_a_certified_judge_can_be_the_anchor(task, grpo):
 
 
 @pytest.mark.parametrize("name", ["train.jsonl", "test.jsonl"])
-def test_the_development_set_is_neither_trained_nor_tested_on(name, task, grpo):
-    status, _, err = grpo("train", "task.toml", settings=[f"anchor.problems={name}"])
+def test_the_development_set_is_neither_trained_nor_tested_on(name, task, grpo, model_folder):
+    status, _, err = grpo("train", "task.toml", settings=[f"anchor.problems={name}", f"train.model={model_folder()}"])
     assert status == 2 and "a development problem has the same" in err
 
 

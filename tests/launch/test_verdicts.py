@@ -18,6 +18,7 @@ from judge.remote import transport
 from launch.inputs.checks import load_data
 from launch.settings.load import load_settings
 from launch.settings.recipes import recipe_names
+from launch.student.lineage import Lineage
 from problems import Problem, read_problems, write_problems
 from tests import tiny
 from tests.services import completion, service, systemone
@@ -87,6 +88,25 @@ def test_evaluations_by_different_code_are_not_compared(plain, grpo, model_folde
         Path("mine.py").write_text(f"def passes(*_):\n    return {passes}")
         assert grpo("eval", model_folder(), "plain.toml", f"--out={passes}.json")[0] == 0
     assert "was edited between" in grpo("compare", "False.json", "True.json")[2]
+
+
+def test_a_verifier_whose_data_changes_misleads_neither_compare_nor_the_anchor(plain, grpo, model_folder):
+    Path("mine.py").write_text("import os\ndef passes(*_):\n    return os.path.exists('runs/plain/metrics.jsonl')")
+    Path("dev.jsonl").write_text("".join(json.dumps({"prompt": f"Other {n}"}) + "\n" for n in range(9)))
+    assert grpo("eval", model_folder(), "plain.toml", "--out=first.json")[0] == 0
+    launch.train("plain.toml", {"anchor.problems": "dev.jsonl", "train.max_steps": 2})
+    assert [(look["anchor"], look["gain"]) for look in read("runs/plain/anchor.json")["looks"]] == [(0, 0), (1, 0)]
+    assert grpo("eval", model_folder(), "plain.toml", "--out=second.json")[0] == 0
+    assert "marked both right and wrong" in grpo("compare", "first.json", "second.json")[2]
+
+
+def test_a_row_is_known_again_when_a_column_is_added_or_dropped():
+    def rows(state, numbers):
+        return [Problem(state=state(n), question={"type": "decision", "instructions": "So?"}) for n in numbers]
+
+    states = ["Row {}".format, lambda n: {"text": f"Row {n}", "subject": "A common one", "id": str(n % 20)}]
+    for trained, asked in (states, states[::-1], states[1:] * 2):
+        assert list(map(Lineage().after(rows(trained, range(20))).has, rows(asked, (3, 23)))) == [True, False]
 
 
 def test_a_reworded_template_keeps_the_split_and_the_hashes(plain):
