@@ -9,7 +9,7 @@ from launch.settings.schema import Settings, TaskSettings
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prepare.split import overlaps
 from problems.record import Problem, ProblemError, by_question, listing
-from problems.rewards.settings import PARTS
+from problems.rewards.settings import PARTS, Check, VerifierSettings
 
 STORE = "generated.jsonl"  # In the folder of a run that has [generate]
 
@@ -59,7 +59,8 @@ def _check_task(name: str, own: TaskSettings, objective: str, has_judge: bool, d
         raise SetupError(f'{table}problems.pairs is for train.objective = "dpo"')
     if not has_judge and reward.reviews:
         raise SetupError(f"judge.spec must be set, as {table}reward asks a judge about replies")
-    for gate in (*reward.verifiers, *reward.checks):
+    parts: list[VerifierSettings | Check] = [*reward.verifiers, *reward.checks]
+    for gate in parts:
         if gate.gate and "weight" in gate.model_fields_set:
             data.notes.append(f"Warning: {gate.name} is a gate, which is never paid, so its weight does nothing.")
     given = objective == "sft" or bool(task.pairs)

@@ -46,7 +46,7 @@ def imports(
     hows, each = [], (for_each("--label", labels), for_each("--type", kinds), for_each("--options-file", options_files))
     for text, label, kind, file in zip(questions, *each, strict=True):
         described = read_options(file) if file and file.name != "-" else {}
-        own = {"options": tuple(described), "descriptions": described} if described else {}
+        own: dict[str, Any] = {"options": tuple(described), "descriptions": described} if described else {}
         hows.append(Import(question=text, label=label, kind=kind, **flags | own))
     if len(hows) == 1:
         return hows
