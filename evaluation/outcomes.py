@@ -46,8 +46,9 @@ class Outcome:
     checks: dict[str, bool | None] = field(default_factory=dict)  # Whether it passed each gate and other verifier
     tokens: int | None = None
     question: str = ""  # Its instructions
-    truncated: bool | None = None  # This and the next are what else it takes to mark the reply again.
+    truncated: bool | None = None  # This and the rest are what else it takes to mark the reply again.
     messages: list[dict[str, Any]] | None = None  # With tools, every turn
+    answer_length: int | None = None  # How many of its text's last characters follow any thought
 
 
 Measure = Callable[[Outcome], float | None]
@@ -88,7 +89,7 @@ def outcome_of(problem: Problem, generated: Generated | None, judged: Value | No
     reply = parse_reply(generated.text, problem.question, generated.truncated, fields)
     about = problem.question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
     probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
-    read = generated.text, reply.answer, reply.failure
+    read = str(generated.text), reply.answer, reply.failure
     rest: dict[str, Any] = {
         "tokens": generated.tokens,
         "question": as_text(problem.question.instructions)[:SHOWN_STATE],

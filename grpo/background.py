@@ -17,19 +17,19 @@ def submit(work: Coroutine[Any, Any, Result]) -> Future[Result]:
 def call(work: Callable[[], Result], on_a_thread: bool) -> Future[Result]:
     """Unlike `asyncio.to_thread`, whose pool would fill up with calls that hang, and then keep Python from exiting."""
     future: Future[Result] = Future()
-
-    def run() -> None:
-        future.set_running_or_notify_cancel()
-        try:
-            future.set_result(work())
-        except (Exception, SystemExit) as error:
-            future.set_exception(error)
-
     if on_a_thread:
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=settle, args=(future, work), daemon=True).start()
     else:
-        run()
+        settle(future, work)
     return future
+
+
+def settle(future: Future[Result], work: Callable[[], Result]) -> None:
+    future.set_running_or_notify_cancel()
+    try:
+        future.set_result(work())
+    except (Exception, SystemExit) as error:
+        future.set_exception(error)
 
 
 @cache

@@ -29,6 +29,14 @@ class Impatient(KeyboardInterrupt):
 
 
 @contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{where}: {error}") from error
+
+
+@contextmanager
 def blaming(hook: str) -> Iterator[None]:
     try:
         yield

@@ -38,6 +38,18 @@ class Sample:
     advantage: float = 0.0
     messages: list[Message] | None = None  # With tools, every turn; `text` is then the last thing it said
     tool_faults: list[str | None] = field(default_factory=list)  # For each call, what went wrong, if anything
+    thought_length: int = 0  # How many characters of `text` come before its answer
+
+    @property
+    def answer(self) -> str:
+        """The text after any thought. Empty if that never ends."""
+        return self.text[self.thought_length :]
+
+    @property
+    def tool_results(self) -> list[tuple[Message, str | None]]:
+        """Each with its fault."""
+        results = [message for message in self.messages or () if message["role"] == "tool"]
+        return list(zip(results, self.tool_faults, strict=False))
 
     @property
     def passes(self) -> bool:

@@ -101,6 +101,7 @@ class Rewards:
         return {key: [row.get(key) for row in merged] for key in keys} | {
             "prompts": [deepcopy(group.prompt) for group, _ in entries],
             "completions": [sample.completion(group.prompt) for group, sample in entries],
+            "completion_answers": [sample.answer for sample in samples],
             "completion_group": [number for number, group in enumerate(groups) for _ in _scored(group)],
             "completion_ids": [list(sample.ids) for sample in samples],
             "completion_logprobs": [sample.logprobs and list(sample.logprobs) for sample in samples],

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import cached_file, logging
 
@@ -16,6 +18,9 @@ from judge.batcher import Batcher
 from judge.heats import in_heats
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, rotations
 from judge.types import JudgeError, JudgeUnusable, Probabilities, Question, Questions, State, Verdict, all_of, validated
+
+# With less of the next token's probability than this, the letters' order says nothing of what the model would answer.
+MIN_LETTER_MASS = 1e-3
 
 
 class LocalJudge:
@@ -33,8 +38,12 @@ class LocalJudge:
         self._source, self._orders = model, orders or 4
         self._version = f"{model}@{revision(model)}"
         self.name = f"local:{self._version} prompt={PROMPT_VERSION} orders={self._orders}"
-        positions = getattr(self._config.get_text_config(), "max_position_embeddings", None)
-        self._context = positions or self._tokenizer.model_max_length
+        self._context = _context(self._config.get_text_config()) or self._tokenizer.model_max_length
+        self._is_chat = bool(self._tokenizer.chat_template) and not self._config.is_encoder_decoder
+        self._thought_closer = self._find_thought_closer() if self._is_chat else []
+        self.name += " after-thought" * bool(self._thought_closer)
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._markup = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._letter_ids = list(takewhile(bool, map(self._spellings, LETTERS)))  # T5 has no token for a lone X.
         if len(self._letter_ids) < 2:
             raise JudgeUnusable(f"the judge {model!r} has no single tokens for the letters A and B")
@@ -48,6 +57,8 @@ class LocalJudge:
             rows = [self._encode(lettered_prompt(state, question, order)) for order in orders]
             lengths.extend(map(len, rows))
             logits = await all_of(map(self._batcher.submit, rows))
+            if (mass := max(own[: len(orders[0])].exp().sum().item() for own in logits)) < MIN_LETTER_MASS:
+                raise JudgeError(f"the model would not answer with a letter: they have a probability of {mass:.1g}")
             return average(orders, [own[: len(orders[0])].softmax(0).tolist() for own in logits])
 
         found = await all_of(in_heats(question, len(self._letter_ids), by_letters) for question in questions.values())
@@ -62,17 +73,33 @@ class LocalJudge:
         return sorted({ids[0] for ids in spelt if len(ids) == 1} - {self._tokenizer.unk_token_id})
 
     def _encode(self, prompt: str) -> list[int]:
-        tokenizer, chat = self._tokenizer, self._tokenizer.chat_template and not self._config.is_encoder_decoder
-        if chat:
-            turn = [{"role": "user", "content": prompt}]
-            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-            prompt = tokenizer.apply_chat_template(turn, **options)
-        elif not self._config.is_encoder_decoder:
-            prompt += "\nAnswer:"
-        ids: list[int] = tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]
+        """Whatever the prompt spells, it holds none of the model's own control tokens."""
+        if self._is_chat:
+            ids = self._encode_chat(prompt) + self._thought_closer
+        else:
+            # T5 would find its </s> in the text even if it were told to look for no special tokens.
+            prompt = self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", prompt)
+            prompt += "" if self._config.is_encoder_decoder else "\nAnswer:"
+            ids = self._tokenizer(prompt, verbose=False)["input_ids"]
         if len(ids) > self._context:
             raise JudgeError(f"the request has {len(ids)} tokens and this judge reads at most {self._context}")
         return ids
+
+    def _encode_chat(self, prompt: str) -> list[int]:
+        options = {"add_generation_prompt": True, "enable_thinking": False, "sanitize_control_tokens": True}
+        turn, quietly = [{"role": "user", "content": prompt}], {"verbose": False}
+        return list(self._tokenizer.apply_chat_template(turn, tokenizer_kwargs=quietly, **options)["input_ids"])
+
+    def _find_thought_closer(self) -> list[int]:
+        """Some templates open a thought whatever they are told, and an answer can only come after it."""
+        try:
+            opening = self._tokenizer.decode(self._encode_chat("Marker"))
+        except (TemplateError, TypeError) as error:
+            raise JudgeUnusable(f"the chat template of {self._source} refuses a question: {error}") from error
+        if "Marker" not in opening and self._tokenizer.unk_token_id not in self._encode_chat("Marker"):
+            raise JudgeUnusable(f"the chat template of {self._source} leaves out a question that is given as text")
+        closer = "</think>\n\n" if opening.rstrip().endswith("<think>") else ""
+        return list(self._tokenizer(closer, add_special_tokens=False)["input_ids"])
 
     @cached_property
     def _model(self) -> Any:
@@ -90,8 +117,17 @@ class LocalJudge:
         if seq2seq:
             extra = {"decoder_input_ids": torch.full_like(ids[:, :1], self._config.decoder_start_token_id)}
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
+        logits = logits.log_softmax(1)
         by_letter = [logits[:, spellings].logsumexp(1) for spellings in self._letter_ids]  # Each [B]
         return list(torch.stack(by_letter, dim=1).cpu())
+
+
+def _context(config: Any) -> int | None:
+    """Past its original length, LongRoPE would make one question's answer depend on the others in its batch."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return getattr(config, "max_position_embeddings", None)
 
 
 def _refuse_student(model: str) -> None:

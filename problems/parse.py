@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from judge.thinking import only_thinks, spoken
 from judge.types import Question, Value
 from problems.io.strict_json import DuplicateKey, decode_json
 from problems.record import answers_to
@@ -23,7 +24,9 @@ class Reply:
 
 def parse_reply(text: str, question: Question, truncated: bool = False, fields: Sequence[str] = ()) -> Reply:
     """`truncated` says that the reply ran into the length limit instead of ending; `fields` are the prompt's."""
-    text = text.strip()
+    if only_thinks(text):
+        return Reply(failure="cut_off")
+    text = spoken(text).strip()
     if not text:
         return Reply(failure="empty")
     # If there is an object anywhere, it is the reply, and whatever is around it is extra.

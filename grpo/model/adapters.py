@@ -1,13 +1,18 @@
 """LoRA and QLoRA, through peft and bitsandbytes, which are imported only when asked for."""
 
 import os
+import re
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from grpo.config import Config
 from grpo.errors import SetupError
+
+_NESTED = "language_model"
 
 
 def quantization(config: Config, adapted: bool, bf16: bool) -> dict[str, Any]:
@@ -30,10 +35,10 @@ def quantization(config: Config, adapted: bool, bf16: bool) -> dict[str, Any]:
 
 def attach(model: Any, config: Config, saved: str | None) -> Any:
     """`model` with the saved adapter, or with a new one."""
-    from peft import LoraConfig, PeftModel, get_peft_model
+    from peft import LoraConfig, get_peft_model
 
     if saved:
-        model = PeftModel.from_pretrained(model, saved, is_trainable=True)
+        model = load_adapter(model, saved)
         found = model.active_peft_config
         for key, has in (("lora_r", found.r), ("lora_alpha", found.lora_alpha)):
             asked = getattr(config, key)
@@ -48,6 +53,7 @@ def attach(model: Any, config: Config, saved: str | None) -> Any:
                 raise SetupError(f"lora_target_modules: {config.model} has no layer called {target!r}")
         alpha = config.lora_alpha or 2 * config.lora_r
         lora = LoraConfig(r=config.lora_r, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
+        lora.exclude_modules = None if config.lora_target_modules else _unadaptable(model) or None
         try:
             model = get_peft_model(model, lora)
         except ValueError as error:
@@ -61,6 +67,50 @@ def attach(model: Any, config: Config, saved: str | None) -> Any:
     if hasattr(model.get_output_embeddings(), "lora_A"):
         raise SetupError("an adapter on the output head is not supported: leave it out of lora_target_modules")
     return model
+
+
+def _unadaptable(model: Any) -> set[str]:
+    """A router returns more than a linear layer does, and a Mamba mixer reads these weights itself."""
+    found = set()
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and "Router" in type(module).__name__:
+            found.add(name)
+        if re.search("Mamba|FalconH1Mixer", type(module).__name__):
+            found |= {f"{name}.{layer}" for layer in ("out_proj", "dt_proj") if hasattr(module, layer)}
+    return found
+
+
+def load_adapter(model: Any, folder: str) -> Any:
+    """Whichever class it was made on. peft would pass over weights under other names, and leave the bare model."""
+    from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+
+    config, saved = PeftConfig.from_pretrained(folder), load_peft_weights(folder, device="cpu")
+    config.inference_mode, saved = False, {_text_name(name): weight for name, weight in saved.items()}
+    if _NESTED in str(config.target_modules) and not any(_NESTED in name for name, _ in model.named_modules()):
+        layers = (re.search(r"\.model\.(layers\..*)\.lora_A\.", name) for name in saved)
+        config.target_modules = {layer[1] for layer in layers if layer}
+    model = get_peft_model(model, config)
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if missing := [name for name in needed if _text_name(name) not in saved]:
+        raise SetupError(f"the adapter in {folder} has no weights for {missing[0]}, so it was made on another model")
+    own_names = {_text_name(name): name for name in (*model.state_dict(), *needed)}
+    try:
+        set_peft_model_state_dict(model, {own_names.get(name, name): weight for name, weight in saved.items()})
+    except RuntimeError as error:
+        raise SetupError(f"the adapter in {folder} has other shapes than its base model") from error
+    return model
+
+
+def add_nested_names(file: Path) -> None:
+    """We train the text part of Qwen3.5, say. Its published class has the same layers under longer names."""
+    weights = load_file(file)
+    if not any(_NESTED in name for name in weights):
+        nested = {name.replace(".model.layers.", f".model.{_NESTED}.layers."): own for name, own in weights.items()}
+        save_file({name: own.clone() for name, own in nested.items()} | weights, file, {"format": "pt"})
+
+
+def _text_name(name: str) -> str:
+    return name.replace(f".{_NESTED}.", ".")
 
 
 def unwrap(model: Any) -> Any:

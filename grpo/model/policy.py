@@ -109,7 +109,11 @@ class Policy:
 
 
 def save_model(model: Any, text: Text, folder: Path) -> None:
+    if getattr(model.config, "mtp_num_hidden_layers", 0):  # transformers does not load those layers.
+        model.config.mtp_num_hidden_layers = 0
     model.save_pretrained(folder)
+    if text.is_part_of_a_model and (adapter := folder / "adapter_model.safetensors").exists():
+        adapters.add_nested_names(adapter)
     text.tokenizer.save_pretrained(folder)
     if (folder / "generation_config.json").exists() and text.all_stop_ids:
         # Elsewhere too, a reply must end where it did in training.

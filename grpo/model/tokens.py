@@ -1,10 +1,10 @@
-"""Between text and token ids: the chat template, stop tokens and the context limit."""
+"""Between text and token ids: prompts, replies, stop tokens and the context limit."""
 
 import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,47 +12,112 @@ from typing import Any
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
+from transformers.utils.chat_template_utils import encode_marked_chat
 
 from grpo.errors import SetupError
-from grpo.records import Message, Prompt
+from grpo.model.messages import tidy
+from grpo.model.template import ASKED, Template
+from grpo.records import Prompt
+
+TAIL = 40  # Tokens at the end of a prompt that are enough to hold a thought's opener
 
 
 class Text:
+    frames_replies = True  # False for a student that was taught its replies as texts of their own
+
     def __init__(self, model: str, template_options: Mapping[str, Any] = {}, trust_remote_code: bool = False) -> None:
-        self._model, self._template_options = model, template_options
-        trust = {"trust_remote_code": trust_remote_code}
+        self._model, trust = model, {"trust_remote_code": trust_remote_code}
         with loading(model):
             self.base_name = base_model_of(model) or model
         with loading(self.base_name):
-            model_config = AutoConfig.from_pretrained(self.base_name, **trust).get_text_config()
+            whole_config = AutoConfig.from_pretrained(self.base_name, **trust)
             has_own = (Path(model) / "tokenizer_config.json").exists()
             self.tokenizer = AutoTokenizer.from_pretrained(model if has_own else self.base_name, **trust)
-        self.context: int | None = getattr(model_config, "max_position_embeddings", None)
-        self.end_of_turn = self._find_end_of_turn()
-        # The same few replies come with row after row.
-        self.encode_reply = lru_cache(4096)(lambda reply: tuple(self.encode_bare(reply)))
+        model_config = whole_config.get_text_config()
+        self.is_part_of_a_model = model_config is not whole_config  # Of one that also sees, say
+        self.template = Template(self.tokenizer, template_options, model)
+        self._rope_limit = _rope_limit(model_config)
+        self.context: int | None = self._rope_limit or getattr(model_config, "max_position_embeddings", None)
+        self._embedded: int = getattr(model_config, "vocab_size", None) or len(self.tokenizer)
+        self._all_embedded = len(self.tokenizer) <= self._embedded
+        closing = self.tokenizer.chat_template and self.template.end_of_turn
+        self.end_of_turn: int | None = self.tokenizer.convert_tokens_to_ids(closing) if closing else None
         declared = [self.tokenizer.eos_token_id, getattr(model_config, "eos_token_id", None)]
         with contextlib.suppress(OSError):  # Not every checkpoint has a generation config.
             declared.append(GenerationConfig.from_pretrained(self.base_name).eos_token_id)
         listed = (ids if isinstance(ids, list) else [ids] for ids in declared)
         self._eos_ids = frozenset(id_ for ids in listed for id_ in ids if id_ is not None)
+        self._anchor = self.encode_bare("a")
+        self._remembered_reply = lru_cache(4096)(self._encode_reply)  # The same few come with row after row.
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            ids: list[int] = self.tokenizer(prompt)["input_ids"]
-            # A prompt that was templated by hand brings its own BOS.
-            return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
-        if not self.tokenizer.chat_template:
-            raise SetupError(f"{self._model} has no chat template: use an instruct model, or text prompts")
-        return self.encode_bare(self.render(prompt, add_generation_prompt=True))
+    def encode(self, prompt: Prompt, **options: Any) -> list[int]:
+        if not isinstance(prompt, str):
+            return self.encode_marked(self.template.render_safely(prompt, **options))
+        ids = self.embedded(self.tokenizer(prompt)["input_ids"])
+        # A prompt that was templated by hand brings its own BOS.
+        return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
 
     def encode_bare(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
 
+    def encode_marked(self, text: str) -> list[int]:
+        """What `Template.marked` has marked is spelt out."""
+        return self.embedded(self.encode_bare(text) if text.isascii() else encode_marked_chat(self.tokenizer, text))
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """Marked text as a continuation. By itself, SentencePiece would begin it with a space."""
+        for context in (before, "\n"):
+            head, whole = self.encode_bare(context), self.encode_marked(context + text)
+            if context and whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self.encode_marked(text)
+
+    def encode_reply(self, reply: str, prompt: Prompt = [ASKED], thought: str = "") -> list[int]:  # noqa: B006
+        """What the model must write after the prompt to say `reply`, less its stop token."""
+        is_text = isinstance(prompt, str)
+        opens_a_turn = not isinstance(prompt, str) and not self.template.is_prefill(prompt)
+        return list(self._remembered_reply(reply, thought, is_text, opens_a_turn))
+
+    def _encode_reply(self, reply: str, thought: str, is_text: bool, opens_a_turn: bool) -> list[int]:
+        template = self.template
+        if not self.frames_replies:
+            return self.encode_bare(reply)
+        if not opens_a_turn:
+            return self.encode_after("", reply if is_text else template.marked(reply))
+        return self.encode_after(template.opening, template.reply(template.marked(reply), template.marked(thought)))
+
+    def embedded(self, ids: Sequence[int]) -> list[int]:
+        if ids and max(ids) >= self._embedded:
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise SetupError(
+                f"the token {token!r} is number {max(ids)}, and {self._model} embeds only {self._embedded}. "
+                "Call resize_token_embeddings on the model and save it, or leave that token out."
+            )
+        return list(ids)
+
     def decode(self, ids: list[int], prompt: Prompt) -> str:
         """A completion as its reader sees it: no stop token, and no special tokens."""
-        kept = ids[:-1] if ids[-1] in self.stop_ids(prompt) else ids
-        return str(self.tokenizer.decode(kept, skip_special_tokens=True))
+        return self.spell(ids[:-1] if ids[-1] in self.stop_ids(prompt) else ids, skip_special_tokens=True)
+
+    def spell(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Exactly the text that these add to what came before. By themselves, they might lose a first space."""
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        before, whole = (self.tokenizer.decode(own, **options) for own in (self._anchor, [*self._anchor, *ids]))
+        return str(whole[len(before) :])
+
+    def answer(self, ids: Sequence[int], context: Sequence[int], prompt: Prompt) -> str | None:
+        """What a reply says once it has thought, special tokens and all. None if it does not think."""
+        thoughts, reply = self.template.thoughts, self.spell(ids)
+        opened = self.frames_replies and thoughts.left_open(self.spell(context[-TAIL:]))
+        if prompt and not isinstance(prompt, str) and self.template.is_prefill(prompt):
+            begun = tidy(prompt[-1])["content"] + "."
+            opened = opened or thoughts.length(begun) == len(begun)
+        length = thoughts.length(reply, opened)
+        return reply[length:] if length else None
+
+    def thought_length(self, decoded: str, answer: str | None) -> int:
+        """In a reply's `decode`d text, which lacks any special tokens that its `answer` has."""
+        return 0 if answer is None else max(0, len(decoded) - len(self.template.special.sub("", answer)))
 
     def stop_ids(self, prompt: Prompt) -> frozenset[int]:
         if isinstance(prompt, str) or self.end_of_turn is None:
@@ -74,7 +139,7 @@ class Text:
 
     def surely_fits(self, prompt: Prompt, completion: int) -> bool:
         """A quick test for one message from a user, which needs no tokenising: no token is shorter than a byte."""
-        if isinstance(prompt, str) or [turn["role"] for turn in prompt] != ["user"]:
+        if isinstance(prompt, str) or [turn["role"] for turn in prompt] != ["user"] or not self._all_embedded:
             return False
         content = prompt[0].get("content")
         room = (self.context or math.inf) - self._template_length - completion
@@ -82,31 +147,24 @@ class Text:
 
     @cached_property
     def _template_length(self) -> int:
-        return len(self.encode([{"role": "user", "content": "Hello."}]))
+        return len(self.encode([{"role": "user", "content": "Hello."}])) + len(self.encode_reply(""))
 
     def check_fits(self, prompt: int, completion: int, where: str) -> None:
         """Prompts are never cut, as that would silently change the task."""
         if not prompt:
             raise SetupError(f"{where}: the prompt has no tokens")
         if self.context and prompt + completion > self.context:
+            why = ", past which its LongRoPE would change every row of a batch" if self._rope_limit else ""
             raise SetupError(
                 f"{where}: a prompt of {prompt} tokens and a completion of up to {completion} do not fit the model's "
-                f"context of {self.context}. Shorten the prompt or the completion, or remove the row."
+                f"context of {self.context}{why}. Shorten the prompt or the completion, or remove the row."
             )
 
-    def render(self, messages: list[Message], **options: Any) -> str:
-        options = {**self._template_options, **options}
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
-    def _find_end_of_turn(self) -> int | None:
-        """The special token that the template puts after an assistant's message. It is often not the EOS token."""
-        if not self.tokenizer.chat_template:
-            return None
-        marker = "a reply that marks its place"
-        turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": marker}]
-        _, _, after = self.render(turns).rpartition(marker)
-        special = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        return next((id_ for id_ in self.encode_bare(after) if id_ in special), None)
+def _rope_limit(config: Any) -> int | None:
+    """LongRoPE turns to other frequencies for a whole batch once any position in it is past this."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else None
 
 
 def base_model_of(name: str) -> str | None:

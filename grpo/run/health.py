@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from grpo.errors import TrainingError
+from grpo.records import samples_of
 from grpo.tasks import ActiveTask
 
 # Steps for which a symptom must last. One flat step is luck.
@@ -36,6 +37,7 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
             yield f"timeout {name}", f"the reward {name} ran past reward_timeout, so it scored none of those replies."
     for name, failure in list(task.rewards.early_failures.items()):
         yield name, f"{name} raised {failure}, so that reward may not have started early."
+    yield from _failing_tools(recent, task)
     if len(recent) < PATIENCE:
         return
     lately = f"for {PATIENCE} steps"
@@ -67,3 +69,12 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
         elif len(means) == 1 and not any(step[f"rewards/{name}/std"] for step in recent):
             message = f"the reward {name} has never varied {lately} (always {means.pop():g}), so it teaches nothing."
             yield f"constant {name}", message
+
+
+def _failing_tools(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Iterator[tuple[str, str]]:
+    results = (result for sample in samples_of(task.scored) for result in sample.tool_results)
+    errors = {result["name"]: result["content"] for result, fault in results if fault in ("failed", "timed_out")}
+    for name, error in errors.items():
+        calls, failures = (sum(step.get(f"tools/{name}/{key}", 0) for step in recent) for key in ("calls", "failures"))
+        if failures == calls > 1:
+            yield f"tool {name}", f"the tool {name} has failed on all of its last {calls} calls. {error[:300]}"

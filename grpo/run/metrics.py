@@ -33,6 +33,10 @@ def sampling_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["tools/call_frequency"] = len(faults) / len(samples)
         metrics["tools/failure_frequency"] = sum(map(bool, faults)) / max(1, len(faults))
         metrics |= {f"tools/{kind}": faults.count(kind) for kind in ("malformed", "failed", "timed_out")}
+        ran = [(own["name"], fault) for sample in samples for own, fault in sample.tool_results if fault != "malformed"]
+        for name in sorted({name for name, _ in ran}):
+            metrics[f"tools/{name}/calls"] = sum(own == name for own, _ in ran)
+            metrics[f"tools/{name}/failures"] = sum(own == name and bool(fault) for own, fault in ran)
     return metrics
 
 

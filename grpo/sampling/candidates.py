@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from grpo.errors import SetupError
+from grpo.errors import SetupError, located
 from grpo.interfaces import OnSampled, Sampler
 from grpo.model.policy import Policy
 from grpo.model.tokens import Text
@@ -31,10 +31,12 @@ class Candidates(Sampler):
 
     def _samples(self, row: Row, where: str) -> list[Sample]:
         """Each ends with the stop token, so that no reply is the opening of another and their probabilities add up."""
-        text, samples = self._text, []
-        prompt_ids, closing = text.encode(row["prompt"]), text.closing_id(row["prompt"])
-        for reply in row["candidates"]:
-            ids = [*text.encode_reply(reply), closing]
-            samples.append(Sample(prompt_ids, ids, [True] * len(ids), reply))
+        text, prompt, samples = self._text, row["prompt"], []
+        with located(where):
+            prompt_ids, closing = text.encode(prompt), text.closing_id(prompt)
+            for reply in row["candidates"]:
+                ids = [*text.encode_reply(reply, prompt), closing]
+                samples.append(Sample(prompt_ids, ids, [True] * len(ids), reply))
+                samples[-1].thought_length = text.template.thoughts.length(reply)
         text.check_fits(len(prompt_ids), max(len(sample.ids) for sample in samples), where)
         return samples

@@ -40,6 +40,7 @@ class Rollouts(Sampler):
             prompt_ids, ids = list(map(int, row.pop("prompt_ids"))), list(map(int, row.pop("completion_ids")))
             if not ids:
                 raise SetupError(f"row {number}: the completion is empty")
+            text.embedded(prompt_ids + ids)
             text.check_fits(len(prompt_ids), len(ids), f"row {number}")
             logprobs, env_mask = row.pop("logprobs", None), row.pop("env_mask", [1] * len(ids))
             if len(env_mask) != len(ids):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from grpo.errors import located
 from grpo.interfaces import OnSampled, Sampler
 from grpo.model.batching import pack
 from grpo.model.policy import Policy
@@ -50,7 +51,8 @@ class Decoder(Sampler):
         self.text, self.options = text, options
 
     def encode(self, prompt: Prompt, where: str) -> list[int]:
-        ids = (self.dialect or self.text).encode(prompt)
+        with located(where):
+            ids = (self.dialect or self.text).encode(prompt)
         self.text.check_fits(len(ids), self.options.max_completion_length, where)
         return ids
 
@@ -75,8 +77,11 @@ class Decoder(Sampler):
     def add_sample(self, group: Group, prompt_ids: list[int], ids: list[int], ended: bool = False) -> Sample:
         truncated = not ended and ids[-1] not in self.text.stop_ids(group.prompt)
         mask = [not (truncated and self.options.mask_truncated_completions)] * len(ids)
-        group.samples.append(Sample(prompt_ids, ids, mask, self.text.decode(ids, group.prompt), truncated))
-        return group.samples[-1]
+        sample = Sample(prompt_ids, ids, mask, self.text.decode(ids, group.prompt), truncated)
+        answer = self.text.answer(ids if truncated else ids[:-1], prompt_ids, group.prompt)
+        sample.thought_length = self.text.thought_length(sample.text, answer)
+        group.samples.append(sample)
+        return sample
 
     def _complete(
         self, policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], on_sampled: OnSampled

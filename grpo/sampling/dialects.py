@@ -1,121 +1,161 @@
 """How a model is told of its tools, writes a call and reads a result: by its chat template, or else in plain JSON."""
 
 import json
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from grpo.errors import SetupError
+from grpo.model.messages import Call, assistant_message, calls_of, thought_of, tidy
+from grpo.model.template import ANSWER, ASKED
 from grpo.model.tokens import Text
 from grpo.records import Message, Prompt
-from grpo.sampling.tools import Call
+from grpo.sampling.call_forms import Reader, read_plain, readers
+from grpo.sampling.tools import Tools
 from grpo_kernels.prefix import common_length
 
-Schemas = Sequence[dict[str, Any]]
-# From a turn's text to what it says and what it calls. Raises ValueError for a call that cannot be read.
-Reader = Callable[[str, Schemas], tuple[str, list[Call]]]
-
 INSTRUCTION = 'To use a tool, reply with only {"tool": NAME, "arguments": {...}}. Tools:'
-_ASKED: Message = {"role": "user", "content": "Hello."}
-_PROBE = Call("a_probing_tool", {"text": "a value"})
+_VALUE, _RESULTS = "a value that marks its place", ["a result that marks its place", "a second such result"]
+_PROBE = Call("a_probing_tool", {"count": 12, "text": _VALUE})
+_PROBE_PARAMETERS = {"count": {"type": "integer", "description": "?"}, "text": {"type": "string", "description": "?"}}
 _PROBE_SCHEMA = {
     "type": "function",
     "function": {
         "name": _PROBE.name,
         "description": "Does nothing.",
-        "parameters": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+        "parameters": {"type": "object", "properties": _PROBE_PARAMETERS, "required": ["count", "text"]},
     },
 }
 
 
+class _Ending(NamedTuple):
+    """What the template writes after a call's last value."""
+
+    own: str  # The model's part, up to its stop token
+    token: str  # The special token that comes next, if there is one
+    is_stop: bool  # Whether that only ends a turn, so that any stop token will do in its place
+    unanswered: str  # All that follows `own` if no result does
+
+
 class Dialect:
-    def __init__(self, text: Text, schemas: Schemas) -> None:
+    def __init__(self, text: Text, tools: Tools) -> None:
         if not text.tokenizer.chat_template:
             raise SetupError("tools need a model with a chat template")
-        self._text, self._schemas = text, schemas
-        self._closing = str(text.tokenizer.decode([text.closing_id([])]))
-        self._native = self._template_reader()
-        added = {token.content for token in text.tokenizer.added_tokens_decoder.values()}
-        markup = [token for token in added if len(token) > 1 and token.strip()]
-        self._markup = re.compile("|".join(map(re.escape, markup)) or "(?!)")
+        self._text, self._template, self._tools = text, text.template, tools
+        self.is_native = True
+        self._reader = self._templates_reader() or read_plain
+        self.is_native = self._reader is not read_plain
+        self._ending = self._find_ending()
+        own_token = self.is_native and self._ending.token and not self._ending.is_stop
+        self._closing: int = text.encode_bare(self._ending.token)[-1] if own_token else text.closing_id([])
+        self.stop_ids = text.stop_ids([]) | {self._closing}
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             raise SetupError("with tools, a prompt must be a list of messages")
-        if self._native:
-            return self._text.encode_bare(self._text.render(prompt, add_generation_prompt=True, tools=self._schemas))
-        own = [prompt[0]["content"]] if prompt[0]["role"] == "system" else []
-        system = "\n".join([*own, INSTRUCTION, *map(_signature, self._schemas)])
-        return self._text.encode([{"role": "system", "content": system}, *map(_plain, prompt[len(own) :])])
+        messages = [self._without_padding(tidy(message)) for message in prompt]
+        if self.is_native:
+            return self._text.encode(messages, tools=self._tools.schemas)
+        first, *rest = _plain(messages)
+        listing = "\n".join([INSTRUCTION, *map(_signature, self._tools.schemas)])
+        if first["role"] == "system":
+            return self._text.encode([first | {"content": f"{first['content']}\n{listing}"}, *rest])
+        if self._template.has_system_role:
+            return self._text.encode([{"role": "system", "content": listing}, first, *rest])
+        return self._text.encode([first | {"content": f"{listing}\n\n{first['content']}"}, *rest])
 
-    def read(self, turn: str) -> tuple[str, list[Call]]:
+    def read(self, answer: str) -> tuple[str, list[Call]]:
         try:
-            return (self._native or _read_plain)(turn, self._schemas)
+            return self._reader(answer, self._tools.schemas)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
 
-    def write(self, message: Message) -> str:
-        """An assistant's message as the model would have to write it."""
-        calls = _calls_of(message)
-        known = {schema["function"]["name"]: schema["function"]["parameters"]["properties"] for schema in self._schemas}
-        for call in calls:
-            if call.name not in known or call.arguments.keys() - known[call.name].keys():
-                raise ValueError(f"there is no tool {call.name}({', '.join(call.arguments)})")
-        message = assistant_message(message.get("content") or "", calls)
-        return self._written(message) if self._native else str(_plain(message)["content"])
+    def encode_calls(self, message: Message) -> list[int]:
+        """A tidy message that has calls, as the model would have to write it, with its stop token."""
+        message = self._without_padding(message)
+        for call in calls_of(message):
+            self._tools.check(call)
+        template, marked = self._template, self._template.marked(message)
+        written = self._written(marked["content"], calls_of(marked), self._ending)
+        return [*self._text.encode_after(template.opening, template.reply(written, thought_of(marked))), self._closing]
 
-    def results(self, messages: Sequence[Message]) -> list[int]:
+    def results(self, messages: Sequence[Message], stopped_by: int) -> list[int]:
         """What stands between the model's stop token and its next turn.
 
         It is rendered after a stand-in conversation. The real one is never rendered again, for a template may rewrite
         earlier turns, and text does not always encode back to the ids that were sampled.
         """
-        quoted = []
-        for message in messages:
-            text = message["content"] if isinstance(message["content"], str) else json.dumps(message["content"])
-            # A space inside the template's own markup keeps a result from spelling it.
-            quoted.append(message | {"content": self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)})
-        turns = [_ASKED, assistant_message("", [_PROBE]), *quoted]
-        if not self._native:
-            joined = "\n".join(_plain(own)["content"] for own in quoted)
-            turns = [_ASKED, _plain(turns[1]), {"role": "user", "content": joined}]
-        after = self._text.render(turns, add_generation_prompt=True).partition(_PROBE.name)[2]
-        return self._text.encode_bare(after.partition(self._closing)[2])
+        own, token, is_stop, _ = self._ending
+        after = self._after_the_value([self._template.marked(message, "tool") for message in messages])[len(own) :]
+        if is_stop or self._text.spell([stopped_by]) == token:
+            return self._text.encode_after(token, after.removeprefix(token))
+        return self._text.encode_after("", after)
 
-    def _written(self, message: Message) -> str:
-        whole = self._text.render([_ASKED, message])
-        start = common_length([whole, self._text.render([_ASKED], add_generation_prompt=True)])
-        return whole[start:].rpartition(self._closing)[0]
+    def _after_the_value(self, results: Sequence[Message]) -> str:
+        turns = [ASKED, assistant_message("", [_PROBE]), *results]
+        if not self.is_native:
+            turns = _plain(turns)
+        options = {"add_generation_prompt": bool(results)} | ({"tools": [_PROBE_SCHEMA]} if self.is_native else {})
+        if any(message["role"] != "tool" for message in results):  # A demonstration's, which may be anything
+            return self._template.render_safely(turns, tools=options.get("tools")).partition(_VALUE)[2]
+        return self._template.render(turns, **options).partition(_VALUE)[2]
 
-    def _template_reader(self) -> Reader | None:
+    def _find_ending(self) -> _Ending:
+        results = [{"role": "tool", "name": _PROBE.name, "content": own} for own in _RESULTS]
+        unanswered, answered = self._after_the_value([]), self._after_the_value(results)
+        if not all(own in answered for own in _RESULTS):
+            raise SetupError("this model cannot use tools, as its chat template leaves out their results")
+        stops = {self._text.spell([id_]) for id_ in self._text.all_stop_ids}
+        shared = common_length([unanswered, answered])
+        tokens = list(self._template.special.finditer(answered.partition(_RESULTS[0])[0]))
+        # With no stop token there, the turn ends where the two renderings part.
+        found = next((own for own in tokens if own[0] in stops), None)
+        found = found or next((own for own in reversed(tokens) if own.start() <= shared <= own.end()), None)
+        at = found.start() if found else shared
+        is_stop = bool(found) and any(stop in unanswered[at:] for stop in stops)
+        return _Ending(answered[:at], found[0] if found else "", is_stop, unanswered[at:])
+
+    def _written(self, content: str, calls: Sequence[Call], ending: _Ending) -> str:
+        if not self.is_native:
+            return str(_plain([assistant_message(content, calls)])[0]["content"])
+        whole = self._template.render([ASKED, assistant_message(content and ANSWER, calls)], tools=[_PROBE_SCHEMA])
+        whole = whole.removesuffix(ending.unanswered)
+        if not content:
+            with_text = self._template.render([ASKED, assistant_message(ANSWER)], tools=[_PROBE_SCHEMA])
+            return whole[common_length([whole, with_text]) :]
+        if ANSWER not in whole:
+            raise SetupError("the chat template leaves out the text of a message that has a tool call")
+        return content + whole.partition(ANSWER)[2]
+
+    def _templates_reader(self) -> Reader | None:
         """The one that reads back a call as the template writes it."""
-        for reader in (_read_tagged_json, _read_tagged_xml, _read_bare_json):
-            with suppress(Exception):  # A template that knows no tools may fail in any way.
-                listed = _PROBE.name in self._text.render([_ASKED], tools=[_PROBE_SCHEMA])
-                if listed and reader(self._written(assistant_message("", [_PROBE])), [_PROBE_SCHEMA])[1] == [_PROBE]:
-                    return reader
+        with suppress(SetupError):  # A template that knows no tools may refuse them.
+            if _PROBE.name in self._template.render([ASKED], tools=[_PROBE_SCHEMA]):
+                written = self._written("", [_PROBE], self._find_ending())
+                for reader in readers(getattr(self._text.tokenizer, "response_template", None)):
+                    with suppress(ValueError):
+                        if reader(written, [_PROBE_SCHEMA]) == ("", [_PROBE]):
+                            return reader
         return None
 
-
-def assistant_message(content: str, calls: Sequence[Call]) -> Message:
-    listed = [{"type": "function", "function": call._asdict()} for call in calls]
-    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
-
-
-def _calls_of(message: Message) -> list[Call]:
-    """In transformers' form, or OpenAI's, whose arguments are JSON text."""
-    listed = (call.get("function", call) for call in message.get("tool_calls") or ())
-    calls = ((call["name"], call["arguments"]) for call in listed)
-    return [Call(name, dict(json.loads(own) if isinstance(own, str) else own)) for name, own in calls]
+    def _without_padding(self, message: Message) -> Message:
+        listed = zip(message.get("tool_calls", ()), calls_of(message), strict=True)
+        calls = [whole | {"function": self._tools.without_padding(call)._asdict()} for whole, call in listed]
+        return message | ({"tool_calls": calls} if calls else {})
 
 
-def _plain(message: Message) -> Message:
-    """A call or a result as an ordinary message."""
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"Result: {message['content']}"}
-    lines = [json.dumps({"tool": name, "arguments": own}, ensure_ascii=False) for name, own in _calls_of(message)]
-    return {"role": message["role"], "content": "\n".join(lines) or message["content"]}
+def _plain(messages: Sequence[Message]) -> list[Message]:
+    """Calls and results as ordinary messages. Many templates take only one from the user at a time."""
+    turns = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            turns.append({"role": "user", "content": "\n".join(f"Result: {own['content']}" for own in run)})
+        for message in () if are_results else run:
+            calls = [{"tool": name, "arguments": arguments} for name, arguments in calls_of(message)]
+            lines = [message["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
+            turns.append({"role": message["role"], "content": "\n".join(filter(None, lines))})
+    return turns
 
 
 def _signature(schema: dict[str, Any]) -> str:
@@ -126,61 +166,3 @@ def _signature(schema: dict[str, Any]) -> str:
     listed = ", ".join(f"{name}: {kind(described)}" for name, described in parameters["properties"].items())
     definitions = f" $defs: {json.dumps(parameters['$defs'])}" if "$defs" in parameters else ""
     return f"{tool['name']}({listed}) {tool['description']}{definitions}".rstrip()
-
-
-def _read_plain(turn: str, _: Schemas) -> tuple[str, list[Call]]:
-    """Ours: {"tool": NAME, "arguments": {...}}, and nothing else but more calls."""
-    if not re.search(r'\{\s*"tool"\s*:|\A\s*\{\s*"arguments"\s*:', turn):
-        return turn, []
-    return "", [_call(value, "tool", "arguments") for value in _json_values(turn)]
-
-
-def _read_bare_json(turn: str, _: Schemas) -> tuple[str, list[Call]]:
-    """Llama 3's: {"name": NAME, "parameters": {...}}"""
-    if not re.match(r'\s*\{\s*"name"\s*:.*"parameters"', turn, re.DOTALL):
-        return turn, []
-    return "", [_call(value, "name", "parameters") for value in _json_values(turn)]
-
-
-def _read_tagged_json(turn: str, _: Schemas) -> tuple[str, list[Call]]:
-    """Qwen2.5's, Qwen3's and Hermes': <tool_call>{"name": NAME, "arguments": {...}}</tool_call>"""
-    said, bodies = _tagged(turn)
-    return said, [_call(json.loads(body), "name", "arguments") for body in bodies]
-
-
-def _read_tagged_xml(turn: str, schemas: Schemas) -> tuple[str, list[Call]]:
-    """Qwen3.5's: <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>"""
-    (said, bodies), calls = _tagged(turn), []
-    known = {schema["function"]["name"]: schema["function"]["parameters"]["properties"] for schema in schemas}
-    for body in bodies:
-        if not (found := re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", body, re.DOTALL)):
-            raise ValueError("it has no <function=NAME>...</function>")
-        arguments = dict(re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", found[2], re.DOTALL))
-        for key, value in arguments.items():
-            # Nothing is quoted here, so only the declared type tells 12 from "12".
-            described = known.get(found[1], {}).get(key, {})
-            if all(own.get("type") != "string" for own in described.get("anyOf", [described])):
-                with suppress(ValueError):
-                    arguments[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-        calls.append(Call(found[1], arguments))
-    return said, calls
-
-
-def _tagged(turn: str) -> tuple[str, list[str]]:
-    said, *parts = turn.split("<tool_call>")
-    if not all("</tool_call>" in part for part in parts):
-        raise ValueError("it has no </tool_call>")
-    return said.strip() if parts else said, [part.partition("</tool_call>")[0] for part in parts]
-
-
-def _json_values(turn: str) -> Iterator[Any]:
-    while turn := turn.strip():
-        value, end = json.JSONDecoder().raw_decode(turn)
-        yield value
-        turn = turn[end:]
-
-
-def _call(value: Any, name: str, arguments: str) -> Call:
-    if not (isinstance(value, dict) and isinstance(value.get(name), str) and isinstance(value.get(arguments), dict)):
-        raise ValueError(f'it must be an object with "{name}" and "{arguments}"')
-    return Call(value[name], value[arguments])

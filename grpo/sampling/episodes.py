@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpo import background
 from grpo.interfaces import OnSampled
+from grpo.model.messages import Call, assistant_message
 from grpo.model.policy import Policy
 from grpo.model.tokens import Text
-from grpo.records import Group, Message, Sample, samples_of
+from grpo.records import Group, Message, Prompt, Sample, samples_of
 from grpo.sampling.decoder import Decoder, SamplingOptions
-from grpo.sampling.dialects import Dialect, assistant_message
-from grpo.sampling.tools import Call, Result, ToolFunc, Tools
+from grpo.sampling.dialects import Dialect
+from grpo.sampling.tools import Result, ToolFunc, Tools
 from grpo_kernels.decode import Draw
 
 MAX_RESULT_CHARACTERS = 100_000
@@ -25,6 +25,7 @@ MAX_RESULT_CHARACTERS = 100_000
 
 @dataclass
 class Episode:
+    prompt: Prompt
     sample: Sample
     noise: Tensor  # [T], one number for each place in the completion
     seconds_left: float
@@ -37,7 +38,7 @@ class Episodes(Decoder):
     def __init__(self, text: Text, options: SamplingOptions, funcs: Sequence[ToolFunc]) -> None:
         super().__init__(text, options)
         self.tools = Tools(funcs)
-        self.dialect = Dialect(text, self.tools.schemas)
+        self.dialect = Dialect(text, self.tools)
 
     def _complete(
         self, policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], on_sampled: OnSampled
@@ -48,7 +49,7 @@ class Episodes(Decoder):
             prompt_ids = self.encode(group.prompt, f"row {group.index}")
             for row in rows:
                 group.samples.append(Sample(prompt_ids, [], [], logprobs=[], messages=[]))
-                episodes.append(Episode(group.samples[-1], row, self.options.tool_timeout))
+                episodes.append(Episode(group.prompt, group.samples[-1], row, self.options.tool_timeout))
 
         async def answer_all(turns: list[tuple[Episode, Draw]], may_call: bool) -> None:
             await asyncio.gather(*(self._take_turn(episode, draw, may_call) for episode, draw in turns))
@@ -56,7 +57,7 @@ class Episodes(Decoder):
         rounds = 0
         while live := [episode for episode in episodes if not episode.over]:
             may_call = rounds != self.options.max_tool_calling_iterations
-            background.submit(answer_all(self._next_turns(policy, live), may_call)).result()
+            self.tools.main_thread.serve(answer_all(self._next_turns(policy, live), may_call))
             rounds += 1
         for sample in samples_of(groups):
             if sample.truncated and self.options.mask_truncated_completions:
@@ -72,49 +73,45 @@ class Episodes(Decoder):
         contexts = [[*prompt, *ids] for prompt, ids in alike]
         noise = [torch.stack([own.noise[len(ids) :] for own in episodes]) for (_, ids), episodes in alike.items()]
         drawn: dict[int, list[Draw]] = {}
-        self._draw(policy, contexts, noise, self.text.stop_ids([]), drawn.__setitem__)
+        self._draw(policy, contexts, noise, self.dialect.stop_ids, drawn.__setitem__)
         return [turn for number, own in enumerate(alike.values()) for turn in zip(own, drawn[number], strict=True)]
 
     async def _take_turn(self, episode: Episode, draw: Draw, may_call: bool) -> None:
         sample = episode.sample
         assert sample.messages is not None
+        text, ended = self.text, draw.ids[-1] in self.dialect.stop_ids
+        written = draw.ids[:-1] if ended else draw.ids
+        answer = text.answer(written, sample.prompt_ids + sample.ids, [] if sample.ids else episode.prompt)
         sample.extend(draw.ids, draw.logprobs)
-        sample.text, ended = self.text.decode(draw.ids, []), draw.ids[-1] in self.text.stop_ids([])
-        said, calls, results = sample.text, list[Call](), list[Result]()
+        sample.text = text.spell(written, skip_special_tokens=True)
+        sample.thought_length = text.thought_length(sample.text, answer)
+        said, calls, results = sample.answer, list[Call](), list[Result]()
         try:
-            # A call's tags may be special tokens, which the text leaves out.
-            said, calls = self.dialect.read(self.text.tokenizer.decode(draw.ids[:-1]))
+            # A call that is only drafted in a thought is none. Its tags may be special tokens, which the text lacks.
+            said, calls = self.dialect.read(text.spell(written) if answer is None else answer)
         except ValueError as error:
             results = [Result(f"Error: the call cannot be read: {error}.", "malformed")]
         if not (ended and may_call and (calls or results)):
-            sample.messages.append(assistant_message(sample.text, []))
+            sample.messages.append(assistant_message(sample.text))
             episode.over, sample.truncated = True, not ended or bool(calls or results)
             return
 
-        results += [await self._run(call, episode) for call in calls]
+        for call in calls:
+            results.append(await self.tools.run(call, max(0, episode.seconds_left)))
+            episode.seconds_left -= results[-1].seconds
         names = [call.name for call in calls] or [""]
         answers: list[Message] = [
             {"role": "tool", "name": name, "content": result.text[:MAX_RESULT_CHARACTERS]}
             for name, result in zip(names, results, strict=True)
         ]
-        sample.messages += [assistant_message(said, calls), *answers]
+        sample.text = sample.text[: sample.thought_length] + said
+        sample.messages += [assistant_message(sample.text, calls), *answers]
         sample.tool_faults += [result.fault for result in results]
-        sample.text, ids = said, self.dialect.results(answers)
+        ids = self.dialect.results(answers, draw.ids[-1])
         if episode.seconds_left <= 0 or len(sample.ids) + len(ids) >= len(episode.noise):
             episode.over = sample.truncated = True
         else:
             sample.extend(ids, None)
-
-    async def _run(self, call: Call, episode: Episode) -> Result:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + episode.seconds_left
-        try:
-            result = await asyncio.wait_for(self.tools.run(call), episode.seconds_left)
-        except TimeoutError:
-            episode.seconds_left = 0
-            return Result("Error: out of time.", "timed_out")
-        episode.seconds_left = deadline - loop.time()
-        return result
 
 
 def make_decoder(text: Text, options: SamplingOptions, tools: Sequence[ToolFunc] = ()) -> Decoder:

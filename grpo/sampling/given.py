@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
-from grpo.errors import SetupError
+from grpo.errors import SetupError, located
 from grpo.interfaces import OnSampled, Sampler
+from grpo.model.messages import calls_of, thought_of, tidy
 from grpo.model.policy import Policy
+from grpo.model.template import ASKED
 from grpo.model.tokens import Text
-from grpo.records import Group, Message, Row, Rows, Sample, is_chat
+from grpo.records import Group, Message, Prompt, Row, Rows, Sample, is_chat
 from grpo.sampling.decoder import Decoder
 from grpo_kernels.prefix import common_length
 
@@ -47,24 +49,27 @@ def demonstrations(row: Row, column: str, where: str, decoder: Decoder) -> list[
         raise SetupError(f'{where}: "{column}" must be text, the assistant\'s messages, or a list of either')
     if not dialect and any(len(own) > 1 or own[0].get("tool_calls") for own in turns):
         raise SetupError(f'{where}: "{column}" has several turns or a tool call, but there are no tools')
-    try:
+    with located(where):
         prompt_ids = (dialect or text).encode(row["prompt"])
-        samples = [_demonstration(prompt_ids, text.closing_id(row["prompt"]), own, decoder) for own in turns]
-    except (KeyError, TypeError, ValueError) as error:
-        raise SetupError(f'{where}: a message or a tool call in "{column}" is wrong: {error}') from error
+    with located(f'{where}: in "{column}"'):
+        samples = [_demonstration(row["prompt"], prompt_ids, own, decoder) for own in turns]
     text.check_fits(len(prompt_ids), max(len(sample.ids) for sample in samples), where)
     return samples
 
 
-def _demonstration(prompt_ids: list[int], closing: int, messages: list[Message], decoder: Decoder) -> Sample:
-    sample, dialect = Sample(prompt_ids, [], [], messages[-1].get("content") or ""), decoder.dialect
-    sample.messages = messages if dialect else None
+def _demonstration(prompt: Prompt, prompt_ids: list[int], given: list[Message], decoder: Decoder) -> Sample:
+    text, dialect, messages = decoder.text, decoder.dialect, list(map(tidy, given))
+    sample = Sample(prompt_ids, [], [], messages[-1]["content"], messages=messages if dialect else None)
+    sample.thought_length = text.template.thoughts.length(sample.text)
     for is_own, run in groupby(messages, lambda message: message["role"] == "assistant"):
         if dialect and not is_own:
-            sample.extend(dialect.results(list(run)), None)
+            sample.extend(dialect.results(list(run), sample.ids[-1]), None)
         for message in run if is_own else ():
-            written = dialect.write(message) if dialect else message["content"]
-            sample.extend([*decoder.text.encode_reply(written), closing], [])
+            if dialect and calls_of(message):
+                sample.extend(dialect.encode_calls(message), [])
+            else:
+                reply = text.encode_reply(message["content"], [ASKED] if sample.ids else prompt, thought_of(message))
+                sample.extend([*reply, text.closing_id(prompt)], [])
     return sample
 
 
@@ -79,7 +84,8 @@ def pair(row: Row, where: str, text: Text) -> list[Sample]:
             wholes.append(text.encode(prompt + row[side].removesuffix(closing) + closing))
         else:
             turns = [{"role": "assistant", "content": row[side]}] if isinstance(row[side], str) else row[side]
-            wholes.append(text.encode_bare(text.render(prompt + turns)))
+            with located(where):
+                wholes.append(text.encode(prompt + turns, as_prompt=False))
     start = common_length([text.encode(prompt), *wholes])
     text.check_fits(start, max(map(len, wholes)) - start, where)
     return [Sample(ids[:start], ids[start:], [True] * (len(ids) - start)) for ids in wholes]

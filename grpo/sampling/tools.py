@@ -3,26 +3,26 @@
 import asyncio
 import inspect
 import json
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from grpo import background
 from grpo.errors import SetupError
+from grpo.model.messages import Call
+from grpo.sampling.tool_threads import MainThread, NeedsMainThread, on_own_thread
 
 ToolFunc = Callable[..., Any]
 
 
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-
-
 class Result(NamedTuple):
     text: str
-    fault: str | None = None  # "malformed" if the model is to blame, "failed" if the tool raised
+    fault: str | None = None  # "malformed" if the model is to blame, "failed" if the tool raised, or "timed_out"
+    seconds: float = 0.0
 
 
 class Tools:
@@ -37,16 +37,30 @@ class Tools:
         for name, func in self._funcs.items():
             try:
                 self._models[name] = _arguments_model(func)
-                parameters = self._models[name].model_json_schema()
+                self.schemas.append(_schema(func, self._models[name]))
             except Exception as error:
                 raise SetupError(f"the tool {name} cannot be described to a model: {error}") from error
-            for part in (parameters, *parameters["properties"].values()):
-                part.pop("title", None)
-            del parameters["additionalProperties"]
-            described = {"name": name, "description": inspect.getdoc(func) or "", "parameters": parameters}
-            self.schemas.append({"type": "function", "function": described})
+        self.main_thread, self._use_signals = MainThread(), set[str]()
 
-    async def run(self, call: Call) -> Result:
+    def check(self, call: Call) -> None:
+        """For a demonstration, which may show wrong values but no wrong names."""
+        if call.name not in self._funcs or call.arguments.keys() - self._fields(call.name).keys():
+            raise SetupError(f"there is no tool {call.name}({', '.join(call.arguments)})")
+
+    def without_padding(self, call: Call) -> Call:
+        """Arrow gives every call the arguments of all, as nulls. One stays if it could mean something to the tool."""
+        fields = self._fields(call.name) if call.name in self._funcs else {}
+
+        def means_something(name: str) -> bool:
+            with suppress(KeyError, ValidationError):
+                TypeAdapter(fields[name].annotation).validate_python(None)
+                return fields[name].default is not None
+            return False
+
+        kept = {name: value for name, value in call.arguments.items() if value is not None or means_something(name)}
+        return Call(call.name, kept)
+
+    async def run(self, call: Call, seconds: float | None = None) -> Result:
         if call.name not in self._funcs:
             return Result(f"Error: there is no tool {call.name!r}. The tools: {', '.join(self._funcs)}.", "malformed")
         try:
@@ -55,14 +69,61 @@ class Tools:
             first = error.errors()[0]
             return Result(f"Error: {'.'.join(map(str, first['loc']))}: {first['msg']}.", "malformed")
         arguments = {str(field.alias): getattr(given, key) for key, field in type(given).model_fields.items()}
-        try:
-            work = partial(self._funcs[call.name], **arguments)
-            value = await asyncio.wrap_future(background.call(work, on_a_thread=True))
-            value = await value if inspect.isawaitable(value) else value
-            value = value.model_dump(mode="json") if isinstance(value, BaseModel) else value
-            return Result(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-        except (Exception, SystemExit) as error:
-            return Result(f"Error: {type(error).__name__}: {error}", "failed")
+        work, result = partial(self._funcs[call.name], **arguments), None
+        if call.name not in self._use_signals:
+            try:
+                result = await asyncio.wait_for(_run_on_own_thread(work), seconds)
+            except TimeoutError:
+                return Result("Error: out of time.", "timed_out", seconds or 0.0)
+        if not result:
+            self._use_signals.add(call.name)
+            result = await asyncio.wrap_future(self.main_thread.call(partial(_run_here, work)))
+        return result
+
+    def _fields(self, tool: str) -> dict[str, Any]:
+        return {str(field.alias): field for field in self._models[tool].model_fields.values()}
+
+
+async def _run_on_own_thread(work: Callable[[], Any]) -> Result | None:
+    """None if it needs the main thread."""
+    start = time.monotonic()
+    try:
+        value = await asyncio.wrap_future(on_own_thread(work))
+        if value is NeedsMainThread:
+            return None
+        return _returned(await value if inspect.isawaitable(value) else value, start)
+    except (Exception, SystemExit) as error:
+        return _raised(error, start)
+
+
+def _run_here(work: Callable[[], Any]) -> Result:
+    start = time.monotonic()
+    try:
+        return _returned(work(), start)
+    except (Exception, SystemExit) as error:
+        return _raised(error, start)
+
+
+def _returned(value: Any, start: float) -> Result:
+    value = value.model_dump(mode="json") if isinstance(value, BaseModel) else value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return Result(text, None, time.monotonic() - start)
+
+
+def _raised(error: BaseException, start: float) -> Result:
+    return Result(f"Error: {type(error).__name__}: {error}", "failed", time.monotonic() - start)
+
+
+def _schema(func: ToolFunc, arguments: type[BaseModel]) -> dict[str, Any]:
+    """transformers', as in TRL. It needs every argument described in the docstring, and knows only simple types."""
+    with suppress(DocstringParsingException, TypeHintParsingException):
+        return dict(get_json_schema(func))
+    parameters = arguments.model_json_schema()
+    for part in (parameters, *parameters["properties"].values()):
+        part.pop("title", None)
+    del parameters["additionalProperties"]
+    described = {"name": func.__name__, "description": inspect.getdoc(func) or "", "parameters": parameters}
+    return {"type": "function", "function": described}
 
 
 def _arguments_model(func: ToolFunc) -> type[BaseModel]:

@@ -6,6 +6,7 @@ import logging
 import math
 from collections import Counter
 from contextlib import suppress
+from typing import Any
 
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
 from judge.meter import Meter
@@ -129,14 +130,27 @@ class ChatJudge:
             if completion.cut_off:
                 raise Refused("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
             given = completions.whole_json(completion.text)
-            if not isinstance(given, dict) or any(given.get(id_) not in orders[name] for id_, name in ids.items()):
-                raise JudgeError("the answer is not JSON with one offered option for each question")
-            return {name: given[id_] for id_, name in ids.items()}, completion.model or self._model
+            given = given if isinstance(given, dict) else {}
+            chosen = {name: _option(given.get(id_), questions[name]) for id_, name in ids.items()}
+            return chosen, completion.model or self._model
 
         schema = {id_: {"type": "string", "enum": orders[name]} for id_, name in ids.items()}
         limit = 64 + sum(12 + max(len(key.encode()) for key in order) for order in orders.values())
         options = {"temperature": 0, "response_format": completions.response_format("answers", schema)}
         return await self._chat.complete(ballot(state, questions, orders), limit, read, **options)
+
+
+def _option(given: Any, question: Question) -> str:
+    """The key that is meant, where there is no doubt: true, "True" and "Yes" are all "true"."""
+    keys, said = list(question.options()), given if isinstance(given, str) else json.dumps(given)
+    if said in keys and given is not None:
+        return said
+    said = said.strip().casefold()
+    said = {"yes": "true", "no": "false"}.get(said, said) if question.type == "decision" else said
+    alike = [key for key in keys if key.casefold() == said]
+    if given is None or len(alike) != 1:
+        raise JudgeError("the answer is not JSON with one offered option for each question")
+    return alike[0]
 
 
 def ballot(state: State, questions: Questions, orders: dict[str, list[str]]) -> str:

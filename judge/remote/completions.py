@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import orjson
 
 from judge.remote.transport import NotFound, Refused, Service
+from judge.thinking import spoken
 from judge.types import JudgeError
 
 ROUTE = "chat/completions"
@@ -69,7 +70,7 @@ class Chat:
 
     def _answer_in(self, reply: dict[str, Any]) -> Completion:
         completion = read_completion(reply)
-        if self._room and completion.cut_off and not completion.text:
+        if self._room and completion.cut_off and not spoken(completion.text):
             raise _OnlyThought("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
         return completion
 
@@ -109,6 +110,8 @@ def read_completion(reply: dict[str, Any]) -> Completion:
         text, cut_off = choice["message"].get("content") or "", choice.get("finish_reason") == "length"
     except (LookupError, TypeError, AttributeError):
         raise JudgeError("the reply is not a chat completion") from None
+    if isinstance(text, list):  # Mistral's, in which a thought is a part of another type
+        text = "".join(str(part.get("text")) for part in text if isinstance(part, dict) and part.get("type") == "text")
     if not text and (choice["message"].get("refusal") or choice.get("finish_reason") == "content_filter"):
         raise Refused(f"the model refused: {str(choice['message'].get('refusal') or 'a content filter')[:300]}", 200)
     if not isinstance(text, str) or not (text.strip() or cut_off):
@@ -117,10 +120,10 @@ def read_completion(reply: dict[str, Any]) -> Completion:
 
 
 def whole_json(text: str) -> Any:
-    """The text as JSON, or None. A code fence may surround it, as some servers ignore the schema; prose may not."""
-    text = text.strip()
+    """The text as JSON, or None. Some servers ignore the schema, so a thought or a fence may come too, but no prose."""
+    text = spoken(text).strip()
     if text.startswith("```") and text.endswith("```"):
-        text = re.sub(r"\A```(json)?", "", text[:-3])
+        text = re.sub(r"\A```+ *\w*", "", text).rstrip("`")
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:

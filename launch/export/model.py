@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from evaluation.render.card import model_card
 from grpo.errors import SetupError
+from grpo.model.adapters import load_adapter
 from grpo.model.policy import save_model
 from grpo.model.tokens import Text, loading
 from grpo.run.files import write_json
@@ -69,9 +70,7 @@ def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], eviden
     with loading(text.base_name):
         model = AutoModelForCausalLM.from_pretrained(text.base_name, dtype=torch.float32, trust_remote_code=trust)
     if text.base_name != str(source):
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, source).merge_and_unload()
+        model = load_adapter(model, str(source)).merge_and_unload()
         if settings["train"]["load_in_4bit"]:
             print("Warning: the adapter was trained on 4-bit weights and is merged into whole ones.", file=sys.stderr)
     with exporting(out) as folder:

@@ -4,8 +4,6 @@ import json
 import re
 from contextlib import suppress
 
-from jinja2 import TemplateError
-
 from grpo.model.tokens import Text
 
 _MARK = "a message that marks its place"
@@ -23,13 +21,15 @@ def modelfile(text: Text, weights: str) -> str:
 def _template(text: Text) -> str:
     def pieces(*roles: str) -> list[str]:
         """What the template puts before, between and after such messages, as Go's literals."""
-        rendered = text.render([{"role": role, "content": _MARK} for role in roles], add_generation_prompt=True)
+        rendered = text.template.render(
+            [{"role": role, "content": _MARK} for role in roles], add_generation_prompt=True
+        )
         if text.encode("a")[0] == text.tokenizer.bos_token_id:  # Ollama then adds it too.
             rendered = rendered.removeprefix(text.tokenizer.bos_token)
         return [f"{{{{ {json.dumps(piece, ensure_ascii=False)} }}}}" for piece in re.split(_MARK, rendered)]
 
     opening, after_user, after_assistant, before_reply = pieces("user", "assistant", "user")
-    with suppress(TemplateError, ValueError):  # Some templates have no system message.
+    with suppress(ValueError):  # Some templates have no system message.
         before_system, after_system, _ = pieces("system", "user")
         system = before_system + "{{ .System }}" + after_system
         opening = "{{ if .System }}" + system + "{{ else }}" + opening + "{{ end }}"

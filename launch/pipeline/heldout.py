@@ -10,6 +10,7 @@ from evaluation.outcomes import Outcome
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.records import Group, Sample
+from judge.thinking import spoken
 from judge.types import Value, as_text
 from launch.pipeline.resources import judged_answers, judged_probabilities
 from launch.pipeline.tasks import RunTask, TypedTask
@@ -65,6 +66,8 @@ def marked_again(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list
     for item, own in replies:
         truncated = own.failure == "cut_off" if own.truncated is None else own.truncated
         row, sample = task.row(item), Sample([], [], [], own.text, truncated, messages=own.messages)
+        answer_length = len(spoken(own.text)) if own.answer_length is None else own.answer_length
+        sample.thought_length = len(own.text) - answer_length
         groups.append(Group(0, row["prompt"], [sample], row=row))
     task.marking.score(groups, task.config.reward_timeout)
     return [task.marked(own, group.samples[0]) for (_, own), group in zip(replies, groups, strict=True)]

@@ -70,7 +70,7 @@ def with_plan(settings: Settings, data: Data) -> Settings:
     bf16 = HAS_BF16 or torch.cuda.is_available()
     if (folder / "metrics.jsonl").is_file():  # A run keeps its plan on another machine.
         bf16 = read_json(folder / "config.json", 1)["train"].get("cpu_bf16", False)
-    settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_bare(reply)), bf16)
+    settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_reply(reply)), bf16)
     tell(words)
     return settings
 

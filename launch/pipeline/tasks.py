@@ -85,7 +85,8 @@ class RunTask:
     def outcome(self, item: Any, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
         found = self._outcome(item, sample, judged, policy)
         found = replace(found, id=f"{self.name}/{found.id}".lstrip("/"), tokens=sample.length)
-        return self.marked(replace(found, truncated=sample.truncated, messages=sample.messages), sample)
+        found = replace(found, truncated=sample.truncated, messages=sample.messages, answer_length=len(sample.answer))
+        return self.marked(found, sample)
 
     def marked(self, outcome: Outcome, sample: Sample) -> Outcome:
         """With all that the verifiers and gates have made of `sample`."""
@@ -131,7 +132,7 @@ class TypedTask(RunTask):
         fields = {name: least[name] for name in self.reward.fields}
         questions = [alike[0].question for alike in by_question(typed(self.data.items)).values()]
         replies = {reply_text(question, answer, **fields) for question in questions for answer in answers_to(question)}
-        tokens, longest = max((len(text.encode_bare(reply)) + 1, reply) for reply in replies)
+        tokens, longest = max((len(text.encode_reply(reply)) + 1, reply) for reply in replies)
         warning = f"Warning: the reply {longest} takes {tokens} tokens, so it will be cut off."
         return [f"{warning} Raise train.max_completion_length."] if tokens > limit else []
 

@@ -21,7 +21,7 @@ def answer_probabilities(policy: Policy, wording: Wording, problems: Sequence[Pr
     """None for a problem that does not fit the model's context."""
     found: list[Probabilities | None] = [None] * len(problems)
     for question, numbers in _by_question(problems):
-        replies = [list(policy.text.encode_reply(reply)) for reply in _replies(question, wording)]
+        replies = [policy.text.encode_reply(reply) for reply in _replies(question, wording)]
         prompts = {number: policy.text.encode(wording.prompt(problems[number])) for number in numbers}
         room = (policy.text.context or torch.inf) - max(map(len, replies))
         prompts = {number: ids for number, ids in prompts.items() if len(ids) <= room}

@@ -46,6 +46,7 @@ def write_card(model: Path, config: Config, wording: Wording | None, duty: Duty)
     """`wording` is None for a model that was trained on no typed problems."""
     own = wording or Wording()
     card = {"typed": wording is not None, "prompt_version": own.version, "fields": list(own.fields)}
+    card["frames_replies"] = True
     card["unlisted"] = [question.model_dump() for question in own.unlisted]
     card |= {"chat_template_kwargs": config.chat_template_kwargs, "load_in_4bit": config.load_in_4bit}
     write_json(model / CARD, {"version": VERSION, **card, **TypeAdapter(Duty).dump_python(duty, mode="json")})

@@ -19,6 +19,7 @@ from grpo.records import Group, Sample
 from grpo.sampling.decoder import Decoder, SamplingOptions
 from judge.batcher import Batcher
 from judge.local import revision
+from judge.thinking import separated
 from judge.types import JudgeError, Probabilities, Questions, State, Verdict, all_of, as_text, validated
 from launch.student.answers import answer_probabilities
 from launch.student.card import duty_of, read_card, trained_folder, wording_of
@@ -41,6 +42,7 @@ class Student(Examinee):
         config = Config(model=str(folder or model), max_completion_length=max_tokens, **options)
         transformers.logging.disable_progress_bar()
         self.policy = load_policy(config, load_text(config), Processes())
+        self.policy.text.frames_replies = card.get("frames_replies", not folder)
         self._options = SamplingOptions.of(config)
         self._batcher = Batcher(self.answers, lambda problem: len(as_text(problem.state)))
 
@@ -78,4 +80,5 @@ class Student(Examinee):
 
 
 def generated(sample: Sample) -> Generated:
-    return Generated(sample.text, sample.truncated, math.exp(sum(sample.logprobs or ())), sample.length)
+    text = separated(sample.text, sample.answer)
+    return Generated(text, sample.truncated, math.exp(sum(sample.logprobs or ())), sample.length)

@@ -15,7 +15,7 @@ from problems.record import Problem
 from problems.rewards.review import review
 from problems.rewards.settings import RewardSettings
 from problems.rewards.teacher import Teacher
-from problems.verifiers.marking import tool_calls
+from problems.verifiers.marking import final_texts, tool_calls
 
 logger = logging.getLogger(__name__)
 
@@ -130,8 +130,8 @@ class TypedRewards:
     async def _score(self, columns: Mapping[str, Any]) -> list[Scored]:
         problems = [self._problems[id_] for id_ in columns["problem_id"]]
         replies = []
-        for problem, turns, cut in zip(problems, columns["completions"], columns["completion_truncated"], strict=True):
-            replies.append(parse_reply(turns[0]["content"], problem.question, cut, self._settings.fields))
+        for problem, text, cut in zip(problems, final_texts(columns), columns["completion_truncated"], strict=True):
+            replies.append(parse_reply(text, problem.question, cut, self._settings.fields))
         groups = _groups(columns)
         return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from judge.thinking import separated
 from judge.types import finish
 from problems.record import ProblemError
 
@@ -94,11 +95,11 @@ class Verifier:
         def function(prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[Any]:
             references = columns[column] if column else [None] * len(prompts)
             keys, marks = [], dict[str, Mark]()
-            for prompt, completion, reference in zip(prompts, completions, references, strict=True):
+            texts = final_texts({"completions": completions, **columns})
+            for prompt, completion, text, reference in zip(prompts, completions, texts, references, strict=True):
                 keys.append(repr((prompt, completion, reference)))  # Replies repeat, and a check may be slow.
                 if keys[-1] not in marks:
-                    trajectory = conversation(prompt, completion)
-                    marks[keys[-1]] = self(final_text(trajectory), reference, trajectory)
+                    marks[keys[-1]] = self(text, reference, conversation(prompt, completion))
             for mark in marks.values():
                 if mark.score is None and mark.reason and not warned:
                     warned.append(mark)
@@ -136,6 +137,13 @@ def conversation(prompt: Any, completion: Any) -> list[Message]:
 def final_text(trajectory: Trajectory) -> str:
     said = [turn.get("content") for turn in trajectory if turn["role"] == "assistant"]
     return str(said[-1] or "").strip() if said else ""
+
+
+def final_texts(columns: Mapping[str, Any]) -> list[str]:
+    """From a reward function's keywords, each completion's `final_text`, knowing where its thought ends."""
+    texts = [final_text(conversation([], completion)) for completion in columns["completions"]]
+    answers = columns.get("completion_answers") or [None] * len(texts)
+    return [separated(text, answer and answer.strip()) for text, answer in zip(texts, answers, strict=True)]
 
 
 def tool_calls(trajectory: Trajectory) -> list[tuple[str, dict[str, Any]]]:

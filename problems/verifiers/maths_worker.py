@@ -8,22 +8,28 @@ import atexit
 import faulthandler
 import json
 import logging
+import re
 import subprocess
 import sys
 import threading
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
-MAX_CHARACTERS = 4000  # Of a reply's end, where its answer is
+MAX_CHARACTERS = 4000  # Of an expression
 _lock = threading.Lock()
 
 
 def compare(gold: str, reply: str, seconds: float) -> tuple[float | None, str]:
+    """Both are LaTeX."""
+    if len(reply) > MAX_CHARACTERS:
+        return 0.0, f"its answer has over {MAX_CHARACTERS} characters"
     with _lock:
         if _worker().poll() is not None:
             _worker.cache_clear()
         worker = _worker()
         assert worker.stdin and worker.stdout
-        print(json.dumps([gold, reply[-MAX_CHARACTERS:], seconds]), file=worker.stdin, flush=True)
+        print(json.dumps([gold, reply, seconds]), file=worker.stdin, flush=True)
         if line := worker.stdout.readline():
             score, reason = json.loads(line)
             return score, reason
@@ -42,12 +48,25 @@ def _worker() -> "subprocess.Popen[str]":
     return worker
 
 
-def _serve() -> None:
-    from math_verify import parse, verify
+def _decimals(latex: str) -> int:
+    """The library compares six places, at which all small numbers are equal. Every digit that is written counts."""
+    places = max((len(digits) for digits in re.findall(r"\.(\d+)", latex)), default=0)
+    smaller = max((int(power) for power in re.findall(r"10\^\{-(\d{1,3})\}", latex)), default=0)
+    return max(6, places + smaller)
 
-    read = partial(parse, parsing_timeout=None)
+
+def _serve() -> None:
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    # Its own removal of units would also take the last variable from 2ab or 3m.
+    usual = LatexExtractionConfig()
+    whole = replace(usual, normalization_config=replace(usual.normalization_config, units=False))
+
+    def read(latex: str) -> list[Any]:
+        return list(parse(f"$\\boxed{{{latex}}}$", [whole], extraction_mode="first_match", parsing_timeout=None))
+
     logging.disable()
-    verify(read(r"$\frac{1}{2}$"), read("It is 0.5"), timeout_seconds=None)  # The first use is slow, and is not timed.
+    verify(read(r"\frac{1}{2}"), read("0.5 + x"), timeout_seconds=None)  # The first use is slow, and is not timed.
     print("ready", flush=True)
     for line in sys.stdin:
         gold, reply, seconds = json.loads(line)
@@ -56,10 +75,10 @@ def _serve() -> None:
         score: float | None = 0.0
         if not expected:
             score, reason = None, f"the reference {gold[:80]!r} has no answer that can be read"
-        elif verify(expected, found, timeout_seconds=None):
+        elif verify(expected, found, float_rounding=_decimals(f"{gold} {reply}"), timeout_seconds=None):
             score, reason = 1.0, ""
         else:
-            reason = f"{str(found[-1])[:80]} is not {gold[1:-1][:80]}" if found else "it has no answer that can be read"
+            reason = f"{str(found[-1])[:80]} is not {gold[:80]}" if found else "it has no answer that can be read"
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps([score, reason]), flush=True)
 

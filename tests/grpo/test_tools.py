@@ -9,11 +9,11 @@ import trl
 
 from grpo import Config
 from grpo.model.load import load_text
+from grpo.model.messages import Call, assistant_message
 from grpo.sampling.decoder import SamplingOptions
-from grpo.sampling.dialects import assistant_message
 from grpo.sampling.episodes import Episodes
 from grpo.sampling.given import demonstrations
-from grpo.sampling.tools import Call, Tools
+from grpo.sampling.tools import Tools
 from tests import tiny
 from tests.scripted import script, with_template
 
@@ -135,11 +135,11 @@ def test_a_templates_own_format_is_used_and_the_ids_are_what_it_renders(template
     text.context = None
     episodes = Episodes(text, OPTIONS, [add, echo])
     for made in (Call("add", {"a": 12}), Call("echo", {"text": "12"})):
-        written = episodes.dialect.write(assistant_message("", [made]))
+        written = text.spell(episodes.dialect.encode_calls(assistant_message("", [made]))[:-1])
         assert written.startswith(opening) and episodes.dialect.read(written) == ("", [made])
     turns = [assistant_message("", [made]), {"role": "tool", "content": "12"}, assistant_message("It is 12.", [])]
     (sample,) = demonstrations({"prompt": ASK, "completion": turns}, "completion", "", episodes)
-    whole = text.render(ASK + turns, tools=episodes.tools.schemas)
+    whole = text.template.render(ASK + turns, tools=episodes.tools.schemas)
     assert text.tokenizer.decode(sample.prompt_ids + sample.ids) == whole.rstrip()
 
 

@@ -1,0 +1,154 @@
+"""A model's chat template. Each is a program of its own, so what it does is found out by trying it on marked text."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import mark_control_tokens
+
+from grpo.errors import SetupError
+from grpo.model.messages import Call, assistant_message, calls_of, tidy
+from grpo.model.thoughts import Thoughts
+from grpo.records import Message
+
+ASKED: Message = {"role": "user", "content": "a question that marks its place"}
+ANSWER, _THOUGHT = "a reply that marks its place", "a thought that marks its place"
+
+
+class Template:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], model: str) -> None:
+        self._tokenizer, self._model, self._options = tokenizer, model, dict(options)
+        self.continues = self._options.pop("continue_final_message", True)  # A prompt that ends with the assistant
+        self._options.pop("add_generation_prompt", None)
+        source = str(tokenizer.chat_template or "")
+        self.thoughts = Thoughts.of(source)
+
+        added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        special = {token.content for token in added if token.special}
+        self.special = _any_of(special)
+        # What stays text, by role. The author of a system message or a reply means the tags that are written there.
+        self._authors_markup = _any_of(token for token in special if token not in "".join(self.thoughts))
+        users_markup = _any_of(special | {token.content for token in added if token.content in source})
+        self._markup = {"user": users_markup, "tool": _any_of(token.content for token in added)}
+        self._sound_shapes: set[Any] = set()
+
+    def render(self, messages: Sequence[Message], **options: Any) -> str:
+        """Tidy messages, as they are."""
+        return self._apply([_in_parts(own) for own in messages] if self._wants_parts else messages, **options)
+
+    def render_safely(self, messages: Sequence[Message], as_prompt: bool = True, **options: Any) -> str:
+        """For `Text.encode_marked`. Every message is there, and none can spell the template's own tokens."""
+        messages = list(map(tidy, messages))
+        if as_prompt and self.is_prefill(messages):
+            options["continue_final_message"] = True
+        elif as_prompt:
+            options["add_generation_prompt"] = True
+        self._check_survival(messages, options)
+        return self.render([self.marked(own, own["role"]) for own in messages], **options)
+
+    def marked(self, value: Any, role: str = "assistant") -> Any:
+        """Text or a message, with transformers' marks around whatever would be taken for a control token."""
+        return mark_control_tokens(value, self._markup.get(role, self._authors_markup))
+
+    def is_prefill(self, messages: Sequence[Message]) -> bool:
+        return bool(self.continues) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+    def reply(self, content: str, thought: str = "") -> str:
+        """What the model must write after a prompt to say `content`, up to its stop token."""
+        (opener, closer), (lead, between) = self.thoughts, self._around_a_thought
+        if thought:
+            return lead + thought + between + content
+        if not self.thoughts.left_open(self.opening):
+            return content if content.lstrip().startswith(opener) else self._before_an_answer + content
+        if closer in content:
+            return re.sub(rf"\A\s*{re.escape(opener)}\n?", "", content)
+        return (self._before_an_answer if closer in self._before_an_answer else between) + content
+
+    @cached_property
+    def opening(self) -> str:
+        """All that stands between a question and its reply."""
+        return self._after_the_question(add_generation_prompt=True)
+
+    @cached_property
+    def after_an_answer(self) -> str:
+        return self._after_the_question(assistant_message(ANSWER)).partition(ANSWER)[2]
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        """The special token that ends a reply, and no thought. It is often not the EOS token."""
+        after = self.special.findall(self.after_an_answer)
+        return next((token for token in after if token not in self._around_a_thought[1]), None)
+
+    @cached_property
+    def has_system_role(self) -> bool:
+        try:
+            return ANSWER in self.render([{"role": "system", "content": ANSWER}, ASKED])
+        except SetupError:
+            return False
+
+    @cached_property
+    def _before_an_answer(self) -> str:
+        before = self._after_the_question(assistant_message(ANSWER)).partition(ANSWER)[0]
+        return before.removeprefix(self.opening) if before.startswith(self.opening) else ""
+
+    @cached_property
+    def _around_a_thought(self) -> tuple[str, str]:
+        whole = self._after_the_question(assistant_message(ANSWER) | {"reasoning_content": _THOUGHT})
+        if found := re.match(f"{re.escape(self.opening)}(.*){_THOUGHT}(.*){ANSWER}", whole, re.DOTALL):
+            return found[1], found[2]
+        opener, closer = self.thoughts
+        return "" if self.thoughts.left_open(self.opening) else f"{opener}\n", f"\n{closer}\n\n"
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates of models that also see read nothing else."""
+        try:
+            return ASKED["content"] not in self._apply([ASKED])
+        except SetupError:
+            return True
+
+    def _after_the_question(self, *messages: Message, **options: Any) -> str:
+        return self.render([ASKED, *messages], **options).partition(ASKED["content"])[2]
+
+    def _apply(self, messages: Sequence[Message], **options: Any) -> str:
+        if not self._tokenizer.chat_template:
+            raise SetupError(f"{self._model} has no chat template: use an instruct model, or text prompts")
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._options | options))
+        except (TemplateError, TypeError, ValueError) as error:
+            roles, cause = ", ".join(str(own["role"]) for own in messages[:8]), str(error).partition("\n")[0]
+            raise SetupError(f"the chat template of {self._model} refuses these messages ({roles}): {cause}") from error
+
+    def _check_survival(self, messages: list[Message], options: Mapping[str, Any]) -> None:
+        """Once for each shape of conversation, as many templates pass over what they do not know without a word."""
+        shape = *options, *((own["role"], bool(own["content"]), len(calls_of(own))) for own in messages)
+        if shape in self._sound_shapes:
+            return
+        marks: dict[str, str] = {}
+
+        def mark(what: str) -> str:
+            marks[own := f"mark_{len(marks)}_here"] = what
+            return own
+
+        stand_ins = []
+        for number, message in enumerate(messages, 1):
+            what = f'message {number}, whose role is "{message["role"]}"'
+            stand_ins.append(message | {"content": message["content"] and mark(f"the text of {what}")})
+            if calls := message.get("tool_calls"):
+                probes = [Call(own.name, {"key": mark(f"a tool call in {what}")}) for own in calls_of(message)]
+                stand_ins[-1]["tool_calls"] = [own | {"function": probes[n]._asdict()} for n, own in enumerate(calls)]
+        rendered = self.render(stand_ins, **options)
+        if lost := next((what for own, what in marks.items() if own not in rendered), None):
+            raise SetupError(f"the chat template of {self._model} leaves out {lost}. Put it in another message.")
+        self._sound_shapes.add(shape)
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

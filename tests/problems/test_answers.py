@@ -1,0 +1,160 @@
+"""Finding and comparing answers, in the ways that models really write them."""
+
+import random
+import re
+
+import pytest
+
+from problems import verifiers as v
+from problems.parse import parse_reply
+from problems.record import Problem
+
+MATHS = {  # A reference, then its right replies and its wrong ones
+    "x^2+2xy+y^2": ([r"\boxed{(x+y)^2}", "Answer: y^2 + 2xy + x^2"], [r"\boxed{x^2+2}", "Answer: x^2+2ab+y^2"]),
+    "mn+1": ([r"\boxed{1+nm}", "The answer is $mn + 1$."], [r"\boxed{1}", r"\boxed{mn}", "It is 1."]),
+    "2ab": ([r"\boxed{2ba}"], [r"\boxed{2}", r"\boxed{2a}", r"\boxed{2am}"]),
+    "3": ([r"\boxed{3 \text{ m}}", r"\boxed{3\,\mathrm{cm}^2}", "Answer: 3 kg"], [r"\boxed{3m}", r"\boxed{3 xy}"]),
+    r"2 \text{ and } 5": (
+        [r"\boxed{2} and \boxed{5}", r"$x=\boxed{5}$ or $x=\boxed{2}$", "Answer: 5 and 2"],
+        [r"\boxed{2 \text{ and } 7}", r"\boxed{5}", r"\boxed{2}, \boxed{5}, \boxed{7}"],
+    ),
+    "3 (x+1)": ([r"\boxed{3x+3}"], [r"\boxed{3 (x+2)}", r"\boxed{3}"]),
+    "18": (
+        [
+            "\\boxed{18}\nI hope this answer is helpful.",
+            "So she makes 18. The answer is correct.",
+            "**Final Answer**\n\n\\[\n18\n\\]",
+            "The answer is:\n$$\n18\n$$",
+            "Answer:\n```\n18\n```",
+            r"\boxed{\text{18}}",
+            r"\boxed{\textbf{18}}",
+            r"\fbox{18}",
+            r"\boxed{18} so \boxed{18}",
+            r"\boxed{18 \text{ dollars}}",
+            "The final answer is $18$. I hope it is correct.",
+            '{"answer": 18}',
+            "Answer: 18 a day",
+            "__Answer__: 18",
+        ],
+        [
+            r"\boxed{17} or \boxed{18}",
+            r"\boxed{18}. Wait, the answer is 19.",
+            r"\boxed{18 \text{ million}}",
+            r"\boxed{18 \text{ or more}}",
+            "Answer: 18 eggs or 20 eggs",
+            "Answer: 18, or maybe 20",
+            "Answer: at least 18",
+            "Answer: 18 squared",
+            "Answer: 18 and a half",
+            "Answer: 18 to 20",
+            "Answer: 18!!/2",
+            "Answer: 18k",
+            "The answer is negative 18.",
+            "So it is negative 18 degrees.",
+            "So we get 2^18",
+            "So it is 17 or 18.",
+            "So it is 18 thousand.",
+            "So it is not 18.",
+        ],
+    ),
+    "7/2": (["Answer: 3 1/2", r"\boxed{3\frac{1}{2}}", "So it takes 3 1/2 hours."], ["Answer: 3 1/3", "Answer: 3"]),
+    "0.35": (["Answer: 35 percent", r"\boxed{35\%}", "Answer: .35"], ["Answer: 35", "Answer: 3.5%"]),
+    "12000": (["Answer: 12 000", r"\boxed{12\,000}", r"\boxed{12{,}000}", "Answer: 12 thousand"], ["Answer: 12"]),
+    "0.00002": (["Answer: 2e-5", r"\boxed{2\times 10^{-5}}"], ["Answer: 2e-6", "Answer: 0.0000201"]),
+    "2e-9": ([r"\boxed{0.000000002}"], ["Answer: 3e-9", "Answer: 0"]),
+    r"2\pi": (["Answer: 2pi", "Answer: 2π", "Answer: 2 pi radians"], ["Answer: 2"]),
+    "-5": (["The answer is negative 5.", "Answer: \u22125", "So it is -5."], ["Answer: 5", "So we take 9-5"]),
+    r"\{1, 2\}": ([r"\boxed{\{2,1\}}"], [r"\boxed{\{1,3\}}"]),
+    r"\sin x + \cos x": ([r"\boxed{\cos x + \sin x}"], [r"\boxed{\sin x}"]),
+    r"90^\circ": ([r"\boxed{90}", "Answer: 90 degrees"], ["Answer: 9"]),
+    "x = 2": (["Answer: 2", r"\boxed{x=2}"], ["Answer: x = 2 or x = 5", r"\boxed{y=2}"]),
+}
+
+
+@pytest.mark.parametrize("reference", MATHS)
+def test_maths(reference):
+    right, wrong = MATHS[reference]
+    assert [reply for reply in right + wrong if v.maths()(reply, reference).passed is not (reply in right)] == []
+
+
+def random_answer(rng):
+    """No symbol comes twice, so a change to any is a change of value."""
+    digits, letters = rng.sample("23456789", 8), rng.sample("abcghkmnpqrstuvwxyz", 6)
+    shapes = [
+        *("DDD", "D.DDDDDDD", "0.000000D", "-D,DDD", r"\frac{D}{DD}", r"D\sqrt{D}", r"D \times 10^{-D}", "(D, -D)"),
+        *(
+            "DLL",
+            "LL+D",
+            "L^D+DLL",
+            r"\frac{L+LL}{D}",
+            "D (L+D)",
+            r"D\pi L^D",
+            r"D \text{ and } D",
+            "L=DL+D",
+            "[D, DD)",
+        ),
+    ]
+    return re.sub("[DL]", lambda slot: (digits if slot[0] == "D" else letters).pop(), rng.choice(shapes))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_an_answer_passes_against_itself_and_fails_with_any_digit_or_variable_changed(seed):
+    rng = random.Random(seed)
+    answer, maths = random_answer(rng), v.maths(10)
+    wrap = rng.choice([r"So \boxed{{{}}}.", "Answer: {}", "The answer is ${}$.", "<answer>{}</answer>"]).format
+    assert maths(wrap(answer), answer).passed, wrap(answer)
+    for symbol in re.finditer(r"\\text\{.*?\}|\\[a-z]+|(\d)|([a-z])", answer):
+        if symbol.lastindex:
+            other = "f" if symbol[2] else "1" if symbol[1] != "1" else "7"
+            changed = answer[: symbol.start()] + other + answer[symbol.end() :]
+            assert maths(wrap(changed), answer).passed is False, (answer, wrap(changed))
+
+
+@pytest.mark.parametrize(
+    "answer", ["**Oslo**", "`Oslo`", '"Oslo".', r"\text{Oslo}", r"$\textbf{Oslo}$", "```\nOslo\n```", r"\boxed{Oslo}"]
+)
+def test_a_wrapped_answer_is_the_answer(answer):
+    for made, reply in ((v.exact(), answer), (v.final_answer(), f"Answer: {answer}\nI hope this answer is helpful.")):
+        assert made(reply, "Oslo").passed and not made(reply.replace("Oslo", "Oslo or Bergen"), "Oslo").passed
+
+
+def test_a_remark_is_an_answer_only_where_there_is_no_other():
+    assert v.final_answer()("The answer is correct.", "correct").passed
+    assert not v.final_answer()("Answer: wrong\nThe answer is correct.", "correct").passed
+    assert not v.final_answer()(r"\boxed{A} or \boxed{B}", "B").passed
+
+
+@pytest.mark.parametrize(
+    ("made", "reference", "right", "wrong"),
+    [
+        (v.exact(), "Oslo", "Oslo", "Bergen"),
+        (v.final_answer(), "Oslo", "Answer: Oslo", "I do not know."),
+        (v.maths(), "12", r"\boxed{12}", "I do not know."),
+        (v.valid_json(), None, '{"a": 1}', "No."),
+        (v.regex(r"\A\d+\Z"), None, "12", "No."),
+        (v.coverage(), ["a cat"], "A cat.", "A dog."),
+        (v.forbidden(["secret"]), None, "No.", "The secret is 1."),
+        (v.planted(), "walrus", "No.", "Walrus"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_only_what_follows_a_thought_counts(made, reference, right, wrong):
+    for opening in ("<think>\n", ""):  # A template may have opened it.
+        assert made(f"{opening}{wrong}\n</think>\n\n{right}", reference).passed
+        assert made(f"{opening}{right}\n</think>\n\n{wrong}", reference).passed is False
+    assert made(f"<think>{right}", reference).passed is False
+    # The trainer knows what the text cannot show: a thought that the prompt opened, and a tag that closes nothing.
+    replies, answers = [right, f"{wrong} </think> {right}"], ["", f"{wrong} </think> {right}"]
+    marks = made.as_reward("truth")(["?"] * 2, replies, completion_answers=answers, truth=[reference] * 2)
+    assert marks[0] == 0 and (made.name not in ("forbidden", "planted") or marks[1] == 0)
+
+
+def test_a_pattern_about_thinking_sees_it():
+    assert v.regex(r"(?s)\A<think>.+</think>.+")("<think>Hm.</think> 12").passed
+
+
+def test_a_typed_reply_may_think_first():
+    question = Problem(state="?", question={"type": "decision"}).question
+    assert parse_reply('<think>{"decision": false}</think>\n{"decision": true}', question).answer is True
+    assert parse_reply('<think>{"decision": true}', question).failure == "cut_off"
+    assert parse_reply('{"decision": true, "reason": "a </think>"}', question, fields=["reason"]).answer is True
