@@ -48,8 +48,9 @@ def under_ollama(folder: str, prompts: list) -> list[tuple[str, int]]:
 def under_transformers(folder: str, prompts: list) -> list[tuple[str, int]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model, replies = transformers.AutoModelForCausalLM.from_pretrained(folder), []
+    options = read_card(folder)["chat_template_kwargs"]
     for messages in prompts:
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", **options)
         length = inputs["input_ids"].shape[1]
         ids = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0, length:]
         replies.append((tokenizer.decode(ids, skip_special_tokens=True), length))

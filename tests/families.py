@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import torch
 import transformers as hf
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -28,11 +29,12 @@ def tokenizer(name, kind="bytes"):
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<bos>", eos_token="<eos>", chat_template=source)
 
 
-def save(folder, name, kind="bytes", weights=True):
+def save(folder, name, kind="bytes", weights=True, model_type="llama", **settings):
     own = tokenizer(name, kind)
     ids = {"vocab_size": len(own), "eos_token_id": own.eos_token_id, "bos_token_id": None, "pad_token_id": None}
-    config = hf.LlamaConfig(**tiny.SIZES | ids | {"max_position_embeddings": 8192})
-    (hf.LlamaForCausalLM(config) if weights else config).save_pretrained(folder)
+    config = hf.AutoConfig.for_model(model_type, **tiny.SIZES | ids | {"max_position_embeddings": 8192} | settings)
+    torch.manual_seed(0)
+    (hf.AutoModelForCausalLM.from_config(config) if weights else config).save_pretrained(folder)
     own.save_pretrained(folder)
     return str(folder)
 

@@ -7,7 +7,8 @@ from itertools import filterfalse
 MAX_CHARACTERS = 20_000  # Of a reply's end, where its answer is
 
 _BOX = r"\\(?:boxed|fbox)\s*\{"
-_MARKER = re.compile(rf"{_BOX}|<answer>|^[ \t]*A:|####(?=.*\s*\Z)|\banswer\b[ \t*_]*(?:is\b|:|$)", re.I | re.M)
+_THE_WORD = r"(?<![a-z])answer(?![a-z])(?:__|[ \t*])*(?:is\b|:|$)"
+_MARKER = re.compile(rf"{_BOX}|<answer>|^[ \t]*A:|####(?=.*\s*\Z)|{_THE_WORD}", re.I | re.M)
 # "This answer is consistent with it" and "the answer is correct" speak of an answer that has been given.
 _SPEAKS_OF = re.compile(r"\b(?:this|that|which|whose|above) (?:final )?$", re.I)
 _VERDICTS = "correct|right|helpful|useful|clear|consistent|reasonable|valid|verified|confirmed|plausible|unique|based"

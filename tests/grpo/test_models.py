@@ -4,12 +4,14 @@ import pytest
 import torch
 import transformers
 import trl.chat_template_utils
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 
 from grpo import Config
 from grpo.errors import SetupError
 from grpo.model.load import load_text
-from tests import tiny
+from problems import verifiers
+from tests import families, tiny
+from tests.scripted import script
 
 CHAT = [{"role": "user", "content": "Hi"}]
 IDS = torch.tensor([[5, 60, 70, 80, 90]])
@@ -118,3 +120,61 @@ def test_every_stop_token_ends_a_completion_and_nothing_else_is_inherited(make_t
     assert not any(stops & set(sample.ids[:-1]) for sample in samples)
     assert {len(sample.ids) for sample in samples if sample.truncated} == {100}
     assert len({sample.ids[0] for sample in samples}) > 10  # The checkpoint's top_k of 1 is ignored.
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "in_proj_z"], r".*language_model.*\.(up|down)_proj", "all-linear"])
+def test_adapters_go_both_ways_between_qwen3_5s_classes(targets, make_trainer, model_folder, tmp_path):
+    def whole():
+        return transformers.Qwen3_5ForConditionalGeneration.from_pretrained(model_folder("qwen3_5_vision")).eval()
+
+    theirs = get_peft_model(whole(), LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    theirs.save_pretrained(tmp_path / "adapter")
+    trainer = make_trainer(model=tmp_path / "adapter")
+    assert torch.allclose(logits(trainer.model), logits(theirs), atol=1e-5)
+    assert not torch.allclose(logits(theirs), logits(whole()), atol=1e-3)
+    trainer.train()
+    served = PeftModel.from_pretrained(whole(), tmp_path / "run/model")
+    assert torch.allclose(logits(served), logits(trainer.model), atol=1e-5)
+    assert not torch.allclose(logits(served), logits(theirs), atol=1e-3)
+
+
+def test_an_adapter_that_lacks_weights_is_refused(make_trainer, model_folder, tmp_path):
+    get_peft_model(tiny.load(model_folder()), LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    settings = tmp_path / "adapter_config.json"
+    settings.write_text(settings.read_text().replace("q_proj", "k_proj"))
+    with pytest.raises(SetupError, match=r"no weights for .*k_proj"):
+        make_trainer(model=tmp_path)
+
+
+def test_longrope_is_kept_within_the_length_at_which_a_batch_cannot_matter(make_trainer, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    lengths = {"original_max_position_embeddings": 64}
+    model = families.save(tmp_path / "phi", "phi3", model_type="phi3", rope_parameters=rope | lengths, **lengths)
+    make_trainer(rows=[{"prompt": "a" * 58}], model=model)
+    with pytest.raises(SetupError, match=r"train_dataset\[0\].*LongRoPE"):
+        make_trainer(rows=[{"prompt": "a" * 59}], model=model)
+
+
+@pytest.mark.parametrize(
+    ("row", "objective"),
+    [
+        ({"prompt": "Hi <new>"}, "grpo"),
+        ({"prompt": CHAT, "completion": "<new>"}, "sft"),
+        ({"prompt": CHAT, "candidates": ["<new>", "No"]}, "exact"),
+        ({"prompt": CHAT, "chosen": "<new>", "rejected": "No"}, "dpo"),
+    ],
+)
+def test_a_token_with_no_embedding_is_refused_by_name(row, objective, make_trainer, tmp_path):
+    model, tokenizer = tiny.save_model(tmp_path / "model"), tiny.tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(model)
+    with pytest.raises(SetupError, match=r"train_dataset\[0\].*'<new>'"):
+        make_trainer(() if objective in ("sft", "dpo") else tiny.low_ids, [row], model=model, objective=objective)
+
+
+def test_a_thought_that_the_template_opened_and_the_model_never_closes_is_not_paid(make_trainer, monkeypatch, tmp_path):
+    script(monkeypatch, lambda _, noise: r"Maybe \boxed{12}" + "\n</think>\n\nAnswer: 12" * (noise < 0.5))
+    model, reward = families.save(tmp_path / "model", "qwen3_5_think"), verifiers.maths().as_reward("answer")
+    make_trainer(reward, [{"prompt": CHAT, "answer": 12}], model=model, max_completion_length=50).train()
+    paid = {("</think>" in own["completion"], own["reward"]) for own in tiny.lines(tmp_path / "run/completions.jsonl")}
+    assert paid == {(True, 1), (False, 0)}

@@ -107,6 +107,7 @@ def tools_work(text):
     assert first[-1] in dialect.stop_ids and dialect.read(said or text.spell(first[:-1])) == ("", [call])
     assert "TOTAL-18" in text.spell([id_ for id_, own in zip(sample.ids, sample.mask, strict=True) if not own])
     assert [id_ for id_ in hostile.ids if id_ in added] == [id_ for id_ in sample.ids if id_ in added]
+    return dialect.is_native
 
 
 @pytest.mark.parametrize("name", families.TEMPLATES)

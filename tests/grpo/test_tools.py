@@ -1,11 +1,17 @@
 import asyncio
 import json
+import signal
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import pytest
 import trl
+from datasets import Dataset
+from pydantic import BaseModel
+from transformers.utils import get_json_schema
 
 from grpo import Config
 from grpo.model.load import load_text
@@ -14,7 +20,8 @@ from grpo.sampling.decoder import SamplingOptions
 from grpo.sampling.episodes import Episodes
 from grpo.sampling.given import demonstrations
 from grpo.sampling.tools import Tools
-from tests import tiny
+from tests import families, tiny
+from tests.grpo.test_templates import look_up
 from tests.scripted import script, with_template
 
 OPTIONS = SamplingOptions.of(Config(model=""))
@@ -171,3 +178,97 @@ def test_a_tool_needs_types_and_a_name():
     for tools, words in (([lambda: 1], "name of its own"), ([call], "with a type"), ([add, add], "name of its own")):
         with pytest.raises(ValueError, match=words):
             Tools(tools)
+
+
+def test_a_tool_that_limits_itself_by_a_signal_works_even_if_it_catches_everything(make_trainer, monkeypatch):
+    def on_alarm(*_):
+        raise TimeoutError("too slow")
+
+    def query(seconds: float) -> str:
+        try:
+            previous = signal.signal(signal.SIGALRM, on_alarm)
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            try:
+                time.sleep(seconds)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                signal.signal(signal.SIGALRM, previous)
+        except Exception as error:
+            return str(error)
+        return "rows"
+
+    turns = {0: call("query", seconds=0), 1: call("query", seconds=60), 2: "Done."}
+    script(monkeypatch, lambda context, _: turns[context.count("Result")])
+    trainer = make_trainer(rows=[{"prompt": ASK}], tools=[query], max_completion_length=250)
+    for sample in trainer.generate([ASK, ASK]):
+        assert [result["content"] for result, _ in sample.tool_results] == ["rows", "too slow"]
+
+
+def test_a_tool_that_always_fails_is_named(make_trainer, monkeypatch):
+    calls = "\n".join([call("broken", json="x"), call("add", a=1)])
+    script(monkeypatch, lambda context, _: "Done." if "Result" in context else calls)
+    trainer = make_trainer(rows=[{"prompt": ASK}], tools=[add, broken], max_completion_length=200, max_steps=1)
+    trainer.train()
+    (warning,) = trainer.state.warnings.values()
+    assert "the tool broken has failed on all of its last 8 calls" in warning and "no such order" in warning
+
+
+def test_a_tool_with_described_arguments_has_transformers_schema():
+    assert Tools([look_up]).schemas == [get_json_schema(look_up)]
+
+
+class Address(BaseModel):
+    street: str
+
+
+def ship(to: Address, code: str, count: int, urgent: bool, note: str | None = None) -> str:
+    return "Sent."
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "llama3_2", "glm5", "gemma4_v5", "lfm2_2_5_v3", "olmo3_instruct"]
+)
+def test_values_keep_their_types_and_a_broken_call_is_no_answer(name, tmp_path):
+    text = families.text(tmp_path, name)
+    dialect = Episodes(text, OPTIONS, [ship, add]).dialect
+    made = Call("ship", {"to": {"street": "1, Main"}, "code": "007", "count": 7, "urgent": False})
+    calls = [made] if name == "llama3_2" else [made, Call("add", {"a": 1})]
+    ids = dialect.encode_calls(assistant_message("", calls))[:-1]
+    written = text.answer(ids, text.encode(ASK), ASK) or text.spell(ids)
+    assert dialect.is_native and dialect.read(written) == ("", calls) and dialect.read("It is 1.") == ("It is 1.", [])
+    with suppress(ValueError):
+        assert dialect.read(written[: written.index("Main")])[1] not in ([], calls)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill", "gemma4_v5", "mistral_large_4"])
+def test_a_call_that_is_only_drafted_in_a_thought_is_not_run(name, make_trainer, monkeypatch, tmp_path):
+    model = families.save(tmp_path / "model", name)
+    trainer = make_trainer(rows=[{"prompt": ASK}], tools=[add], model=model, max_completion_length=900)
+    text, dialect = trainer.policy.text, trainer._tasks[0].decoder.dialect
+
+    def turn(a, thought=""):
+        return dialect.encode_calls(assistant_message("", [Call("add", {"a": a})]) | {"reasoning_content": thought})
+
+    draft = text.answer(turn(1)[:-1], text.encode(ASK), ASK) or text.spell(turn(1)[:-1])
+    real = text.spell(turn(7, "DRAFT")[:-1]).replace("DRAFT", f"Maybe\n{draft}\nNo.")
+    turns = [[*text.encode_bare(real), turn(7)[-1]], [*text.encode_reply("Eight."), text.closing_id(ASK)]]
+    script(monkeypatch, lambda *_: turns.pop(0))
+    (sample,) = trainer.generate([ASK])
+    assert [result["content"] for result, _ in sample.tool_results] == ["8"] and sample.answer == "Eight."
+    turns = [[*text.encode_bare(real.partition("No.")[0]), turn(7)[-1]]]
+    (sample,) = trainer.generate([ASK])
+    assert not sample.tool_results and sample.answer == ""
+
+
+def test_arrows_padding_is_dropped_and_a_null_that_means_something_is_kept(model_folder):
+    def limit(to: int | None = 5) -> str:
+        return "Set."
+
+    def row(name, **arguments):
+        return {"prompt": ASK, "completion": [assistant_message("", [Call(name, arguments)])]}
+
+    text, rows = load_text(Config(model=model_folder())), [row("add", a=1), row("add", a=1, b=2), row("echo", text="a")]
+    episodes = Episodes(text, OPTIONS, [add, echo, limit])
+    for given, padded in zip(rows, Dataset.from_list(rows), strict=True):
+        assert len({tuple(demonstrations(own, "completion", "", episodes)[0].ids) for own in (given, padded)}) == 1
+    assert '"to": null' in text.spell(demonstrations(row("limit", to=None), "completion", "", episodes)[0].ids)

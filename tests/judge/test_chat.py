@@ -52,3 +52,23 @@ def test_without_log_probabilities_a_strict_schema_is_used(status):
 @pytest.mark.parametrize("text", ['I say {"q1": "billing"}', "billing", '{"q1": "sales"}', '{"q1": ["billing"]}', "{}"])
 def test_nothing_is_read_out_of_prose(text):
     assert isinstance(ask(lambda _: completion(text, {"I": 0.0, "A": -9.0}))[0], JudgeError)
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        ('```JSON\n{"q1": "true"}\n```', "true"),
+        ('<think>{"q1": "true"}</think>\n```\n{"q1": false}\n```', "false"),
+        ('It is not.\n</think>\n{"q1": " No"}', "false"),
+        ([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": '{"q1": "True"}'}], "true"),
+        ('<think>{"q1": "true"}', None),
+        ('I would say {"q1": "true"}', None),
+        ('{"q1": "true or false"}', None),
+        ('{"q1": 1}', None),
+        ('{"q1": null}', None),
+    ],
+)
+def test_a_reply_counts_if_it_holds_one_answer_and_no_prose(content, key):
+    reply = {"model": "m", "choices": [{"message": {"content": content}, "finish_reason": "stop"}]}
+    answers, _ = ask(lambda _: reply, {"late": Decision(instructions="Late?")}, mode="schema")
+    assert answers["late"][key] == 1 if key else isinstance(answers, JudgeError)

@@ -154,7 +154,7 @@ def test_a_pattern_about_thinking_sees_it():
 
 
 def test_a_typed_reply_may_think_first():
-    question = Problem(state="?", question={"type": "decision"}).question
+    question = Problem(state="?", question={"type": "decision", "instructions": "?"}).question
     assert parse_reply('<think>{"decision": false}</think>\n{"decision": true}', question).answer is True
     assert parse_reply('<think>{"decision": true}', question).failure == "cut_off"
     assert parse_reply('{"decision": true, "reason": "a </think>"}', question, fields=["reason"]).answer is True
