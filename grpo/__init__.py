@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from grpo.api import Trainer
+    from grpo.as_trl.config import GRPOConfig
+    from grpo.as_trl.trainer import GRPOTrainer
     from grpo.config import Config
     from grpo.errors import RewardError, TrainingError
     from grpo.records import Group, Sample
     from grpo.tasks import Task
 
-__all__ = ["Config", "Group", "RewardError", "Sample", "Task", "Trainer", "TrainingError"]
+__all__ = ["Config", "GRPOConfig", "GRPOTrainer", "Group", "RewardError", "Sample", "Task", "Trainer", "TrainingError"]
 
 _HOMES = {"Config": "config", "Group": "records", "Sample": "records", "Task": "tasks", "Trainer": "api"}
 _HOMES |= {"RewardError": "errors", "TrainingError": "errors"}
+_HOMES |= {"GRPOConfig": "as_trl.config", "GRPOTrainer": "as_trl.trainer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Every setting of the trainer. One that has TRL's name means what it means there."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import field
@@ -17,6 +18,18 @@ PositiveCount = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 PositiveAmount = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "constant",
+    "constant_with_warmup",
+    "polynomial",
+    "inverse_sqrt",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "warmup_stable_decay",
+]
 
 _BATCH_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size")
 INSTEAD = dict.fromkeys(_BATCH_SIZES, "set prompts_per_step, and token_budget to limit memory") | {
@@ -40,6 +53,7 @@ class Config:
     max_steps: int = -1  # Updates; -1 leaves it to num_train_epochs
     num_train_epochs: PositiveAmount = 3.0
     prompts_per_step: PositiveCount = 4  # Over all processes
+    updates_per_generation: PositiveAmount = 1  # Among which those prompts' completions are dealt; or 1/2, 1/3...
     shuffle_dataset: bool = True
     chat_template_kwargs: dict[str, JsonValue] = field(default_factory=dict)
 
@@ -49,11 +63,13 @@ class Config:
     temperature: PositiveAmount = 1.0
     top_k: Count = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     max_redraws: Count = 0  # Rounds of replacing flat groups with fresh prompts
 
     # Tools
     max_tool_calling_iterations: PositiveCount | None = None  # Turns that may call; by default, as tokens allow
     tool_timeout: PositiveAmount = 60.0  # Seconds for all of one episode's calls
+    parallel_tools: bool = True  # Whether plain functions run on threads
 
     # Rewards
     reward_weights: tuple[float, ...] | None = None
@@ -69,16 +85,18 @@ class Config:
     epsilon_high: Amount | None = None  # Becomes epsilon, or 5 for cispo
     beta: Amount = 0.0  # For dpo and codpo, 0 becomes 0.1
     use_bias_correction_kl: bool = True
+    entropy_coef: float = 0.0
     mask_truncated_completions: bool = False
     num_iterations: PositiveCount = 1
     kl_max: PositiveAmount | None = None  # Nats in one reply, for crpg and crraft
     codpo_nll_weight: Amount = 1.0
 
     # Optimiser
-    optim: Literal["adamw", "sgd"] = "adamw"
+    optim: Literal["adamw", "sgd", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
     learning_rate: Amount = 1e-6
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
-    warmup_steps: Count = 0
+    lr_scheduler_type: Schedule = "linear"
+    lr_scheduler_kwargs: dict[str, JsonValue] = field(default_factory=dict)
+    warmup_steps: Count | Decay = 0  # Below 1, a share of all steps
     adam_beta1: Decay = 0.9
     adam_beta2: Decay = 0.999
     adam_epsilon: PositiveAmount = 1e-8
@@ -104,6 +122,7 @@ class Config:
 
     # Records
     allow_code_change: bool = False  # Whether to resume though a reward, gate, tool or hook has been edited
+    eval_steps: PositiveCount | None = None  # With an eval_dataset; by default, only after the last step
     save_steps: PositiveCount = 50
     save_total_limit: PositiveCount = 2
     log_completions: bool = True
@@ -123,7 +142,8 @@ class Config:
     @field_validator("optim", mode="before")
     @classmethod
     def _accept_trls_names(cls, value: Any) -> Any:
-        return "adamw" if value in ("adamw_torch", "adamw_torch_fused") else value
+        names = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
+        return names.get(value, value) if isinstance(value, str) else value
 
     @field_validator("report_to", mode="before")
     @classmethod
@@ -149,7 +169,19 @@ class Config:
     def _check_max_steps(self) -> "Config":
         if self.max_steps < 1 and self.max_steps != -1:
             raise ValueError("max_steps must be at least 1, or -1 to train for num_train_epochs")
+        ratio = max(self.updates_per_generation, 1 / self.updates_per_generation)
+        if not math.isclose(ratio, round(ratio)):
+            raise ValueError("updates_per_generation must be a whole number, or 1 over a whole number")
         return self
+
+    @property
+    def parts(self) -> int:
+        """How many updates it takes to go once through a round of sampling."""
+        return math.ceil(self.updates_per_generation)
+
+    @property
+    def updates_per_round(self) -> int:
+        return self.parts * self.num_iterations
 
     @property
     def clip_high(self) -> float:
@@ -176,6 +208,11 @@ def check_objectives(configs: Sequence[Config]) -> None:
         if given and not any(config.objective in objectives for config in given):
             raise SetupError(f"{setting} does nothing unless the objective is {' or '.join(objectives)}")
     for config in configs:
+        updates, completions = config.updates_per_generation, config.prompts_per_step * config.num_generations
+        if updates != 1 and (config.objective != "grpo" or len(configs) > 1):
+            raise SetupError("updates_per_generation is for a run of one task, with the objective grpo")
+        if completions % config.parts or config.prompts_per_step % max(1, round(1 / updates)):
+            raise SetupError(f"updates_per_generation is {updates:g}, which cannot divide a step's groups evenly")
         repeats = config.num_iterations > 1 and config.objective != "exact"
         if config.objective != "grpo" and (repeats or config.mask_truncated_completions):
             raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")
@@ -187,14 +224,15 @@ USED_BY: dict[str, tuple[str, ...]] = {
     "beta": ("grpo", "exact", "dpo", "codpo"),
     "codpo_nll_weight": ("codpo",),
 }
-USED_BY |= dict.fromkeys(("loss_type", "importance_sampling_level"), ("grpo",))
+USED_BY |= dict.fromkeys(("loss_type", "importance_sampling_level", "entropy_coef"), ("grpo",))
 USED_BY |= dict.fromkeys(("epsilon", "epsilon_high"), ("grpo", "exact"))
 
 PER_TASK = {"objective", "loss_type", "beta", "kl_max", "codpo_nll_weight", "reward_weights", "scale_rewards"}
 PER_TASK |= {"prompts_per_step", "max_redraws", "num_generations", "temperature"}
-PER_TASK |= {"max_completion_length", "max_tool_calling_iterations"}
+PER_TASK |= {"max_completion_length", "max_tool_calling_iterations", "entropy_coef"}
 
 # Settings that leave the trained weights as they are, up to rounding, so that a run may resume with them changed.
 INCIDENTAL = {"activation_checkpointing", "attn_implementation", "token_budget", "trust_remote_code"}
 INCIDENTAL |= {"output_dir", "log_completions", "report_to", "save_steps", "save_total_limit"}
 INCIDENTAL |= {"ddp_timeout", "reward_timeout", "reward_patience", "tool_timeout", "allow_code_change"}
+INCIDENTAL |= {"eval_steps", "parallel_tools"}

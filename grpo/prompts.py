@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from itertools import count
 
 import torch
 
-from grpo.errors import SetupError
-from grpo.records import Group, Rows, is_chat
+from grpo.errors import SetupError, blaming
+from grpo.records import Group, Row, Rows, is_chat
 
 
 class Prompts:
@@ -43,16 +45,53 @@ class Prompts:
         return self._order[offset]
 
 
+class Stream:
+    """Rows that can only be read in order, and only as they are needed. A resumed run reads its way back."""
+
+    fingerprint = "a stream"
+    REMEMBERED = 10_000  # Rows, for a step that is drawn again
+
+    def __init__(self, rows: Iterable[Row], name: str, size: int, check: Callable[[Row, str], Row]) -> None:
+        self._rows, self._name, self.epoch_size, self._check = rows, name, size, check
+        self._endless, self._recent, self._read = self._cycle(), dict[int, Row](), 0
+        self.at(0)
+
+    def at(self, position: int) -> Group:
+        with blaming(self._name) if self._read else nullcontext():
+            while self._read <= position:
+                self._recent[self._read] = next(self._endless)
+                self._recent.pop(self._read - self.REMEMBERED, None)
+                self._read += 1
+            row = self._check(self._recent[position], f"{self._name}[{position}]")
+        return Group(position, row["prompt"], [], position=position, row=row)
+
+    def _cycle(self) -> Iterator[Row]:
+        for epoch in count():
+            if hasattr(self._rows, "set_epoch"):
+                self._rows.set_epoch(epoch)
+            before = self._read
+            yield from self._rows
+            if self._read == before:
+                raise SetupError(f"it has no rows left after {before}" if before else f"{self._name} has no rows")
+
+
+def is_stream(rows: object) -> bool:
+    has_no_length = isinstance(rows, Iterable) and not hasattr(rows, "__len__")
+    return has_no_length or isinstance(rows, torch.utils.data.IterableDataset)
+
+
+def check_row(row: object, where: str) -> None:
+    if not isinstance(row, Mapping) or "prompt" not in row:
+        raise SetupError(f'{where} must be a dict with a "prompt"')
+    if not (prompt := row["prompt"]) or not (isinstance(prompt, str) or is_chat(prompt)):
+        raise SetupError(f'{where}: the prompt must be text or a list of messages with "role" and "content"')
+
+
 def fingerprint(rows: Rows, name: str) -> str:
     """A hash of the rows, each of which is checked on the way. A value that is not JSON counts by its type alone."""
     digest = hashlib.sha256()
     for number, row in enumerate(rows):
-        if not isinstance(row, Mapping) or "prompt" not in row:
-            raise SetupError(f'{name}[{number}] must be a dict with a "prompt"')
-        prompt = row["prompt"]
-        if not prompt or not (isinstance(prompt, str) or is_chat(prompt)):
-            wanted = 'text or a list of messages with "role" and "content"'
-            raise SetupError(f"{name}[{number}]: the prompt must be {wanted}")
+        check_row(row, f"{name}[{number}]")
         columns = sorted(row.items(), key=lambda column: str(column[0]))
         digest.update(json.dumps(columns, skipkeys=True, default=lambda value: type(value).__name__).encode())
     return digest.hexdigest()

@@ -38,6 +38,9 @@ class Sample:
     advantage: float = 0.0
     messages: list[Message] | None = None  # With tools, every turn; `text` is then the last thing it said
     tool_faults: list[str | None] = field(default_factory=list)  # For each call, what went wrong, if anything
+    token_advantages: list[float] | None = None  # One for each of `ids`, in place of `advantage`, which is their mean
+    prompt: Prompt | None = None  # Its own, if an environment has added to its group's
+    environment: Any = field(default=None, repr=False)  # The one that it acted in, until it has been scored
     thought_length: int = 0  # How many characters of `text` come before its answer
 
     @property
@@ -127,11 +130,14 @@ class Batch:
 
     samples: list[Sample]
     mask: Tensor  # [B, T], true on tokens that enter the loss
-    advantages: Tensor  # [B, 1]
+    advantages: Tensor  # [B, 1], or [B, T] if each token has its own
     ref_logprobs: Tensor | None = None  # [B, T]
     sampler_logprobs: Tensor | None = None  # [B, T], only to log how far the sampler's arithmetic is from the update's
     sizes: list[int] = field(default_factory=list)  # How many of the samples each group has, in order
     old_logprobs: Tensor = field(init=False)  # [B, T], under the weights that sampled
+    entropy: Tensor = field(init=False)  # [B, T], of the distribution that each token came from, with its gradient
+    part: int = 0  # Which update it serves, if a round of sampling is dealt among several
+    scale: float = 1.0  # On its summed loss, if one update joins several rounds
     denominator: float = 1.0  # What its summed loss is divided by
     teaches: bool = True  # False if its gradient is known to be zero
 

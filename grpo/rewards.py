@@ -9,6 +9,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from grpo import background
@@ -16,6 +17,7 @@ from grpo.errors import RewardDown, RewardError, SetupError
 from grpo.records import Group, Rows, Sample, State
 
 RewardFunc = Callable[..., Any]
+Logged = tuple[str, float, int]  # A metric's name, its value, and the number of completions that this stands for
 
 
 class Rewards:
@@ -40,7 +42,12 @@ class Rewards:
         self.funcs: dict[str, Any] = dict(zip(names, paying + barring, strict=True))
         self._weights = dict(zip(self.names, weights, strict=True))
         self._timeout = timeout
-        self.metrics: list[tuple[str, float]] = []
+        self.metrics: list[Logged] = []
+        self.hidden_columns: set[str] = set()  # The dataset's, that have a keyword's name
+
+    @property
+    def looks_ahead(self) -> bool:
+        return any(hasattr(func, "prefetch") for func in self.funcs.values())
 
     def prefetch(self, rows: Rows) -> None:
         """Show the rows about to be sampled to each function that has an async `prefetch(rows)`, without waiting."""
@@ -52,19 +59,22 @@ class Rewards:
         """Likewise show a group that has just been sampled to each async `preview`, with a reward's keywords."""
         for name, func in self.funcs.items():
             if hasattr(func, "preview"):
-                self._start_early(f"{name}.preview", func.preview(**self._arguments([group], state)))
+                self._start_early(f"{name}.preview", func.preview(**self._arguments([group], state, {})))
 
     def score(self, groups: Sequence[Group], state: State | None = None) -> None:
         samples = [sample for group in groups for sample in _scored(group)]
         baselines = {id(group.baseline) for group in groups}
         # Coroutines start first, so that they wait on the network while the plain functions run.
         order = sorted(self.funcs, key=lambda name: not _is_async(self.funcs[name]))
-        calls = {name: self._start(self.funcs[name], self._arguments(groups, state)) for name in order}
+        logged: dict[str, list[float]] = {}
+        calls = {name: self._start(self.funcs[name], self._arguments(groups, state, logged)) for name in order}
         try:
             values = {name: self._finish(name, *calls[name], len(samples)) for name in self.funcs}
         finally:
             for future, _ in calls.values():
                 future.cancel()
+        finite = {name: list(filter(math.isfinite, own)) or [math.nan] for name, own in list(logged.items())}
+        self.metrics += [(name, fmean(own), len(samples)) for name, own in finite.items()]
         for number, sample in enumerate(samples):
             sample.rewards = {name: values[name][number] for name in self.names}
             terms = [self._weights[name] * value for name, value in sample.rewards.items() if value is not None]
@@ -73,7 +83,7 @@ class Rewards:
             settled = sample.passes or sample.violates or id(sample) in baselines
             sample.reward = math.fsum(terms) if terms and settled else None
 
-    def take_metrics(self) -> list[tuple[str, float]]:
+    def take_metrics(self) -> list[Logged]:
         """What has been passed to `log_metric` since the last call."""
         taken, self.metrics = self.metrics, []
         return taken
@@ -87,7 +97,7 @@ class Rewards:
 
         background.submit(noting_failure())
 
-    def _arguments(self, groups: Sequence[Group], state: State | None) -> dict[str, Any]:
+    def _arguments(self, groups: Sequence[Group], state: State | None, logged: dict[str, Any]) -> dict[str, Any]:
         """Fresh lists for each function, so that one that edits them harms neither the others nor the update."""
         entries = [(group, sample) for group in groups for sample in _scored(group)]
         samples = [sample for _, sample in entries]
@@ -98,8 +108,8 @@ class Rewards:
             for sample, value in zip(samples, values, strict=True):
                 sample.columns[column] = value
 
-        return {key: [row.get(key) for row in merged] for key in keys} | {
-            "prompts": [deepcopy(group.prompt) for group, _ in entries],
+        keywords = {
+            "prompts": [deepcopy(sample.prompt or group.prompt) for group, sample in entries],
             "completions": [sample.completion(group.prompt) for group, sample in entries],
             "completion_answers": [sample.answer for sample in samples],
             "completion_group": [number for number, group in enumerate(groups) for _ in _scored(group)],
@@ -108,9 +118,13 @@ class Rewards:
             "completion_truncated": [sample.truncated for sample in samples],
             "completion_faults": [sum(map(bool, sample.tool_faults)) for sample in samples],
             "trainer_state": state,
-            "log_metric": lambda name, value: self.metrics.append((str(name), float(value))),
+            "log_metric": lambda name, value: logged.setdefault(str(name), []).append(float(value)),
             "log_extra": log_extra,
         }
+        if any(sample.environment is not None for sample in samples):
+            keywords["environments"] = [sample.environment for sample in samples]
+        self.hidden_columns |= keywords.keys() & keys.keys()
+        return {key: [row.get(key) for row in merged] for key in keys} | keywords
 
     def _start(self, func: RewardFunc, arguments: dict[str, Any]) -> tuple[Future[Any], float]:
         started = time.monotonic()
@@ -133,7 +147,7 @@ class Rewards:
     def _finish(self, name: str, future: Future[Any], started: float, count: int) -> list[float | None]:
         if self._timeout is not None:
             wait([future], max(0, started + self._timeout - time.monotonic()))
-            self.metrics.append((f"rewards/{name}/timed_out", float(not future.done())))
+            self.metrics.append((f"rewards/{name}/timed_out", float(not future.done()), count))
             if not future.done():
                 return [None] * count
         try:

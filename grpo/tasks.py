@@ -12,8 +12,8 @@ from grpo.interfaces import Objective, Sampler
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.outage import score_patiently
-from grpo.prompts import Prompts
-from grpo.records import Group, Rows, State
+from grpo.prompts import Prompts, Stream, check_row, is_stream
+from grpo.records import Group, Row, Rows, State
 from grpo.rewards import RewardFunc, Rewards
 from grpo.sampling.decoder import Decoder
 from grpo.sampling.tools import ToolFunc
@@ -51,13 +51,8 @@ class ActiveTask:
         if not self.sampler.draws:
             objective.config = replace(objective.config, max_redraws=0)
         self.config = config = objective.config
-        rows = self.sampler.prepare(task.train_dataset)
-        self.prompts = Prompts(rows, where, config.prompts_per_step, config.seed, config.shuffle_dataset)
         self.rewards = Rewards(task.reward_funcs, task.gates, config.reward_weights, config.reward_timeout)
-        with processes.progress(len(rows), "row") as bar:
-            for number, row in enumerate(rows):
-                self.sampler.check(row, f"{where}[{number}]")
-                bar.update()
+        self.prompts = (self._stream if is_stream(task.train_dataset) else self._list)(task.train_dataset, where)
         self.scored: list[Group] = []  # Since the run last took them for its logs
 
         # What, besides its Config, makes a run the run it is
@@ -69,11 +64,37 @@ class ActiveTask:
             self.identity |= {"weight": task.weight, "settings": dict(task.settings)}
             self.identity = {f"{task.name}: {key}": value for key, value in self.identity.items()}
 
+    def _list(self, given: Rows, where: str) -> Prompts | Stream:
+        rows, config = self.sampler.prepare(given), self.config
+        prompts = Prompts(rows, where, config.prompts_per_step, config.seed, config.shuffle_dataset)
+        with self._processes.progress(len(rows), "row") as bar:
+            for number, row in enumerate(rows):
+                self.sampler.check(row, f"{where}[{number}]")
+                bar.update()
+        return prompts
+
+    def _stream(self, rows: Any, where: str) -> Prompts | Stream:
+        def checked(given: Row, place: str) -> Row:
+            (row,) = self.sampler.prepare([given])
+            check_row(row, place)
+            self.sampler.check(row, place)
+            return row
+
+        config = self.config
+        if config.max_steps < 1:
+            raise SetupError(f"{where} has no length, so set max_steps")
+        rows = rows.shuffle(seed=config.seed) if config.shuffle_dataset and hasattr(rows, "shuffle") else rows
+        size = math.ceil(config.max_steps / config.updates_per_round) * config.prompts_per_step
+        return Stream(rows, where, size, checked)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.prompts.epoch_size / self.config.prompts_per_step) * self.config.updates_per_round
+
     @property
     def max_steps(self) -> int:
         config = self.config
-        steps_per_epoch = math.ceil(self.prompts.epoch_size / config.prompts_per_step) * config.num_iterations
-        return config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
+        return config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * self.steps_per_epoch)
 
     def draw(self, count: int, state: State) -> list[Group]:
         start = state.prompts_drawn.get(self.name, 0)
@@ -83,8 +104,8 @@ class ActiveTask:
     def sample(self, groups: list[Group], policy: Policy, state: State) -> None:
         def fill(share: Sequence[Group]) -> None:
             # A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group.
-            is_last = state.global_step + self.config.num_iterations >= state.max_steps
-            coming = [] if is_last else [self.prompts.at(own.position + self.config.prompts_per_step) for own in share]
+            ahead = self.rewards.looks_ahead and state.global_step + self.config.updates_per_round < state.max_steps
+            coming = [self.prompts.at(own.position + self.config.prompts_per_step) for own in share] if ahead else []
             self.rewards.prefetch([group.row for group in (*share, *coming)])
             self.sampler.fill(policy, share, partial(self.rewards.preview, state))
             self.objective.measure(share, policy)
@@ -105,7 +126,7 @@ class ActiveTask:
 
         def score(own: list[Group]) -> list[Group]:
             self.rewards.metrics = list(logged)  # What a failed attempt logged is dropped.
-            return self._score(own, state)
+            return self.score_once(own, state)
 
         if self.offline:
             scored = score(groups)
@@ -120,12 +141,18 @@ class ActiveTask:
         self.scored += scored
         return scored
 
-    def _score(self, groups: list[Group], state: State) -> list[Group]:
+    def score_once(self, groups: list[Group], state: State) -> list[Group]:
         def score_share(share: Sequence[Group]) -> list[Group]:
             self.rewards.score(share, state)
-            return [replace(group, row={}) for group in share]  # A row may hold what cannot be sent to a process.
+            return list(map(_detached, share))
 
         return self._processes.map(score_share, groups)
+
+
+def _detached(group: Group) -> Group:
+    """Without its row and environments, which may hold what cannot be sent to another process."""
+    samples = [own if own.environment is None else replace(own, environment=None) for own in group.samples]
+    return replace(group, row={}, samples=samples)
 
 
 def find_task(tasks: Sequence[ActiveTask], name: str | None) -> ActiveTask:

@@ -44,20 +44,20 @@ def train(
             groups = task.objective.advantages(groups)  # 4. See `group_advantages`.
             batches += [(task, batch) for batch in micro_batches(groups, task.objective, policy)]
 
-        # Sampling is costly, so the same completions may serve several updates. By default they serve one.
-        for iteration in range(min(config.num_iterations, state.max_steps - state.global_step)):
+        # Sampling is costly, so its completions may be split among updates, or reused. By default they serve one.
+        for update in range(min(config.updates_per_round, state.max_steps - state.global_step)):
             policy.zero_gradients()
-            for task, batch in batches:
+            for task, batch in [(task, batch) for task, batch in batches if batch.part == update % config.parts]:
                 with torch.set_grad_enabled(batch.teaches):  # See `micro_batches` for that, and the denominator.
                     # The forward pass: how likely does the model find each token that it sampled?
-                    logprobs, entropy = policy.logprobs(batch.samples, task.config.temperature)  # [B, T]
-                    if iteration == 0:  # The weights are still those that sampled. The loss compares with them.
+                    logprobs, batch.entropy = policy.logprobs(batch.samples, task.config.temperature)  # [B, T]
+                    if update == 0:  # The weights are still those that sampled. The loss compares with them.
                         batch.old_logprobs = logprobs.detach()
                     loss, figures = task.objective.loss(logprobs, batch)  # 5. See `grpo_loss`.
                     loss = task.weight * loss / batch.denominator
                 if batch.teaches:
                     loss.backward()
-                run.batch_done(task.name, batch, loss.item(), figures | {"entropy": entropy})
+                run.batch_done(task.name, batch, loss.item(), figures | {"entropy": batch.entropy})
 
             norm = torch.nn.utils.get_total_norm(policy.sum_gradients())  # Summed over processes, if there are several
             if norm.isfinite():  # Otherwise this update would ruin the weights, and is skipped.

@@ -3,7 +3,8 @@
 import re
 
 _OPENED_BY_THE_PROMPT = re.compile(r"\A(?:(?!<think>).)*?</think>\s*", re.DOTALL)
-_THOUGHT = re.compile(r"(?:^|(?<=</think>))[ \t]*<think>.*?(?:</think>\s*|\Z)", re.DOTALL | re.MULTILINE)
+_THOUGHTS = re.compile(r"\A(?:\s*<think>.*?</think>\s*)*", re.DOTALL)
+_NEVER_ENDS = re.compile(r"^[ \t]*<think>", re.MULTILINE)
 
 
 class _Separated(str):
@@ -20,13 +21,13 @@ def separated(text: str, answer: str | None) -> str:
 
 
 def spoken(text: str) -> str:
-    """All that follows the last thought. Nothing does if that never ends."""
+    """All that follows the thoughts with which it begins. Nothing does if a thought never ends."""
     if isinstance(text, _Separated):
         return text.answer
     if text.lstrip().startswith('{"'):  # JSON can only be quoting the tags.
         return text
-    rest = _OPENED_BY_THE_PROMPT.sub("", text)
-    return rest[max((thought.end() for thought in _THOUGHT.finditer(rest)), default=0) :]
+    answer = _THOUGHTS.sub("", _OPENED_BY_THE_PROMPT.sub("", text))
+    return "" if _NEVER_ENDS.search(answer.rpartition("</think>")[2]) else answer
 
 
 def only_thinks(text: str) -> bool:

@@ -51,9 +51,11 @@ def _byte_level():
 
 def _sentencepiece():
     """As Llama 2's: a text begins with a space, which decoding takes off again."""
-    pieces = ["<unk>", "\u2581", *map(chr, range(33, 127)), *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581I"]
+    pieces = ["<unk>", "\u2581", *map(chr, range(33, 127)), *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = [("\u2581", letter) for letter in "ABCI"]
+    pieces += map("".join, merges)
     vocab = {piece: number for number, piece in enumerate(pieces)}
-    core = Tokenizer(models.BPE(vocab, [("\u2581", "I")], unk_token="<unk>", byte_fallback=True))
+    core = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
     core.decoder = decoders.Sequence(list(steps))

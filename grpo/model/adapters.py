@@ -13,6 +13,7 @@ from grpo.config import Config
 from grpo.errors import SetupError
 
 _NESTED = "language_model"
+_FOR_IMAGES = re.compile(r"\.(?:visual|vision_\w+|audio_\w+|multi_modal_projector)\.")
 
 
 def quantization(config: Config, adapted: bool, bf16: bool) -> dict[str, Any]:
@@ -58,8 +59,16 @@ def attach(model: Any, config: Config, saved: str | None) -> Any:
             model = get_peft_model(model, lora)
         except ValueError as error:
             raise SetupError(f"lora_target_modules: {error}") from error
-    if os.path.isdir(base := model.active_peft_config.base_model_name_or_path):
+    return made_ready(model)
+
+
+def made_ready(model: Any) -> Any:
+    """A peft model, checked and fit to train."""
+    if os.path.isdir(base := model.active_peft_config.base_model_name_or_path or ""):
         model.active_peft_config.base_model_name_or_path = os.path.abspath(base)  # So that it loads from anywhere
+    if isinstance(targets := getattr(model.active_peft_config, "target_modules", None), set):
+        # Without that, they also name the layers of a class that holds this one.
+        model.active_peft_config.target_modules = {re.sub(r"^model\.(?=layers)", "", name) for name in targets}
     for module in model.modules():
         # On some CPUs, bitsandbytes would repack the weights for a kernel that has no backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -82,30 +91,60 @@ def _unadaptable(model: Any) -> set[str]:
 
 def load_adapter(model: Any, folder: str) -> Any:
     """Whichever class it was made on. peft would pass over weights under other names, and leave the bare model."""
-    from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+    from peft import PeftConfig, get_peft_model
 
-    config, saved = PeftConfig.from_pretrained(folder), load_peft_weights(folder, device="cpu")
-    config.inference_mode, saved = False, {_text_name(name): weight for name, weight in saved.items()}
-    if _NESTED in str(config.target_modules) and not any(_NESTED in name for name, _ in model.named_modules()):
-        layers = (re.search(r"\.model\.(layers\..*)\.lora_A\.", name) for name in saved)
-        config.target_modules = {layer[1] for layer in layers if layer}
+    config = PeftConfig.from_pretrained(folder)
+    config.inference_mode = False
+    is_text_alone = not any(_NESTED in name for name, _ in model.named_modules())
+    if is_text_alone and isinstance(config.target_modules, str | set) and _is_nested(folder):
+        layers = (
+            re.match(r"base_model\.model\.(?:model\.)?(.*)\.lora_(?:embedding_)?A", own)
+            for own in _saved_weights(folder)
+        )
+        config.target_modules = {layer[1] for layer in layers if layer and not _FOR_IMAGES.search(layer[0])}
+        for by_layer in ("rank_pattern", "alpha_pattern"):
+            values = getattr(config, by_layer, {})
+            setattr(config, by_layer, {re.sub(rf"^.*{_NESTED}\\?\.", "", name): own for name, own in values.items()})
     model = get_peft_model(model, config)
-    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    set_weights(model, folder)
+    return model
+
+
+def set_weights(model: Any, folder: str) -> None:
+    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+    active, saved = {"adapter_name": model.active_adapter}, _saved_weights(folder)
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False, **active)
     if missing := [name for name in needed if _text_name(name) not in saved]:
         raise SetupError(f"the adapter in {folder} has no weights for {missing[0]}, so it was made on another model")
     own_names = {_text_name(name): name for name in (*model.state_dict(), *needed)}
+    if spare := [name for name in saved if "lora_" in name and name not in own_names and not _FOR_IMAGES.search(name)]:
+        raise SetupError(f"the adapter in {folder} has {spare[0]}, for a layer that its base model lacks")
     try:
-        set_peft_model_state_dict(model, {own_names.get(name, name): weight for name, weight in saved.items()})
+        set_peft_model_state_dict(model, {own_names.get(name, name): own for name, own in saved.items()}, **active)
     except RuntimeError as error:
         raise SetupError(f"the adapter in {folder} has other shapes than its base model") from error
-    return model
+
+
+def _is_nested(folder: str) -> bool:
+    """Whether it was made on a model that has more than text. Ours have every weight under both names."""
+    from peft import load_peft_weights
+
+    names = load_peft_weights(folder, device="cpu").keys()
+    return any(_text_name(name) not in names for name in names)
+
+
+def _saved_weights(folder: str) -> dict[str, torch.Tensor]:
+    from peft import load_peft_weights
+
+    return {_text_name(name): weight for name, weight in load_peft_weights(folder, device="cpu").items()}
 
 
 def add_nested_names(file: Path) -> None:
     """We train the text part of Qwen3.5, say. Its published class has the same layers under longer names."""
     weights = load_file(file)
     if not any(_NESTED in name for name in weights):
-        nested = {name.replace(".model.layers.", f".model.{_NESTED}.layers."): own for name, own in weights.items()}
+        nested = {name.replace(".model.model.", f".model.model.{_NESTED}."): own for name, own in weights.items()}
         save_file({name: own.clone() for name, own in nested.items()} | weights, file, {"format": "pt"})
 
 

@@ -25,6 +25,8 @@ def batch_of(groups: Sequence[Group], device: torch.device) -> Batch:
         tensors = [torch.tensor([value or 0.0 for value in row]) for row in rows]
         return pad_sequence(tensors, batch_first=True).to(device)
 
+    if (by_token := table([sample.token_advantages for sample in samples])) is not None:
+        advantages = by_token
     ref_logprobs = table([sample.ref_logprobs for sample in samples])
     sampler_logprobs = table([sample.logprobs for sample in samples])
     sizes = [len(group.samples) for group in groups]

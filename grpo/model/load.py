@@ -1,11 +1,13 @@
 """From a name or a folder to a policy, with its adapter and its fast paths."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpo.config import Config
 from grpo.errors import SetupError
@@ -29,10 +31,32 @@ def load_text(config: Config) -> Text:
 
 def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Path | None = None) -> Policy:
     device = processes.accelerator.device
+    with seeded(config.seed):
+        model = _load_model(config, text, str(checkpoint or config.model), device, _computes_in_bf16(config, device))
+    return policy_of(model, config, text, processes)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A new adapter starts out the same in every process, and the caller's generators are left as they were."""
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
+        torch.default_generator.manual_seed(seed)
+        torch.cuda.manual_seed(seed)
+        yield
+
+
+def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> Policy:
+    """For a model in fp32 on this process's device."""
+    device = processes.accelerator.device
     bf16 = _computes_in_bf16(config, device)
-    set_seed(config.seed)  # A new adapter starts out the same in every process.
-    model = _load_model(config, text, str(checkpoint or config.model), device, bf16)
-    set_seed((config.seed + processes.rank) % 2**32)  # As in TRL, for a rollout function that draws at random.
+    if device.type == "cpu":
+        # Loaded weights may be views of the file, whose alignment changes how products round. Copying the others too
+        # would leave their memory stranded in the heaps of the threads that loaded them.
+        for weight in model.parameters():
+            if not weight.untyped_storage().resizable():
+                weight.data = weight.data.clone()
+        speed_up_layers(model)
+    model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
     try:
         paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation)
     except Unavailable as error:
@@ -94,15 +118,7 @@ def _load_model(config: Config, text: Text, source: str, device: torch.device, b
     with loading(name):
         # Weights stay fp32 whatever the checkpoint holds: bf16 would round a small update away.
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map=device, **options)
-    if device.type == "cpu":
-        # Loaded weights may be views of the file, whose alignment changes how products round. Copying the others too
-        # would leave their memory stranded in the heaps of the threads that loaded them.
-        for weight in model.parameters():
-            if not weight.untyped_storage().resizable():
-                weight.data = weight.data.clone()
     if adapted:
         with loading(source):
             model = adapters.attach(model, config, source if source != text.base_name else None)
-    if device.type == "cpu":
-        speed_up_layers(model)
-    return model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
+    return model

@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from grpo.errors import SetupError
-from grpo.model.messages import Call, assistant_message, calls_of, tidy
+from grpo.model.messages import Call, assistant_message, calls_of, thought_of, tidy
 from grpo.model.thoughts import Thoughts
 from grpo.records import Message
 
@@ -41,10 +41,10 @@ class Template:
     def render_safely(self, messages: Sequence[Message], as_prompt: bool = True, **options: Any) -> str:
         """For `Text.encode_marked`. Every message is there, and none can spell the template's own tokens."""
         messages = list(map(tidy, messages))
-        if as_prompt and self.is_prefill(messages):
-            options["continue_final_message"] = True
-        elif as_prompt:
-            options["add_generation_prompt"] = True
+        if as_prompt and self.is_prefill(messages) and messages[:-1]:
+            begun, before = self.marked(messages[-1]), self.render_safely(messages[:-1], **options)
+            return before + (begun["content"] and self.reply(begun["content"], thought_of(begun)))
+        options["add_generation_prompt"] = as_prompt
         self._check_survival(messages, options)
         return self.render([self.marked(own, own["role"]) for own in messages], **options)
 
@@ -62,7 +62,7 @@ class Template:
             return lead + thought + between + content
         if not self.thoughts.left_open(self.opening):
             return content if content.lstrip().startswith(opener) else self._before_an_answer + content
-        if closer in content:
+        if closer in content or content.lstrip().startswith(opener):
             return re.sub(rf"\A\s*{re.escape(opener)}\n?", "", content)
         return (self._before_an_answer if closer in self._before_an_answer else between) + content
 
@@ -123,7 +123,11 @@ class Template:
 
     def _check_survival(self, messages: list[Message], options: Mapping[str, Any]) -> None:
         """Once for each shape of conversation, as many templates pass over what they do not know without a word."""
-        shape = *options, *((own["role"], bool(own["content"]), len(calls_of(own))) for own in messages)
+        shape = (
+            *options,
+            options["add_generation_prompt"],
+            *((own["role"], bool(own["content"]), len(calls_of(own))) for own in messages),
+        )
         if shape in self._sound_shapes:
             return
         marks: dict[str, str] = {}

@@ -29,11 +29,14 @@ class Thoughts(NamedTuple):
     def length(self, reply: str, opened: bool = False) -> int:
         """How many of its characters come before the answer: all of them, if a thought never ends.
 
-        An opener counts at the start of a line, so that an answer can speak of one.
+        Only thoughts that open the reply count, or a later one could hide what has been said already.
         """
         opener, closer = map(re.escape, self)
-        rest = rf".*?(?:{closer}\s*|\Z)"
-        first = re.match(rest if opened else rf"\s*{closer}\s*", reply, re.DOTALL)
-        start = first.end() if first else 0
-        later = re.finditer(rf"(?:^|(?<={closer}))[ \t]*{opener}{rest}", reply[start:], re.DOTALL | re.MULTILINE)
-        return start + max((thought.end() for thought in later), default=0)
+        first = rf".*?(?:{closer}\s*|\Z)" if opened else rf"(?:\s*{closer}\s*)?"
+        thoughts = re.match(rf"{first}(?:\s*{opener}.*?{closer}\s*)*", reply, re.DOTALL)
+        end = thoughts.end() if thoughts else 0
+        return len(reply) if self.never_ends(reply[end:]) else end
+
+    def never_ends(self, text: str) -> bool:
+        """Whether a line opens a thought that nothing closes. Elsewhere, an opener is only being spoken of."""
+        return bool(re.search(rf"^[ \t]*{re.escape(self.opener)}", text.rpartition(self.closer)[2], re.MULTILINE))

@@ -25,16 +25,28 @@ TAIL = 40  # Tokens at the end of a prompt that are enough to hold a thought's o
 class Text:
     frames_replies = True  # False for a student that was taught its replies as texts of their own
 
-    def __init__(self, model: str, template_options: Mapping[str, Any] = {}, trust_remote_code: bool = False) -> None:
-        self._model, trust = model, {"trust_remote_code": trust_remote_code}
-        with loading(model):
-            self.base_name = base_model_of(model) or model
-        with loading(self.base_name):
-            whole_config = AutoConfig.from_pretrained(self.base_name, **trust)
-            has_own = (Path(model) / "tokenizer_config.json").exists()
-            self.tokenizer = AutoTokenizer.from_pretrained(model if has_own else self.base_name, **trust)
+    def __init__(
+        self,
+        model: str,
+        template_options: Mapping[str, Any] = {},
+        trust_remote_code: bool = False,
+        tokenizer: Any = None,
+        loaded: Any = None,
+    ) -> None:
+        """With a `loaded` model and its `tokenizer`, `model` is only a name for messages."""
+        self._model, self.base_name, trust = model, model, {"trust_remote_code": trust_remote_code}
+        if loaded is not None:
+            whole_config, generation = loaded.config, getattr(loaded, "generation_config", None)
+        else:
+            self.base_name, whole_config, generation = _read_configs(model, trust)
+        if tokenizer is None:
+            source = model if (Path(model) / "tokenizer_config.json").exists() else self.base_name
+            with loading(source):
+                tokenizer = AutoTokenizer.from_pretrained(source, **trust)
+        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
         model_config = whole_config.get_text_config()
-        self.is_part_of_a_model = model_config is not whole_config  # Of one that also sees, say
+        # Whether it is published inside a model that also sees, as Qwen3.5 is even if it was loaded without
+        self.is_part_of_a_model = model_config is not whole_config or model_config.model_type.startswith("qwen3_5")
         self.template = Template(self.tokenizer, template_options, model)
         self._rope_limit = _rope_limit(model_config)
         self.context: int | None = self._rope_limit or getattr(model_config, "max_position_embeddings", None)
@@ -42,9 +54,7 @@ class Text:
         self._all_embedded = len(self.tokenizer) <= self._embedded
         closing = self.tokenizer.chat_template and self.template.end_of_turn
         self.end_of_turn: int | None = self.tokenizer.convert_tokens_to_ids(closing) if closing else None
-        declared = [self.tokenizer.eos_token_id, getattr(model_config, "eos_token_id", None)]
-        with contextlib.suppress(OSError):  # Not every checkpoint has a generation config.
-            declared.append(GenerationConfig.from_pretrained(self.base_name).eos_token_id)
+        declared = [getattr(own, "eos_token_id", None) for own in (self.tokenizer, model_config, generation)]
         listed = (ids if isinstance(ids, list) else [ids] for ids in declared)
         self._eos_ids = frozenset(id_ for ids in listed for id_ in ids if id_ is not None)
         self._anchor = self.encode_bare("a")
@@ -109,9 +119,10 @@ class Text:
         """What a reply says once it has thought, special tokens and all. None if it does not think."""
         thoughts, reply = self.template.thoughts, self.spell(ids)
         opened = self.frames_replies and thoughts.left_open(self.spell(context[-TAIL:]))
-        if prompt and not isinstance(prompt, str) and self.template.is_prefill(prompt):
-            begun = tidy(prompt[-1])["content"] + "."
-            opened = opened or thoughts.length(begun) == len(begun)
+        if isinstance(prompt, str):
+            opened = opened or thoughts.never_ends(prompt)
+        elif prompt and self.template.is_prefill(prompt):
+            opened = opened or thoughts.never_ends(tidy(prompt[-1])["content"])
         length = thoughts.length(reply, opened)
         return reply[length:] if length else None
 
@@ -159,6 +170,17 @@ class Text:
                 f"{where}: a prompt of {prompt} tokens and a completion of up to {completion} do not fit the model's "
                 f"context of {self.context}{why}. Shorten the prompt or the completion, or remove the row."
             )
+
+
+def _read_configs(model: str, trust: Mapping[str, bool]) -> tuple[str, Any, Any]:
+    """The name of the whole model, its config and its generation config."""
+    with loading(model):
+        base = base_model_of(model) or model
+    with loading(base):
+        config, generation = AutoConfig.from_pretrained(base, **trust), None
+    with contextlib.suppress(OSError):  # Not every checkpoint has one.
+        generation = GenerationConfig.from_pretrained(base)
+    return base, config, generation
 
 
 def _rope_limit(config: Any) -> int | None:

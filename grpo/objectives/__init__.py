@@ -1,10 +1,16 @@
 """The objectives, by the name that `Config.objective` gives. GRPO's own is in `trainer.py`."""
 
+from collections.abc import Sequence
+
+from grpo.config import Config
+from grpo.errors import SetupError
 from grpo.interfaces import Objective
 from grpo.objectives.cgpo import CRPG, CRRAFT
+from grpo.objectives.custom import Hooks, OpenGRPO
 from grpo.objectives.dpo import CODPO, DPO
 from grpo.objectives.exact import Exact
 from grpo.objectives.imitation import Imitation
+from grpo.objectives.split import Dealt, Joined
 from grpo.trainer import GRPO
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -16,3 +22,18 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "dpo": DPO,
     "sft": Imitation,
 }
+
+
+def objectives_for(configs: Sequence[Config], hooks: Hooks) -> list[Objective]:
+    for name, func in hooks._asdict().items():
+        if func and not any(config.objective == "grpo" for config in configs):
+            raise SetupError(f"{name} does nothing unless the objective is grpo")
+    return [objective_for(config, hooks) for config in configs]
+
+
+def objective_for(config: Config, hooks: Hooks) -> Objective:
+    if config.updates_per_generation != 1:
+        return (Dealt if config.updates_per_generation > 1 else Joined)(config, hooks)
+    if config.objective == "grpo" and (any(hooks) or config.entropy_coef):
+        return OpenGRPO(config, hooks)
+    return OBJECTIVES[config.objective](config)

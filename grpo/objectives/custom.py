@@ -1,33 +1,102 @@
-"""GRPO with the user's `advantage_func`."""
+"""GRPO with more to it: an entropy bonus, and the user's `advantage_func` and `loss_func`."""
 
+import inspect
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
-from grpo.interfaces import Objective
-from grpo.records import Group
-from grpo.trainer import GRPO
+from grpo.interfaces import Figures
+from grpo.records import Batch, Group, samples_of
+from grpo.trainer import GRPO, grpo_loss
 
-AdvantageFunc = Callable[[Tensor, list[Group]], Tensor]
+AdvantageFunc = Callable[[Tensor, list[Group]], Any]
+LossFunc = Callable[..., Any]
 
 
-class CustomAdvantages(GRPO):
-    def __init__(self, config: Config, func: AdvantageFunc) -> None:
+class Hooks(NamedTuple):
+    advantage_func: AdvantageFunc | None = None
+    loss_func: LossFunc | None = None
+
+
+class OpenGRPO(GRPO):
+    def __init__(self, config: Config, hooks: Hooks) -> None:
         super().__init__(config)
-        self._func = func
+        self._advantage_func, self._loss_func = hooks
+        self._asked_for = _extras_of(hooks.loss_func) if hooks.loss_func else []
+        self.compares_within_groups = not hooks.loss_func
 
-    @blaming("advantage_func")
     def compare(self, rewards: Tensor, groups: list[Group]) -> Tensor:
-        advantages = torch.as_tensor(self._func(rewards, groups))
-        if advantages.shape != rewards.shape or not advantages.isfinite().all():
-            raise SetupError(f"it must return finite numbers in the shape of its rewards, {list(rewards.shape)}")
-        return advantages
+        if not self._advantage_func:
+            return super().compare(rewards, groups)
+        with blaming("advantage_func"):
+            return _advantages(self._advantage_func(rewards, groups), groups)
+
+    def teaches(self, group: Group) -> bool:
+        by_token = any(any(sample.token_advantages or ()) for sample in group.samples)
+        return bool(self._loss_func or self.config.entropy_coef or by_token) or super().teaches(group)
+
+    def denominator(self, groups: list[Group]) -> float:
+        denominator = super().denominator(groups)
+        self._per_token = denominator / max(1, sum(sum(sample.mask) for sample in samples_of(groups)))
+        return denominator
+
+    def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
+        loss, figures = self._users_loss(logprobs, batch) if self._loss_func else super().loss(logprobs, batch)
+        if self.config.entropy_coef:  # A mean over the tokens, whatever the loss type
+            loss = loss - self.config.entropy_coef * self._per_token * batch.entropy.where(batch.mask, 0).sum()
+        return loss * batch.scale, figures
+
+    def _users_loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
+        """In place of the clipped term. The KL penalty stays, and so does the way in which tokens are averaged."""
+        assert self._loss_func
+        unmoved = copy(batch)
+        unmoved.advantages = torch.zeros_like(batch.advantages)
+        penalty, figures = super().loss(logprobs, unmoved)
+        extras = {"entropy": batch.entropy, "clipped": grpo_loss(logprobs, batch, replace(self.config, beta=0))[0]}
+        with blaming("loss_func"):
+            given = self._loss_func(logprobs=logprobs, batch=batch, **{name: extras[name] for name in self._asked_for})
+            losses, logged = given if isinstance(given, tuple) else (given, {})
+            if not isinstance(losses, Tensor) or losses.shape not in (logprobs.shape, (len(logprobs), 1)):
+                raise SetupError(f"it must return a loss for each token, {list(logprobs.shape)}, or for each row")
+            if logprobs.requires_grad and not losses.requires_grad:
+                raise SetupError("what it returns has no gradient")
+        losses = losses.where(batch.mask, 0)  # [B, T]
+        if self.config.loss_type == "grpo":
+            losses = losses / batch.mask.sum(dim=1, keepdim=True).clamp(min=1)
+        kept = {name: figure for name, figure in figures.items() if name == "kl"}
+        return losses.sum() + penalty, kept | {f"loss/{name}": torch.as_tensor(own) for name, own in logged.items()}
 
 
-def with_advantage_func(objectives: list[Objective], func: AdvantageFunc) -> list[Objective]:
-    if not any(type(own) is GRPO for own in objectives):
-        raise SetupError("advantage_func does nothing unless the objective is grpo")
-    return [CustomAdvantages(own.config, func) if type(own) is GRPO else own for own in objectives]
+def _extras_of(func: LossFunc) -> list[str]:
+    parameters = inspect.signature(func).parameters
+    extras = [name for name in ("entropy", "clipped") if name in parameters]
+    try:
+        inspect.signature(func).bind(**dict.fromkeys(["logprobs", "batch", *extras]))
+    except TypeError as error:
+        raise SetupError(f"loss_func takes logprobs and batch, and may take entropy and clipped: {error}") from error
+    return extras
+
+
+def _advantages(given: Any, groups: list[Group]) -> Tensor:
+    """[P, G], from that shape or from a value for each token, which it leaves on the samples."""
+    shape = [len(groups), len(groups[0].samples)]
+    wanted = f"it must return finite numbers in the shape of its rewards, {shape}, or a row of them for each completion"
+    if not hasattr(given, "__len__") or [len(own) for own in given if hasattr(own, "__len__")] != shape[1:] * shape[0]:
+        raise SetupError(wanted)
+    values = [torch.as_tensor(own, dtype=torch.float64) for group in given for own in group]
+    if len({own.dim() for own in values}) > 1 or not all(own.dim() < 2 and own.isfinite().all() for own in values):
+        raise SetupError(wanted)
+    if not values[0].dim():
+        return torch.stack(values).view(shape)
+    for sample, row in zip(samples_of(groups), values, strict=True):
+        if len(row) < len(sample.ids):
+            raise SetupError(f"it gave {len(row)} values to a completion of {len(sample.ids)} tokens")
+        sample.token_advantages = row[: len(sample.ids)].tolist()
+    return torch.tensor([fmean(sample.token_advantages or [0]) for sample in samples_of(groups)]).view(shape)

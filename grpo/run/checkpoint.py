@@ -4,6 +4,8 @@ import os
 import random
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,16 +58,30 @@ def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.O
         for name, value in _load(checkpoint / "reference.pt").items():
             weights[name].data.copy_(value)
     if rank < len(training["random"]):  # A run may resume on more processes than it had.
-        python, (name, keys, *rest), cpu, gpu = training["random"][rank]
-        random.setstate(python)
-        np.random.set_state((name, np.array(keys, dtype=np.uint32), *rest))  # type: ignore[arg-type]
-        torch.set_rng_state(cpu)
-        if gpu is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(gpu)
+        _set_random_state(training["random"][rank])
+
+
+@contextmanager
+def same_randomness() -> Iterator[None]:
+    """Whatever is drawn inside, the global generators go on as they would have."""
+    before = random_state()
+    try:
+        yield
+    finally:
+        _set_random_state(before)
+
+
+def _set_random_state(state: Any) -> None:
+    python, (name, keys, *rest), cpu, gpu = state
+    random.setstate(python)
+    np.random.set_state((name, np.array(keys, dtype=np.uint32), *rest))  # type: ignore[arg-type]
+    torch.set_rng_state(cpu)
+    if gpu is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(gpu)
 
 
 def random_state() -> Any:
-    """The global generators. The trainer draws from none of them, but reward and rollout functions may."""
+    """The global generators. Our sampler draws from none of them, but reward and rollout functions may."""
     name, keys, *rest = np.random.get_state()
     gpu = torch.cuda.get_rng_state() if torch.cuda.is_available() else None
     return random.getstate(), (name, [int(key) for key in keys], *rest), torch.get_rng_state(), gpu

@@ -16,7 +16,7 @@ VERSION = 1
 RESULTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model")
 
 
-def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFileLock:
+def claim(config: Config, max_steps: int, metadata: Mapping[str, Any], resumes_anything: bool) -> BaseFileLock:
     """Lock the folder and write its config.json. Of `metadata`, only "identity" and "code" must match to resume."""
     folder = Path(config.output_dir)
     lock = _lock(folder)
@@ -29,7 +29,8 @@ def claim(config: Config, max_steps: int, metadata: Mapping[str, Any]) -> BaseFi
             "local_model": Path(config.model).exists(),
         }
         record = {"version": VERSION, "train": asdict(config), "resolved": resolved, **metadata}
-        write_json(folder / "config.json", record | {"edited": check_same_run(config, metadata)})
+        edited = [] if resumes_anything else check_same_run(config, metadata)
+        write_json(folder / "config.json", record | {"edited": edited})
     except Exception:
         lock.release()  # A notebook keeps the traceback, and would keep the lock with it.
         raise

@@ -37,6 +37,14 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
             yield f"timeout {name}", f"the reward {name} ran past reward_timeout, so it scored none of those replies."
     for name, failure in list(task.rewards.early_failures.items()):
         yield name, f"{name} raised {failure}, so that reward may not have started early."
+    for column in sorted(task.rewards.hidden_columns):
+        yield (
+            f"column {column}",
+            f'rewards get the trainer\'s own "{column}", and not the column. Rename that to use it.',
+        )
+    unscored = [(own.index, sample) for own in task.scored for sample in own.samples if sample.reward is None]
+    if rows := [row for row, sample in unscored if task.sampler.draws and sample.passes]:
+        yield "no score", f"no reward scored {len(rows)} of the replies, first in row {rows[0]}, so they teach nothing."
     yield from _failing_tools(recent, task)
     if len(recent) < PATIENCE:
         return

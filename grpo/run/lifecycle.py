@@ -22,7 +22,7 @@ from grpo.run import checkpoint, logs
 from grpo.run.code import code_fingerprint
 from grpo.run.files import read_json, replacing, write_json
 from grpo.run.folder import claim
-from grpo.run.recorder import Recorder, StepHook
+from grpo.run.recorder import Recorder, StepHook, Watcher
 from grpo.run.signals import deferred_signals, obey
 from grpo.tasks import ActiveTask
 
@@ -39,7 +39,15 @@ def run_record(tasks: Sequence[ActiveTask], sft_dataset: Rows, hooks: Row, metad
 
 
 class Lifecycle:
-    def __init__(self, config: Config, processes: Processes, tasks: Sequence[ActiveTask], record: Row) -> None:
+    def __init__(
+        self,
+        config: Config,
+        processes: Processes,
+        tasks: Sequence[ActiveTask],
+        record: Row,
+        resumes_anything: bool = False,
+    ) -> None:
+        self._resumes_anything = resumes_anything
         self.config, self.processes, self.folder = config, processes, Path(config.output_dir)
         self.tasks, self._max_steps, self._metadata = tasks, max(task.max_steps for task in tasks), record
         self._lock: BaseFileLock | None = None
@@ -77,7 +85,7 @@ class Lifecycle:
         return Path(given) if given and Path(given).resolve() != self.folder.resolve() else self.folder / "model"
 
     def _claim(self) -> None:
-        self._lock = claim(self.config, self._max_steps, self._metadata)
+        self._lock = claim(self.config, self._max_steps, self._metadata, self._resumes_anything)
 
     def _latest(self) -> Path | None:
         return next(reversed(checkpoint.checkpoints(self.folder)), None)
@@ -99,7 +107,9 @@ class Lifecycle:
         return {"wandb": {"id": read_json(path, 1)["id"], "resume": "allow"}}
 
     @contextmanager
-    def recording(self, policy: Policy, optimizer: Optimizer, on_step: StepHook | None) -> Iterator[Recorder]:
+    def recording(
+        self, policy: Policy, optimizer: Optimizer, on_step: StepHook | None, watcher: Watcher
+    ) -> Iterator[Recorder]:
         state, processes, accelerator = self.state, self.processes, self.processes.accelerator
         processes.on_main(lambda: self._reclaim(policy))
         if self.checkpoint and not self._restored:
@@ -120,6 +130,7 @@ class Lifecycle:
                 randomness, limit = processes.gather(checkpoint.random_state()), self.config.save_total_limit
                 processes.on_main(lambda: checkpoint.save(self.folder, state, policy, optimizer, randomness, limit))
                 self.checkpoint = self.folder / "checkpoints" / f"step-{state.global_step:06d}"
+                watcher.saved(self.checkpoint)
 
         def publish() -> None:
             with replacing(self.folder / "model") as partial:
@@ -130,7 +141,7 @@ class Lifecycle:
         try:
             bar = processes.progress(state.max_steps, "step", state.global_step, in_logs=False)  # Each has its line.
             with bar, deferred_signals() as state.signals:
-                recorder = Recorder(self.config, self.tasks, state, processes, save, on_step, bar)
+                recorder = Recorder(self.config, self.tasks, state, processes, save, on_step, watcher, bar)
                 try:
                     yield recorder
                 except HookError:

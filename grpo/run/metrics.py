@@ -9,6 +9,7 @@ import torch
 
 from grpo.interfaces import Figures
 from grpo.records import Batch, Group, samples_of
+from grpo.rewards import Logged
 
 Metrics = dict[str, float | None]
 
@@ -62,12 +63,12 @@ def listed_metrics(groups: Sequence[Group]) -> Metrics:
     return {"groups_drawn": len(groups), "frac_no_target": fmean(untaught)}
 
 
-def logged_metrics(logged: Iterable[tuple[str, float]]) -> Metrics:
-    """The mean of what the reward functions passed to `log_metric`, by name."""
-    series: dict[str, list[float]] = {}
-    for name, value in logged:
-        series.setdefault(name, []).append(value)
-    return {name: _mean_and_std(values)[0] for name, values in series.items()}
+def logged_metrics(logged: Iterable[Logged]) -> Metrics:
+    """The mean of what was passed to `log_metric`. Each process counts by its completions, so their number does not."""
+    series: dict[str, list[tuple[float, int]]] = {}
+    for name, value, weight in logged:
+        series.setdefault(name, []).extend([(value, weight)] * math.isfinite(value))
+    return {name: fmean(*zip(*own, strict=True)) if own else None for name, own in series.items()}
 
 
 def completion_figures(batch: Batch, figures: Figures) -> list[dict[str, float]]:
@@ -76,7 +77,9 @@ def completion_figures(batch: Batch, figures: Figures) -> list[dict[str, float]]
         figures = figures | {"sampler_gap": (batch.old_logprobs - batch.sampler_logprobs).abs()}
     columns = {"tokens": batch.mask.sum(dim=1)}  # [B]
     for name, figure in figures.items():
-        columns[name] = figure.detach().float().where(batch.mask, 0).sum(dim=1) / columns["tokens"].clamp(min=1)
+        columns[name] = figure.detach().float().to(batch.mask.device).where(batch.mask, 0).sum(dim=1) / columns[
+            "tokens"
+        ].clamp(min=1)
     table = torch.stack(list(columns.values()), dim=1).tolist()
     return [dict(zip(columns, row, strict=True)) for row in table]
 

@@ -1,5 +1,6 @@
 """What happens between steps: logging, warning, calling `on_step`, and deciding to save or stop."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,19 @@ from grpo.tasks import ActiveTask
 StepHook = Callable[[dict[str, Any]], str | None]
 
 
+class Watcher:
+    """Follows a run more closely than `on_step` does."""
+
+    wants_checkpoint = False
+
+    def step_begins(self) -> None: ...
+
+    def step_ended(self, metrics: dict[str, Any]) -> str | None:
+        """It may add to the metrics, and return a reason to stop."""
+
+    def saved(self, checkpoint: Path) -> None: ...
+
+
 @dataclass
 class Recorder:
     config: Config
@@ -40,6 +54,7 @@ class Recorder:
     processes: Processes
     save: Callable[[], None]
     on_step: StepHook | None
+    watcher: Watcher
     bar: tqdm
     signal: int | None = None  # One that any process has received
     failure: Exception | None = None  # Of `on_step`. It is raised once the run is saved.
@@ -50,20 +65,25 @@ class Recorder:
     def continues(self) -> bool:
         state, every = self.state, self.config.save_steps
         failed = self.failure and repr(self.failure)
-        for signals, reason, failure in self.processes.gather((state.signals[:1], state.stop_reason, failed)):
+        is_due = state.global_step // every > self._step_at_last_round // every or self.watcher.wants_checkpoint
+        reports = self.processes.gather((state.signals[:1], state.stop_reason, failed, is_due))
+        for signals, reason, failure, _ in reports:
             if failure and not self.failure:
                 self.failure = TrainingError(f"on another process, on_step raised {failure}")
             self.signal = self.signal or next(iter(signals), None)
             state.stop_reason = state.stop_reason or reason
         if state.stop_reason:
             self.processes.say(f"Stopping at step {state.global_step}: {state.stop_reason}")
-        if state.global_step // every > self._step_at_last_round // every:
+        if any(is_due for *_, is_due in reports):
             self.save()
         self._step_at_last_round, self.drawn_before_round = state.global_step, dict(state.prompts_drawn)
         for task in self.tasks:
             task.scored = []
         self._start_step()
-        return state.global_step < state.max_steps and not (self.signal or state.stop_reason or self.failure)
+        goes_on = state.global_step < state.max_steps and not (self.signal or state.stop_reason or self.failure)
+        if goes_on:
+            self._call(self.watcher.step_begins)
+        return goes_on
 
     def learning_rate(self) -> float:
         return learning_rate(self.config, self.state.global_step, self.state.max_steps)
@@ -86,11 +106,9 @@ class Recorder:
         metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
         metrics["step_time"] = time.perf_counter() - self._clock
         state.log_history.append(metrics)
-        try:
-            if self.on_step and not self.failure:
-                state.stop_reason = self.on_step(metrics) or state.stop_reason
-        except Exception as error:
-            self.failure = error
+        for hook in filter(None, (self.on_step, self.watcher.step_ended)):
+            state.stop_reason = self._call(hook, metrics) or state.stop_reason
+            metrics |= {name: own.item() for name, own in metrics.items() if _is_boxed_number(own)}
 
         def write() -> None:
             if first_of_round and self.config.log_completions:
@@ -110,6 +128,14 @@ class Recorder:
             self.processes.say(f"Warning: {warning}")
         self._warnings_told = len(state.warnings)
         self._start_step()
+        if state.global_step < min(state.max_steps, self._step_at_last_round + self.config.updates_per_round):
+            self._call(self.watcher.step_begins)
+
+    def _call(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return None if self.failure else hook(*arguments)
+        except Exception as error:
+            self.failure = error
 
     def _start_step(self) -> None:
         self._clock = time.perf_counter()
@@ -132,6 +158,11 @@ class Recorder:
             rows = [row for name, _, rows in batches if name == task.name for row in rows]
             metrics |= _named(update_metrics(loss, rows, task.config.importance_sampling_level == "sequence"), task)
         return metrics
+
+
+def _is_boxed_number(value: Any) -> bool:
+    """One of torch's or NumPy's, which trackers would pass over."""
+    return hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
 
 
 def _named(metrics: Metrics, task: ActiveTask) -> Metrics:

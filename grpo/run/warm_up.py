@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from grpo import trainer
 from grpo.config import Config
@@ -25,7 +26,8 @@ class WarmUp:
             return (find_task(tasks, row.get("task")) if has_tools else tasks[0]).decoder
 
         size = sum(task.config.prompts_per_step for task in tasks)
-        objective = Imitation(replace(config, prompts_per_step=size, num_iterations=1, reward_weights=None))
+        once: dict[str, Any] = {"num_iterations": 1, "updates_per_generation": 1}
+        objective = Imitation(replace(config, prompts_per_step=size, reward_weights=None, **once))
         sampler = Demonstrations(decoder_for)
         self._task = ActiveTask(Task("", rows), objective, tasks[0].decoder, sampler, processes, "sft_dataset")
         self.state, self._processes, self._loss = State(config.sft_steps), processes, 0.0

@@ -99,6 +99,8 @@ def _parse(template: Mapping[str, Any], tag: str | None, turn: str, schemas: Sch
     said, found = message.get("content", ""), message.get("tool_calls", [])
     if tag and tag in said:
         raise ValueError(f"what follows {tag} is not in the form of a call")
+    if found and turn.count("<parameter=") > turn.count("</parameter>"):
+        raise ValueError("a <parameter> is not closed")
     calls = [own for listed in found for own in (listed if isinstance(listed, list) else [listed])]
     return said.strip() if calls else turn, [_call(call.get("function"), "name") for call in calls]
 

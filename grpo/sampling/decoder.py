@@ -35,9 +35,11 @@ class SamplingOptions:
     temperature: float
     top_k: int
     top_p: float
+    min_p: float
     mask_truncated_completions: bool
     max_tool_calling_iterations: int | None
     tool_timeout: float
+    parallel_tools: bool
 
     @classmethod
     def of(cls, config: object) -> Self:
@@ -66,13 +68,16 @@ class Decoder(Sampler):
         self._complete(policy, groups, [torch.from_numpy(own.random(shape)) for own in generators], on_sampled)
 
     def greedy(self, policy: Policy, prompts: Sequence[Prompt]) -> list[Sample]:
-        """The likeliest token at every position, with nothing constrained."""
+        groups = [Group(index, prompt, [], row={"prompt": prompt}) for index, prompt in enumerate(prompts)]
+        self.fill_greedily(policy, groups)
+        return samples_of(groups)
+
+    def fill_greedily(self, policy: Policy, groups: Sequence[Group]) -> None:
+        """One completion each: the likeliest token at every position, with nothing constrained."""
         greedy = copy.copy(self)
         greedy.options = replace(self.options, top_k=1, top_p=1.0, temperature=1.0)  # Or its probabilities would shift
-        groups = [Group(index, prompt, []) for index, prompt in enumerate(prompts)]
         noise = torch.zeros(1, self.options.max_completion_length, dtype=torch.float64)
         greedy._complete(policy, groups, [noise] * len(groups), lambda _: None)
-        return samples_of(groups)
 
     def add_sample(self, group: Group, prompt_ids: list[int], ids: list[int], ended: bool = False) -> Sample:
         truncated = not ended and ids[-1] not in self.text.stop_ids(group.prompt)
@@ -111,7 +116,8 @@ class Decoder(Sampler):
         on_drawn: Callable[[int, list[Draw]], None],
     ) -> None:
         """Each prompt has its own `noise` [G, T]. `on_drawn` gets its number and G draws as soon as they have ended."""
-        sampling = Sampling(stop_ids, self.options.temperature, self.options.top_k, self.options.top_p)
+        options = self.options
+        sampling = Sampling(stop_ids, options.temperature, options.top_k, options.top_p, options.min_p)
         ended: list[dict[int, Draw]] = [{} for _ in prompts]
 
         def shape(number: int) -> tuple[int, int, int]:

@@ -55,8 +55,8 @@ class Dialect:
         if isinstance(prompt, str):
             raise SetupError("with tools, a prompt must be a list of messages")
         messages = [self._without_padding(tidy(message)) for message in prompt]
-        if self.is_native:
-            return self._text.encode(messages, tools=self._tools.schemas)
+        if self.is_native or not self._tools.schemas:  # An environment may have none.
+            return self._text.encode(messages, tools=self._tools.schemas or None)
         first, *rest = _plain(messages)
         listing = "\n".join([INSTRUCTION, *map(_signature, self._tools.schemas)])
         if first["role"] == "system":
@@ -67,7 +67,7 @@ class Dialect:
 
     def read(self, answer: str) -> tuple[str, list[Call]]:
         try:
-            return self._reader(answer, self._tools.schemas)
+            return self._reader(answer, self._tools.schemas) if self._tools.schemas else (answer, [])
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
 

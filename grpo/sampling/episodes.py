@@ -27,6 +27,8 @@ MAX_RESULT_CHARACTERS = 100_000
 class Episode:
     prompt: Prompt
     sample: Sample
+    tools: Tools
+    dialect: Dialect
     noise: Tensor  # [T], one number for each place in the completion
     seconds_left: float
     over: bool = False
@@ -37,7 +39,7 @@ class Episodes(Decoder):
 
     def __init__(self, text: Text, options: SamplingOptions, funcs: Sequence[ToolFunc]) -> None:
         super().__init__(text, options)
-        self.tools = Tools(funcs)
+        self.tools = Tools(funcs, options.parallel_tools)
         self.dialect = Dialect(text, self.tools)
 
     def _complete(
@@ -46,10 +48,8 @@ class Episodes(Decoder):
         """Each turn of all episodes is decoded as one batch."""
         episodes = []
         for group, rows in zip(groups, noise, strict=True):
-            prompt_ids = self.encode(group.prompt, f"row {group.index}")
-            for row in rows:
-                group.samples.append(Sample(prompt_ids, [], [], logprobs=[], messages=[]))
-                episodes.append(Episode(group.prompt, group.samples[-1], row, self.options.tool_timeout))
+            episodes += self._begin(group, rows)
+            group.samples += [episode.sample for episode in episodes[-len(rows) :]]
 
         async def answer_all(turns: list[tuple[Episode, Draw]], may_call: bool) -> None:
             await asyncio.gather(*(self._take_turn(episode, draw, may_call) for episode, draw in turns))
@@ -65,6 +65,12 @@ class Episodes(Decoder):
         for group in groups:
             on_sampled(group)
 
+    def _begin(self, group: Group, noise: Tensor) -> list[Episode]:
+        prompt_ids = self.encode(group.prompt, f"row {group.index}")
+        samples = [Sample(prompt_ids, [], [], logprobs=[], messages=[]) for _ in noise]
+        shared, seconds = (self.tools, self.dialect), self.options.tool_timeout
+        return [Episode(group.prompt, own, *shared, row, seconds) for own, row in zip(samples, noise, strict=True)]
+
     def _next_turns(self, policy: Policy, live: list[Episode]) -> list[tuple[Episode, Draw]]:
         """Episodes that are alike so far count as one prompt, so that more of them fit a batch."""
         alike: dict[tuple[tuple[int, ...], ...], list[Episode]] = {}
@@ -79,7 +85,7 @@ class Episodes(Decoder):
     async def _take_turn(self, episode: Episode, draw: Draw, may_call: bool) -> None:
         sample = episode.sample
         assert sample.messages is not None
-        text, ended = self.text, draw.ids[-1] in self.dialect.stop_ids
+        text, dialect, ended = self.text, episode.dialect, draw.ids[-1] in self.dialect.stop_ids
         written = draw.ids[:-1] if ended else draw.ids
         answer = text.answer(written, sample.prompt_ids + sample.ids, [] if sample.ids else episode.prompt)
         sample.extend(draw.ids, draw.logprobs)
@@ -88,7 +94,7 @@ class Episodes(Decoder):
         said, calls, results = sample.answer, list[Call](), list[Result]()
         try:
             # A call that is only drafted in a thought is none. Its tags may be special tokens, which the text lacks.
-            said, calls = self.dialect.read(text.spell(written) if answer is None else answer)
+            said, calls = dialect.read(text.spell(written) if answer is None else answer)
         except ValueError as error:
             results = [Result(f"Error: the call cannot be read: {error}.", "malformed")]
         if not (ended and may_call and (calls or results)):
@@ -97,7 +103,7 @@ class Episodes(Decoder):
             return
 
         for call in calls:
-            results.append(await self.tools.run(call, max(0, episode.seconds_left)))
+            results.append(await episode.tools.run(call, max(0, episode.seconds_left)))
             episode.seconds_left -= results[-1].seconds
         names = [call.name for call in calls] or [""]
         answers: list[Message] = [
@@ -107,7 +113,7 @@ class Episodes(Decoder):
         sample.text = sample.text[: sample.thought_length] + said
         sample.messages += [assistant_message(sample.text, calls), *answers]
         sample.tool_faults += [result.fault for result in results]
-        ids = self.dialect.results(answers, draw.ids[-1])
+        ids = dialect.results(answers, draw.ids[-1])
         if episode.seconds_left <= 0 or len(sample.ids) + len(ids) >= len(episode.noise):
             episode.over = sample.truncated = True
         else:

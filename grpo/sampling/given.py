@@ -85,10 +85,16 @@ def pair(row: Row, where: str, text: Text) -> list[Sample]:
         else:
             turns = [{"role": "assistant", "content": row[side]}] if isinstance(row[side], str) else row[side]
             with located(where):
-                wholes.append(text.encode(prompt + turns, as_prompt=False))
+                wholes.append(_conversation(prompt, turns, text))
     start = common_length([text.encode(prompt), *wholes])
     text.check_fits(start, max(map(len, wholes)) - start, where)
     return [Sample(ids[:start], ids[start:], [True] * (len(ids) - start)) for ids in wholes]
+
+
+def _conversation(prompt: list[Message], turns: list[Message], text: Text) -> list[int]:
+    if text.template.is_prefill(prompt) and [turn["role"] for turn in turns] == ["assistant"]:
+        return [*text.encode(prompt), *text.encode_reply(tidy(turns[0])["content"], prompt), text.closing_id(prompt)]
+    return text.encode(prompt + turns, as_prompt=False)
 
 
 def with_prompt(row: Any) -> Any:

@@ -5,16 +5,16 @@ out when it first tries, even if it catches every Exception, and from then on th
 """
 
 import _signal  # type: ignore[import-not-found]
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from grpo import background
 
-_state = threading.local()
+in_a_tool = ContextVar("in_a_tool", default=False)
 
 
 class NeedsMainThread(BaseException):
@@ -25,7 +25,7 @@ def on_own_thread(work: Callable[[], Any]) -> Future[Any]:
     """The result is `NeedsMainThread` itself if the work was stopped for that."""
 
     def watched() -> Any:
-        _state.is_tool = True
+        in_a_tool.set(True)
         try:
             return work()
         except NeedsMainThread:
@@ -45,11 +45,12 @@ class MainThread:
 
     def serve(self, calls: Coroutine[Any, Any, None]) -> None:
         """Waits for `calls`, and meanwhile does what they `call`."""
-        self._jobs = jobs = SimpleQueue()
+        self._jobs = SimpleQueue()
+        jobs = self._jobs
         set_handler = _signal.signal  # `signal.signal` ends here, by whatever name it was imported.
 
         def guarded(*arguments: Any) -> Any:
-            if getattr(_state, "is_tool", False):
+            if in_a_tool.get():
                 raise NeedsMainThread
             return set_handler(*arguments)
 

@@ -1,6 +1,7 @@
 """Python functions as tools: their descriptions for the model, and running a call so that nothing it does is fatal."""
 
 import asyncio
+import copy
 import inspect
 import json
 import time
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from grpo.errors import SetupError
 from grpo.model.messages import Call
-from grpo.sampling.tool_threads import MainThread, NeedsMainThread, on_own_thread
+from grpo.sampling.tool_threads import MainThread, NeedsMainThread, in_a_tool, on_own_thread
 
 ToolFunc = Callable[..., Any]
 
@@ -26,7 +28,7 @@ class Result(NamedTuple):
 
 
 class Tools:
-    def __init__(self, funcs: Sequence[ToolFunc]) -> None:
+    def __init__(self, funcs: Sequence[ToolFunc], parallel: bool = True) -> None:
         if not isinstance(funcs, list | tuple) or not all(map(inspect.isroutine, funcs)):
             raise SetupError("tools must be a list of functions")
         self._funcs = {func.__name__: func for func in funcs}
@@ -40,7 +42,15 @@ class Tools:
                 self.schemas.append(_schema(func, self._models[name]))
             except Exception as error:
                 raise SetupError(f"the tool {name} cannot be described to a model: {error}") from error
-        self.main_thread, self._use_signals = MainThread(), set[str]()
+        self.main_thread = MainThread()
+        plain = {name for name, func in self._funcs.items() if not inspect.iscoroutinefunction(func)}
+        self._on_main = set() if parallel else plain
+
+    def with_methods(self, methods: Sequence[ToolFunc]) -> "Tools":
+        """The same tools, with these of another object in place of their namesakes."""
+        own = copy.copy(self)
+        own._funcs = self._funcs | {method.__name__: method for method in methods}
+        return own
 
     def check(self, call: Call) -> None:
         """For a demonstration, which may show wrong values but no wrong names."""
@@ -70,13 +80,13 @@ class Tools:
             return Result(f"Error: {'.'.join(map(str, first['loc']))}: {first['msg']}.", "malformed")
         arguments = {str(field.alias): getattr(given, key) for key, field in type(given).model_fields.items()}
         work, result = partial(self._funcs[call.name], **arguments), None
-        if call.name not in self._use_signals:
+        if call.name not in self._on_main:
             try:
                 result = await asyncio.wait_for(_run_on_own_thread(work), seconds)
             except TimeoutError:
                 return Result("Error: out of time.", "timed_out", seconds or 0.0)
         if not result:
-            self._use_signals.add(call.name)
+            self._on_main.add(call.name)
             result = await asyncio.wrap_future(self.main_thread.call(partial(_run_here, work)))
         return result
 
@@ -91,7 +101,10 @@ async def _run_on_own_thread(work: Callable[[], Any]) -> Result | None:
         value = await asyncio.wrap_future(on_own_thread(work))
         if value is NeedsMainThread:
             return None
+        in_a_tool.set(True)
         return _returned(await value if inspect.isawaitable(value) else value, start)
+    except NeedsMainThread:
+        return None
     except (Exception, SystemExit) as error:
         return _raised(error, start)
 
@@ -99,7 +112,8 @@ async def _run_on_own_thread(work: Callable[[], Any]) -> Result | None:
 def _run_here(work: Callable[[], Any]) -> Result:
     start = time.monotonic()
     try:
-        return _returned(work(), start)
+        value = work()
+        return _returned(asyncio.run(value) if inspect.iscoroutine(value) else value, start)
     except (Exception, SystemExit) as error:
         return _raised(error, start)
 
@@ -122,7 +136,10 @@ def _schema(func: ToolFunc, arguments: type[BaseModel]) -> dict[str, Any]:
     for part in (parameters, *parameters["properties"].values()):
         part.pop("title", None)
     del parameters["additionalProperties"]
-    described = {"name": func.__name__, "description": inspect.getdoc(func) or "", "parameters": parameters}
+    description, of_arguments, _ = parse_google_format_docstring(inspect.getdoc(func) or "")
+    for name in of_arguments.keys() & parameters["properties"].keys():
+        parameters["properties"][name]["description"] = of_arguments[name]
+    described = {"name": func.__name__, "description": description or "", "parameters": parameters}
     return {"type": "function", "function": described}
 
 

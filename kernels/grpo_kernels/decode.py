@@ -21,6 +21,7 @@ class Sampling:
     temperature: float = 1.0
     top_k: int = 0  # 0 is off; 1 is greedy
     top_p: float = 1.0
+    min_p: float = 0.0  # As a share of the likeliest token's probability
 
 
 @dataclass
@@ -101,6 +102,8 @@ def pick(logits: Tensor, lines: list[int], noise: Tensor, sampling: Sampling) ->
         ranked, order = weights.sort(descending=True)
         needed = ranked.cumsum(-1) - ranked < sampling.top_p * ranked.sum(-1, keepdim=True)
         weights = weights.scatter(-1, order, ranked * needed)
+    if sampling.min_p:
+        weights = weights * (weights >= sampling.min_p * weights.amax(-1, keepdim=True))
     # First a block of the vocabulary and then a token in it, which spares a running sum over all of it.
     if spare := -weights.shape[1] % BLOCK:
         weights = torch.nn.functional.pad(weights, (0, spare))

@@ -11,6 +11,7 @@ from grpo_kernels.linear import linear, weight_gradient
 # Logits held at once. A CPU is quickest on chunks that the allocator can reuse; a GPU wants larger products.
 CPU_CHUNK_LOGITS = 3 * 2**21
 GPU_CHUNK_LOGITS = 2**28
+IMPOSSIBLE = -1e30  # In place of a banned token's log-probability, as 0 * -inf is NaN
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,9 @@ class Head:
 
 
 def plain_token_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The log-probability of each target, and the entropy (without gradient) of the distribution it came from."""
+    """The log-probability of each target, and the entropy of the distribution it came from."""
     logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)  # [N, V]
-    with torch.no_grad():
-        entropy = -(logprobs.exp() * logprobs).nansum(-1)  # [N]; a banned token gives 0 * -inf
+    entropy = -(logprobs.exp() * logprobs.clamp(min=IMPOSSIBLE)).sum(-1)  # [N]
     return logprobs.gather(-1, targets[:, None]).squeeze(-1), entropy
 
 
@@ -81,6 +81,16 @@ def logits_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, normalisers:
     return (gradient if slope is None else gradient.mul_(slope)).to(raw.dtype)
 
 
+def entropy_gradient(raw: Tensor, upstream: Tensor, entropy: Tensor, normalisers: Tensor, *shaping: Any) -> Tensor:
+    """d H / d logits = -p (log p + H) / temperature, carried back to `raw`, which it leaves as it is."""
+    scale, softcap, temperature = shaping
+    logits = _shape_in_place(raw.to(torch.float32, copy=True), *shaping)
+    slope = 1 - (logits * (temperature / softcap)) ** 2 if softcap else None
+    logprobs = logits.sub_(normalisers[:, None]).clamp_(min=IMPOSSIBLE)
+    gradient = logprobs.exp().mul_(logprobs.add_(entropy[:, None])).mul_(upstream[:, None] * (-scale / temperature))
+    return (gradient if slope is None else gradient.mul_(slope)).to(raw.dtype)
+
+
 def _shape_in_place(logits: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
     if softcap:
         return logits.mul_(scale / softcap).tanh_().mul_(softcap / temperature)
@@ -111,18 +121,23 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         read = [steps[0](linear(hidden[c], weight, bias), targets[c], *shaping) for c in _chunks(hidden, weight)]
         logprobs, entropy, normalisers = (torch.cat([chunk[part] for chunk in read]) for part in range(3))  # [N]
-        ctx.save_for_backward(hidden, weight, bias, targets, normalisers)
-        ctx.mark_non_differentiable(entropy)
+        ctx.save_for_backward(hidden, weight, bias, targets, normalisers, entropy)
+        ctx.set_materialize_grads(False)  # Most losses never use the entropy, whose gradient then costs nothing.
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normalisers = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, normalisers, entropy = ctx.saved_tensors
+        d_logprobs, d_entropy = torch.zeros_like(entropy) if grads[0] is None else grads[0], grads[1]
         d_hidden, d_weight = torch.empty_like(hidden), None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight):
             raw = linear(hidden[chunk], weight, bias)  # [N, V]
-            d_raw = ctx.gradient(raw, targets[chunk], grads[0][chunk], normalisers[chunk], *ctx.shaping)
+            if d_entropy is not None:
+                more = entropy_gradient(raw, d_entropy[chunk], entropy[chunk], normalisers[chunk], *ctx.shaping)
+            d_raw = ctx.gradient(raw, targets[chunk], d_logprobs[chunk], normalisers[chunk], *ctx.shaping)
+            if d_entropy is not None:
+                d_raw += more
             d_hidden[chunk] = linear(d_raw, weight.T)
             if d_bias is not None:
                 d_bias += d_raw.sum(0, dtype=torch.float32)

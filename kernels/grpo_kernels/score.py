@@ -54,7 +54,8 @@ def read_off(
     logprobs, entropy = token_logprobs(hidden.index_select(0, sources), Head.of(model), targets, temperature, triton)
     index, real = (padded[:, : max(map(len, completions))] for padded in pad(numbers, model.device))  # [B, T]
     # index_select, unlike indexing, adds up a repeated entry's gradients in a fixed order on a CPU.
-    return logprobs.index_select(0, index.flatten()).view_as(index).where(real, 0), entropy[index].where(real, 0)
+    logprobs, entropy = (own.index_select(0, index.flatten()).view_as(index) for own in (logprobs, entropy))
+    return logprobs.where(real, 0), entropy.where(real, 0)
 
 
 def _tree_hidden_states(

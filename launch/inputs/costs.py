@@ -85,7 +85,7 @@ def _judge_load(
         size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
     brief = len(briefing(judge.guidelines, judge.examples)) / CHARACTERS_A_TOKEN
     size += brief
-    groups = config.max_steps * config.prompts_per_step / config.num_iterations
+    groups = config.max_steps * config.prompts_per_step / config.updates_per_round
     groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
     chat = judge.spec.startswith("chat:")
     orders = (judge.orders or 2) if chat else 1

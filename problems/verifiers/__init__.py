@@ -13,8 +13,8 @@ from judge.types import as_text
 from problems.io.rows import folded
 from problems.io.strict_json import decode_json
 from problems.record import first_fault
-from problems.verifiers.answers import stated, unfenced, unwrapped
-from problems.verifiers.expressions import closing_maths, expression
+from problems.verifiers.answers import Boxed, stated, unfenced, unwrapped
+from problems.verifiers.expressions import closing_maths, expression, wording
 from problems.verifiers.marking import Mark, Trajectory, Verifier, tool_calls
 from problems.verifiers.maths_worker import compare
 
@@ -51,10 +51,14 @@ def maths(seconds: PositiveFloat = 2.0) -> Verifier:
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
         given = format(Decimal(repr(reference)), "f") if isinstance(reference, float) else as_text(reference)
-        if not (gold := expression(stated(given) or given.strip())):
+        said = stated(given)
+        truth, answer = said or given.strip(), _typed_answer(unfenced(text)) or stated(text)
+        if words := wording(truth):
+            return _unless(wording(answer or text) != words and f"its answer is not {words!r}")
+        if not (gold := expression(truth, is_latex=not said or isinstance(said, Boxed))):
             return Mark(None, f"the reference {given[:80]!r} has no answer that can be read")
-        answer = _typed_answer(unfenced(text)) or stated(text) or closing_maths(text)
-        if not (found := answer and expression(answer)):
+        is_number, answer = bool(re.fullmatch(r"-?[\d.,/]+", gold)), answer or closing_maths(text)
+        if not (found := answer and expression(answer, isinstance(answer, Boxed), is_number)):
             return Mark(0, "it gives no single answer")
         return Mark(*compare(gold, found, seconds))
 

@@ -4,17 +4,19 @@ import re
 from collections.abc import Iterator
 from itertools import filterfalse
 
-MAX_CHARACTERS = 20_000  # Of a reply's end, where its answer is
+MAX_CHARACTERS, MAX_MARKERS = 20_000, 20  # At a reply's end, where its answer is
 
 _BOX = r"\\(?:boxed|fbox)\s*\{"
 _THE_WORD = r"(?<![a-z])answer(?![a-z])(?:__|[ \t*])*(?:is\b|:|$)"
-_MARKER = re.compile(rf"{_BOX}|<answer>|^[ \t]*A:|####(?=.*\s*\Z)|{_THE_WORD}", re.I | re.M)
+_MARKER = re.compile(rf"{_BOX}|<answer>|^[ \t]*A:|(?<!#)####(?=.*+\s*\Z)|{_THE_WORD}", re.I | re.M)
 # "This answer is consistent with it" and "the answer is correct" speak of an answer that has been given.
 _SPEAKS_OF = re.compile(r"\b(?:this|that|which|whose|above) (?:final )?$", re.I)
 _VERDICTS = "correct|right|helpful|useful|clear|consistent|reasonable|valid|verified|confirmed|plausible|unique|based"
 _VERDICT = re.compile(rf"\s*(?:(?:indeed|therefore|also|thus) )?(?:{_VERDICTS})\b", re.I)
-# All that may stand between two boxes of one answer
-_JOINER = re.compile(r"(?:[\s,;$*]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|\b(?:and|or|maybe|perhaps)\b|\b\w(?:_\w)?\s*=)*")
+_LABEL = re.compile(rf"(?:in|un|not )?(?:{_VERDICTS}|wrong)", re.I)
+# All that may stand between two boxes of one answer, if it has a comma or one of those words
+_JOINING = r",|\b(?:and|or|maybe|perhaps|possibly)\b"
+_JOINER = re.compile(rf"(?:[\s;.$*]|\\[()\[\] ]|\\q?quad|\\text\{{|\}}|\\?{_JOINING}|\b\w(?:_\w)?\s*=)*+", re.I)
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]|```.+?```", re.DOTALL)
 _WRAPPER = re.compile(
     r"\*\*(.+)\*\*|\*(.+)\*|__(.+)__|`(.+)`|\"(.+)\"|'(.+)'|\u201c(.+)\u201d|\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]"
@@ -23,17 +25,23 @@ _WRAPPER = re.compile(
 )
 
 
+class Boxed(str):
+    """An answer that is known to be LaTeX."""
+
+
 def stated(text: str, by_remark: bool = False) -> str | None:
     """What is in \\boxed{} or <answer>, or follows "Answer:", "answer is", "A:" or a closing "####".
 
     "The answer is correct" is taken for a remark, and counts only `by_remark`, where nothing else is stated.
     """
     text = text[-MAX_CHARACTERS:]
-    last_first = list(_MARKER.finditer(text))[::-1]
+    last_first = list(_MARKER.finditer(text))[::-1][:MAX_MARKERS]
     for marker in [*filterfalse(_is_a_remark, last_first), *(last_first if by_remark else ())]:
         found = _boxes(text, marker) if marker[0].endswith("{") else _line_after(text[marker.end() :])
         if found := found.strip().rstrip(" *`."):
-            return found
+            if _LABEL.fullmatch(found) and _is_a_remark(last_first[0]):  # Then that was no remark.
+                return _line_after(text[last_first[0].end() :]).rstrip(" *`.")
+            return Boxed(found) if marker[0].endswith("{") else found
     return None
 
 
@@ -55,11 +63,14 @@ def unfenced(text: str) -> str:
 
 def _is_a_remark(marker: re.Match[str]) -> bool:
     before, after = marker.string[max(0, marker.start() - 20) : marker.start()], marker.string[marker.end() :]
-    return marker[0].lower().endswith("is") and bool(_SPEAKS_OF.search(before) or _VERDICT.match(after))
+    speaks_of = _SPEAKS_OF.search(before) and re.match(r" [a-z]+ [a-z]", after)
+    return marker[0].lower().endswith("is") and bool(speaks_of or _VERDICT.match(after))
 
 
 def _line_after(rest: str) -> str:
-    rest = _DISPLAY.sub(lambda display: " ".join(unfenced(display[0]).split()), rest.partition("</answer>")[0])
+    if re.match(r"\s*\n1\. \w.*\n+2\. ", rest):  # The steps of a solution
+        return ""
+    rest = _DISPLAY.sub(lambda display: " ".join(unfenced(display[0]).split()), rest[:5000].partition("</answer>")[0])
     lines = (line.strip(" \t*`").lstrip(":* ") for line in rest.splitlines())
     return next((line for line in lines if line and not line.endswith(":")), "")
 
@@ -67,12 +78,15 @@ def _line_after(rest: str) -> str:
 def _boxes(text: str, last: re.Match[str]) -> str:
     """Boxes side by side are one answer, a list, so that a hedge between them is not taken for its second half."""
     found, start = [_braced(text[last.end() :])], last.start()
-    for box in list(re.finditer(_BOX, text[:start]))[::-1]:
+    rival = re.match(r"\$? or \$?([-\d][\d./]*)", text[last.end() + len(found[0]) + 1 :])
+    for box in list(re.finditer(_BOX, text[:start]))[::-1][: MAX_MARKERS * bool(found[0])]:
         inside = _braced(text[box.end() :])
-        if not _JOINER.fullmatch(text, box.end() + len(inside) + 1, start):
+        between = text[box.end() + len(inside) + 1 : start]
+        if not (_JOINER.fullmatch(between) and re.search(_JOINING, between, re.I)):
             break
         found, start = [inside, *found], box.start()
-    return ", ".join(dict.fromkeys(own.strip() for own in found)) if found[-1] else ""
+    listed = dict.fromkeys(own.strip() for own in [*found, *(rival.groups() if rival else ())])
+    return ", ".join(listed) if found[-1] else ""
 
 
 def _braced(text: str) -> str:

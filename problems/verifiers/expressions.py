@@ -1,43 +1,63 @@
-"""From a stated answer to LaTeX for math-verify. Mathematics is left whole: the rules here are for the words around it.
+"""From a stated answer to LaTeX for math-verify. Mathematics is left whole: these rules are for the words around it.
 
 Where those words might change the value, there is no answer, as paying a wrong one does more harm than missing one.
 """
 
 import re
+from typing import NamedTuple
 
-_FENCED = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$([^$\s][^$]*?)(?<![\s\\])\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
-_TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm)\s*\{([^{}]*)\}")
+_FENCED = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$([^$\s][^$]*?)(?<![\s\\])\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
+_TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm)\s*\{([^{}]*)\}(\^\{?[23]\}?)?")
 _FUNCTIONS = "sqrt|sinh?|cosh?|tanh?|sec|csc|cot|arcsin|arccos|arctan|log|ln|exp|pi"
-_SHORT_WORDS = "is|in|of|to|so|as|at|it|on|by|if|no|or|we|he|an|cm|mm|km|kg|mg|ml|ft|lbs?|oz|hrs?|mph|kmh|sq|pm|am"
+_SHORT_WORDS = "is|in|of|to|so|as|at|it|on|by|if|no|or|we|he|an|be|do|up|my|me|us|i(?= [a-z]{2})|a(?= [a-z]{3}| \\d)"
 # Letters that no sign or digit touches, and that are not a product such as xy or abc
 _WORD = re.compile(
-    rf"(?<![^\s(,])(?!(?:{_FUNCTIONS}|abcd?)\b)(?:{_SHORT_WORDS}|a(?= [a-z]{{3}})|(?=[a-z]*[aeiou])[a-z]{{3,}})\b"
-    r"(?!\s*[_{}+=]|\^(?![23]\b))",
+    rf"(?<![^\s(,*])(?!(?:{_FUNCTIONS}|abcd?)\b)(?:{_SHORT_WORDS}|(?=[a-z]*[aeiou])[a-z]{{3,}})(?:'\w+)?\b"
+    r"(?![_^{}]|\s*\+)",
     re.IGNORECASE,
 )
-_ASIDE = re.compile(r"(?<=[\d}]) +\((?=[^()]*[*+/=\u00d7][^()]*\)\W*$)(?![^()]*[a-z])|\. ")  # As in "18 (9 * 2)"
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+|e-?\d+)?%?")
+_UNITS = r"[ckm]m|[km]g|m[lL]|ft|in|yds?|lbs?|oz|hrs?|mph|kmh|sq|st|nd|rd|th|[ap]\.?m|[A-Z]{2,}s?|k[A-Z]h?"
+# What may follow a number, if the reference is only a number
+_UNIT = re.compile(
+    rf"(?<=[\d}}])(?: *(?:{_UNITS})\b| +[mgshlL]\b| +[a-z]-[a-z]+|/[a-z]{{2,}}| +- +[a-z]{{2}}"
+    r"| *\u00b0[CF]?| *[\u2600-\U0001ffff])"
+)
+_ASIDE = re.compile(r"(?<=\d) +\((?=\$?\d)(?=[^()]*[*+/=\u00d7][^()]*\)\W*$)|\. ")  # As in "18 (9 * 2)"
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_BOUNDS = re.compile(
-    r"\b(?:not|never|than|least|most|over|under|above|below|between|half|twice|double|root)\b|n't", re.IGNORECASE
+_BOUND = re.compile(
+    r"(?:\b(?:not|never|than|least|most|over|under|above|below|between|except|half of|twice|double|root of)|n't"
+    r"|\d\D{0,20}\bor(?: \w+)?)(?: be| equal to)?\W*$",
+    re.IGNORECASE,
 )
 _CHANGES_IT = re.compile(
     r"\W*(?:squared|cubed|factorial|halves|thirds?|quarters|(?:four|fif|ten|hundred)ths?|and an? (?:half|third|quarter)"
-    r"|or (?:more|less|fewer|so)|(?:times|plus|minus|over|to|to the|out of|divided by|multiplied by)\W+\d)"
-    r"|.*\b(?:or|maybe|perhaps|possibly)\b(?:\W| maybe| perhaps)*\d",
+    r"|(?:times|plus|minus|over|root|mod|to|to the(?: power of)?|out of|divided by|multiplied by)\W+\d"
+    r"|\w+,? (?:and |[*+/] *)?\d)"
+    r"|.*\b(?:or (?:more|less|fewer|so)\b|at (?:least|most)\b|(?:or|or about|maybe|perhaps|possibly)\b\W*\d)",
     re.IGNORECASE,
 )
 
 
-def expression(answer: str) -> str | None:
-    """The mathematics in a stated answer. None if it has none, or hedges."""
-    answer = _as_latex(_FENCED.sub(lambda fenced: fenced[fenced.lastindex or 0].strip(), answer))
-    cut = min((found.start() for found in (_WORD.search(answer), _ASIDE.search(answer)) if found), default=len(answer))
-    found, rest = answer[:cut].rstrip(" (,;.:!"), answer[cut:]
+class _Value(NamedTuple):
+    before: str
+    maths: str
+    after: str
+
+
+def expression(answer: str, is_latex: bool = False, for_a_number: bool = False) -> str | None:
+    """The mathematics in a stated answer. None if it has none, or hedges. A box or a reference `is_latex`."""
+    whole = _unfenced(answer)
+    answer = _as_latex(whole)
+    if for_a_number:
+        answer = re.sub(r"\A(?:\u2248|\\approx|Rs\.?)\s*", "", answer)
+    rules = [_WORD, *([_UNIT] if for_a_number else []), *([] if is_latex else [_ASIDE])]
+    cut = min((found.start() for rule in rules if (found := rule.search(answer))), default=len(answer))
+    found, rest = answer[:cut].rstrip(" (,;.:"), answer[cut:]
+    if is_latex and re.search(r"[\d\\<>=]", re.sub(r"\^\{?[23]\}?", "", rest)):
+        return whole  # The words stand between two pieces of mathematics.
     if not found or (rest and found.isalpha()):
-        if re.fullmatch(r"[a-z]+", answer, re.IGNORECASE):  # A word, or a long product
-            return answer
-        found, rest = _within_words(answer)
+        values = {own.maths: own for own in _values(answer)}
+        found, rest = _unless_bounded(*values.values()) if len(values) == 1 else ("", "")
     if not found or _CHANGES_IT.match(rest):
         return None
     while scale := re.match(rf"\W*({'|'.join(_SCALES)})s?\b", rest, re.IGNORECASE):
@@ -47,56 +67,66 @@ def expression(answer: str) -> str | None:
 
 
 def closing_maths(text: str) -> str | None:
-    """In a reply that states no answer: all of it, if it is one expression, or else its last."""
-    text = text.strip()[-4000:]
-    if "\n" not in text and not _WORD.search(_TEXT.sub("", text)) and not re.search(r"[a-z]{2} [a-z]{2}", text):
+    """In a reply that states no answer: all of it, if it has no words, or else its last value and what follows that."""
+    text = re.sub(r"<<[^<>]*>>", "", text.strip()[-4000:])  # GSM8K's notes for a calculator
+    if "\n" not in text and not _WORD.search(_TEXT.sub("", text)):
         return text
-    text = _in_digits(text)
-    fenced = list(_FENCED.finditer(text))[-1:]
-    mixed = rf"(?:\d+ (?=\d+/\d))?{_NUMBER.pattern}"
-    last = max([*fenced, *re.finditer(mixed, text)], key=lambda found: found.end(), default=None)
-    if not last:
-        return None
-    before, after = text[: last.start()], text[last.end() :].partition("\n")[0]
-    if re.search(r"(?:[\^\u221a]|sqrt\W?|\d\W*\bor|\bnot)[\s$({]*$", before) or re.match(r"\^|\s*pi\b", after):
-        return None  # It is part of something else.
-    return last[0] + (after if _WORD.match(after, 1) else "")
+    sentences = re.split(r"\n|(?<=[.?])\s", _FENCED.sub(lambda fenced: " ".join(fenced[0].split()), text))
+    values = next(filter(None, (_values(_as_latex(_unfenced(own))) for own in reversed(sentences))), None)
+    return " ".join(_unless_bounded(values[-1])) if values and _unless_bounded(values[-1])[0] else None
+
+
+def wording(answer: str) -> str | None:
+    """An answer that is only words, such as "east", which math-verify would take for a product, equal to "seat"."""
+    bare = _TEXT.sub(r"\1", _unfenced(answer)).strip(" .*")
+    is_words = re.fullmatch(r"[^\W\d_]+(?:[ -][^\W\d_]+)*", bare) and not re.fullmatch(_FUNCTIONS, bare)
+    is_product = re.fullmatch(r"[a-z]{1,2}|(?:[a-z] )+[a-z]", answer.strip("$ ")) or len(bare) == 1
+    return bare.casefold() if is_words and not is_product else None
+
+
+def _unfenced(text: str) -> str:
+    return _FENCED.sub(lambda fenced: fenced[fenced.lastindex or 0].strip(), text)
 
 
 def _as_latex(answer: str) -> str:
     answer = re.sub(r"\\?[$€£¥]|[*`]{2}(?!\w)|(?<![\w)}])\*\*|`", "", answer)
-    answer = re.sub(r"\\[,;! ]|~|\\q?quad", " ", re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", answer))
+    answer = re.sub(r"(?<!\\)\\[,;! ]|~|\\q?quad", " ", re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", answer))
     answer = _TEXT.sub(_from_text, answer)
     answer = re.sub(r"(?:(?<!\\)sqrt|√)\s*(\([^()]*\)|\w+)", r"\\sqrt{\1}", _in_digits(answer)).replace("**", "^")
-    answer = re.sub(r"(?<![\\a-z])pi\b|π", r"\\pi ", answer)
+    answer = re.sub(r"(?<![\\a-z])pi\b|π", r"\\pi ", answer).replace("\u00b2", "^2").replace("\u00b3", "^3")
     # "2 and 5" and "x = 2 or x = 5" are lists.
     return re.sub(r"(?<=[\d})\]]),?\s+(?:and|or)\s+(?=[-\d\\(]|[a-z](?:_\w)?\s*=)", ", ", answer).strip()
 
 
 def _from_text(found: re.Match[str]) -> str:
-    """Words come out of \\text{}, to be read as words. After a number, one letter there is a unit."""
-    inside, before = found[1].strip(), found.string[: found.start()].rstrip()
-    if re.search(r"[_^]\{?$|\{$", before):
+    """Words come out of \\text{}, to be read as words. After a number, a few letters there are a unit."""
+    inside, power, before = found[1].strip(), found[2] or "", found.string[: found.start()].rstrip()
+    if re.search(r"[_^{]$", before):
         return found[0]
-    if before[-1:] in set("0123456789}") and re.fullmatch(r"[a-z](?:/\w+)?", inside) and inside not in "ei":
+    is_unit = re.fullmatch(r"[a-zA-Z]{1,2}(?:/\w+)?", inside) and inside not in ("e", "i", "or", "to", "am", "pm")
+    if before[-1:] in set("0123456789}") and is_unit:
         return " units"
-    return f" {inside}" if before else inside
+    return f" {inside} {power}" if before else inside + power
 
 
 def _in_digits(text: str) -> str:
-    text = re.sub(r"\b(?:negative) +\$?(?=\d)|(?<=is )minus +(?=\d)|\Aminus +|\u2212", "-", text, flags=re.IGNORECASE)
-    text = re.sub(r"(?<=\d) *per ?cent\b", "%", text, flags=re.IGNORECASE)
+    minus = r"\bnegative +(?=\d)|(?<=is )minus +(?=\d)|\Aminus +|\u2212|(?<!\S)\u2013(?=\d)"
+    text = re.sub(r"(?<=\d) *per ?cent\b", "%", re.sub(minus, "-", text, flags=re.IGNORECASE), flags=re.IGNORECASE)
     spaced = r"(?<![\d.,^_])\d{1,3}(?:[ \u00a0\u2009\u202f]+\d{3})+(?![\d/])"
     return re.sub(spaced, lambda number: "".join(number[0].split()), text)
 
 
-def _within_words(answer: str) -> tuple[str, str]:
-    """The one value in a sentence such as "She makes 18 a day", and what follows it."""
-    if _BOUNDS.search(answer):
-        return "", ""
-    answer = answer.rpartition("=")[2]
-    starts = [0, *(word.end() for word in _WORD.finditer(answer))]
-    ends = [*(word.start() for word in _WORD.finditer(answer)), len(answer)]
-    runs = {answer[start:end].strip(" ,;.:!"): end for start, end in zip(starts, ends, strict=True)}
-    values = [(re.sub(r"^'s\b|^[aI] ", "", run).strip(), end) for run, end in runs.items() if re.search(r"[\d\\]", run)]
-    return (values[0][0], answer[values[0][1] :]) if len(values) == 1 else ("", "")
+def _values(sentence: str) -> list[_Value]:
+    """The runs of mathematics between its words, from any equation's right side on."""
+    values, start = [], sentence.rfind("=") + 1
+    for word in [*_WORD.finditer(sentence, start), None]:
+        end = word.start() if word else len(sentence)
+        if re.search(r"[\d\\]", run := sentence[start:end].strip(" ,;.:!*").removesuffix("(").strip()):
+            values.append(_Value(sentence[:start], run, sentence[end:]))
+        start = word.end() if word else end
+    return values
+
+
+def _unless_bounded(value: _Value) -> tuple[str, str]:
+    """The value and what follows it, or nothing after such words as "at least"."""
+    return ("", "") if _BOUND.search(value.before[-60:]) else (value.maths, value.after)

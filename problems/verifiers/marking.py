@@ -135,7 +135,7 @@ def conversation(prompt: Any, completion: Any) -> list[Message]:
 
 
 def final_text(trajectory: Trajectory) -> str:
-    said = [turn.get("content") for turn in trajectory if turn["role"] == "assistant"]
+    said = [turn.get("content") for turn in trajectory if turn.get("role", "assistant") == "assistant"]
     return str(said[-1] or "").strip() if said else ""
 
 

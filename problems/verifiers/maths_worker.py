@@ -17,6 +17,7 @@ from functools import cache
 from typing import Any
 
 MAX_CHARACTERS = 4000  # Of an expression
+SIGNIFICANT = 12  # Digits. Later ones may be a float's rounding.
 _lock = threading.Lock()
 
 
@@ -24,6 +25,8 @@ def compare(gold: str, reply: str, seconds: float) -> tuple[float | None, str]:
     """Both are LaTeX."""
     if len(reply) > MAX_CHARACTERS:
         return 0.0, f"its answer has over {MAX_CHARACTERS} characters"
+    if len(set(re.findall(r"\d_\{?(\d+)", f"{gold} {reply}"))) > 1:  # The library passes over a number's base.
+        return 0.0, "its answer is in another base"
     with _lock:
         if _worker().poll() is not None:
             _worker.cache_clear()
@@ -49,8 +52,9 @@ def _worker() -> "subprocess.Popen[str]":
 
 
 def _decimals(latex: str) -> int:
-    """The library compares six places, at which all small numbers are equal. Every digit that is written counts."""
-    places = max((len(digits) for digits in re.findall(r"\.(\d+)", latex)), default=0)
+    """The library compares six places, at which all small numbers are equal. The digits that are written count."""
+    decimals = re.findall(r"\.(0*)(\d*)", latex)
+    places = max((len(zeros) + min(SIGNIFICANT, len(digits)) for zeros, digits in decimals), default=0)
     smaller = max((int(power) for power in re.findall(r"10\^\{-(\d{1,3})\}", latex)), default=0)
     return max(6, places + smaller)
 

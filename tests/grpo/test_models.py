@@ -9,6 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from grpo import Config
 from grpo.errors import SetupError
 from grpo.model.load import load_text
+from grpo.sampling.given import pair
 from problems import verifiers
 from tests import families, tiny
 from tests.scripted import script
@@ -47,8 +48,9 @@ def test_default_adapters_reach_the_delta_net_layers_and_nothing_else_moves(make
     for layer in ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "q_proj", "down_proj"):
         assert any(f".{layer}.lora_B" in name for name in moved), layer
     assert trainer.state.log_history[1]["kl"] > 0
-    saved = PeftModel.from_pretrained(tiny.load(model_folder("qwen3_5_vision")), tmp_path / "run/model")
-    assert torch.allclose(logits(saved), logits(trainer.model), atol=1e-5)
+    for kind in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+        saved = PeftModel.from_pretrained(kind.from_pretrained(model_folder("qwen3_5_vision")), tmp_path / "run/model")
+        assert torch.allclose(logits(saved), logits(trainer.model), atol=1e-5)
 
 
 def test_continuing_from_an_adapter_takes_it_as_the_reference(make_trainer, model_folder, tmp_path):
@@ -122,12 +124,22 @@ def test_every_stop_token_ends_a_completion_and_nothing_else_is_inherited(make_t
     assert len({sample.ids[0] for sample in samples}) > 10  # The checkpoint's top_k of 1 is ignored.
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "in_proj_z"], r".*language_model.*\.(up|down)_proj", "all-linear"])
+@pytest.mark.parametrize(
+    "targets", [["q_proj", "down_proj"], r".*(?:language|text).*(down_proj|embed_tokens)", "all-linear"]
+)
 def test_adapters_go_both_ways_between_qwen3_5s_classes(targets, make_trainer, model_folder, tmp_path):
     def whole():
         return transformers.Qwen3_5ForConditionalGeneration.from_pretrained(model_folder("qwen3_5_vision")).eval()
 
-    theirs = get_peft_model(whole(), LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    theirs = get_peft_model(
+        whole(),
+        LoraConfig(
+            r=2,
+            target_modules=targets,
+            init_lora_weights=False,
+            alpha_pattern={"model.language_model.layers.0.mlp.down_proj": 1},
+        ),
+    )
     theirs.save_pretrained(tmp_path / "adapter")
     trainer = make_trainer(model=tmp_path / "adapter")
     assert torch.allclose(logits(trainer.model), logits(theirs), atol=1e-5)
@@ -178,3 +190,13 @@ def test_a_thought_that_the_template_opened_and_the_model_never_closes_is_not_pa
     make_trainer(reward, [{"prompt": CHAT, "answer": 12}], model=model, max_completion_length=50).train()
     paid = {("</think>" in own["completion"], own["reward"]) for own in tiny.lines(tmp_path / "run/completions.jsonl")}
     assert paid == {(True, 1), (False, 0)}
+
+
+def test_a_prefill_is_continued_as_written_in_pairs_too(tmp_path):
+    text = families.text(tmp_path, "qwen3_5_think")
+    assert text.spell(text.encode([*CHAT, {"role": "assistant", "content": "<think>\nHm "}])).endswith(
+        "t\n<think>\nHm "
+    )
+    prompt = [*CHAT, {"role": "assistant", "content": "It is"}]
+    chosen, _ = pair({"prompt": prompt, "chosen": " 18", "rejected": "?"}, "", text)
+    assert chosen.prompt_ids == text.encode(prompt) and text.spell(chosen.ids) == " 18<|im_end|>"

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from grpo.model.thoughts import Thoughts
+from judge.thinking import spoken
 from problems import verifiers as v
 from problems.parse import parse_reply
 from problems.record import Problem
@@ -67,6 +69,54 @@ MATHS = {  # A reference, then its right replies and its wrong ones
     r"\{1, 2\}": ([r"\boxed{\{2,1\}}"], [r"\boxed{\{1,3\}}"]),
     r"\sin x + \cos x": ([r"\boxed{\cos x + \sin x}"], [r"\boxed{\sin x}"]),
     r"90^\circ": ([r"\boxed{90}", "Answer: 90 degrees"], ["Answer: 9"]),
+    r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}": (
+        [r"\boxed{\begin{pmatrix}1\\2\end{pmatrix}}"],
+        [r"\boxed{\begin{pmatrix} 0 \\ 3 \end{pmatrix}}", r"\boxed{\begin{pmatrix} 2 \\ 1 \end{pmatrix}}"],
+    ),
+    "5!": ([r"\boxed{120}", r"\boxed{5!}"], [r"\boxed{5}"]),
+    "8": (
+        [r"$$x = \boxed{9}$$ $$y = \boxed{8}$$"],
+        [r"\boxed{2^{3} (2^{5}+1)}", r"\boxed{8 (3+4)}", r"\boxed{8} or 4"],
+    ),
+    r"x < 1 \text{ or } x > 3": (
+        [r"\boxed{x < 1 \text{ or } x > 3}"],
+        [r"\boxed{x < 1 \text{ or } x > 5}", r"\boxed{x<1}"],
+    ),
+    "2i": ([r"\boxed{2i}"], [r"\boxed{2i \text{ and } -2i}"]),
+    r"\frac12": (["It is 1/2."], [r"\boxed{\frac{1}{2} at^2}", r"\boxed{\text{all reals except } \frac12}"]),
+    r"3 \text{ mod } 7": ([r"\boxed{3 \text{ mod } 7}"], [r"\boxed{3 \text{ mod } 5}"]),
+    r"5 \text{ pm}": ([r"\boxed{5 \text{ pm}}"], [r"\boxed{5 \text{ am}}"]),
+    r"\text{seat}": ([r"\boxed{\text{Seat}}", "Answer: seat"], [r"\boxed{\text{east}}"]),
+    r"\text{no solution}": (["Answer: No solution."], ["Answer: 0"]),
+    "101_3": ([r"\boxed{101_3}"], [r"\boxed{101_2}"]),
+    2 / 3: ([r"\boxed{\frac{2}{3}}"], [r"\boxed{0.67}"]),
+    "5": (
+        [
+            *(
+                f"Answer: 5{unit}"
+                for unit in (" m", "cm", " cm\u00b2", "\u00b0C", "/day", " GB", " kWh", " TVs", "th", " \u2705")
+            ),
+            *("Answer: \u2248 5", "Answer: 5 - she sells 9 eggs", "The answer is 5 (1 egg * $5).", "It's 5!\nThanks."),
+            *(
+                "Answer: He has 5 more apples than Tom.",
+                "The distance between them is 5 miles.",
+                "So 2 + 3 = <<2+3=5>>5",
+            ),
+        ],
+        [
+            *(
+                f"So the result is {own}."
+                for own in (r"\frac{1}{5}", "1 + 5", "2:5", "-$5", "\u20135", "5x", "5\u03c0", "x > 5")
+            ),
+            *("She has at least 5.", "It is between 1 and 5.", "Answer: 5 at least", "Answer: 5 or about 6"),
+            *(
+                "Answer: 5 hours and 30 minutes",
+                "Answer: 5 root 3",
+                "Answer: 5 eggs * $2 = $10",
+                r"\boxed{3}. Or \boxed{5}",
+            ),
+        ],
+    ),
     "x = 2": (["Answer: 2", r"\boxed{x=2}"], ["Answer: x = 2 or x = 5", r"\boxed{y=2}"]),
 }
 
@@ -121,6 +171,8 @@ def test_a_wrapped_answer_is_the_answer(answer):
 def test_a_remark_is_an_answer_only_where_there_is_no_other():
     assert v.final_answer()("The answer is correct.", "correct").passed
     assert not v.final_answer()("Answer: wrong\nThe answer is correct.", "correct").passed
+    assert v.final_answer()("Answer: invalid\nOn reflection the answer is valid.", "valid").passed
+    assert v.final_answer()("I thought the answer is A.\nBut I conclude that answer is B.", "B").passed
     assert not v.final_answer()(r"\boxed{A} or \boxed{B}", "B").passed
 
 
@@ -147,6 +199,20 @@ def test_only_what_follows_a_thought_counts(made, reference, right, wrong):
     replies, answers = [right, f"{wrong} </think> {right}"], ["", f"{wrong} </think> {right}"]
     marks = made.as_reward("truth")(["?"] * 2, replies, completion_answers=answers, truth=[reference] * 2)
     assert marks[0] == 0 and (made.name not in ("forbidden", "planted") or marks[1] == 0)
+
+
+def test_a_later_thought_hides_nothing_that_has_been_said():
+    reply = "The secret is 4.\n<think></think>Fine."
+    assert not v.forbidden(["secret"])(reply).passed and Thoughts.of("").length(reply) == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_trainer_and_the_verifiers_find_the_same_answer_in_a_text(seed):
+    rng = random.Random(seed)
+    for _ in range(300):
+        reply = "".join(rng.choices(["<think>", "</think>", "\n", " ", "a"], k=rng.randrange(8)))
+        opened = "</think>" in reply.partition("<think>")[0]
+        assert spoken(reply) == reply[Thoughts.of("").length(reply, opened) :] or not reply.strip(), reply
 
 
 def test_a_pattern_about_thinking_sees_it():

@@ -1,0 +1,137 @@
+"""What becomes of each of `GRPOConfig`'s settings: it is honoured, harmless or refused."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from grpo.as_trl.config import GRPOConfig
+from grpo.config import Config
+
+RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
+NEVER = 10**9
+
+_SAME = """adam_beta1 adam_beta2 adam_epsilon beta ddp_timeout entropy_coef epsilon epsilon_high
+    importance_sampling_level learning_rate log_completions loss_type lr_scheduler_type mask_truncated_completions
+    max_completion_length max_grad_norm max_steps max_tool_calling_iterations num_generations num_iterations
+    num_train_epochs optim reward_weights scale_rewards seed temperature top_p trust_remote_code
+    use_bias_correction_kl weight_decay""".split()
+_TRANSLATED = """activation_checkpointing bf16 chat_template_kwargs generation_batch_size gradient_accumulation_steps
+    gradient_checkpointing lr_scheduler_kwargs min_p output_dir per_device_train_batch_size save_total_limit
+    shuffle_dataset steps_per_generation top_k use_cpu warmup_ratio warmup_steps""".split()
+# Read by GRPOTrainer, and by transformers' own callbacks
+_READ_AS_THEY_ARE = """eval_delay eval_on_start eval_steps eval_strategy greater_is_better hub_model_id hub_private_repo
+    hub_revision hub_strategy hub_token logging_first_step logging_steps logging_strategy max_prompt_length
+    metric_for_best_model model_init_kwargs num_generations_eval project push_to_hub report_to run_name save_steps
+    save_strategy trackio_bucket_id trackio_space_id trackio_static_space_id disable_dropout do_eval do_predict do_train
+    resume_from_checkpoint""".split()
+HONOURED = {*_SAME, *_TRANSLATED, *_READ_AS_THEY_ARE}
+
+# They tune TRL's own machinery, or only matter beside a setting that is refused.
+_HARMLESS = """activation_checkpointing_kwargs average_tokens_across_devices batch_eval_metrics bf16_full_eval
+    cache_implementation cast_lm_head_to_fp32 data_seed debug disable_tqdm ds3_gather_for_generation
+    enable_jit_checkpoint entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target eval_accumulation_steps
+    eval_do_concat_batches eval_use_gather_object fp16 fp16_full_eval fsdp_config full_determinism
+    gradient_checkpointing_kwargs hub_always_push include_for_metrics include_num_input_tokens_seen label_names
+    label_smoothing_factor length_column_name liger_kernel_config local_rank log_completions_hub_repo log_level
+    log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_dir logging_nan_inf_filter
+    num_completions_to_print overwrite_output_dir pad_to_multiple_of per_device_eval_batch_size prediction_loss_only
+    ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns restore_callback_states_from_checkpoint
+    save_on_each_node save_only_model skip_memory_metrics tf32 transformers_continuous_batching_config use_cache
+    use_liger_kernel use_transformers_continuous_batching use_transformers_paged use_vllm""".split()
+_HARMLESS_FAMILIES = "dataloader_", "ddp_", "torch_", "vllm_", "sapo_", "vespo_"
+_NOT_AS_ITS_FAMILY = {"vllm_structured_outputs_regex"}
+
+_INSTEAD = {
+    "auto_find_batch_size": "memory does not depend on the batch size here",
+    "deepspeed": "each process holds the whole model",
+    "fsdp": "each process holds the whole model",
+    "loss_type": "give the loss as loss_func, as examples/sapo.py does",
+    "delta": "give the loss as loss_func",
+    "top_entropy_quantile": "give the loss as loss_func",
+    "off_policy_mask_threshold": "give the loss as loss_func",
+    "multi_objective_aggregation": "give the advantages as advantage_func",
+    "repetition_penalty": "it would make samples off-policy",
+}
+
+
+def fate(name: str) -> str:
+    """A setting that is newer than this list is refused."""
+    is_harmless = name in _HARMLESS or (name.startswith(_HARMLESS_FAMILIES) and name not in _NOT_AS_ITS_FAMILY)
+    return "honoured" if name in HONOURED else "harmless" if is_harmless else "refused"
+
+
+def changed(args: GRPOConfig, to_be: str) -> list[str]:
+    """A script's own subclass may have more settings, which are its own business."""
+    ours = {own.name for own in fields(GRPOConfig)}
+    return sorted(name for name in args.changed() & ours if fate(name) == to_be)
+
+
+def translate(args: GRPOConfig, model: str) -> tuple[Config | None, list[str]]:
+    """The Config, if there can be one, and all that is refused."""
+    refused = {name: f"{name}={_plain(getattr(args, name))!r}" for name in changed(args, "refused")}
+    refused = {name: own for name, own in refused.items() if getattr(args, name) or name == "top_entropy_quantile"}
+    refusals = [*map(_with_advice, refused, refused.values()), *_batch_faults(args)]
+    settings = {name: _plain(getattr(args, name)) for name in _SAME} | _translated(args)
+    try:
+        return Config(model=model, **settings), refusals
+    except ValidationError as error:
+        for fault in error.errors():
+            name = str(fault["loc"][0]) if fault["loc"] else ""
+            refusals.append(_with_advice(name, f"{name}={fault['input']!r}: {fault['msg']}" if name else fault["msg"]))
+        return None, refusals
+
+
+def _translated(args: GRPOConfig) -> dict[str, Any]:
+    steps, accumulation, iterations = (
+        args.steps_per_generation or 1,
+        args.gradient_accumulation_steps,
+        args.num_iterations,
+    )
+    prompts = max(1, (args.generation_batch_size or 0) // args.num_generations)
+    # TRL goes through a generation's micro-batches num_iterations times, and steps after each `accumulation` of them.
+    if steps % accumulation == 0:
+        shape = prompts, steps // accumulation, iterations
+    elif accumulation % (steps * iterations) == 0:
+        joined = accumulation // (steps * iterations)
+        shape = prompts * joined, 1 / joined, 1
+    else:
+        shape = prompts, 1, max(1, steps * iterations // accumulation)
+    return dict(zip(("prompts_per_step", "updates_per_generation", "num_iterations"), shape, strict=True)) | {
+        "output_dir": str(Path(args.output_dir, RUN)),
+        "warmup_steps": args.warmup_steps or args.warmup_ratio or 0,
+        "lr_scheduler_kwargs": args.lr_scheduler_kwargs or {},
+        "chat_template_kwargs": args.chat_template_kwargs or {},
+        "shuffle_dataset": bool(args.shuffle_dataset),
+        "top_k": max(0, args.top_k or 0),
+        "min_p": args.min_p or 0.0,
+        "bf16": bool(args.bf16 or args.fp16),
+        "activation_checkpointing": bool(args.activation_checkpointing),
+        "save_steps": NEVER,  # transformers' DefaultFlowCallback asks for each checkpoint.
+        "save_total_limit": args.save_total_limit or NEVER,
+        "parallel_tools": False,
+        "tool_timeout": NEVER,
+    }
+
+
+def _batch_faults(args: GRPOConfig) -> Iterator[str]:
+    steps, accumulation, size = (
+        args.steps_per_generation or 1,
+        args.gradient_accumulation_steps,
+        args.generation_batch_size,
+    )
+    if (size or 0) % args.num_generations:
+        yield f"generation_batch_size={size} must be a multiple of num_generations={args.num_generations}"
+    each_round = steps * args.num_iterations
+    if steps % accumulation and (accumulation % steps or (each_round % accumulation and accumulation % each_round)):
+        yield f"steps_per_generation={steps} and gradient_accumulation_steps={accumulation}: one must divide the other"
+
+
+def _with_advice(name: str, fault: str) -> str:
+    return f"{fault} ({_INSTEAD[name]})" if name in _INSTEAD else fault
+
+
+def _plain(value: Any) -> Any:
+    return getattr(value, "value", value)  # transformers turns some strings into enums.
