@@ -85,7 +85,7 @@ class GRPOTrainer(Trainer):
         for note in self._notes():
             self._processes.say(f"Note: {note}")
 
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:  # type: ignore[override]
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Afresh, unless it is told to resume. An earlier run in output_dir is moved aside."""
         if translate(self.args, self.config.model) != (self.config, []):
             raise SetupError("args has changed since the trainer was made. Make another trainer.")
@@ -107,12 +107,12 @@ class GRPOTrainer(Trainer):
         metrics["train_samples_per_second"] = steps * self.config.prompts_per_step / self.config.parts / seconds
         return TrainOutput(steps, summary["train_loss"], metrics)
 
-    def evaluate(  # type: ignore[override]
+    def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, Any]:
         return super().evaluate(eval_dataset, prefix=metric_key_prefix)
 
-    def save_model(self, output_dir: str | Path | None = None) -> None:  # type: ignore[override]
+    def save_model(self, output_dir: str | Path | None = None) -> None:
         self._save(Path(output_dir or self.args.output_dir))
         if self._hub:
             self.push_to_hub("Model save")
@@ -166,7 +166,7 @@ class GRPOTrainer(Trainer):
             self.policy.save(output_dir)
 
     def _refusals(self, model: Any, optimizers: Any, eval_dataset: Any, options: Mapping[str, Any]) -> Iterator[str]:
-        if any(optimizers):
+        if any(own is not None for own in optimizers):
             yield "optimizers (set optim and lr_scheduler_type)"
         if self.args.eval_strategy != "no" and eval_dataset is None:
             yield "eval_strategy, with no eval_dataset"
@@ -176,7 +176,7 @@ class GRPOTrainer(Trainer):
         if not isinstance(model, str | Path) and options.get("quantization_config"):
             yield "quantization_config, with a model that is already loaded"
         config = in_place.config_of(model, options).get_text_config()
-        if self.args.router_aux_loss_coef is None and getattr(config, "router_aux_loss_coef", 0):
+        if self.args.router_aux_loss_coef is None and vars(config).get("router_aux_loss_coef"):
             yield "the model's router_aux_loss_coef (set it to 0 in GRPOConfig to train without that loss)"
 
     def _notes(self) -> Iterator[str]:

@@ -27,7 +27,7 @@ class RewardModel:
     @torch.inference_mode()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
         rows = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        scores, model = {}, self._model
+        scores, model = dict[int, float](), self._model
         for numbers in pack(range(len(rows)), lambda number: (len(rows[number]), 0, 0), TOKENS_AT_ONCE):
             tensors = [torch.tensor(rows[number], device=model.device) for number in numbers]
             ids = pad_sequence(tensors, batch_first=True, padding_value=self._padding)  # [B, T]

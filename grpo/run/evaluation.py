@@ -11,6 +11,7 @@ from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.prompts import is_stream
 from grpo.records import Group, Rows, State
+from grpo.rewards import Logged
 from grpo.run.checkpoint import same_randomness
 from grpo.run.metrics import Metrics, completion_figures, logged_metrics, task_metrics, update_metrics
 from grpo.tasks import ActiveTask
@@ -50,7 +51,7 @@ def _scores(task: ActiveTask, rows: Rows, policy: Policy, state: State) -> Metri
         task.sampler.fill(policy, share, lambda _: None)
         task.objective.measure(share, policy)
 
-    size, logged = AT_ONCE * processes.count, []
+    size, logged = AT_ONCE * processes.count, list[Logged]()
     with processes.progress(len(rows), "prompt") as bar:
         for numbers in (range(at, min(at + size, len(rows))) for at in range(0, len(rows), size)):
             sampled += _scored(task, fresh(numbers), fill, policy, state)

@@ -51,12 +51,14 @@ def maths(seconds: PositiveFloat = 2.0) -> Verifier:
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
         given = format(Decimal(repr(reference)), "f") if isinstance(reference, float) else as_text(reference)
-        said = stated(given)
-        truth, answer = said or given.strip(), _typed_answer(unfenced(text)) or stated(text)
-        if words := wording(truth):
+        answer = _typed_answer(unfenced(text)) or stated(text)
+        if words := wording(stated(given) or given):
             return _unless(wording(answer or text) != words and f"its answer is not {words!r}")
-        if not (gold := expression(truth, is_latex=not said or isinstance(said, Boxed))):
+        if not (gold := _reference_maths(given.strip())):
             return Mark(None, f"the reference {given[:80]!r} has no answer that can be read")
+        if answer and wording(answer) and not isinstance(answer, Boxed):  # As in "the answer is an integer"
+            earlier = stated(text[: text.rfind(answer)])
+            answer = earlier if isinstance(earlier, Boxed) else answer
         is_number, answer = bool(re.fullmatch(r"-?[\d.,/]+", gold)), answer or closing_maths(text)
         if not (found := answer and expression(answer, isinstance(answer, Boxed), is_number)):
             return Mark(0, "it gives no single answer")
@@ -170,6 +172,13 @@ def _of_answer(check: Callable[[str, Any, Trajectory], Mark], name: str, needs_r
         return check(spoken(text), reference, trajectory)
 
     return Verifier(after_thinking, name, needs_reference=needs_reference)
+
+
+def _reference_maths(given: str) -> str | None:
+    if said := stated(given):
+        return expression(said, isinstance(said, Boxed))
+    is_a_solution = re.match(r"[A-Z][a-z]+ [a-z]", given)
+    return expression(closing_maths(given) or "") if is_a_solution else expression(given, is_latex=True)
 
 
 def _unlike(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:

@@ -30,10 +30,12 @@ _BOUND = re.compile(
     re.IGNORECASE,
 )
 _CHANGES_IT = re.compile(
-    r"\W*(?:squared|cubed|factorial|halves|thirds?|quarters|(?:four|fif|ten|hundred)ths?|and an? (?:half|third|quarter)"
+    r"\W*(?:squared|cubed|factorial|dozen|halves|thirds?|quarters|\w+ths\b(?<!months)(?<!lengths)|below zero|is wrong"
+    r"|and an? (?:half|third|quarter)|(?:times|plus|minus|over|or) (?:\\|[a-z]\b(?! )|the )|in \d+\W*$"
     r"|(?:times|plus|minus|over|root|mod|to|to the(?: power of)?|out of|divided by|multiplied by)\W+\d"
-    r"|\w+,? (?:and |[*+/] *)?\d)"
-    r"|.*\b(?:or (?:more|less|fewer|so)\b|at (?:least|most)\b|(?:or|or about|maybe|perhaps|possibly)\b\W*\d)",
+    r"|(?!(?:because|since|as|for|in|after|with|from|of|at|per|when|if|by|on)\b)[a-z]+ (?:and |[*+/] *)?\d)"
+    r"|.*\b(?:or (?:more|less|fewer|so)\b|at (?:least|most)\b|(?:or|or about|maybe|perhaps|possibly)\b\W*\d"
+    r"|(?:wait|actually)\b.*\d)",
     re.IGNORECASE,
 )
 
@@ -51,9 +53,9 @@ def expression(answer: str, is_latex: bool = False, for_a_number: bool = False) 
     if for_a_number:
         answer = re.sub(r"\A(?:\u2248|\\approx|Rs\.?)\s*", "", answer)
     rules = [_WORD, *([_UNIT] if for_a_number else []), *([] if is_latex else [_ASIDE])]
-    cut = min((found.start() for rule in rules if (found := rule.search(answer))), default=len(answer))
+    cut = min((prose.start() for rule in rules if (prose := rule.search(answer))), default=len(answer))
     found, rest = answer[:cut].rstrip(" (,;.:"), answer[cut:]
-    if is_latex and re.search(r"[\d\\<>=]", re.sub(r"\^\{?[23]\}?", "", rest)):
+    if is_latex and re.search(r"[\d\\<>=]| [b-z]$", re.sub(r"\^\{?[23]\}?", "", rest)):
         return whole  # The words stand between two pieces of mathematics.
     if not found or (rest and found.isalpha()):
         values = {own.maths: own for own in _values(answer)}
@@ -63,7 +65,9 @@ def expression(answer: str, is_latex: bool = False, for_a_number: bool = False) 
     while scale := re.match(rf"\W*({'|'.join(_SCALES)})s?\b", rest, re.IGNORECASE):
         found, rest = f"({found}) \\cdot 10^{{{_SCALES[scale[1].lower()]}}}", rest[scale.end() :]
     found = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([+-]?\d+)\b", r"(\1 \\cdot 10^{\2})", found)
-    return re.sub(r"(?<![\d./^])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}", found)
+    found = re.sub(r"(?<![\d./^])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}", found)
+    # The library would add these up, as it does a mixed number.
+    return re.sub(r"(?<![\w^])(\d+)(?= *\(\d| +\d)", r"\1 \\cdot ", found)
 
 
 def closing_maths(text: str) -> str | None:
@@ -89,7 +93,7 @@ def _unfenced(text: str) -> str:
 
 
 def _as_latex(answer: str) -> str:
-    answer = re.sub(r"\\?[$€£¥]|[*`]{2}(?!\w)|(?<![\w)}])\*\*|`", "", answer)
+    answer = re.sub(r"\\?[$€£¥₹]|[*`]{2}(?!\w)|(?<![\w)}])\*\*|`", "", answer)
     answer = re.sub(r"(?<!\\)\\[,;! ]|~|\\q?quad", " ", re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", answer))
     answer = _TEXT.sub(_from_text, answer)
     answer = re.sub(r"(?:(?<!\\)sqrt|√)\s*(\([^()]*\)|\w+)", r"\\sqrt{\1}", _in_digits(answer)).replace("**", "^")
@@ -110,7 +114,7 @@ def _from_text(found: re.Match[str]) -> str:
 
 
 def _in_digits(text: str) -> str:
-    minus = r"\bnegative +(?=\d)|(?<=is )minus +(?=\d)|\Aminus +|\u2212|(?<!\S)\u2013(?=\d)"
+    minus = r"\bnegative +(?=\d)|(?<=is |to )minus +(?=\d)|\Aminus +|\u2212|(?<!\S)\u2013(?=\d)"
     text = re.sub(r"(?<=\d) *per ?cent\b", "%", re.sub(minus, "-", text, flags=re.IGNORECASE), flags=re.IGNORECASE)
     spaced = r"(?<![\d.,^_])\d{1,3}(?:[ \u00a0\u2009\u202f]+\d{3})+(?![\d/])"
     return re.sub(spaced, lambda number: "".join(number[0].split()), text)

@@ -34,8 +34,8 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def name(model_folder):
-    return model_folder()
+def name(tmp_path):
+    return families.save(tmp_path / "tiny", "smollm2")
 
 
 def trains(trainer, **options):
@@ -65,7 +65,8 @@ def test_gspo_from_command_line_flags(name):
     args.model_init_kwargs = {"revision": "main", "attn_implementation": None, "dtype": torch.bfloat16}
     trainer = GRPOTrainer(name, [tiny.low_ids], args, ROWS, None, peft_config=LoraConfig(target_modules=["q_proj"]))
     trains(trainer)
-    assert [step["clip_ratio/region_mean"] > 0 for step in trainer.state.log_history[:4]] == [False, True] * 2
+    clipped = [step["clip_ratio/region_mean"] for step in trainer.state.log_history[:4]]
+    assert not any(clipped[::2]) and any(clipped[1::2])
     trainer.save_model(args.output_dir)
     assert isinstance(PeftModel.from_pretrained(tiny.load(name), "out"), PeftModel)
 

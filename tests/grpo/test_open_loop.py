@@ -127,8 +127,9 @@ def test_a_run_on_a_loaded_model_resumes_exactly(kind, settings, model_folder, t
         return Trainer(config, PROMPTS, tiny.low_ids, on_step=lambda *_: stop, **own)
 
     trainer("broken", stop="A pause.").train()
-    resumed, whole = trainer("broken"), trainer("whole")
-    assert resumed.state.global_step == 2 and resumed.train()["step"] == whole.train()["step"] == 4
+    (whole := trainer("whole")).train()
+    resumed = trainer("broken")
+    assert resumed.state.global_step == 2 and resumed.train()["step"] == 4
     assert tiny.flat(resumed.model).equal(tiny.flat(whole.model)) and whole.policy.paths.shared_prompts
 
 

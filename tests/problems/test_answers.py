@@ -117,6 +117,16 @@ MATHS = {  # A reference, then its right replies and its wrong ones
             ),
         ],
     ),
+    "She has 2 + 4 = 6 eggs.": (
+        [r"\boxed{2(3)}", "\\boxed{6}\nThe answer is an integer.", "Answer: 6 months"],
+        [
+            r"\boxed{2(4)}",
+            "Answer: 6 dozen",
+            "Answer: 6 times pi",
+            "Answer: 6. Wait, it is 7.",
+            r"\boxed{6 \text{ or } x}",
+        ],
+    ),
     "x = 2": (["Answer: 2", r"\boxed{x=2}"], ["Answer: x = 2 or x = 5", r"\boxed{y=2}"]),
 }
 
@@ -170,7 +180,7 @@ def test_a_wrapped_answer_is_the_answer(answer):
 
 def test_a_remark_is_an_answer_only_where_there_is_no_other():
     assert v.final_answer()("The answer is correct.", "correct").passed
-    assert not v.final_answer()("Answer: wrong\nThe answer is correct.", "correct").passed
+    assert not v.final_answer()("Answer: Oslo\nThe answer is correct.", "correct").passed
     assert v.final_answer()("Answer: invalid\nOn reflection the answer is valid.", "valid").passed
     assert v.final_answer()("I thought the answer is A.\nBut I conclude that answer is B.", "B").passed
     assert not v.final_answer()(r"\boxed{A} or \boxed{B}", "B").passed
