@@ -117,6 +117,9 @@ class Trainer:
         if self._run.is_closed:
             self._run.close()
             return self._summary(0.0)
+        known = {id(weight) for group in self._optimizer.param_groups for weight in group["params"]}
+        if not known >= set(map(id, self.policy.weights().values())):
+            raise SetupError("some weights have been unfrozen since the trainer was made. Make another trainer.")
         start = time.perf_counter()
         self.warm_up()
         if not self.policy.reference and any(task.objective.needs_reference for task in self._tasks):

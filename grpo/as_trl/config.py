@@ -110,6 +110,7 @@ class GRPOConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         self._given = {own.name for own in fields(self) if getattr(self, own.name) != _default(own)}
+        self._given -= {"debug", "include_num_input_tokens_seen"}  # HfArgumentParser has other defaults for them.
         self.bf16 = not self.fp16 if self.bf16 is None else self.bf16
         self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()  # Or transformers would refuse bf16.
         self.output_dir: str = self.output_dir and str(self.output_dir)
@@ -121,6 +122,7 @@ class GRPOConfig(TrainingArguments):
             if spare or self.steps_per_generation not in (None, steps):
                 raise ValueError(f"generation_batch_size must be steps_per_generation times the batch of {batch}")
             self.steps_per_generation = steps
+        # TRL refuses an update that would hold part of a group. We sample for several updates instead.
         self._is_stretched = self.steps_per_generation is None and bool(batch * accumulation % self.num_generations)
         if self.steps_per_generation is None:  # As many updates as it takes to use up whole groups
             whole = (

@@ -17,7 +17,7 @@ from grpo.run.folder import check_writable, has_begun
 
 class CheckpointLinks(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.is_world_process_zero and args.save_strategy != "no":
+        if state.is_world_process_zero:
             link_checkpoints(Path(args.output_dir))
 
 

@@ -9,6 +9,8 @@ from pydantic import ValidationError
 
 from grpo.as_trl.config import GRPOConfig
 from grpo.config import Config
+from grpo.errors import SetupError
+from grpo.model.optimizer import check_optimizer
 
 RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
 NEVER = 10**9
@@ -49,6 +51,7 @@ _INSTEAD = {
     "deepspeed": "each process holds the whole model",
     "fsdp": "each process holds the whole model",
     "loss_type": "give the loss as loss_func, as examples/sapo.py does",
+    "save_strategy": "save at each evaluation, by steps or epochs",
     "delta": "give the loss as loss_func",
     "top_entropy_quantile": "give the loss as loss_func",
     "off_policy_mask_threshold": "give the loss as loss_func",
@@ -71,12 +74,17 @@ def changed(args: GRPOConfig, to_be: str) -> list[str]:
 
 def translate(args: GRPOConfig, model: str) -> tuple[Config | None, list[str]]:
     """The Config, if there can be one, and all that is refused."""
-    refused = {name: f"{name}={_plain(getattr(args, name))!r}" for name in changed(args, "refused")}
-    refused = {name: own for name, own in refused.items() if getattr(args, name) or name == "top_entropy_quantile"}
-    refusals = [*map(_with_advice, refused, refused.values()), *_batch_faults(args)]
+    values = {name: _plain(getattr(args, name)) for name in changed(args, "refused")}
+    refused = {name: value for name, value in values.items() if not _is_off(name, value)}
+    refused |= {"save_strategy": "best"} if args.save_strategy == "best" else {}
+    refusals = [*(_with_advice(name, f"{name}={value!r}") for name, value in refused.items()), *_batch_faults(args)]
     settings = {name: _plain(getattr(args, name)) for name in _SAME} | _translated(args)
     try:
-        return Config(model=model, **settings), refusals
+        config = Config(model=model, **settings)
+        check_optimizer(config)
+        return config, refusals
+    except SetupError as error:
+        return None, [*refusals, str(error)]
     except ValidationError as error:
         for fault in error.errors():
             name = str(fault["loc"][0]) if fault["loc"] else ""
@@ -92,12 +100,12 @@ def _translated(args: GRPOConfig) -> dict[str, Any]:
     )
     prompts = max(1, (args.generation_batch_size or 0) // args.num_generations)
     # TRL goes through a generation's micro-batches num_iterations times, and steps after each `accumulation` of them.
-    if steps % accumulation == 0:
+    if steps % accumulation == 0:  # Each pass takes one update or several.
         shape = prompts, steps // accumulation, iterations
-    elif accumulation % (steps * iterations) == 0:
+    elif accumulation % (steps * iterations) == 0:  # An update spans whole generations, whose passes are then alike.
         joined = accumulation // (steps * iterations)
         shape = prompts * joined, 1 / joined, 1
-    else:
+    else:  # An update spans several passes, which are alike and count as one.
         shape = prompts, 1, max(1, steps * iterations // accumulation)
     return dict(zip(("prompts_per_step", "updates_per_generation", "num_iterations"), shape, strict=True)) | {
         "output_dir": str(Path(args.output_dir, RUN)),
@@ -124,9 +132,16 @@ def _batch_faults(args: GRPOConfig) -> Iterator[str]:
     )
     if (size or 0) % args.num_generations:
         yield f"generation_batch_size={size} must be a multiple of num_generations={args.num_generations}"
+    batch = args.per_device_train_batch_size * args.world_size
+    if size != batch * steps or accumulation != args._settled["gradient_accumulation_steps"]:
+        yield "a batch size that was set after the GRPOConfig was made (give it to the constructor)"
     each_round = steps * args.num_iterations
     if steps % accumulation and (accumulation % steps or (each_round % accumulation and accumulation % each_round)):
         yield f"steps_per_generation={steps} and gradient_accumulation_steps={accumulation}: one must divide the other"
+
+
+def _is_off(name: str, value: Any) -> bool:
+    return value == 0 if name == "router_aux_loss_coef" else value is None or value is False or value in ("", [], {})
 
 
 def _with_advice(name: str, fault: str) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import trainer_pt_utils
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_utils import TrainOutput
@@ -12,13 +13,17 @@ from transformers.trainer_utils import TrainOutput
 from grpo.api import Trainer
 from grpo.as_trl import folder, hub
 from grpo.as_trl.config import GRPOConfig
-from grpo.as_trl.settings import changed, translate
+from grpo.as_trl.settings import RUN, changed, translate
 from grpo.errors import SetupError
 from grpo.model import in_place
 from grpo.model.reward_model import as_functions
 from grpo.run.lifecycle import Lifecycle
 
-_OVERRIDDEN = "compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_generate_and_score_completions"
+# The steps of TRL's trainer, beside those of transformers'. A subclass's own would never be called here.
+_TRLS_STEPS = """_calculate_rewards _compute_loss _generate _generate_and_score_completions _generate_single_turn
+    _get_per_token_logps_and_entropies _get_tool_suffix_ids _log_completion_extra _log_metric _tokenize_prompts
+    _tool_call_loop get_gamma_weights get_high_entropy_mask get_off_policy_mask""".split()
+_FIXED = "args", "train_dataset", "eval_dataset", "reward_funcs", "processing_class", "optimizer", "num_generations"
 
 
 class GRPOTrainer(Trainer):
@@ -52,7 +57,7 @@ class GRPOTrainer(Trainer):
         options = {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
         options = {key: own for key, own in options.items() if key not in ("torch_dtype", "attn_implementation")}
         options |= {"quantization_config": quantization_config} if quantization_config else {}
-        refusals += self._refusals(model, optimizers, eval_dataset, options)
+        refusals += self._refusals(model, optimizers, eval_dataset, options, bool(peft_config))
         if refusals or not config:
             raise SetupError("typed-grpo cannot honour these:\n" + "\n".join(f"- {own}" for own in refusals))
 
@@ -64,7 +69,8 @@ class GRPOTrainer(Trainer):
             reward_funcs or [], config.chat_template_kwargs, args.trust_remote_code, reward_processing_classes
         )
         listeners = [*get_reporting_integration_callbacks(args.report_to), folder.CheckpointLinks, *(callbacks or ())]
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.train_dataset, self.eval_dataset, self.reward_funcs = train_dataset, eval_dataset, funcs
+        self.num_generations = args.num_generations
         super().__init__(
             config,
             () if train_dataset is None else train_dataset,
@@ -84,6 +90,11 @@ class GRPOTrainer(Trainer):
         )
         for note in self._notes():
             self._processes.say(f"Note: {note}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and name in vars(self):
+            raise AttributeError(f"{name} cannot be replaced, as the trainer has been built from it. Make another.")
+        super().__setattr__(name, value)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Afresh, unless it is told to resume. An earlier run in output_dir is moved aside."""
@@ -145,7 +156,10 @@ class GRPOTrainer(Trainer):
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         assert self._callbacks
-        self._callbacks.log(logs)
+        self._callbacks.record(logs)
+
+    def is_local_process_zero(self) -> bool:
+        return bool(self.state.is_local_process_zero)
 
     def is_world_process_zero(self) -> bool:
         return self._processes.is_main
@@ -156,23 +170,33 @@ class GRPOTrainer(Trainer):
         self._load(None, self.args)
         assert self._callbacks
         self.state, self.callback_handler = self._callbacks.state, self._callbacks.handler
+        self._callbacks.log, self.optimizer = self.log, self._optimizer  # A subclass may have its own `log`.
         self._check_prompt_lengths()
 
     def _evaluation_on(self, rows: Any, task: str | None = None, generations: int | None = None) -> Any:
-        return super()._evaluation_on(rows, task, self.args.num_generations_eval)
+        evaluation = super()._evaluation_on(rows, task, self.args.num_generations_eval)
+        evaluation.is_also_greedy = False  # A reward that was written for TRL may count on whole groups.
+        return evaluation
 
     def _save(self, output_dir: Path) -> None:
         if self._processes.is_main:
+            if not hasattr(self.model, "peft_config"):  # `from_pretrained` would put an earlier run's adapter on top.
+                (output_dir / "adapter_config.json").unlink(missing_ok=True)
             self.policy.save(output_dir)
 
-    def _refusals(self, model: Any, optimizers: Any, eval_dataset: Any, options: Mapping[str, Any]) -> Iterator[str]:
+    def _refusals(
+        self, model: Any, optimizers: Any, eval_dataset: Any, options: Mapping[str, Any], is_adapted: bool
+    ) -> Iterator[str]:
         if any(own is not None for own in optimizers):
             yield "optimizers (set optim and lr_scheduler_type)"
         if self.args.eval_strategy != "no" and eval_dataset is None:
             yield "eval_strategy, with no eval_dataset"
-        for method in _OVERRIDDEN:
-            if hasattr(self, method):
+        for method in sorted(set(dir(type(self))) - set(dir(GRPOTrainer))):
+            if method in _TRLS_STEPS or hasattr(transformers.Trainer, method):
                 yield f"your own {method}, which would never be called (give loss_func, advantage_func or rollout_func)"
+        source = Path(str(model) if isinstance(model, str | Path) else model.config.name_or_path).resolve()
+        if is_adapted and source.is_relative_to(Path(self.args.output_dir, RUN).resolve()):
+            yield "an adapter on a checkpoint in this output_dir, which would be moved (choose another)"
         if not isinstance(model, str | Path) and options.get("quantization_config"):
             yield "quantization_config, with a model that is already loaded"
         config = in_place.config_of(model, options).get_text_config()
@@ -189,6 +213,10 @@ class GRPOTrainer(Trainer):
         averages = args.loss_type == "bnpo" or args.entropy_coef
         if averages and (args.gradient_accumulation_steps * args.world_size > 1 or config.updates_per_generation != 1):
             yield "bnpo and the entropy bonus are means over a generation here, and over a micro-batch in TRL."
+        if args.push_to_hub and "checkpoint" in args.hub_strategy.value:
+            yield "the model is pushed at each save, but checkpoints are not."
+        if args.metric_for_best_model and args.save_total_limit:
+            yield "save_total_limit keeps the latest checkpoints, and makes no exception for the best."
         dropouts = [module.p for module in self.model.modules() if isinstance(module, torch.nn.Dropout)]
         if any(dropouts) and not args.disable_dropout:
             yield "dropout is off, as with disable_dropout, so that the policy that is trained is the one that sampled."

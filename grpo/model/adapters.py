@@ -94,7 +94,7 @@ def load_adapter(model: Any, folder: str) -> Any:
     from peft import PeftConfig, get_peft_model
 
     config = PeftConfig.from_pretrained(folder)
-    config.inference_mode = False
+    config.inference_mode, config.base_model_name_or_path = False, None  # peft fills that in again.
     is_text_alone = not any(_NESTED in name for name, _ in model.named_modules())
     if is_text_alone and isinstance(config.target_modules, str | set) and _is_nested(folder):
         layers = (

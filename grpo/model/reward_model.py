@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from grpo.errors import SetupError
 from grpo.model.batching import pack
@@ -22,6 +22,10 @@ class RewardModel:
         self._given, self._trust, loaded = model, trust, None if isinstance(model, str) else model
         name = model if loaded is None else model.config.name_or_path
         self.__name__ = name.rstrip("/").rpartition("/")[2] or type(model).__name__
+        with loading(name if loaded is None else "a reward model"):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trust) if loaded is None else model.config
+        if config.num_labels != 1:
+            raise SetupError(f"{name} is no reward model, which is a sequence classifier with one output")
         self._text = Text(name, template_options, trust, tokenizer, loaded)
 
     @torch.inference_mode()

@@ -36,7 +36,10 @@ class OpenGRPO(GRPO):
         if not self._advantage_func:
             return super().compare(rewards, groups)
         with blaming("advantage_func"):
-            return _advantages(self._advantage_func(rewards, groups), groups)
+            advantages = _advantages(self._advantage_func(rewards, groups), groups)
+            if groups[0].samples[0].token_advantages and self.config.importance_sampling_level == "sequence":
+                raise SetupError("with one ratio for a completion, only the mean of its tokens' values would count")
+            return advantages
 
     def teaches(self, group: Group) -> bool:
         by_token = any(any(sample.token_advantages or ()) for sample in group.samples)

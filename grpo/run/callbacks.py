@@ -40,6 +40,7 @@ class Callbacks(Watcher):
         is_first_here = policy.processes.accelerator.is_local_main_process
         self.state = TrainerState(is_world_process_zero=policy.processes.is_main, is_local_process_zero=is_first_here)
         self._control, self._unlogged = TrainerControl(), list[dict[str, Any]]()
+        self.log: Callable[[dict[str, Any]], None] = self.record
         self.send("on_init_end")
 
     @contextmanager
@@ -86,7 +87,7 @@ class Callbacks(Watcher):
             self.state.save_to_json(str(checkpoint / STATE_FILE))
         self.send("on_save")
 
-    def log(self, logs: dict[str, Any]) -> None:
+    def record(self, logs: dict[str, Any]) -> None:
         logs = logs | ({} if self.state.epoch is None else {"epoch": self.state.epoch})
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.send("on_log", logs=logs)

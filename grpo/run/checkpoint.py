@@ -52,7 +52,14 @@ def read_state(checkpoint: Path, max_steps: int) -> State:
 def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.Optimizer, rank: int) -> None:
     """All but the policy's weights, which `load_policy` reads."""
     training = _load(checkpoint / "training.pt")
+    present = [{key: own for key, own in group.items() if key != "params"} for group in optimizer.param_groups]
+    if ("momentum" in present[0]) != ("momentum" in training["optimizer"]["param_groups"][0]):
+        raise SetupError(f"{checkpoint} has the state of another optimiser. To change that, give it as the model.")
     optimizer.load_state_dict(training["optimizer"])
+    for group, settings in zip(optimizer.param_groups, present, strict=True):
+        group.update(settings)
+    if reference and not (checkpoint / "reference.pt").exists():
+        raise SetupError(f"{checkpoint} has no reference.pt. To add a KL penalty to its run, give it as the model.")
     if reference:
         weights = dict(reference.model.named_parameters())
         for name, value in _load(checkpoint / "reference.pt").items():

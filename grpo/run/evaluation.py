@@ -22,6 +22,8 @@ MAX_STREAMED = 100_000  # Rows
 
 
 class Evaluation:
+    is_also_greedy = True
+
     def __init__(self, rows: Rows | Mapping[str, Rows], task_for: Callable[[Rows, str], ActiveTask]) -> None:
         """`task_for` gives a task like the one that is trained, for these rows under that name."""
         self._tasks = {}
@@ -37,11 +39,12 @@ class Evaluation:
         metrics: Metrics = {}
         with same_randomness(), torch.no_grad():
             for name, (task, rows) in self._tasks.items():
-                metrics |= {f"{prefix}_{name}{key}": own for key, own in _scores(task, rows, policy, state).items()}
+                scores = _scores(task, rows, policy, state, self.is_also_greedy and task.sampler is task.decoder)
+                metrics |= {f"{prefix}_{name}{key}": own for key, own in scores.items()}
         return metrics
 
 
-def _scores(task: ActiveTask, rows: Rows, policy: Policy, state: State) -> Metrics:
+def _scores(task: ActiveTask, rows: Rows, policy: Policy, state: State, is_also_greedy: bool) -> Metrics:
     start, processes, sampled, greedy = perf_counter(), policy.processes, list[Group](), list[Group]()
 
     def fresh(numbers: range) -> list[Group]:
@@ -56,7 +59,7 @@ def _scores(task: ActiveTask, rows: Rows, policy: Policy, state: State) -> Metri
         for numbers in (range(at, min(at + size, len(rows))) for at in range(0, len(rows), size)):
             sampled += _scored(task, fresh(numbers), fill, policy, state)
             logged += chain.from_iterable(processes.gather(task.rewards.take_metrics()))
-            if task.sampler is task.decoder:
+            if is_also_greedy:
                 greedy += _scored(task, fresh(numbers), partial(task.decoder.fill_greedily, policy), policy, state)
                 task.rewards.take_metrics()
             bar.update(len(numbers))

@@ -180,6 +180,19 @@ def test_training_again_starts_afresh_and_loses_nothing(name):
         trainer().train(resume_from_checkpoint=name)
 
 
+def test_a_resumed_run_takes_new_settings_or_says_why_not(name):
+    def resumed(**more):
+        trainer = GRPOTrainer(name, tiny.low_ids, GRPOConfig("out", **SMALL | {"max_steps": 3} | more), ROWS)
+        trainer.train(resume_from_checkpoint=True)
+        return trainer
+
+    GRPOTrainer(name, tiny.low_ids, GRPOConfig("out", **SMALL), ROWS).train()
+    for settings, words in (({"beta": 0.1}, "KL penalty"), ({"optim": "sgd"}, "another optimiser")):
+        with pytest.raises(ValueError, match=words):
+            resumed(**settings)
+    assert resumed(weight_decay=0.5).optimizer.param_groups[0]["weight_decay"] == 0.5
+
+
 def test_transformers_early_stopping_works(name):
     flow = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "reward", "num_generations_eval": 1}
     args = GRPOConfig("out", **SMALL | flow | {"max_steps": 9, "learning_rate": 0.0})
@@ -192,6 +205,8 @@ def test_all_that_would_change_the_result_is_refused_in_one_message(name):
     class Own(GRPOTrainer):
         def compute_loss(self): ...
 
+        def _calculate_rewards(self): ...
+
     refused = {
         "loss_type": "vespo",
         "delta": 2.0,
@@ -199,15 +214,18 @@ def test_all_that_would_change_the_result_is_refused_in_one_message(name):
         "sync_ref_model": True,
         "top_entropy_quantile": 0,
     }
+    refused |= {"off_policy_mask_threshold": 0.0, "save_strategy": "best"}
     args = GRPOConfig("out", steps_per_generation=3, gradient_accumulation_steps=2, **refused)
     args.repetition_penalty = 1.1
     with pytest.raises(ValueError) as caught:
         Own(name, tiny.low_ids, args, ROWS, optimizers=(object(), None))
-    for words in (*refused, "steps_per_generation", "repetition_penalty", "optimizers", "compute_loss"):
+    for words in (*refused, "steps_per_generation", "repetition_penalty", "optimizers", "compute_loss", "_calc"):
         assert words in str(caught.value)
     with pytest.raises(ValueError, match=r"train_dataset\[0\] has .* max_prompt_length is 5"):
         GRPOTrainer(name, tiny.low_ids, GRPOConfig("out", max_prompt_length=5), ROWS)
     trainer = GRPOTrainer(name, tiny.low_ids, GRPOConfig("out"), ROWS)
+    with pytest.raises(AttributeError, match="train_dataset"):
+        trainer.train_dataset = ROWS
     trainer.args.learning_rate = 1.0
     with pytest.raises(ValueError, match="args has changed"):
         trainer.train()

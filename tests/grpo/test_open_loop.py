@@ -85,6 +85,8 @@ def test_advantages_by_token_are_those_tokens_weights(make_trainer):
 
     by_loss = update(make_trainer(out="loss", loss_func=plainly))
     assert tiny.relative_error(update(make_trainer(advantage_func=first_only)), by_loss) < 1e-5
+    with pytest.raises(TrainingError, match="one ratio"):
+        make_trainer(out="gspo", advantage_func=first_only, importance_sampling_level="sequence").train()
 
 
 @pytest.mark.parametrize("name", ["sapo", "token_advantages", "gsm8k"])
@@ -213,8 +215,8 @@ def test_a_reward_model_by_name_scores_as_it_does_alone(make_trainer, model_fold
         turns = [*ASK, {"role": "assistant", "content": line["completion"]}]
         expected = scorer(**tiny.tokenizer().apply_chat_template(turns, return_tensors="pt")).logits.item()
         assert line["rewards"]["scorer"] == pytest.approx(expected, abs=1e-5)
-    with pytest.raises(TrainingError, match="no reward model"):
-        make_trainer(model_folder(), out="other").train()
+    with pytest.raises(SetupError, match="no reward model"):
+        make_trainer(model_folder(), out="other")
 
 
 def test_each_episode_has_an_environment_of_its_own(settings, monkeypatch):

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 import trl
 from peft import LoraConfig, get_peft_model
 
 import grpo
 from grpo.as_trl.settings import fate
+from grpo.as_trl.trainer import _TRLS_STEPS
 from tests import tiny
 from tests.parity import harness
 
@@ -78,6 +80,11 @@ def test_signatures_and_defaults_are_trls():
     assert defaults(trl.GRPOConfig).items() <= defaults(grpo.GRPOConfig).items()
     ours, theirs = (inspect.signature(own.GRPOTrainer).parameters.values() for own in (grpo, trl))
     assert [(own.name, own.default) for own in ours][:-1] == [(own.name, own.default) for own in theirs]
+
+
+def test_every_step_that_a_subclass_of_trls_trainer_could_replace_is_known():
+    steps = {name for name, own in vars(trl.GRPOTrainer).items() if inspect.isroutine(own)}
+    assert steps - {*dir(transformers.Trainer), *dir(grpo.GRPOTrainer), *_TRLS_STEPS} == set()
 
 
 def test_the_manual_counts_the_settings_and_names_those_that_are_refused():
