@@ -131,6 +131,7 @@ def test_adapters_go_both_ways_between_qwen3_5s_classes(targets, make_trainer, m
     def whole():
         return transformers.Qwen3_5ForConditionalGeneration.from_pretrained(model_folder("qwen3_5_vision")).eval()
 
+    torch.manual_seed(0)
     theirs = get_peft_model(
         whole(),
         LoraConfig(
@@ -141,7 +142,7 @@ def test_adapters_go_both_ways_between_qwen3_5s_classes(targets, make_trainer, m
         ),
     )
     theirs.save_pretrained(tmp_path / "adapter")
-    trainer = make_trainer(model=tmp_path / "adapter")
+    trainer = make_trainer(model=tmp_path / "adapter", optim="adamw", learning_rate=0.05)
     assert torch.allclose(logits(trainer.model), logits(theirs), atol=1e-5)
     assert not torch.allclose(logits(theirs), logits(whole()), atol=1e-3)
     trainer.train()
