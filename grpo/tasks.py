@@ -110,6 +110,8 @@ class ActiveTask:
             self.sampler.fill(policy, share, partial(self.rewards.preview, state))
             self.objective.measure(share, policy)
 
+        if self.sampler.draws:
+            policy.release_gradients()
         share = self._processes.share(groups)
         self._processes.together(lambda: fill(share) if share else None)
 

@@ -17,9 +17,11 @@ from grpo.model.tokens import Text
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
+from grpo_kernels.joined import JoinedLines
 from grpo_kernels.lines import Lines
 from grpo_kernels.packed import are_short, packed_score
 from grpo_kernels.paths import Paths
+from grpo_kernels.prefix import Recall
 from grpo_kernels.score import plain_score, score
 
 
@@ -31,8 +33,9 @@ class Policy:
     bf16: bool
     token_budget: int
     paths: Paths
-    lines: Lines | None  # The decoder's memory, where CUDA graphs need it to last from step to step
+    lines: Lines | None  # The decoder's memory, where it must last, as for CUDA graphs
     reference: "Policy | None" = None  # A frozen copy from the start of training, if an objective needs one
+    recall: Recall | None = None  # What the decoder has read in earlier turns
 
     @property
     def device(self) -> torch.device:
@@ -52,17 +55,22 @@ class Policy:
         shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
         return replace(self, model=copy.deepcopy(self.model, shared).requires_grad_(False), lines=None)
 
+    def in_turns(self) -> "Policy":
+        """The same policy, whose decoder keeps its work from one `sample` to the next. Drop it before an update."""
+        return replace(self, lines=self._lines(), recall=Recall())
+
     def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
         arguments = adapters.unwrap(self.model), prompts, noise, sampling, on_end
         with self._autocast():
-            decode(*arguments, self.lines) if self.paths.shared_prompts else plain_decode(*arguments)
+            decode(*arguments, self._lines(), self.recall) if self.paths.shared_prompts else plain_decode(*arguments)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Each completion token's log-probability and entropy, both [B, T]."""
         prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
         arguments = adapters.unwrap(self.model), prompts, completions, temperature
+        episodes = any(sample.inserted for sample in samples)
         with self._autocast():
-            if self.paths.packed_rows and are_short(prompts, completions):
+            if self.paths.packed_rows and are_short(prompts, completions, episodes):
                 return packed_score(*arguments)
             return score(*arguments, self.paths.triton_head) if self.paths.shared_prompts else plain_score(*arguments)
 
@@ -95,6 +103,11 @@ class Policy:
             # Zeros rather than None: a step on flat groups alone still moves Adam's momentum, as it does in TRL.
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
 
+    def release_gradients(self) -> None:
+        """Between updates they hold nothing of use, and the decoder's copy of the weights can have their memory."""
+        if self.paths.joined_decoding:
+            adapters.unwrap(self.model).base_model.layers.zero_grad()
+
     def sum_gradients(self) -> list[Tensor]:
         """Over all processes. Each loss is already divided by the whole step's denominator, so this is no mean."""
         gradients = [weight.grad for weight in self.weights().values() if weight.grad is not None]
@@ -103,6 +116,9 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         save_model(self.model, self.text, folder)
+
+    def _lines(self) -> Lines | None:
+        return self.lines or (JoinedLines(self.paths.bf16_products) if self.paths.joined_decoding else None)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)

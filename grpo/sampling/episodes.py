@@ -54,7 +54,7 @@ class Episodes(Decoder):
         async def answer_all(turns: list[tuple[Episode, Draw]], may_call: bool) -> None:
             await asyncio.gather(*(self._take_turn(episode, draw, may_call) for episode, draw in turns))
 
-        rounds = 0
+        rounds, policy = 0, policy.in_turns()
         while live := [episode for episode in episodes if not episode.over]:
             may_call = rounds != self.options.max_tool_calling_iterations
             self.tools.main_thread.serve(answer_all(self._next_turns(policy, live), may_call))

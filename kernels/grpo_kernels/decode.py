@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grpo_kernels.head import Head
 from grpo_kernels.lines import Lines, lines_for
-from grpo_kernels.prefix import Ids, prefill
+from grpo_kernels.prefix import Ids, Recall, prefill
 
 BLOCK = 256  # Tokens
 
@@ -64,6 +64,7 @@ def decode(
     sampling: Sampling,
     on_end: OnEnd = None,
     memory: Lines | None = None,
+    recall: Recall | None = None,
 ) -> list[Draw]:
     """`plain_decode` from a cache. Rows share one line of `memory` until their texts part, and leave it as they end."""
     head, noise = Head.of(model), noise.to(model.device)
@@ -71,7 +72,7 @@ def decode(
     draws = [Draw() for _ in prompts]
     distinct: dict[tuple[int, ...], int] = {}
     line_of = {row: distinct.setdefault(tuple(prompt), len(distinct)) for row, prompt in enumerate(prompts)}
-    hidden, prefix = prefill(model, list(distinct))
+    hidden, prefix = (recall or prefill)(model, list(distinct))
     memory.start(model, prefix, max(Counter(line_of.values()).values()), noise.shape[1])
     del prefix
     for position in range(noise.shape[1]):

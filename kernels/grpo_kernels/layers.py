@@ -44,11 +44,11 @@ def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
     if inputs.dtype != torch.float32:
         return type(module).forward(module, inputs)
     if not torch.is_grad_enabled():
-        return (inputs * _inverse_rms(inputs, module.variance_epsilon)).mul_(module.weight)
+        return (inputs * inverse_rms(inputs, module.variance_epsilon)).mul_(module.weight)
     return _RMSNorm.apply(inputs, module.weight, module.variance_epsilon)
 
 
-def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
+def inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
     squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
     return squares.div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
 
@@ -66,7 +66,7 @@ def _gated_mlp(module: Any, bf16: bool, inputs: Tensor) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = _inverse_rms(inputs, epsilon)
+        scale = inverse_rms(inputs, epsilon)
         ctx.save_for_backward(inputs, weight, scale)
         return (inputs * scale).mul_(weight)
 

@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# On AMD's processors, MKL leaves AVX-512 unused.
 ONEDNN = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+# On AMD's processors, which alone have SSE4a, MKL leaves AVX-512 unused.
+SLOW_MKL = ONEDNN and getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)
 HAS_BF16 = ONEDNN and torch.cpu._is_avx512_bf16_supported()  # Without these instructions, bf16 is the slower.
 # Below this many weights, the set-up costs more than it saves.
 MIN_WEIGHTS = 2**16
 # Up to this many rows, reading the weights takes longer than multiplying by them.
 THIN = 64
+LARGEST_KEPT = 2**25  # Bytes. The allocator maps a larger result afresh, which costs more than computing it.
 
 
 def suits(inputs: Tensor, weight: Tensor) -> bool:
@@ -41,7 +43,7 @@ def product(inputs: Tensor, weight: Tensor, bf16: bool = False) -> Tensor:
     if bf16 and len(rows) > THIN:
         outputs = (_rounded(rows) @ weight.bfloat16().T)[: len(rows)].float()
     elif ONEDNN:
-        outputs = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+        outputs = _onednn(rows, weight)
     elif len(rows) <= THIN and weight.is_contiguous():
         # This way round, the weights are read straight through. 15 rows would take twice as long as 16.
         spare = -len(rows) % 4 if len(rows) > 6 else 0
@@ -59,9 +61,17 @@ def weight_gradient(weight: Tensor, d_outputs: Tensor, inputs: Tensor, bf16: boo
         return d_rows.T @ rows
     if bf16 and len(rows) > THIN:
         weight.grad += _rounded(d_rows).T @ _rounded(rows)
+    elif SLOW_MKL and len(rows) > THIN and weight.nbytes < LARGEST_KEPT:
+        d_columns = d_rows.T[None].contiguous()[0]  # With a third dimension, torch transposes on all its threads.
+        weight.grad += _onednn(d_columns, rows.contiguous().T)
     else:
         weight.grad.addmm_(d_rows.T, rows)
     return None
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`"""
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
 
 
 def _rounded(rows: Tensor) -> Tensor:

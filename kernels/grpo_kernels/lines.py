@@ -127,8 +127,11 @@ class StaticLines:
                 self._cache.layers.append(Branches(layout, buffers[0], buffers[1], keys, values, written[:1]))
             else:
                 self._cache.layers.append(recurrent_layer(*(state[:count] for state in buffers)))
+        return self._read(model, tokens[:count, None], positions[:count, None])
+
+    def _read(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:  # Both [B, 1]
         with implementation(model.config, NAME):
-            inputs = {"input_ids": tokens[:count, None], "position_ids": positions[:count, None]}
+            inputs = {"input_ids": tokens, "position_ids": positions}
             return model.base_model(**inputs, cache=self._cache, use_cache=True).last_hidden_state
 
     def _replay(self, size: tuple[int, int]) -> Tensor:

@@ -25,6 +25,7 @@ NAME = "grpo_packed"
 BLOCK = 64  # Nodes
 # Every block gathers its own copy of its ancestors' keys, which for longer rows costs more than padding does.
 MAX_ROW = 192  # Tokens
+MAX_EPISODE = 512  # Episodes have whole turns in common, which repays more copying.
 
 
 class Blocks(NamedTuple):
@@ -37,8 +38,8 @@ def can_pack(config: Any) -> bool:
     return can_share_keys(config) and "linear_attention" not in (getattr(config, "layer_types", None) or ())
 
 
-def are_short(prompts: Sequence[Ids], completions: Sequence[Ids]) -> bool:
-    return max(map(len, prompts)) + max(map(len, completions)) <= MAX_ROW
+def are_short(prompts: Sequence[Ids], completions: Sequence[Ids], episodes: bool = False) -> bool:
+    return max(map(len, prompts)) + max(map(len, completions)) <= (MAX_EPISODE if episodes else MAX_ROW)
 
 
 class Tree:

@@ -10,9 +10,10 @@ import torch
 
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import recurrent
+from grpo_kernels.joined import can_join
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.packed import can_pack
-from grpo_kernels.probe import fast_path_obstacle, packing_agrees, relative_error, trial
+from grpo_kernels.probe import fast_path_obstacle, joining_agrees, packing_agrees, relative_error, trial
 
 _FLASH_PACKAGES = {"flash_attention_3": "flash_attn_interface", "flash_attention_2": "flash_attn"}
 
@@ -27,6 +28,7 @@ class Paths:
     shared_prompts: bool = False
     shared_keys: bool = False
     packed_rows: bool = False
+    joined_decoding: bool = False
     bf16_products: bool = False
     triton_head: bool = False
     cuda_graphs: bool = False
@@ -45,6 +47,7 @@ def choose_paths(model: Any, bf16: bool, attention: str = "auto") -> Paths:
         _add_gpu_paths(model, paths, packages, attention)
     elif model.device.type == "cpu" and can_pack(model.config):  # On a GPU, padding costs little.
         paths.packed_rows = packing_agrees(model)
+        paths.joined_decoding = can_join(model) and joining_agrees(model)
     if attention != "auto" and not (paths.shared_prompts and bf16):
         try:
             _set_attention(model, attention)

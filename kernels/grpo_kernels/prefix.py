@@ -16,6 +16,7 @@ Ids = Sequence[int]
 # A shorter common opening saves less than the extra pass over the weights costs.
 MIN_SHARED_OPENING = 16
 MAX_SHARED_BRANCH = 64  # Tokens
+MAX_PADDED = 1.5  # Each turn adds padding to a cache. At this many times its longest row, it is read afresh.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,37 @@ def prefill(model: Any, rows: Sequence[Ids], keep: int = 1) -> tuple[Tensor, Pre
         prefix = Prefix(cache, torch.ones(len(rows), 0, dtype=torch.bool, device=device))
     hidden, prefix = prefix.extend(model, *pad(rows, device, left=True))
     return hidden[:, -keep:], prefix
+
+
+class Recall:
+    """`prefill` for the turns of episodes: a row that goes on from one of the last call is read only from there.
+
+    It must not outlive an update.
+    """
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[int, ...]] = []
+        self._prefix: Prefix | None = None
+
+    def __call__(self, model: Any, rows: Sequence[Ids]) -> tuple[Tensor, Prefix]:
+        hidden, prefix = self._read_on(model, rows) or prefill(model, rows)
+        if tolerates_gaps(model.config, prefix.cache):
+            self._rows, self._prefix = list(map(tuple, rows)), Prefix(fork(prefix.cache), prefix.mask)
+        return hidden[:, -1:], prefix
+
+    def _read_on(self, model: Any, rows: Sequence[Ids]) -> tuple[Tensor, Prefix] | None:
+        known, self._prefix = self._prefix, None
+        parents = [parent for row in rows if (parent := self._parent(tuple(row))) is not None]
+        if known is None or len(parents) < len(rows):
+            return None
+        rests = [row[len(self._rows[parent]) :] for row, parent in zip(rows, parents, strict=True)]
+        if known.mask.shape[1] + max(map(len, rests)) > MAX_PADDED * max(map(len, rows)):
+            return None
+        return known.fork(parents).extend(model, *pad(rests, model.device, left=True))
+
+    def _parent(self, row: tuple[int, ...]) -> int | None:
+        openings = [number for number, own in enumerate(self._rows) if len(own) < len(row) and row[: len(own)] == own]
+        return max(openings, key=lambda number: len(self._rows[number]), default=None)
 
 
 def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_kernels.joined import JoinedLines
 from grpo_kernels.lines import ForkedLines, Lines, lines_for
 from grpo_kernels.packed import packed_score
 from grpo_kernels.prefix import MIN_SHARED_OPENING, prefill
@@ -38,6 +39,11 @@ def fast_path_obstacle(model: Any) -> str | None:
 def packing_agrees(model: Any) -> bool:
     gaps = packed_score(model, PROMPTS, SHORT, 1.0)[0] - plain_score(model, PROMPTS, SHORT, 1.0)[0]
     return gaps.abs().max().item() <= _tolerance(model)
+
+
+@torch.no_grad()
+def joining_agrees(model: Any) -> bool:
+    return relative_error(decoding(model, JoinedLines()), decoding(model, ForkedLines())) <= _tolerance(model)
 
 
 def _tolerance(model: Any) -> float:

@@ -57,6 +57,7 @@ def _rows(paths: Paths, cuda: bool) -> list[tuple[str, bool, str]]:
         ("one pass a prompt", paths.shared_prompts, unsuited),
         ("shared keys, static decoding", paths.shared_keys, unsuited),
         ("packed short rows", paths.packed_rows, "only on a CPU" if cuda else unsuited),
+        ("joined projections in decoding", paths.joined_decoding, "only on a CPU" if cuda else unsuited),
         *((name, active, advice if cuda else "needs an NVIDIA GPU") for name, active, advice in on_a_gpu),
     ]
 

@@ -180,12 +180,17 @@ def test_chunked_head_equals_the_whole(bias, scale, softcap, autocast, monkeypat
 @pytest.mark.parametrize("rows", [5, 50])
 def test_cpu_products_equal_plain_ones(rows, onednn, monkeypatch):
     monkeypatch.setattr(linear_module, "ONEDNN", onednn)
+    monkeypatch.setattr(linear_module, "SLOW_MKL", onednn)
     torch.manual_seed(0)
     tensors = [torch.randn(shape, requires_grad=True) for shape in [(rows, 3, 256), (300, 256), (300,)]]
     fast, plain = (f(tensors[0].transpose(0, 1), *tensors[1:]) for f in (linear, torch.nn.functional.linear))
     upstream = torch.randn(3, rows, 300)
     results = [(out, *torch.autograd.grad(out, tensors, upstream)) for out in (fast, plain)]
     assert max(tiny.relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-5
+    inputs, weight, _ = tensors
+    weight.grad = torch.ones_like(weight)  # A gradient that is there is added to in place.
+    linear(inputs.transpose(0, 1), weight).backward(upstream)
+    assert tiny.relative_error(weight.grad, 1 + results[1][2]) < 1e-5
 
 
 def test_lean_layers_keep_fewer_activations(model_folder):
