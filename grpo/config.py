@@ -73,7 +73,7 @@ class Config:
 
     # Rewards
     reward_weights: tuple[float, ...] | None = None
-    scale_rewards: Literal["group", "batch", "none"] = "group"
+    scale_rewards: Literal["group", "batch", "mean", "none"] = "group"
     reward_timeout: PositiveAmount | None = None  # Seconds for one call of one function
     reward_patience: Amount = 600.0  # Seconds to wait for a step that nothing can score
 

@@ -1,4 +1,4 @@
-"""GRPO with more to it: an entropy bonus, and the user's `advantage_func` and `loss_func`."""
+"""GRPO with more to it: an entropy bonus, MaxRL's advantages, and the user's `advantage_func` and `loss_func`."""
 
 import inspect
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
+from grpo.objectives.maxrl import mean_scaled_advantages
 from grpo.records import Batch, Group, samples_of
 from grpo.trainer import GRPO, grpo_loss
 
@@ -34,7 +35,8 @@ class OpenGRPO(GRPO):
 
     def compare(self, rewards: Tensor, groups: list[Group]) -> Tensor:
         if not self._advantage_func:
-            return super().compare(rewards, groups)
+            by_mean = self.config.scale_rewards == "mean"
+            return mean_scaled_advantages(groups) if by_mean else super().compare(rewards, groups)
         with blaming("advantage_func"):
             advantages = _advantages(self._advantage_func(rewards, groups), groups)
             if groups[0].samples[0].token_advantages and self.config.importance_sampling_level == "sequence":

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from grpo import Config, Group, RewardError, Sample, Task, Trainer
+from grpo.errors import SetupError
+from grpo.objectives import objectives_for
+from grpo.objectives.custom import Hooks
 from grpo.trainer import group_advantages
 from tests import tiny
 from tests.conftest import PROMPTS
@@ -204,3 +207,34 @@ def test_a_mistake_is_refused(settings, arguments, words, model_folder, tmp_path
     config = Config(model=model_folder(), output_dir=tmp_path, max_completion_length=4, **settings)
     with pytest.raises(ValueError, match=words):
         Trainer(config, **{"train_dataset": PROMPTS, "reward_funcs": tiny.low_ids} | arguments)
+
+
+def advantages_by_mean(*marks):
+    """Each mark is a reward, with False after it if the reply breaks a gate."""
+    samples = [
+        Sample([5], [6], [True], reward=own[0], gates={"rule": own[1]})
+        for own in (mark if isinstance(mark, tuple) else (mark, True) for mark in marks)
+    ]
+    (objective,) = objectives_for([Config(model="", scale_rewards="mean")], Hooks())
+    return [sample.advantage for sample in objective.advantages([Group(7, "", samples)])[0].samples]
+
+
+@pytest.mark.parametrize(
+    ("marks", "expected"),
+    [
+        ([1, 0, 0, 0], [3, -1, -1, -1]),
+        ([5, 5, 5, 0], [1 / 3, 1 / 3, 1 / 3, -1]),
+        ([0, 0, 0], [0, 0, 0]),
+        ([0.1, 0.1, 0.1], [0, 0, 0]),
+        ([1, None, 0], [1, 0, -1]),
+        ([1, 0, 0, (9, False)], [3.25, -0.75, -0.75, -1.75]),  # 4, 0, 0 and -1, less their mean
+        ([0, (1, False)], [0.5, -0.5]),
+    ],
+)
+def test_advantages_can_be_scaled_by_the_mean_reward(marks, expected):
+    assert advantages_by_mean(*marks) == pytest.approx(expected)
+
+
+def test_scaling_by_the_mean_refuses_a_negative_reward():
+    with pytest.raises(SetupError, match="row 7 got -2"):
+        advantages_by_mean(1, -2)
