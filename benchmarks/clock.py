@@ -1,9 +1,11 @@
 """Timing a trainer from outside, by wrapping its methods."""
 
+import resource
+import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import wraps
-from itertools import pairwise
 
 import torch
 
@@ -21,23 +23,13 @@ def now() -> float:
 
 
 class Clock:
-    """Whole steps, from the end of one to the end of the next, and the time in named calls. The first step is free."""
+    """Whole steps, and the time in named calls. After each step it reports, and waits until it is told to go on."""
 
-    def __init__(self, steps: int, give_up_at: float | None = None) -> None:
-        """It stops early if every step so far has taken over `give_up_at` seconds."""
-        self.steps, self.give_up_at, self.ends, self.totals = steps, give_up_at, [], Counter()
-
-    @property
-    def times(self) -> list[float]:
-        return [end - start for start, end in pairwise(self.ends)]
-
-    @property
-    def means(self) -> dict[str, float]:
-        return {name: total / len(self.times) for name, total in self.totals.items()}
+    def __init__(self, report: Callable[[dict], None]) -> None:
+        self.report, self.start, self.totals = report, now(), Counter()
 
     def add(self, name: str, amount: float) -> None:
-        if self.ends:
-            self.totals[name] += amount
+        self.totals[name] += amount
 
     def watch(self, owner, method: str, phase) -> None:
         original = getattr(owner, method)
@@ -52,10 +44,16 @@ class Clock:
 
         setattr(owner, method, timed)
 
-    def step_ended(self, *_) -> None:
-        self.ends.append(now())
-        if len(self.ends) > self.steps or (self.give_up_at and min(self.times, default=0) > self.give_up_at):
-            raise Finished
+    def step_ended(self, metrics: dict) -> None:
+        step = {"seconds": now() - self.start, "tokens": metrics["completions/mean_length"], "peak": peak_bytes()}
+        self.report(step | self.totals)
+        self.start, self.totals = now(), Counter()
+
+
+def peak_bytes() -> int:
+    if CUDA:
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def after(owner, method: str, then) -> None:
@@ -76,3 +74,13 @@ def matmul_rate() -> float:
         product(square, square)
         times.append(now() - start)
     return 2 * size**3 / min(times)
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second that can be read from memory, at best."""
+    numbers, times = torch.ones(2**27, device="cuda" if CUDA else "cpu"), []
+    for _ in range(10):
+        start = now()
+        numbers.sum()
+        times.append(now() - start)
+    return numbers.nbytes / min(times)

@@ -1,33 +1,34 @@
-"""One job in a process of its own. `benchmarks.step` starts it and reads the JSON it writes."""
+"""One trainer in a process of its own. It prints a line of JSON after each step, and waits for a line to go on.
+
+Of our package it needs only what was first released, so that it can time any commit.
+"""
 
 import json
+import os
 import sys
 import tempfile
 from contextlib import suppress
-from pathlib import Path
-from statistics import fmean
+from itertools import count
 
+import numpy as np
 import torch
 import transformers
 
-from benchmarks.clock import CUDA, Clock, Finished, after, matmul_rate
-from benchmarks.workloads import SETTINGS, WORKLOADS, checksum, rows
-from grpo.run.metrics import peak_memory
+from benchmarks.clock import CUDA, Clock, Finished, after
+from benchmarks.workloads import SETTINGS, WORKLOADS, checksum, rows, tools
 
 
-def run_ours(model, data, prompts, settings, clock, log, job) -> None:
+def run_ours(model, data, prompts, settings, clock, job) -> None:
     from grpo import Config, Trainer
-    from grpo.model.policy import Policy
 
-    def on_step(_, metrics):
-        log.append(metrics)
-        clock.step_ended()
-
-    trainer = Trainer(Config(model=model, prompts_per_step=prompts, **settings), data, checksum, on_step=on_step)
-    clock.watch(Policy, "sample", "sample")
-    clock.watch(Policy, "logprobs", lambda policy, *_: None if policy.model is trainer.model else "reference")
-    count_operations(trainer.model, clock)
-    job["attention"] = trainer.model.config._attn_implementation
+    config = Config(model=model, prompts_per_step=prompts, **settings, **({"cpu_bf16": True} if job["bf16"] else {}))
+    trainer = Trainer(config, data, checksum, tools=job["tools"], on_step=lambda _, metrics: clock.step_ended(metrics))
+    policy = type(trainer.policy)
+    clock.watch(policy, "sample", "sample")
+    clock.watch(policy, "logprobs", lambda own, *_: None if own.model is trainer.model else "reference")
+    if "code" not in job:
+        count_operations(trainer.model, clock)
+    clock.totals["attention"] = trainer.model.config._attn_implementation
     trainer.train()
 
 
@@ -38,30 +39,32 @@ def count_operations(model, clock) -> None:
     head = model.get_output_embeddings().weight.numel()
     body = sum(weight.numel() for weight in model.base_model.parameters()) - head
 
-    def count(weights: int, tokens: int) -> None:
+    def add(weights: int, tokens: int) -> None:
         clock.add("operations", weights * tokens * (6 if torch.is_grad_enabled() else 2))
 
     # A CUDA graph runs no hooks, so decoding steps, which read one token a row, are counted where they pick one.
     embedding = model.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, ids: count(body, ids[0].numel() * (ids[0].shape[1] > 1)))
-    after(decode, "pick", lambda logits, *_: count(body + head, len(logits)))
-    after(score, "token_logprobs", lambda hidden, *_: count(head, len(hidden)))
+    embedding.register_forward_pre_hook(lambda _, ids: add(body, ids[0].numel() * (ids[0].shape[1] > 1)))
+    after(decode, "pick", lambda logits, *_: add(body + head, len(logits)))
+    after(decode, "pick", lambda *_: clock.add("bytes_decoded", 4 * (body + head)))
+    clock.watch(decode, "prefill", "prefill")
+    clock.watch(decode.Recall, "__call__", "prefill")
+    after(score, "token_logprobs", lambda hidden, *_: add(head, len(hidden)))
 
 
-def run_trl(model, data, prompts, settings, clock, log, job) -> None:
+def run_trl(model, data, prompts, settings, clock, job) -> None:
     import datasets
     import trl
 
     class Callback(transformers.TrainerCallback):
         def on_log(self, *_, logs, **__):
-            log.append(logs)
-            clock.step_ended()
+            clock.step_ended(logs)
 
     config = trl.GRPOConfig(
         per_device_train_batch_size=job["micro_batch"],
         gradient_accumulation_steps=prompts * settings["num_generations"] // job["micro_batch"],
         activation_checkpointing=False,
-        bf16=CUDA,
+        bf16=CUDA or job["bf16"],
         use_cpu=not CUDA,
         disable_dropout=True,
         logging_steps=1,
@@ -72,39 +75,49 @@ def run_trl(model, data, prompts, settings, clock, log, job) -> None:
         **settings,
     )
     dataset = datasets.Dataset.from_list(data)
-    trainer = trl.GRPOTrainer(model, reward_funcs=checksum, args=config, train_dataset=dataset, callbacks=[Callback()])
+    trainer = trl.GRPOTrainer(model, checksum, config, dataset, callbacks=[Callback()], tools=job["tools"] or None)
     assert not trainer.model.is_gradient_checkpointing and trainer.model.dtype == torch.float32
     clock.watch(trainer, "_generate", "sample")
+    if not job["tools"]:
+        draw_as_we_do(trainer, prompts, settings)
     trainer.train()
 
 
-def time_steps(job: dict) -> dict:
-    workload, clock, log = WORKLOADS[job["workload"]], Clock(job["steps"], job.get("give_up_at")), []
-    prompts = workload.prompts * job["scale"]
+def draw_as_we_do(trainer, prompts: int, settings: dict) -> None:
+    """Gives TRL's sampler our random numbers, so that both write the same tokens until a rounding error parts them."""
+    generate, positions = trainer._generate, count()
+    shape = settings["num_generations"], settings["max_completion_length"]
+
+    def with_our_numbers(*args):
+        groups = [np.random.default_rng([settings["seed"], next(positions)]).random(shape) for _ in range(prompts)]
+        columns = iter(torch.from_numpy(np.concatenate(groups)).T.contiguous())
+
+        def multinomial(probabilities, num_samples):
+            ends = probabilities.cumsum(-1, dtype=torch.float64)  # Quicker than torch's own, so TRL loses nothing.
+            return torch.searchsorted(ends, next(columns).to(ends.device)[:, None] * ends[:, -1:], right=True)
+
+        torch.multinomial = multinomial
+        return generate(*args)
+
+    trainer._generate = with_our_numbers
+
+
+def main(job: dict) -> None:
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever else is printed stays out of the reports.
+
+    def report(step: dict) -> None:
+        print(json.dumps(step), file=channel)
+        if not sys.stdin.readline():
+            raise Finished
+
+    workload = WORKLOADS[job["workload"]]
+    prompts, job["tools"] = workload.prompts * job["scale"], tools(workload)
     data = rows(workload, transformers.AutoTokenizer.from_pretrained(job["model"]), prompts * (job["steps"] + 1))
     with tempfile.TemporaryDirectory() as folder, suppress(Finished):
         settings = SETTINGS | {"output_dir": folder, "max_steps": 1000, "max_completion_length": workload.new_tokens}
-        (run_trl if "micro_batch" in job else run_ours)(job["model"], data, prompts, settings, clock, log, job)
-    result = {"times": clock.times, "phases": clock.means, "peak_bytes": peak_memory(), "attention": job["attention"]}
-    result["phases"]["the rest"] = fmean(clock.times) - sum(
-        result["phases"].get(own, 0) for own in ("sample", "reference")
-    )
-    if operations := result["phases"].pop("operations", None):
-        result |= {"operations": operations, "matmul_rate": matmul_rate()}
-    return result | {"completion_tokens": sum(entry["completions/mean_length"] for entry in log[1:]) / len(clock.times)}
-
-
-def prepare(job: dict) -> dict:
-    from benchmarks.models import RANDOM, save_random, save_warmed_up
-
-    model, random = job["model"], job["model"] in RANDOM
-    if random:
-        save_random(job["model"], model := f"{job['folder']}/random")
-    if job["warm_up"]:
-        save_warmed_up(model, warm := f"{job['folder']}/warm", random)
-    return {"plain": model, "warm": warm if job["warm_up"] else None}
+        (run_trl if "micro_batch" in job else run_ours)(job["model"], data, prompts, settings, Clock(report), job)
 
 
 if __name__ == "__main__":
-    job = json.loads(sys.argv[1])
-    Path(job["result"]).write_text(json.dumps(time_steps(job) if "workload" in job else prepare(job)))
+    main(json.loads(sys.argv[1]))

@@ -1,12 +1,15 @@
 """Models to time: random weights at a real model's size, which need no network, and any model after its warm-up."""
 
+from importlib.resources import files
+
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from benchmarks.workloads import PROBLEMS
+from benchmarks.workloads import PROBLEMS, Workload, checksum, requests, tools
 from grpo import Config, Trainer
 from problems import student_prompt
 from problems.demonstrations import format_rows
+from problems.prompt import Wording
 
 COMMON = {"tie_word_embeddings": True, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
 RANDOM = {
@@ -51,12 +54,17 @@ def save_random(name: str, folder: str) -> None:
     hf.PreTrainedTokenizerFast(tokenizer_object=core, **names).save_pretrained(folder)
 
 
-def save_warmed_up(model: str, folder: str, from_scratch: bool) -> None:
-    """The quickstart's warm-up. Random weights need a longer one before they write typed replies."""
-    longer = {"sft_steps": 60, "sft_learning_rate": 3e-4} if from_scratch else {}
-    config = Config(model=model, output_dir=f"{folder}-run", max_completion_length=16, **longer)
-    rows = format_rows(PROBLEMS, config.seed)
-    trainer = Trainer(config, rows, lambda **_: [], sft_dataset=rows)
+def save_warmed_up(model: str, folder: str, workload: Workload, from_scratch: bool) -> None:
+    """Taught the form of a typed reply or of an episode. Random weights need longer to learn it."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(model)
+    if workload.taught == "calls":
+        rows, settings = requests("warm-up.jsonl"), {"sft_steps": 14, "sft_learning_rate": 1e-4, "prompts_per_step": 2}
+        if "tool_call" not in tokenizer.chat_template:  # TRL needs a template whose calls it can read.
+            tokenizer.chat_template = (files("trl") / "chat_templates" / "qwen2_5.jinja").read_text(encoding="utf-8")
+    else:
+        rows, settings = format_rows(PROBLEMS, 42, Wording()), {}
+    settings |= {"sft_steps": 60, "sft_learning_rate": 3e-4} if from_scratch else {}
+    config = Config(model=model, output_dir=f"{folder}-run", max_completion_length=workload.new_tokens, **settings)
+    trainer = Trainer(config, rows, checksum, tools=tools(workload), sft_dataset=rows, processing_class=tokenizer)
     trainer.warm_up()
-    trainer.model.save_pretrained(folder)
-    trainer.processing_class.save_pretrained(folder)
+    trainer.save_model(folder)

@@ -1,0 +1,53 @@
+"""Trainers take turns, a step each, so that a change in the machine's speed falls on all alike."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+class Failed(Exception):
+    """A trainer's process ended, as it does when it runs out of memory."""
+
+
+def steps_of(job: dict) -> Iterator[dict]:
+    """Each step's figures. The trainer stands still between them. `job["code"]` names another checkout to run."""
+    code = Path(job.get("code", ROOT))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [code, code / "kernels", ROOT]))}
+    command = [sys.executable, "-P", "-m", "benchmarks.contenders", json.dumps(job)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stderr=log, env=environment, **pipes) as process,
+    ):
+        try:
+            for line in process.stdout:
+                yield json.loads(line)
+                process.stdin.write("\n")
+        finally:
+            process.stdin.close()
+        status = process.wait()
+        log.seek(0)
+        raise Failed(f"a process ended with status {status}:\n{log.read()[-1000:]}")
+
+
+def duel(jobs: list[dict], steps: int) -> list[list[dict]]:
+    """For each job, its first step, which includes its start, and then `steps` more."""
+    with ExitStack() as stack:
+        trainers = [stack.enter_context(closing(steps_of(job))) for job in jobs]
+        rounds = [[next(trainer) for trainer in trainers] for _ in range(steps + 1)]
+    return [list(own) for own in zip(*rounds, strict=True)]
+
+
+def check_out(commit: str, folder: Path) -> Path:
+    """That commit's packages, without its benchmarks."""
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "--", ":!benchmarks"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
