@@ -32,6 +32,8 @@ def start(settings: Settings) -> dict[str, Any]:
         tell(f"Reading {settings.problems.train}.")
     elif settings.recipe and settings.recipe.startswith("sampled/"):
         tell(f"This is the recipe {settings.recipe}, which samples its replies.")
+    elif settings.recipe and settings.recipe.startswith("released/"):
+        tell(f"This is the recipe {settings.recipe}, as it was first released.")
     data, folder = load_data(settings), Path(settings.train.output_dir)
     tell(*data.notes)
     if settings.table:

@@ -18,7 +18,7 @@ _FOR_SAMPLING = re.compile(
 
 
 def recipe_names() -> list[str]:
-    paths = [*sorted(RECIPES.glob("*.toml")), *sorted(RECIPES.glob("sampled/*.toml"))]
+    paths = [path for folder in (".", "sampled", "released") for path in sorted((RECIPES / folder).glob("*.toml"))]
     return [path.relative_to(RECIPES).with_suffix("").as_posix() for path in paths]
 
 
@@ -35,13 +35,15 @@ def settings_file(source: str) -> Path:
 
 
 def chosen_recipe(name: str, overrides: Mapping[str, Any], folder: Path) -> str:
-    """Its twin that samples, if the run in `folder` was begun by that, or if an override needs sampling."""
-    twin = f"sampled/{name}"
-    if twin not in recipe_names():
+    """Its twin, if the run in `folder` was begun by that, or if an override needs the twin's sampling."""
+    twin = next((own for own in (f"sampled/{name}", f"released/{name}") if own in recipe_names()), None)
+    if not twin:
         return name
     if (folder / "metrics.jsonl").is_file() and (folder / "config.json").is_file():
         # A run that names no recipe dates from when the twin was the only one.
         return twin if read_json(folder / "config.json", 1).get("recipe", twin) == twin else name
+    if twin.startswith("released/"):
+        return name
     for key, value in overrides.items():
         # mopd samples already, in the stage that these would change.
         needs_sampling = _FOR_SAMPLING.fullmatch(key) or (key.endswith("train.objective") and value != "exact")

@@ -74,7 +74,7 @@ def test_an_environment_holds_its_rows_and_code(grpo, tmp_path):
     home = tmp_path / "shop-env/shop_env"
     assert len(tiny.lines(home / "test.jsonl")) == 100 and str(RECIPES) not in (home / "environment.json").read_text()
     check = "import shared; print(shared.code.load(shared.SETTINGS['tools'][0])(1))"
-    assert "small" in subprocess.check_output([sys.executable, "-c", check], cwd=home, text=True)
+    assert "The total is $17" in subprocess.check_output([sys.executable, "-c", check], cwd=home, text=True)
 
 
 @pytest.mark.slow
@@ -99,11 +99,10 @@ def test_verifiers_loads_an_installed_environment_and_scores_as_we_do(grpo, tmp_
                 t for c in calls for t in ({"role": "assistant", "tool_calls": [c]}, {"role": "tool", "content": "."})
             ]
             episodes.append((number, [*turns, {"role": "assistant", "content": "Done."}]))
-    reward = code.load(f"{RECIPES}/refunds/shop.py:handled").as_reward("order")
+    reward = code.load(f"{RECIPES}/refunds/dollars.py:handled").as_reward("order")
     orders = [rows[number].columns["reference"] for number, _ in episodes]
     ours = reward(prompts=["?"] * 30, completions=[turns for _, turns in episodes], order=orders)
-    weighted = [score + 0.5 * (len(turns) > 3) for score, (_, turns) in zip(ours, episodes, strict=True)]  # tool_order
-    assert theirs("shop-env", episodes) == [320, weighted, ["look_up", "refund", "escalate"]] and sum(ours) == 10
+    assert theirs("shop-env", episodes) == [320, ours, ["look_up", "refund", "escalate"]] and sum(ours) == 10
 
     label = load_data(load_settings("blend")).tasks["mood"].train[0].label
     replies = [*(f'{{"score": {level}}}' for level in range(3)), "junk"]

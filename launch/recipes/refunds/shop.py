@@ -1,4 +1,4 @@
-"""The tools of the recipe `refunds`, and the verifier of its rule. A tool's docstring is what the model reads."""
+"""The tools of `released/refunds`, and the verifier of its rule. A tool's docstring is what the model reads."""
 
 import random
 from typing import Any
