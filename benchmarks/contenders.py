@@ -34,7 +34,7 @@ def run_ours(model, data, prompts, settings, clock, job) -> None:
 
 def count_operations(model, clock) -> None:
     """Two for each weight and token going forward, and four going back. Attention and recomputation are left out."""
-    from grpo_kernels import decode, score
+    from grpo_kernels import decode, lines, score
 
     head = model.get_output_embeddings().weight.numel()
     body = sum(weight.numel() for weight in model.base_model.parameters()) - head
@@ -42,11 +42,15 @@ def count_operations(model, clock) -> None:
     def add(weights: int, tokens: int) -> None:
         clock.add("operations", weights * tokens * (6 if torch.is_grad_enabled() else 2))
 
+    def width(memory) -> int:
+        return getattr(memory, "_dtype", torch.float32).itemsize
+
     # A CUDA graph runs no hooks, so decoding steps, which read one token a row, are counted where they pick one.
     embedding = model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, ids: add(body, ids[0].numel() * (ids[0].shape[1] > 1)))
     after(decode, "pick", lambda logits, *_: add(body + head, len(logits)))
-    after(decode, "pick", lambda *_: clock.add("bytes_decoded", 4 * (body + head)))
+    after(decode, "pick", lambda *_: clock.add("bytes_decoded", 4 * head))
+    after(lines.StaticLines, "advance", lambda own, *_: clock.add("bytes_decoded", body * width(own)))
     clock.watch(decode, "prefill", "prefill")
     clock.watch(decode.Recall, "__call__", "prefill")
     after(score, "token_logprobs", lambda hidden, *_: add(head, len(hidden)))

@@ -17,7 +17,7 @@ from grpo.model.tokens import Text
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
-from grpo_kernels.joined import JoinedLines
+from grpo_kernels.joined import JoinedLines, can_join
 from grpo_kernels.lines import Lines
 from grpo_kernels.packed import are_short, packed_score
 from grpo_kernels.paths import Paths
@@ -36,6 +36,7 @@ class Policy:
     lines: Lines | None  # The decoder's memory, where it must last, as for CUDA graphs
     reference: "Policy | None" = None  # A frozen copy from the start of training, if an objective needs one
     recall: Recall | None = None  # What the decoder has read in earlier turns
+    joins: bool = False  # Whether the decoder may copy the weights, into the memory that the gradients have left
 
     @property
     def device(self) -> torch.device:
@@ -99,13 +100,15 @@ class Policy:
         return [batch_of(packed, self.device) for packed in pack_groups(share, self.token_budget, whole)]
 
     def zero_gradients(self) -> None:
+        self.joins = False
         for weight in self.weights().values():
             # Zeros rather than None: a step on flat groups alone still moves Adam's momentum, as it does in TRL.
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
 
     def release_gradients(self) -> None:
         """Between updates they hold nothing of use, and the decoder's copy of the weights can have their memory."""
-        if self.paths.joined_decoding:
+        self.joins = self.paths.joined_decoding and can_join(adapters.unwrap(self.model))  # A hook may be new.
+        if self.joins:
             adapters.unwrap(self.model).base_model.layers.zero_grad()
 
     def sum_gradients(self) -> list[Tensor]:
@@ -118,7 +121,7 @@ class Policy:
         save_model(self.model, self.text, folder)
 
     def _lines(self) -> Lines | None:
-        return self.lines or (JoinedLines(self.paths.bf16_products) if self.paths.joined_decoding else None)
+        return self.lines or (JoinedLines(self.paths.bf16_products) if self.joins else None)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)

@@ -66,7 +66,7 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
             f"every group has been flat {lately}: all replies to a prompt earn the same, so nothing is being learned. "
             "If the reward is high, the prompts are solved. If not, the model has collapsed onto one reply or never "
             "finds a good one: lower the learning rate, reward exploration, or add a supervised warm-up. "
-            'With rewards of 0 or more, try scale_rewards="mean".'
+            'Under the objective grpo, try scale_rewards="mean".'
         )
         yield "flat", message
     if all(step["completions/clipped_ratio"] == 1 for step in recent):

@@ -1,8 +1,8 @@
 """A decoding step for Llama's kind of model on a CPU. The plain twin is the model's own pass, in `lines`.
 
 With a few rows, a product spends most of its time on being set up, and on rearranging its weights. So projections that
-read the same input are joined, which leaves four products in a layer of seven, and their weights are arranged once.
-That is a copy of the weights, which lasts only while the gradients have no use for the room.
+read the same input are joined, which leaves four products in a layer instead of seven, and their weights are arranged
+once. That is a copy of the weights, which lasts only while the gradients have no use for the room.
 
 More shapes:  H  query heads     K  key heads     E  a head's size
 """
@@ -22,13 +22,18 @@ _USUAL_ROWS = 16  # oneDNN arranges the weights for this many.
 
 
 def can_join(model: Any) -> bool:
-    """Adapted and quantised layers have a forward pass of their own, and frozen ones no gradient to make room."""
+    """Only if its layers are transformers' own, with no adapter or hook, and have gradients to make room."""
     config, x86 = model.config, torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if not (x86 and torch.backends.mkldnn.is_available() and config.model_type in _MODELS and can_share_keys(config)):
         return False
-    projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
-    are_plain = all(type(module) is nn.Linear and module.weight.requires_grad for module in projections)
-    return are_plain and config.hidden_act == "silu"
+    body = model.base_model
+    are_stock = all(map(_is_stock, [body, *body.layers.modules()]))
+    return are_stock and config.hidden_act == "silu" and all(own.requires_grad for own in body.layers.parameters())
+
+
+def _is_stock(module: nn.Module) -> bool:
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return type(module).__module__.startswith(("torch.nn.modules.", "transformers.")) and not has_hooks
 
 
 class Joined:

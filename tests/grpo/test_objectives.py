@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from grpo import Config, Group, RewardError, Sample, Task, Trainer
-from grpo.errors import SetupError
 from grpo.objectives import objectives_for
 from grpo.objectives.custom import Hooks
 from grpo.trainer import group_advantages
@@ -229,12 +228,12 @@ def advantages_by_mean(*marks):
         ([1, None, 0], [1, 0, -1]),
         ([1, 0, 0, (9, False)], [3.25, -0.75, -0.75, -1.75]),  # 4, 0, 0 and -1, less their mean
         ([0, (1, False)], [0.5, -0.5]),
+        ([1, (0, False)], [0.5, -0.5]),
+        ([(1, False), (0, False)], [0, 0]),
+        ([1, -0.5, -0.5, -0.5], [3, -1, -1, -1]),
+        ([-2, -4], [1, -1]),
+        ([-0.3, -0.1 - 0.2], [0, 0]),
     ],
 )
 def test_advantages_can_be_scaled_by_the_mean_reward(marks, expected):
     assert advantages_by_mean(*marks) == pytest.approx(expected)
-
-
-def test_scaling_by_the_mean_refuses_a_negative_reward():
-    with pytest.raises(SetupError, match="row 7 got -2"):
-        advantages_by_mean(1, -2)

@@ -61,14 +61,23 @@ def test_joined_decoding_in_bf16_is_near():
 def test_only_layers_that_do_what_they_seem_to_are_joined(make_trainer, model_folder):
     assert not make_trainer(lora_r=2).policy.paths.joined_decoding
     assert not can_join(tiny.load(model_folder("qwen3_5"))) and not can_join(joinable("llama").requires_grad_(False))
-    hooked = joinable("llama")
-    hooked.model.layers[0].mlp.register_forward_hook(lambda _, __, output: 2 * output)
-    assert can_join(hooked) and not choose_paths(hooked, bf16=False).joined_decoding
+    patched = joinable("llama")
+    patched.model.layers[0].mlp.forward = lambda inputs: inputs
+    assert can_join(patched) and not choose_paths(patched, bf16=False).joined_decoding
 
 
 @on_x86
-def test_each_step_samples_from_its_own_weights_and_a_hook_still_sees_gradients(make_trainer):
-    seen = []
+def test_a_hook_that_is_added_later_is_sampled_with(make_trainer):
+    trainer = make_trainer()
+    trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: 9 * output)
+    trainer.train()
+    assert all(step["sampling/sampling_logp_difference/mean"] < 1e-5 for step in trainer.state.log_history)
+
+
+@on_x86
+def test_each_step_samples_from_its_own_weights_and_a_hook_still_sees_gradients(make_trainer, monkeypatch):
+    seen, copies = [], []
+    monkeypatch.setattr("grpo.model.policy.JoinedLines", lambda bf16: copies.append(bf16) or JoinedLines(bf16))
 
     def on_step(trainer, _):
         seen.append(all(weight.grad is not None for weight in trainer.model.parameters()))
@@ -77,6 +86,8 @@ def test_each_step_samples_from_its_own_weights_and_a_hook_still_sees_gradients(
     assert joined.policy.paths.joined_decoding
     plain.policy.paths.joined_decoding = False
     joined.train(), plain.train()
+    joined.generate(["Outside a step, the weights are not copied."])
+    assert len(copies) == 3
     assert tiny.relative_error(tiny.flat(joined.model), tiny.flat(plain.model)) < 1e-6 and seen == [True] * 3
     assert all(step["sampling/sampling_logp_difference/mean"] < 1e-5 for step in joined.state.log_history)
 
