@@ -153,11 +153,11 @@ def test_a_recipe_loads_its_problems(name, sizes):
     tasks = load_data(settings).tasks
     assert settings.train.output_dir == f"runs/{name}"
     assert {task: (len(own.train), len(own.held_out)) for task, own in tasks.items()} == sizes
-    assert len(recipe_names()) == 13  # Those above, four more twins, and gsm8k, whose rows are on the hub
+    assert len(recipe_names()) == 14  # Those above, five more twins, and gsm8k, whose rows are on the hub
 
 
-def test_a_recipe_that_has_changed_is_as_it_was_for_a_run_that_it_began(tmp_path):
-    name = "refunds"
+@pytest.mark.parametrize("name", ["refunds", "hedging"])
+def test_a_recipe_that_has_changed_is_as_it_was_for_a_run_that_it_began(name, tmp_path):
     assert load_settings(name, ["train.num_generations=4"], tmp_path).recipe == name
     (tmp_path / "metrics.jsonl").touch()
     (tmp_path / "config.json").write_text('{"version": 1}')
