@@ -16,7 +16,7 @@ ONEDNN = (
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # On AMD's processors, which alone have SSE4a, MKL leaves AVX-512 unused.
-SLOW_MKL = ONEDNN and getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)
+SLOW_MKL = ONEDNN and hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a", False)
 HAS_BF16 = ONEDNN and torch.cpu._is_avx512_bf16_supported()  # Without these instructions, bf16 is the slower.
 # Below this many weights, the set-up costs more than it saves.
 MIN_WEIGHTS = 2**16
