@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from tqdm import trange
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -41,7 +43,7 @@ def duel(jobs: list[dict], steps: int) -> list[list[dict]]:
     """For each job, its first step, which includes its start, and then `steps` more."""
     with ExitStack() as stack:
         trainers = [stack.enter_context(closing(steps_of(job))) for job in jobs]
-        rounds = [[next(trainer) for trainer in trainers] for _ in range(steps + 1)]
+        rounds = [[next(trainer) for trainer in trainers] for _ in trange(steps + 1, unit="round", leave=False)]
     return [list(own) for own in zip(*rounds, strict=True)]
 
 
