@@ -119,6 +119,10 @@ class Config:
     attn_implementation: str = "auto"  # Or one of transformers' names
     token_budget: PositiveCount | None = None  # Tokens in one forward and backward pass; by default, by the device
     activation_checkpointing: bool = False
+    sharding: Literal["none", "optimizer", "full"] = "none"  # What is split among the processes
+
+    # vLLM
+    use_vllm: bool = False
 
     # Records
     allow_code_change: bool = False  # Whether to resume though a reward, gate, tool or hook has been edited
@@ -235,4 +239,4 @@ PER_TASK |= {"max_completion_length", "max_tool_calling_iterations", "entropy_co
 INCIDENTAL = {"activation_checkpointing", "attn_implementation", "token_budget", "trust_remote_code"}
 INCIDENTAL |= {"output_dir", "log_completions", "report_to", "save_steps", "save_total_limit"}
 INCIDENTAL |= {"ddp_timeout", "reward_timeout", "reward_patience", "tool_timeout", "allow_code_change"}
-INCIDENTAL |= {"eval_steps", "parallel_tools"}
+INCIDENTAL |= {"eval_steps", "parallel_tools", "sharding"}
