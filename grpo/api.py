@@ -21,6 +21,7 @@ from grpo.model.load import check_model, check_weights, load_policy, policy_of
 from grpo.model.optimizer import check_optimizer, make_optimizer
 from grpo.model.processes import Processes
 from grpo.model.reward_model import as_functions
+from grpo.model.sharded.settings import check_sampling, check_sharding, splits_model
 from grpo.model.tokens import Text
 from grpo.objectives import objective_for, objectives_for
 from grpo.objectives.custom import AdvantageFunc, Hooks, LossFunc
@@ -76,6 +77,7 @@ class Trainer:
         if len(tasks) > 1 and eval_dataset is not None:
             raise SetupError("with several tasks, call evaluate(rows, task=...) from on_step, in place of eval_dataset")
         _check_tasks(tasks)
+        check_sharding(config, is_loaded=model is not None or bool(peft_config))
         check_optimizer(config)
         self._pools = pools_of(environment_factory) if environment_factory else None
         if self._pools and not has_rows and config.max_steps > 0:
@@ -91,6 +93,8 @@ class Trainer:
         self._config, self._processes = config, Processes(config.ddp_timeout, config.report_to, config.output_dir)
         self._text = Text(config.model, config.chat_template_kwargs, config.trust_remote_code, processing_class, model)
         self._tasks = [self._activate(*pair) for pair in zip(self._given, objectives, strict=True)]
+        if not (config.use_vllm or rollout_func):
+            check_sampling(config, [task.name for task in self._tasks if task.sampler.draws])
         self._evaluation = None if eval_dataset is None else self._evaluation_on(eval_dataset)
         self._warm_up = WarmUp(sft_dataset, self._tasks, config, self._processes) if len(sft_dataset) else None
         self._on_step, self._listeners = partial(on_step, self) if on_step else None, list(callbacks)
@@ -117,8 +121,9 @@ class Trainer:
         if self._run.is_closed:
             self._run.close()
             return self._summary(0.0)
-        known = {id(weight) for group in self._optimizer.param_groups for weight in group["params"]}
-        if not known >= set(map(id, self.policy.weights().values())):
+        # A sharded optimiser holds only parts of the weights that it was made for.
+        known = [*self._optimized, *(weight for group in self._optimizer.param_groups for weight in group["params"])]
+        if not set(map(id, known)) >= set(map(id, self.policy.weights().values())):
             raise SetupError("some weights have been unfrozen since the trainer was made. Make another trainer.")
         start = time.perf_counter()
         self.warm_up()
@@ -155,11 +160,12 @@ class Trainer:
 
     def save_model(self, folder: str | Path | None = None) -> None:
         """The policy as it is now. `train` does this by itself at the end, into the run's `model`."""
-        if self._processes.is_main:  # Nothing waits for it, as a script may make this call on that process alone.
+        # Nothing waits for the main process, as a script may make this call there alone. Shards must come from all.
+        if self._processes.is_main or splits_model(self.config):
             self.policy.save(self._run.model_folder(folder))
 
     def generate(self, prompts: Sequence[Prompt], task: str | None = None) -> list[Sample]:
-        """The policy's greedy reply to each prompt. It needs no other process, so one may call it alone."""
+        """The policy's greedy reply to each prompt. Unless the model is sharded, it needs no other process."""
         if isinstance(prompts, str):
             raise SetupError("generate takes a list of prompts")
         return find_task(self._tasks, task).decoder.greedy(self.policy, prompts)
@@ -208,7 +214,7 @@ class Trainer:
         parts = self.config, self._text, self._processes
         self.policy = policy_of(self._in_place, *parts) if self._in_place else load_policy(*parts, weights)
         set_seed((self.config.seed + self._processes.rank) % 2**32)  # As in TRL, for a function that draws at random.
-        self._optimizer = make_optimizer(self.policy, self.config)
+        self._optimizer, self._optimized = make_optimizer(self.policy, self.config), self.policy.weights().values()
         # What TRL's reward and rollout functions expect to find.
         self.accelerator, self.processing_class = self._processes.accelerator, self._text.tokenizer
         self._callbacks: Callbacks | None = None

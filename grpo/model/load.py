@@ -14,6 +14,9 @@ from grpo.errors import SetupError
 from grpo.model import adapters
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
+from grpo.model.sharded.load import sharded_policy
+from grpo.model.sharded.settings import splits_model
+from grpo.model.sharded.shards import layers_of
 from grpo.model.tokens import Text, loading
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.layers import speed_up_layers
@@ -31,6 +34,8 @@ def load_text(config: Config) -> Text:
 
 def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Path | None = None) -> Policy:
     device = processes.accelerator.device
+    if splits_model(config):
+        return _load_sharded(config, text, processes, str(checkpoint or config.model))
     with seeded(config.seed):
         model = _load_model(config, text, str(checkpoint or config.model), device, _computes_in_bf16(config, device))
     return policy_of(model, config, text, processes)
@@ -86,6 +91,8 @@ def check_model(config: Config, text: Text, processes: Processes) -> None:
         if config.lora_r and not adapted:
             adapters.attach(model, config, None)
     _set_checkpointing(config, model)
+    if config.sharding == "full":
+        layers_of(model)
     check_weights(Path(text.base_name))
 
 
@@ -109,6 +116,16 @@ def _set_checkpointing(config: Config, model: Any) -> None:
             checkpoint_activations(adapters.unwrap(model))
         except NotImplementedError as error:
             raise SetupError(f"turn activation_checkpointing off for {config.model}: {error}") from error
+
+
+def _load_sharded(config: Config, text: Text, processes: Processes, source: str) -> Policy:
+    """By way of the host's memory, as the device may have no room for the whole model."""
+    device = processes.accelerator.device
+    bf16 = _computes_in_bf16(config, device)
+    with seeded(config.seed):
+        model = _load_model(config, text, source, torch.device("cpu"), bf16)
+    _set_checkpointing(config, model)
+    return sharded_policy(model, config, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type])
 
 
 def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:

@@ -1,6 +1,7 @@
 """The optimiser, and the schedule of its learning rate."""
 
 import math
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +12,8 @@ from transformers import get_scheduler
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
+from grpo.model.sharded.optimizer import Groups, split_optimizer
+from grpo.model.sharded.settings import splits_optimizer
 
 
 def make_optimizer(policy: Policy, config: Config) -> torch.optim.Optimizer:
@@ -20,6 +23,11 @@ def make_optimizer(policy: Policy, config: Config) -> torch.optim.Optimizer:
         is_bias_or_scale = name.endswith("bias") or name.rpartition(".")[0] in norms
         (exempt if is_bias_or_scale else decaying).append(weight)
     groups = [{"params": decaying, "weight_decay": config.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
+    build = partial(_build, policy, config)
+    return split_optimizer(build, groups) if splits_optimizer(config) else build(groups)
+
+
+def _build(policy: Policy, config: Config, groups: Groups) -> torch.optim.Optimizer:
     if config.optim == "sgd":
         return torch.optim.SGD(groups)
     adam: dict[str, Any] = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}

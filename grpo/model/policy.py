@@ -1,7 +1,7 @@
 """The model being trained: sampling from it, and the log-probabilities that it gives to completions."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -55,6 +55,13 @@ class Policy:
         """The policy as it is now. What is never trained, such as an adapter's base model, is shared."""
         shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
         return replace(self, model=copy.deepcopy(self.model, shared).requires_grad_(False), lines=None)
+
+    def read_weights(self, names: Collection[str]) -> dict[str, Tensor]:
+        return {name: weight.data for name, weight in self.model.named_parameters() if name in names}
+
+    def write_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, value in weights.items():
+            self.model.get_parameter(name).data.copy_(value)
 
     def in_turns(self) -> "Policy":
         """The same policy, whose decoder keeps its work from one `sample` to the next. Drop it before an update."""
@@ -131,10 +138,10 @@ class Policy:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
 
 
-def save_model(model: Any, text: Text, folder: Path) -> None:
+def save_model(model: Any, text: Text, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
     if getattr(model.config, "mtp_num_hidden_layers", 0):  # transformers does not load those layers.
         model.config.mtp_num_hidden_layers = 0
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, state_dict=weights)
     if text.is_part_of_a_model and (adapter := folder / "adapter_model.safetensors").exists():
         adapters.add_nested_names(adapter)
     text.tokenizer.save_pretrained(folder)

@@ -5,9 +5,10 @@ runs however many micro-batches its groups need, or none, and the gradients are 
 """
 
 import atexit
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,13 +19,17 @@ from torch import Tensor
 from tqdm import tqdm
 
 from grpo.errors import SetupError, TrainingError
+from grpo.model.sharded import turns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+ENGINES = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")  # Accelerate's own ways to split a model
 
 
 class Processes:
     def __init__(self, timeout: float = 1800.0, report_to: Sequence[str] = (), folder: str | None = None) -> None:
+        # The launcher's variables say what was asked for. On a CPU, Accelerate itself would pass over them in silence.
+        _refuse([name for name in ENGINES if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")])
         cpu, trackers = not torch.cuda.is_available(), list(report_to) or None
         patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=timeout))
         try:
@@ -33,8 +38,7 @@ class Processes:
             raise SetupError(f"Accelerate cannot start (check report_to): {error}") from error
         if len(self.accelerator.log_with) < len(set(report_to)):
             raise SetupError(f"report_to names a tracker that is not installed: pip install {' '.join(report_to)}")
-        if self.accelerator.distributed_type.value in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
-            raise SetupError("each process holds the whole model: launch without DeepSpeed, FSDP or Megatron")
+        _refuse([name for name in ENGINES if name == self.accelerator.distributed_type.value])
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
@@ -60,7 +64,8 @@ class Processes:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        with _contact():
+        turns.wait()
+        with turns.contact():
             dist.all_gather_object(values, value)
         return values
 
@@ -88,21 +93,22 @@ class Processes:
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
         if self.count > 1:
-            with _contact():
+            turns.wait()
+            with turns.contact():
                 for request in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                     request.wait()
+
+
+def _refuse(engines: Sequence[str]) -> None:
+    if engines:
+        raise SetupError(
+            f"Accelerate is set up for {engines[0]}, whose settings would not be followed. Launch with --multi_gpu, or "
+            'with distributed_type: MULTI_GPU in its file, and set train.sharding to "optimizer" or "full".'
+        )
 
 
 def _leave() -> None:
     """A communication thread that is still tidying up as Python exits would abort the process."""
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-@contextmanager
-def _contact() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        advice = "Run the same command again to resume from the last checkpoint."
-        raise TrainingError(f"another process died or stopped answering. {advice}") from error
+        time.sleep(0.2)  # Sharded tensors keep the group alive, and then nothing can wait for its threads.

@@ -14,10 +14,12 @@ import torch
 
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
+from grpo.model.sharded.optimizer import is_split
+from grpo.model.sharded.state import StateDict, keep_own_rows, read_rows, write_rows
 from grpo.records import State
-from grpo.run.files import PARTIAL, discard, read_json, replacing, write_json
+from grpo.run.files import PARTIAL, discard, read_json, replacing, unwritable, write_json
 
-VERSION = 1
+VERSION = 2  # With the optimiser's tensors in a folder of their own. Without that, a checkpoint is still version 1.
 SAVED_FIELDS = ("global_step", "prompts_drawn", "num_input_tokens_seen", "epoch", "warnings")
 
 
@@ -27,21 +29,41 @@ def checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def save(
-    folder: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, random_states: list[Any], limit: int
-) -> None:
-    earlier = checkpoints(folder)
+def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, limit: int) -> None:
+    """Every process must make the call."""
+    processes, rows = policy.processes, folder / "checkpoints" / f"optimizer{PARTIAL}"
+    random_states = processes.gather(random_state())
+    processes.on_main(lambda: _clear_leftovers(folder))
+    kept = _write_rows(optimizer, rows) if is_split(optimizer) else optimizer.state_dict()
+
+    def assemble() -> None:
+        earlier, version = checkpoints(folder), VERSION if is_split(optimizer) else 1
+        with replacing(folder / "checkpoints" / f"step-{state.global_step:06d}") as partial:
+            policy.save(partial)
+            torch.save({"optimizer": kept, "random": random_states}, partial / "training.pt")
+            if is_split(optimizer):
+                rows.replace(partial / "optimizer")
+            if policy.reference and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
+                torch.save(policy.reference.read_weights(policy.weights()), partial / "reference.pt")
+            fields = {key: getattr(state, key) for key in SAVED_FIELDS}
+            write_json(partial / "state.json", {"version": version} | fields)
+        for old in checkpoints(folder)[:-limit]:
+            discard(old)
+
+    processes.on_main(assemble)
+
+
+def _clear_leftovers(folder: Path) -> None:
     for leftover in (folder / "checkpoints").glob(f"*{PARTIAL}"):
         shutil.rmtree(leftover)
-    with replacing(folder / "checkpoints" / f"step-{state.global_step:06d}") as partial:
-        policy.save(partial)
-        torch.save({"optimizer": optimizer.state_dict(), "random": random_states}, partial / "training.pt")
-        if policy.reference and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
-            weights = dict(policy.reference.model.named_parameters())
-            torch.save({name: weights[name].data for name in policy.weights()}, partial / "reference.pt")
-        write_json(partial / "state.json", {"version": VERSION} | {key: getattr(state, key) for key in SAVED_FIELDS})
-    for old in checkpoints(folder)[:-limit]:
-        discard(old)
+
+
+def _write_rows(optimizer: torch.optim.Optimizer, folder: Path) -> StateDict:
+    try:
+        return write_rows(optimizer, folder)
+    except OSError as error:  # If it fails for one process, it does for all.
+        shutil.rmtree(folder, ignore_errors=True)
+        raise unwritable(folder, error) from error
 
 
 def read_state(checkpoint: Path, max_steps: int) -> State:
@@ -51,19 +73,22 @@ def read_state(checkpoint: Path, max_steps: int) -> State:
 
 def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.Optimizer, rank: int) -> None:
     """All but the policy's weights, which `load_policy` reads."""
-    training = _load(checkpoint / "training.pt")
+    training = _load(checkpoint / "training.pt", mapped=is_split(optimizer))
     present = [{key: own for key, own in group.items() if key != "params"} for group in optimizer.param_groups]
     if ("momentum" in present[0]) != ("momentum" in training["optimizer"]["param_groups"][0]):
         raise SetupError(f"{checkpoint} has the state of another optimiser. To change that, give it as the model.")
+    if read_json(checkpoint / "state.json", VERSION)["version"] > 1:
+        with _reading(checkpoint / "optimizer"):
+            read_rows(optimizer, checkpoint / "optimizer", training["optimizer"])
+    elif is_split(optimizer):
+        keep_own_rows(training["optimizer"])
     optimizer.load_state_dict(training["optimizer"])
     for group, settings in zip(optimizer.param_groups, present, strict=True):
         group.update(settings)
     if reference and not (checkpoint / "reference.pt").exists():
         raise SetupError(f"{checkpoint} has no reference.pt. To add a KL penalty to its run, give it as the model.")
     if reference:
-        weights = dict(reference.model.named_parameters())
-        for name, value in _load(checkpoint / "reference.pt").items():
-            weights[name].data.copy_(value)
+        reference.write_weights(_load(checkpoint / "reference.pt", mapped=True))
     if rank < len(training["random"]):  # A run may resume on more processes than it had.
         _set_random_state(training["random"][rank])
 
@@ -94,9 +119,16 @@ def random_state() -> Any:
     return random.getstate(), (name, [int(key) for key in keys], *rest), torch.get_rng_state(), gpu
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, mapped: bool) -> Any:
+    """If it is `mapped`, only as much is read as is used, and whatever is kept must be copied."""
+    with _reading(path):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        yield
     except Exception as error:
         raise SetupError(f"{path} is damaged. Delete {path.parent} to resume from the checkpoint before it.") from error
 

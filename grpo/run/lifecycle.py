@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from grpo.config import Config
 from grpo.errors import HookError, SetupError
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
+from grpo.model.sharded.settings import splits_optimizer
 from grpo.prompts import fingerprint
 from grpo.records import Row, Rows, State
 from grpo.run import checkpoint, logs
@@ -52,6 +54,8 @@ class Lifecycle:
         self.tasks, self._max_steps, self._metadata = tasks, max(task.max_steps for task in tasks), record
         self._lock: BaseFileLock | None = None
         processes.on_main(self._claim)
+        if splits_optimizer(config) and not all(processes.gather((self.folder / "config.json").is_file())):
+            raise SetupError(f"with sharding, every machine writes to {self.folder}: put it on shared storage")
         self.checkpoint = self._latest()
         if len(set(processes.gather(self.checkpoint and self.checkpoint.name))) > 1:
             raise SetupError(f"to resume, every machine must see {self.folder}: put it on shared storage")
@@ -113,7 +117,10 @@ class Lifecycle:
         state, processes, accelerator = self.state, self.processes, self.processes.accelerator
         processes.on_main(lambda: self._reclaim(policy))
         if self.checkpoint and not self._restored:
-            checkpoint.restore(self.checkpoint, policy.reference, optimizer, processes.rank)
+            # Each process reads other files, so only one may find damage.
+            processes.together(
+                partial(checkpoint.restore, self.checkpoint, policy.reference, optimizer, processes.rank)
+            )
             processes.say(f"Resuming from {self.checkpoint}, at step {state.global_step} of {state.max_steps}.")
             if state.global_step == state.max_steps:
                 processes.say("That run has finished, so nothing is trained. To train afresh, choose another folder.")
@@ -127,14 +134,13 @@ class Lifecycle:
 
         def save() -> None:
             if self.checkpoint is None or self.checkpoint.name != f"step-{state.global_step:06d}":
-                randomness, limit = processes.gather(checkpoint.random_state()), self.config.save_total_limit
-                processes.on_main(lambda: checkpoint.save(self.folder, state, policy, optimizer, randomness, limit))
+                checkpoint.save(self.folder, state, policy, optimizer, self.config.save_total_limit)
                 self.checkpoint = self.folder / "checkpoints" / f"step-{state.global_step:06d}"
                 watcher.saved(self.checkpoint)
 
         def publish() -> None:
-            with replacing(self.folder / "model") as partial:
-                policy.save(partial)
+            with replacing(self.folder / "model") as unfinished:
+                policy.save(unfinished)
             if state.global_step < state.max_steps:
                 write_json(self.folder / "stopped.json", {"version": 1, "step": state.global_step})
 

@@ -1,0 +1,83 @@
+"""The policy of a fully sharded run. It differs in that a micro-batch is one pass, and in how weights are reached."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.model import adapters
+from grpo.model.policy import Policy, save_model
+from grpo.model.sharded import turns
+from grpo.model.sharded.rows import own_rows
+from grpo.model.sharded.shards import Shards
+from grpo.records import Sample
+from grpo_kernels.choose import Fork
+from grpo_kernels.decode import OnEnd, Sampling
+from grpo_kernels.one_pass import flat_score, padded_score
+from grpo_kernels.packed import are_short, packed_score
+
+
+@dataclass(kw_only=True)
+class ShardedPolicy(Policy):
+    shards: Shards
+    shares_in_update: bool  # Whether a group's prompt is read once there. `paths` says so of the decoder.
+    copy: int = 0  # Which of the shards' frozen copies this is, if any
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"shared_prompts": self.shares_in_update, "shards": self.processes.count}
+
+    def weights(self) -> dict[str, torch.nn.Parameter]:
+        return {} if self.copy else self.shards.trained
+
+    def frozen_copy(self) -> Policy:
+        return replace(self, copy=self.shards.freeze())
+
+    def read_weights(self, names: Collection[str]) -> dict[str, Tensor]:
+        return {name: whole for name, whole in self.shards.collect(self.copy).items() if name in names}
+
+    def write_weights(self, weights: dict[str, Tensor]) -> None:
+        self.shards.assign(self.copy, weights)
+
+    def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
+        arguments = adapters.unwrap(self.model), prompts, completions, temperature
+        with self.shards.using(self.copy), self._autocast():
+            if self.paths.packed_rows and are_short(prompts, completions):
+                return packed_score(*arguments)
+            return (
+                flat_score(*arguments) if self.shares_in_update else padded_score(*arguments, self.paths.shared_prompts)
+            )
+
+    def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
+        with self._decoding():
+            super().sample(prompts, noise, sampling, on_end)
+
+    def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
+        with self._decoding():
+            return super().choose(prompts, replies)
+
+    def zero_gradients(self) -> None:
+        turns.wait()  # Or a process that is ahead would add to gradients that are still to be cleared here.
+        super().zero_gradients()
+
+    def sum_gradients(self) -> list[Tensor]:
+        """Each backward pass has summed them. What comes back has their norm: it is that of each process's rows."""
+        turns.wait()
+        rows = [own_rows(weight.grad) for weight in self.weights().values() if weight.grad is not None]
+        norms = self.processes.gather(torch.nn.utils.get_total_norm(rows).item())
+        return [torch.tensor(norms, device=self.device)]
+
+    def save(self, folder: Path) -> None:
+        """The main process writes. Each of the others must make this call too, or be waiting for it."""
+        if weights := self.shards.collect(self.copy):
+            save_model(self.model, self.text, folder, weights)
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        with self.shards.using(self.copy), torch.no_grad():
+            self.shards.empty_pass()  # The decoder takes hold of the head before its first pass would gather it.
+            yield

@@ -1,0 +1,63 @@
+"""A split optimiser's state on disk, through `torch.distributed.checkpoint`. Any number of processes can read it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.optim import Optimizer
+
+from grpo.model.sharded.optimizer import HEIGHTS, is_split
+from grpo.model.sharded.rows import as_split, own_rows
+from grpo.model.sharded.turns import contact
+
+StateDict = dict[str, Any]  # An optimiser's
+
+
+def write_rows(optimizer: Optimizer, folder: Path) -> StateDict:
+    """Each process writes its own. Returns the rest of the state, which is small and the same on all."""
+    saved, heights = optimizer.state_dict(), _heights(optimizer)
+    rows, rest = dict[str, Tensor](), {}
+    for number, state in saved["state"].items():
+        rows |= {f"{number}.{key}": as_split(own, heights[number]) for key, own in state.items() if own.dim()}
+        rest[number] = {key: own for key, own in state.items() if not own.dim()}
+    try:
+        with contact():
+            dcp.save(rows, checkpoint_id=folder)
+    except dcp.CheckpointException as error:
+        raise OSError(_first_cause(error)) from error
+    groups = [{key: own for key, own in group.items() if key != HEIGHTS} for group in saved["param_groups"]]
+    return {"state": rest, "param_groups": groups}
+
+
+def read_rows(optimizer: Optimizer, folder: Path, rest: StateDict) -> None:
+    """Puts back into `rest` as much of each tensor as this optimiser holds, which may be all of it."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    heights, wanted = _heights(optimizer) if is_split(optimizer) else None, dict[str, Tensor]()
+    try:
+        for name in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata:
+            number, key = name.split(".")
+            own = rest["state"][int(number)][key] = torch.empty_like(weights[int(number)])
+            wanted[name] = as_split(own, heights[int(number)]) if heights else torch.atleast_1d(own)
+        with warnings.catch_warnings(action="ignore"):  # That it is on its own, as it was told to be
+            dcp.load(wanted, checkpoint_id=folder, no_dist=True)
+    except dcp.CheckpointException as error:
+        raise OSError(_first_cause(error)) from error
+
+
+def keep_own_rows(whole: StateDict) -> None:
+    """Of the state of an optimiser that was not split."""
+    for state in whole["state"].values():
+        state |= {key: own_rows(own).clone() for key, own in state.items() if key != "step"}
+
+
+def _heights(optimizer: Optimizer) -> list[int]:
+    return [height for group in optimizer.param_groups for height in group[HEIGHTS]]
+
+
+def _first_cause(error: dcp.CheckpointException) -> str:
+    """That error is no `Exception`, and its message is every process's traceback."""
+    cause, _ = error.failures[min(error.failures)]
+    return str(cause)
