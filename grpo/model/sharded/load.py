@@ -1,5 +1,7 @@
 """From a model in the host's memory to a sharded policy, with those of the fast paths that survive the splitting."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +28,7 @@ PROMPTS = ["The capital of France is", "The capital of France is", "Water boils 
 COMPLETIONS = [" Paris, on the Seine.", " a large and old city.", " a hundred degrees."]
 # How far a path's log-probabilities may be from the plain ones, as a root mean square in nats
 FP32_TOLERANCE, BF16_TOLERANCE = 1e-3, 0.1
+M_MMAP_THRESHOLD, LARGE_BLOCK = -3, 2**17  # glibc's name for the setting, and bytes
 
 
 def sharded_policy(
@@ -37,6 +40,7 @@ def sharded_policy(
         recurrent.switch(inner, package, on=False)
     if device.type == "cpu" and not bf16:
         speed_up_layers(model)
+        _give_back_freed_memory()
     shards = Shards(model, device, bf16)
 
     def agrees(scorer: Callable[..., tuple[Tensor, Tensor]]) -> bool:
@@ -53,6 +57,12 @@ def sharded_policy(
         speed_up_layers(model, bf16=True)
         paths.bf16_products = True
     return ShardedPolicy(model, text, processes, bf16, budget, paths, None, shards=shards, shares_in_update=shares)
+
+
+def _give_back_freed_memory() -> None:
+    """Each gathered layer would leave a hole in glibc's heap, and the holes would outgrow all that sharding saves."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)
 
 
 def _set_attention(model: Any, name: str) -> None:
