@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
@@ -115,6 +116,11 @@ def main(job: dict) -> None:
         if not sys.stdin.readline():
             raise Finished
 
+    run_job(job, report)
+
+
+def run_job(job: dict, report: Callable[[dict], None]) -> None:
+    """Until `report`, which gets each step's figures, raises Finished."""
     workload = WORKLOADS[job["workload"]]
     prompts, job["tools"] = workload.prompts * job["scale"], tools(workload)
     data = rows(workload, transformers.AutoTokenizer.from_pretrained(job["model"]), prompts * (job["steps"] + 1))

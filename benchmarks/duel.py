@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def duel(jobs: list[dict], steps: int) -> list[list[dict]]:
     """For each job, its first step, which includes its start, and then `steps` more."""
     with ExitStack() as stack:
         trainers = [stack.enter_context(closing(steps_of(job))) for job in jobs]
-        rounds = [[next(trainer) for trainer in trainers] for _ in trange(steps + 1, unit="round", leave=False)]
+        with ThreadPoolExecutor() as threads:  # The first step is not timed, so all can start at once.
+            rounds = [list(threads.map(next, trainers))]
+        rounds += [[next(trainer) for trainer in trainers] for _ in trange(steps, unit="round", leave=False)]
     return [list(own) for own in zip(*rounds, strict=True)]
 
 

@@ -2,9 +2,11 @@
 
 from importlib.resources import files
 
+import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from benchmarks.clock import CUDA
 from benchmarks.workloads import PROBLEMS, Workload, checksum, requests, tools
 from grpo import Config, Trainer
 from problems import student_prompt
@@ -34,6 +36,18 @@ RANDOM = {
         linear_num_key_heads=16,
         linear_num_value_heads=16,
     ),
+    "random:qwen3.5-tiny": lambda: hf.Qwen3_5TextConfig(
+        **COMMON,
+        vocab_size=4096,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        linear_num_key_heads=1,
+        linear_num_value_heads=1,
+        layer_types=["linear_attention", "full_attention"],
+    ),
 }
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
@@ -44,7 +58,8 @@ TEMPLATE = (
 def save_random(name: str, folder: str) -> None:
     """With a tokenizer learnt from the quickstart's text, so that prompts have about their usual length."""
     hf.set_seed(0)
-    hf.AutoModelForCausalLM.from_config(RANDOM[name]()).save_pretrained(folder)
+    with torch.device("cuda" if CUDA else "cpu"):
+        hf.AutoModelForCausalLM.from_config(RANDOM[name]()).save_pretrained(folder)
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     options = {"special_tokens": ["<pad>", "<end>", "<turn>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}

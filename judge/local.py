@@ -21,6 +21,7 @@ from judge.types import JudgeError, JudgeUnusable, Probabilities, Question, Ques
 
 # With less of the next token's probability than this, the letters' order says nothing of what the model would answer.
 MIN_LETTER_MASS = 1e-3
+CPU = torch.device("cpu")
 
 
 class LocalJudge:
@@ -47,6 +48,8 @@ class LocalJudge:
         self._letter_ids = list(takewhile(bool, map(self._spellings, LETTERS)))  # T5 has no token for a lone X.
         if len(self._letter_ids) < 2:
             raise JudgeUnusable(f"the judge {model!r} has no single tokens for the letters A and B")
+        # Chosen here, as the batcher's thread would start on GPU 0 whichever this process has.
+        self._device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
         self._batcher = Batcher(self._letter_logits, len)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
@@ -104,7 +107,7 @@ class LocalJudge:
     @cached_property
     def _model(self) -> Any:
         kind = AutoModelForSeq2SeqLM if self._config.is_encoder_decoder else AutoModelForCausalLM
-        return load_for_inference(kind, self._source)
+        return load_for_inference(kind, self._source, self._device)
 
     @torch.inference_mode()
     def _letter_logits(self, rows: list[list[int]]) -> list[torch.Tensor]:
@@ -138,13 +141,12 @@ def _refuse_student(model: str) -> None:
                 raise JudgeUnusable(f"{model} is a trained student, which answers no letters. Write student:{model}")
 
 
-def load_for_inference(kind: Any, source: str) -> Any:
-    cuda = torch.cuda.is_available()
+def load_for_inference(kind: Any, source: str, device: torch.device) -> Any:
     try:
-        model = kind.from_pretrained(source, dtype=torch.bfloat16 if cuda else torch.float32)
+        model = kind.from_pretrained(source, dtype=torch.float32 if device == CPU else torch.bfloat16)
     except (OSError, ValueError) as error:
         raise JudgeUnusable(f"cannot load {source!r}: {str(error).strip().splitlines()[0]}") from error
-    return model.to(torch.cuda.current_device() if cuda else "cpu").eval().requires_grad_(False)
+    return model.to(device).eval().requires_grad_(False)
 
 
 def revision(model: str) -> str:

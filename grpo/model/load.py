@@ -16,10 +16,12 @@ from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.model.tokens import Text, loading
 from grpo_kernels.cache import checkpoint_activations
+from grpo_kernels.frozen import keep_narrow
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import Unavailable, choose_paths
+from grpo_kernels.probe import TEXT, Probe
 
 # A CPU gains little from more than a thousand tokens at once. A GPU needs several to be kept busy.
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
@@ -46,7 +48,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> Policy:
-    """For a model in fp32 on this process's device."""
+    """For a model on this process's device, in fp32 but for any frozen weights."""
     device = processes.accelerator.device
     bf16 = _computes_in_bf16(config, device)
     if device.type == "cpu":
@@ -56,9 +58,12 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
             if not weight.untyped_storage().resizable():
                 weight.data = weight.data.clone()
         speed_up_layers(model)
+    elif bf16:
+        keep_narrow(model)
     model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
+    probe = Probe.of(text.tokenizer(TEXT, verbose=False)["input_ids"])
     try:
-        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation)
+        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe)
     except Unavailable as error:
         raise SetupError(f"attn_implementation: {error}") from error
     for warning in paths.warnings:
@@ -111,13 +116,21 @@ def _set_checkpointing(config: Config, model: Any) -> None:
             raise SetupError(f"turn activation_checkpointing off for {config.model}: {error}") from error
 
 
+def weights_dtype(stored: Any, frozen_in_bf16: bool) -> torch.dtype:
+    """fp32 for weights that are trained, whatever the checkpoint holds, as bf16 would round a small update away."""
+    is_narrow = torch.bfloat16 in (stored.dtype, stored.get_text_config().dtype)
+    return torch.bfloat16 if frozen_in_bf16 and is_narrow else torch.float32
+
+
 def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:
     adapted = config.lora_r > 0 or text.base_name != config.model
     name = text.base_name if adapted else source
     options = {"trust_remote_code": config.trust_remote_code, **adapters.quantization(config, adapted, bf16)}
     with loading(name):
-        # Weights stay fp32 whatever the checkpoint holds: bf16 would round a small update away.
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map=device, **options)
+        dtype = weights_dtype(
+            AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code), adapted and bf16
+        )
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
     if adapted:
         with loading(source):
             model = adapters.attach(model, config, source if source != text.base_name else None)

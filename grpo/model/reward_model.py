@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
@@ -59,7 +60,8 @@ class RewardModel:
             if report["missing_keys"]:
                 raise SetupError(f"{self._given} is no reward model: it has no {min(report['missing_keys'])}")
         model.config.get_text_config().pad_token_id = self._padding  # By which it finds each row's last token
-        return model.to(torch.cuda.current_device() if torch.cuda.is_available() else "cpu").eval()
+        # Not the current device, which on a reward's thread is GPU 0 whichever this process has.
+        return model.to(PartialState().device if torch.cuda.is_available() else "cpu").eval()
 
 
 def as_functions(funcs: Any, template_options: Mapping[str, Any], trust: bool, tokenizers: Any = None) -> list[Any]:

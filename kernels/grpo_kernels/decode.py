@@ -67,13 +67,14 @@ def decode(
     recall: Recall | None = None,
 ) -> list[Draw]:
     """`plain_decode` from a cache. Rows share one line of `memory` until their texts part, and leave it as they end."""
-    head, noise = Head.of(model), noise.to(model.device)
+    noise = noise.to(model.device)
     memory = memory or lines_for(model)
     draws = [Draw() for _ in prompts]
     distinct: dict[tuple[int, ...], int] = {}
     line_of = {row: distinct.setdefault(tuple(prompt), len(distinct)) for row, prompt in enumerate(prompts)}
     hidden, prefix = (recall or prefill)(model, list(distinct))
-    memory.start(model, prefix, max(Counter(line_of.values()).values()), noise.shape[1])
+    head = Head.of(model).ready_for(hidden)
+    memory.start(model, prefix, list(Counter(line_of.values()).values()), noise.shape[1])
     del prefix
     for position in range(noise.shape[1]):
         rows, lines = list(line_of), list(line_of.values())

@@ -1,6 +1,6 @@
 """The output head: from hidden states to the log-probabilities of chosen tokens, a chunk of tokens at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,8 +29,12 @@ class Head:
         scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
         return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
+    def ready_for(self, hidden: Tensor) -> "Head":
+        """For many calls of `logits`, each of which would otherwise cast the weight again."""
+        return replace(self, weight=self.weight.to(_product_dtype(hidden)))
+
     def logits(self, hidden: Tensor) -> Tensor:  # [N, D] -> [N, V]
-        logits = linear(hidden, self.weight, self.bias).float()
+        logits = linear(hidden, self.weight.to(_product_dtype(hidden)), self.bias).float()
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
@@ -97,6 +101,11 @@ def _shape_in_place(logits: Tensor, scale: float, softcap: float | None, tempera
     return logits if scale == temperature else logits.mul_(scale / temperature)
 
 
+def _product_dtype(hidden: Tensor) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+
+
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     size = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
@@ -115,8 +124,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         shaping: tuple[float, float | None, float],
         steps: tuple[Any, Any],
     ) -> tuple[Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = _product_dtype(hidden)
         ctx.weight, ctx.shaping, ctx.gradient = weight, shaping, steps[1]
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         read = [steps[0](linear(hidden[c], weight, bias), targets[c], *shaping) for c in _chunks(hidden, weight)]

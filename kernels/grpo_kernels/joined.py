@@ -7,6 +7,7 @@ once. That is a copy of the weights, which lasts only while the gradients have n
 More shapes:  H  query heads     K  key heads     E  a head's size
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -76,8 +77,8 @@ class JoinedLines(StaticLines):
         super().__init__()
         self._dtype, self._layers = torch.bfloat16 if bf16 else torch.float32, list[Layer]()
 
-    def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
-        super().start(model, prefix, width, length)
+    def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
+        super().start(model, prefix, widths, length)
         if length > 1 and not self._layers:
             self._layers = [Layer.of(layer, self._dtype) for layer in model.base_model.layers]
 

@@ -6,6 +6,7 @@
 
 import copy
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,8 +19,8 @@ from grpo_kernels.prefix import Prefix
 
 
 class Lines(Protocol):
-    def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
-        """One line for each row of `prefix`, which may part into `width` lines of up to `length` tokens."""
+    def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
+        """One line for each row of `prefix`, which may part into its `widths` lines of up to `length` tokens."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Line i becomes line `parents[i]` followed by `tokens[i]`. Returns the hidden states [B, 1, D]."""
@@ -30,7 +31,7 @@ def lines_for(model: Any) -> Lines:
 
 
 class ForkedLines:
-    def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
+    def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
         self._model, self._prefix = model, prefix
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -45,23 +46,37 @@ class _Room(NamedTuple):
     prefixes: int  # P
     prefix_length: int  # S
     width: int  # G
+    lines: int  # B
     length: int  # T
+
+    @property
+    def tokens(self) -> int:
+        return self.prefixes * self.prefix_length + self.lines * self.length
+
+
+class _Size(NamedTuple):
+    """How much of the room one step uses."""
+
+    prefixes: int
+    lines: int
+    length: int
 
 
 class StaticLines:
     """With `graphs`, sizes are rounded up to a few values, and on a GPU each gets a graph that outlives the call."""
 
     def __init__(self, graphs: bool = False) -> None:
-        self._rounded, self._room, self._model = graphs, _Room(0, 0, 0, 0), None
-        self._capturing = graphs
+        self._rounded, self._room, self._model = graphs, _Room(0, 0, 0, 0, 0), None
+        self._capturing, self._most_tokens = graphs, 0
 
-    def start(self, model: Any, prefix: Prefix, width: int, length: int) -> None:
+    def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
         count, known = prefix.mask.shape
-        room, old = _Room(count, self._round(known), width, length), self._room
-        # Buffers grow to fit steps that are much alike, such as one that drew a prompt twice, and graphs then last.
-        if model is self._model and length == old.length and old.width / 2 <= width <= old.width * 2:
-            room = _Room(*map(max, room, old))
-        if model is not self._model or room != old:
+        needed = _Room(self._round(count, 1), self._round(known), max(widths), sum(widths), length)
+        # New buffers cost every graph, so they grow to fit all calls, unless those are too unlike in shape to share.
+        self._most_tokens, room = max(self._most_tokens, needed.tokens), _Room(*map(max, needed, self._room))
+        if model is not self._model or room.tokens > 2 * self._most_tokens:
+            room = needed
+        if model is not self._model or room != self._room:
             self._allocate(model, prefix, room)
         self._prefix_mask.zero_()[:count, :known] = prefix.mask
         for layer, buffers in zip(prefix.cache.layers, self._buffers, strict=True):
@@ -72,59 +87,60 @@ class StaticLines:
         self._lengths, self._owners, self._written = prefix.mask.sum(1).tolist(), list(range(count)), 0
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        count, room = len(parents), self._room
+        count, room, prefixes = len(parents), self._room, self._round(len(self._lengths), 1)
         if parents != list(range(count)):
             index = torch.tensor(parents, device=self._inputs.device)
             for lines in [*(own[:, :, : self._written] for own in self._own), *self._states]:
                 lines[:count] = lines[index]
         self._owners = [self._owners[parent] for parent in parents]
-        seats, rows = seat(self._owners, room.prefixes, room.width)
+        seats, rows = seat(self._owners, prefixes, room.width)
         positions = [self._lengths[owner] + self._written for owner in self._owners]
         columns = tokens, positions, seats, rows, [self._written]
-        table = [column + [0] * (len(rows) - len(column)) for column in columns]
+        table = [column + [0] * (self._inputs.shape[1] - len(column)) for column in columns]
         self._inputs.copy_(torch.tensor(table))
         self._written += 1
-        size = min(self._round(count, 8), len(rows)), min(self._round(self._written), room.length)
-        return (self._replay(size) if self._capturing and self._inputs.is_cuda else self._step(*size))[:count]
+        size = _Size(prefixes, min(self._round(count, 8), room.lines), min(self._round(self._written), room.length))
+        return (self._replay(size) if self._capturing and self._inputs.is_cuda else self._step(size))[:count]
 
     def _round(self, size: int, least: int = 32) -> int:
         return max(least, 1 << (size - 1).bit_length()) if self._rounded else size
 
     def _allocate(self, model: Any, prefix: Prefix, room: _Room) -> None:
-        self._model, self._room, lines = model, room, room.prefixes * room.width
-        self._graphs: dict[tuple[int, int], tuple[Any, Tensor]] = {}
+        self._model, self._room = model, room
+        self._graphs: dict[_Size, tuple[Any, Tensor]] = {}
         self._pool: Any = None
         self._cache = copy.copy(prefix.cache)
         self._cache.layers = []
-        self._inputs = torch.zeros(5, lines, dtype=torch.long, device=model.device)
+        self._inputs = torch.zeros(5, room.prefixes * room.width, dtype=torch.long, device=model.device)
         self._prefix_mask = prefix.mask.new_zeros(room.prefixes, room.prefix_length)
         self._buffers: list[list[Tensor]] = []
-        self._own: list[Tensor] = []  # Each [lines, K, T, E]
-        self._states: list[Tensor] = []  # Each [lines, ...]
+        self._own: list[Tensor] = []  # Each [B, K, T, E]
+        self._states: list[Tensor] = []  # Each [B, ...]
         # Rounded sizes read past what was written, where a stray NaN would survive the mask.
         blank = Tensor.new_zeros if self._rounded else Tensor.new_empty
         for layer in prefix.cache.layers:
             if isinstance(layer, DynamicLayer):
                 pair = layer.keys, layer.values
                 shared = [t.new_zeros(room.prefixes, t.shape[1], room.prefix_length, t.shape[3]) for t in pair]
-                self._own += [blank(t, (lines, t.shape[1], room.length, t.shape[3])) for t in pair]
+                self._own += [blank(t, (room.lines, t.shape[1], room.length, t.shape[3])) for t in pair]
                 self._buffers.append(shared + self._own[-2:])
             else:
                 states = layer.conv_states[0], layer.recurrent_states[0]
-                self._states += [blank(state, (lines, *state.shape[1:])) for state in states]
+                self._states += [blank(state, (room.lines, *state.shape[1:])) for state in states]
                 self._buffers.append(self._states[-2:])
 
-    def _step(self, count: int, length: int) -> Tensor:
+    def _step(self, size: _Size) -> Tensor:
         """Reads and writes nothing but the buffers, and never waits for a value from the device."""
         model: Any = self._model
-        tokens, positions, seats, rows, written = self._inputs
+        (prefixes, count, length), (tokens, positions, seats, rows, written) = size, self._inputs
         own_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
-        layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask, own_mask)
+        rows = rows[: prefixes * self._room.width]
+        layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask[:prefixes], own_mask)
         self._cache.layers = []
         for buffers in self._buffers:
             if buffers[2:]:
-                keys, values = (own[:count, :, :length] for own in buffers[2:])
-                self._cache.layers.append(Branches(layout, buffers[0], buffers[1], keys, values, written[:1]))
+                shared, own = (t[:prefixes] for t in buffers[:2]), (t[:count, :, :length] for t in buffers[2:])
+                self._cache.layers.append(Branches(layout, *shared, *own, position=written[:1]))  # type: ignore[misc]
             else:
                 self._cache.layers.append(recurrent_layer(*(state[:count] for state in buffers)))
         return self._read(model, tokens[:count, None], positions[:count, None])
@@ -134,19 +150,19 @@ class StaticLines:
             inputs = {"input_ids": tokens, "position_ids": positions}
             return model.base_model(**inputs, cache=self._cache, use_cache=True).last_hidden_state
 
-    def _replay(self, size: tuple[int, int]) -> Tensor:
+    def _replay(self, size: _Size) -> Tensor:
         if size in self._graphs:
             graph, hidden = self._graphs[size]
             graph.replay()
             return hidden
         # The first step of a size runs as usual, which also compiles its kernels. Capturing then executes nothing.
-        hidden, graph = self._step(*size), torch.cuda.CUDAGraph()
+        hidden, graph = self._step(size), torch.cuda.CUDAGraph()
         # Each replay must cast the weights afresh: a cached bf16 copy would be stale after an update.
         casting = torch.autocast("cuda", torch.bfloat16, torch.is_autocast_enabled("cuda"), cache_enabled=False)
         torch.clear_autocast_cache()
         try:
             with casting, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                output = self._step(*size)
+                output = self._step(size)
             self._graphs[size], self._pool = (graph, output), graph.pool()
         except torch.OutOfMemoryError:  # Any other failure has shown itself in the trial at start-up.
             warnings.warn("there is no memory for another CUDA graph, so decoding goes on without them", stacklevel=1)

@@ -13,9 +13,10 @@ from grpo_kernels.gpu import recurrent
 from grpo_kernels.joined import can_join
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.packed import can_pack
-from grpo_kernels.probe import fast_path_obstacle, joining_agrees, packing_agrees, relative_error, trial
+from grpo_kernels.probe import BYTES, Probe, fast_path_obstacle, joining_agrees, packing_agrees, relative_error, trial
 
 _FLASH_PACKAGES = {"flash_attention_3": "flash_attn_interface", "flash_attention_2": "flash_attn"}
+MAX_ERROR = 0.25  # However much a model amplifies rounding, a result that is further off than this is of no use.
 
 
 class Unavailable(Exception):
@@ -33,21 +34,22 @@ class Paths:
     triton_head: bool = False
     cuda_graphs: bool = False
     recurrent_kernels: list[str] = field(default_factory=list)
+    bounds: dict[str, float] = field(default_factory=dict)  # How far from fp32 each result of the trial could be
     warnings: list[str] = field(default_factory=list)
 
 
-def choose_paths(model: Any, bf16: bool, attention: str = "auto") -> Paths:
+def choose_paths(model: Any, bf16: bool, attention: str = "auto", probe: Probe = BYTES) -> Paths:
     """Leaves the model set up for them. The GPU's paths are for `bf16` alone."""
     packages = [name for name in recurrent.FUNCTIONS if recurrent.switch(model, name, on=False)]
-    obstacle = fast_path_obstacle(model)
+    obstacle = fast_path_obstacle(model, probe)
     paths = Paths(model.config._attn_implementation, not obstacle, not obstacle and can_share_keys(model.config))
     if obstacle:
         paths.warnings.append(f"it takes the plain path, which is exact but much slower: {obstacle}")
     elif bf16:
-        _add_gpu_paths(model, paths, packages, attention)
+        _add_gpu_paths(model, paths, packages, attention, probe)
     elif model.device.type == "cpu" and can_pack(model.config):  # On a GPU, padding costs little.
-        paths.packed_rows = packing_agrees(model)
-        paths.joined_decoding = can_join(model) and joining_agrees(model)
+        paths.packed_rows = packing_agrees(model, probe)
+        paths.joined_decoding = can_join(model) and joining_agrees(model, probe)
     if attention != "auto" and not (paths.shared_prompts and bf16):
         try:
             _set_attention(model, attention)
@@ -57,18 +59,20 @@ def choose_paths(model: Any, bf16: bool, attention: str = "auto") -> Paths:
     return paths
 
 
-def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str) -> None:
+def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str, probe: Probe) -> None:
     # How far bf16 alone strays from fp32 says how far a sound kernel may.
-    exact, rounded = (trial(model, bf16, plain=True) for bf16 in (False, True))
-    allowed = [3 * relative_error(*pair) + 0.01 for pair in zip(rounded, exact, strict=True)]
+    exact, rounded = (trial(model, probe, bf16, plain=True) for bf16 in (False, True))
+    paths.bounds = {part: min(3 * relative_error(rounded[part], exact[part]) + 0.01, MAX_ERROR) for part in exact}
 
     def works(name: str, switch_on: Callable[[], object] = lambda: None, **options: Any) -> bool:
         try:
             switch_on()
-            errors = [relative_error(*pair) for pair in zip(trial(model, True, **options), exact, strict=True)]
-            if all(error <= limit for error, limit in zip(errors, allowed, strict=True)):
+            found = trial(model, probe, True, **options)
+            errors = {part: relative_error(found[part], exact[part]) for part in exact}
+            part = max(errors, key=lambda part: errors[part] / paths.bounds[part])
+            if errors[part] <= paths.bounds[part]:
                 return True
-            cause = f"it differs from its plain twin by {max(errors):.2g}"
+            cause = f"it differs from its plain twin by {errors[part]:.0%} in {part}, over {paths.bounds[part]:.0%}"
         except Exception as error:  # Compilers, drivers and downloads each have errors of their own.
             cause = " ".join(str(error).split())[:300] or type(error).__name__
         paths.warnings.append(f"{name} is off: {cause}")

@@ -1,7 +1,9 @@
 """Small trials of a model, by which a fast path is compared with its plain twin before it is trusted."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,67 +14,101 @@ from grpo_kernels.packed import packed_score
 from grpo_kernels.prefix import MIN_SHARED_OPENING, prefill
 from grpo_kernels.score import plain_score, score
 
-_OPENING = [3 + index % 7 for index in range(MIN_SHARED_OPENING)]
-PROMPTS = [[*_OPENING, 4], [*_OPENING, 4], [*_OPENING, 5, 6, 7, 8]]
-SHORT = [[5, 6, 7, 8], [5, 9, 3], [4, 3]]
-# Long enough for a GPU to copy the cache, and for a recurrent kernel to work in more than one chunk.
-LONG = [[5, *_OPENING * 5], [6, 9, 3], [4, *_OPENING]]
+# Ordinary prose. On tokens that a model has rarely seen, rounding alone moves its results as far as a fault would.
+TEXT = (
+    "The old bridge crosses the river at the north end of the town, where the water is slow and the banks are low. "
+    "Every morning, farmers drive over it on their way to the market, and children walk across it to school. "
+    "Last winter, a storm brought down two trees and closed the road for a week, so people had to take the ferry. "
+    "The council met in the spring and agreed to build a second bridge, a little further south. "
+    "Work will begin next year, and it should take about eighteen months. Until then, heavy trucks must go the long "
+    "way round, which adds twenty minutes to the journey."
+)
+TOLERANCE = 1e-2  # In fp32
 # Each step's parent lines. They part, go on and end; the second list comes twice to each of two sizes of graph.
 FEW_STEPS = [[0, 0, 1], [0, 1, 2], [2, 0]]
 MANY_STEPS = [[0, 0, 1], [0, 1, 2], [0, 1, 2] * 3, list(range(9)), [8, 0]]
 
 
+class Probe(NamedTuple):
+    """Three rows, cut from one text."""
+
+    prompts: list[list[int]]  # Two are the same, and all have an opening that is worth sharing.
+    short: list[list[int]]  # Completions
+    long: list[list[int]]  # Enough for a GPU to copy the cache, and for a recurrent kernel to work in several chunks
+
+    @classmethod
+    def of(cls, text: Sequence[int]) -> "Probe":
+        """From `TEXT` in the model's own tokens."""
+        ids, cut = list(islice(cycle(text), 100)), MIN_SHARED_OPENING + 1
+        first, second, elsewhere = ids[cut:], ids[cut + 3 :], ids[50:]
+        prompts = [ids[:cut], ids[:cut], ids[: cut + 3]]
+        short = [first[:4], [first[0], *elsewhere[:2]], second[:2]]
+        return cls(prompts, short, [first[:81], elsewhere[:3], second[:17]])
+
+
+BYTES = Probe.of(TEXT.encode())  # For random weights, to which one token is as good as another
+
+
 @torch.no_grad()
-def fast_path_obstacle(model: Any) -> str | None:
+def fast_path_obstacle(model: Any, probe: Probe = BYTES) -> str | None:
     """Why this model must take the plain paths, or None if a small padded, forked batch scores as they score it."""
-    expected, _ = plain_score(model, PROMPTS, SHORT, 1.0)
+    expected, _ = plain_score(model, probe.prompts, probe.short, 1.0)
     try:
-        gaps = score(model, PROMPTS, SHORT, 1.0)[0] - expected
-        decoded, twin = decoding(model, lines_for(model)), decoding(model, ForkedLines())
+        gaps = score(model, probe.prompts, probe.short, 1.0)[0] - expected
+        decoded, twin = decoding(model, lines_for(model), probe), decoding(model, ForkedLines(), probe)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # An architecture that we have never seen can fail in any way.
         return str(error) or type(error).__name__
     gap = max(gaps.abs().max().item(), relative_error(decoded, twin))
-    return None if gap <= _tolerance(model) else f"results through its forked cache are off by {gap:.2g}"
+    return None if gap <= TOLERANCE else f"results through its forked cache are off by {gap:.2g}"
 
 
 @torch.no_grad()
-def packing_agrees(model: Any) -> bool:
-    gaps = packed_score(model, PROMPTS, SHORT, 1.0)[0] - plain_score(model, PROMPTS, SHORT, 1.0)[0]
-    return gaps.abs().max().item() <= _tolerance(model)
+def packing_agrees(model: Any, probe: Probe) -> bool:
+    packed, plain = (scorer(model, probe.prompts, probe.short, 1.0)[0] for scorer in (packed_score, plain_score))
+    return (packed - plain).abs().max().item() <= TOLERANCE
 
 
 @torch.no_grad()
-def joining_agrees(model: Any) -> bool:
-    return relative_error(decoding(model, JoinedLines()), decoding(model, ForkedLines())) <= _tolerance(model)
-
-
-def _tolerance(model: Any) -> float:
-    """Quantised layers round differently from one batch shape to the next."""
-    return 0.5 if getattr(model, "is_quantized", False) else 1e-2
+def joining_agrees(model: Any, probe: Probe) -> bool:
+    return relative_error(decoding(model, JoinedLines(), probe), decoding(model, ForkedLines(), probe)) <= TOLERANCE
 
 
 @torch.no_grad()
-def decoding(model: Any, lines: Lines, steps: list[list[int]] = FEW_STEPS, order: int = 1) -> Tensor:
+def decoding(
+    model: Any, lines: Lines, probe: Probe = BYTES, steps: list[list[int]] = FEW_STEPS, order: int = 1
+) -> Tensor:
     """The hidden states of those steps. An `order` of -1 swaps the prompts."""
-    lines.start(model, prefill(model, PROMPTS[1:][::order])[1], 8, len(steps))
-    tokens = ([3 + (step + line) % 7 for line in range(len(parents))] for step, parents in enumerate(steps))
+    lines.start(model, prefill(model, probe.prompts[1:][::order])[1], [8, 8], len(steps))
+    tokens = (probe.long[0][step : step + len(parents)] for step, parents in enumerate(steps))
     return torch.cat([lines.advance(*step).float().clone() for step in zip(steps, tokens, strict=True)])
 
 
 def trial(
-    model: Any, bf16: bool, plain: bool = False, triton: bool = False, lines: Lines | None = None
-) -> list[Tensor]:
+    model: Any, probe: Probe, bf16: bool, plain: bool = False, triton: bool = False, lines: Lines | None = None
+) -> dict[str, Tensor]:
     """Log-probabilities, a gradient that has come through every layer and fork, and decoded states."""
     scorer = plain_score if plain else partial(score, triton=triton)
     lines = lines or (ForkedLines() if plain else lines_for(model))
-    embedding = model.get_input_embeddings()
+    embedding, logprobs, gradients = model.get_input_embeddings(), [], []
     offset = torch.zeros(embedding.weight.shape[1], device=model.device, requires_grad=True)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-        with embedding.register_forward_hook(lambda _, __, output: output + offset), torch.enable_grad():
-            logprobs = torch.cat([scorer(model, PROMPTS, rows, 0.8)[0].flatten() for rows in (SHORT, LONG)])
-            total = logprobs.sum()
-        decoded = torch.cat([decoding(model, lines, MANY_STEPS, order) for order in (1, -1)])
-    return [logprobs.detach(), *torch.autograd.grad(total, offset), decoded]
+    rounding = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=bf16)
+    with embedding.register_forward_hook(lambda _, __, output: output + offset), torch.enable_grad():
+        for rows in (probe.short, probe.long):
+            with rounding():
+                found = scorer(model, probe.prompts, rows, 0.8)[0].flatten()
+            logprobs.append(found.detach())
+            gradients += torch.autograd.grad(found.sum(), offset)
+    with rounding():
+        decoded = torch.cat([decoding(model, lines, probe, MANY_STEPS, order) for order in (1, -1)])
+    # The two lengths take different routes, and a sum would let the long rows' gradient drown the other.
+    return {
+        "log-probabilities": torch.cat(logprobs),
+        "the gradient of short rows": gradients[0],
+        "the gradient of long rows": gradients[1],
+        "decoding": decoded,
+    }
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

@@ -35,10 +35,10 @@ def run_doctor(args: Namespace) -> int:
     return int(bool(paths.warnings))
 
 
-def small_qwen() -> Any:
+def small_qwen(**changes: Any) -> Any:
     """Two layers with Qwen3.5-0.8B's heads, so that the same kernels are compiled, and nothing to download."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 20_000, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 20_000, "num_hidden_layers": 2} | changes
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "linear_num_value_heads": 16}
     config = transformers.Qwen3_5TextConfig(**sizes, **heads, layer_types=["linear_attention", "full_attention"])
     return transformers.Qwen3_5ForCausalLM(config).eval()

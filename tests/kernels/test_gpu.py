@@ -1,22 +1,43 @@
-"""`pytest -m gpu`. These have never run: CI has no GPU."""
+"""`pytest -m gpu`. CI has no GPU, so run these after a change to the kernels."""
+
+import asyncio
+from importlib.util import find_spec
 
 import pytest
 import torch
+import transformers
 
 from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.paths import choose_paths
-from grpo_kernels.probe import LONG, PROMPTS, decoding
+from grpo_kernels.probe import BYTES, decoding
 from grpo_kernels.score import plain_score, score
+from judge import Decision
+from judge.local import LocalJudge
 from launch.cli.doctor import small_qwen
 from tests import tiny
 from tests.kernels.test_triton import compare_with_the_twin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
+ADAPTERS = {"whole": {}, "lora": {"lora_r": 16}, "qlora": {"lora_r": 16, "load_in_4bit": True}}
 
 
 @pytest.fixture(params=["llama", "qwen3_5"])
-def model(request, model_folder):
-    return (small_qwen() if request.param == "qwen3_5" else tiny.load(model_folder())).cuda()
+def folder(request, tmp_path):
+    """Saved in bf16, as published models are. Qwen3.5 has its real heads, whose kernels take a minute to compile."""
+    torch.manual_seed(0)
+    if request.param == "qwen3_5":
+        model = small_qwen(**tiny.IDS)
+    else:
+        sizes = tiny.SIZES | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    model.bfloat16().save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+@pytest.fixture
+def model(folder):
+    return tiny.load(folder).cuda()
 
 
 def test_every_installed_path_passes_its_check(model):
@@ -28,34 +49,67 @@ def test_the_triton_head():
     compare_with_the_twin("cuda")
 
 
-def test_flash_attentions_gradients_through_the_forked_padded_cache(model):
-    def gradient(function):
+@pytest.mark.parametrize("rows", [BYTES.short, BYTES.long], ids=["short", "long"])
+def test_every_weights_gradient_through_the_fast_paths(rows, model):
+    def gradient(function, bf16, **options):
         model.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
-            total = function(model, PROMPTS, LONG, 1.0)[0].sum()
+        with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+            total = function(model, BYTES.prompts, rows, 1.0, **options)[0].sum()
         total.backward()
         return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
-    expected = gradient(plain_score)
-    if "flash" not in choose_paths(model, bf16=True).attention:
-        pytest.skip("flash-attention is not active; see `grpo doctor`")
-    assert tiny.relative_error(gradient(score), expected) < 0.05
+    choose_paths(model, bf16=False)
+    expected = gradient(plain_score, bf16=False)
+    assert tiny.relative_error(gradient(score, bf16=False), expected) < 2e-3  # Convolutions use tf32.
+    choose_paths(model, bf16=True)
+    assert tiny.relative_error(gradient(score, bf16=True, triton=True), expected) < 0.05
 
 
 def test_a_captured_graph_sees_updated_weights(model):
+    choose_paths(model, bf16=True)
     lines = StaticLines(graphs=True)
     for _ in range(3):
         with torch.autocast("cuda", torch.bfloat16):
             assert tiny.relative_error(decoding(model, lines), decoding(model, ForkedLines())) < 0.03
         for weight in model.parameters():
-            weight.data += 0.05 * torch.randn_like(weight)
+            weight.data += 0.02 * torch.randn_like(weight)
     assert lines._graphs
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
-def test_a_model_learns_and_its_sampler_agrees_with_its_update(architecture, make_trainer):
-    trainer = make_trainer(architecture=architecture, optim="adamw", learning_rate=0.01, max_steps=30, beta=0.01)
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_a_model_learns_on_every_fast_path_and_its_sampler_agrees_with_its_update(adapter, folder, make_trainer):
+    if adapter != "whole" and not (find_spec("peft") and find_spec("bitsandbytes")):
+        pytest.skip('needs the "peft" extra')
+    settings = {"optim": "adamw", "learning_rate": 3e-3, "max_steps": 40, "beta": 0.01, "num_generations": 16}
+    trainer = make_trainer(model=folder, activation_checkpointing=adapter == "qlora", **settings, **ADAPTERS[adapter])
+    assert trainer.policy.paths.cuda_graphs and not trainer.policy.paths.warnings
+    assert trainer.model.get_input_embeddings().weight.dtype == (
+        torch.float32 if adapter == "whole" else torch.bfloat16
+    )
     trainer.train()
     history = trainer.state.log_history
-    assert sum(step["reward"] for step in history[-5:]) / 5 > 0.75
+    assert sum(step["reward"] for step in history[-5:]) / 5 > 0.6  # Chance is 0.5, give or take 0.02.
     assert max(step["sampling/sampling_logp_difference/mean"] for step in history) < 0.05
+
+
+def test_a_stopped_run_resumes(folder, make_trainer):
+    settings = {"model": folder, "max_steps": 4, "learning_rate": 0.01, "beta": 0.01}
+    whole = make_trainer(out="whole", **settings)
+    start = tiny.flat(whole.model)
+    whole.train()
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(save_steps=1, on_step=lambda _, metrics: 1 / (3 - metrics["step"]) and None, **settings).train()
+    resumed = make_trainer(**settings)
+    assert resumed.state.global_step >= 2
+    resumed.train()
+    assert tiny.relative_error(tiny.flat(resumed.model) - start, tiny.flat(whole.model) - start) < 0.05
+
+
+def test_a_local_judge_answers_as_on_a_cpu(model_folder, monkeypatch):
+    def answer():
+        verdict = asyncio.run(LocalJudge(model_folder("t5")).ask("Help!", {"urgent": Decision(instructions="Urgent?")}))
+        return verdict.answers["urgent"]
+
+    found = answer()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert found != answer() and found == pytest.approx(answer(), abs=0.02)

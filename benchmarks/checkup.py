@@ -1,0 +1,96 @@
+"""`python -m benchmarks.checkup` is for a GPU's first ten minutes: doctor, GPU tests, step benchmark and profile.
+
+It needs no network. Whatever fails or runs out of time, the other parts run, and one file holds all that they printed.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+
+
+class Part(NamedTuple):
+    name: str
+    arguments: list[str]  # Python's
+    seconds: float  # Its limit
+
+
+def parts(model: str, scale: int, folder: str) -> list[Part]:
+    workload = ["typed", "--model", model, "--scale", str(scale), "--models", folder]
+    return [
+        Part("doctor", ["-m", "grpo", "doctor"], 240),  # Kernels are compiled here, and cached for the other parts.
+        Part("tests", ["-m", "pytest", "-m", "gpu", "-q", "-n", "4", "tests/kernels"], 240),
+        Part("step", ["-m", "benchmarks.step", *workload, "--micro-batch", str(8 * scale), "--also"], 300),
+        Part("profile", ["-m", "benchmarks.profile", *workload], 120),
+    ]
+
+
+def run(part: Part) -> dict:
+    """Shows its output as it comes."""
+    start, lines = time.perf_counter(), []
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    command = [sys.executable, *part.arguments]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as process:
+        limit = threading.Timer(part.seconds, end, [process])
+        limit.start()
+        try:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+                lines.append(line.rstrip())
+            process.wait()
+        finally:
+            limit.cancel()
+            end(process)
+    seconds = time.perf_counter() - start
+    status = "passed" if process.returncode == 0 else "out of time" if seconds >= part.seconds else "failed"
+    return {"name": part.name, "command": part.arguments, "status": status, "seconds": round(seconds), "output": lines}
+
+
+def end(process: subprocess.Popen) -> None:
+    """With all that it started, which would otherwise keep the GPU's memory from the next part."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def check_up(todo: list[Part], out: Path) -> list[dict]:
+    results = [{"name": part.name, "status": "not run"} for part in todo]
+
+    def save() -> None:
+        out.write_text(json.dumps({"version": 1, "parts": results}, indent=1), encoding="utf-8")
+
+    for number, part in enumerate(todo):
+        save()
+        print(f"\n== {part.name}, for at most {part.seconds:.0f} s", flush=True)
+        results[number] = run(part)
+    save()
+    return results
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("checkup.json"), metavar="FILE", help="default: checkup.json")
+    add("--model", default="random:qwen3.5-0.8b", help="to rehearse on a CPU, random:qwen3.5-tiny")
+    add("--scale", type=int, default=4, help="a step has this many times 4 prompts, of 8 completions each")
+    args = parser.parse_args()
+    if not args.out.parent.is_dir() or args.out.is_dir():
+        parser.error(f"--out must name a file in a folder that exists, not {args.out}")
+    with tempfile.TemporaryDirectory() as folder:
+        results = check_up(parts(args.model, args.scale, folder), args.out)
+    print("", *(f"{own['name']}: {own['status']}, {own['seconds']} s" for own in results), f"See {args.out}.", sep="\n")
+    return int(any(own["status"] != "passed" for own in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
