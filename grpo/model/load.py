@@ -17,6 +17,7 @@ from grpo.model.processes import Processes
 from grpo.model.tokens import Text, loading
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.frozen import keep_narrow
+from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.lines import StaticLines
@@ -73,7 +74,9 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
         paths.bf16_products = True
     _set_checkpointing(config, model)
     lines = StaticLines(graphs=True) if paths.cuda_graphs else None
-    return Policy(model, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type], paths, lines)
+    paths.graphed_passes &= not config.activation_checkpointing  # Graphs keep their memory, of which there is little.
+    passes, budget = Passes() if paths.graphed_passes else None, config.token_budget or TOKEN_BUDGETS[device.type]
+    return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes)
 
 
 def check_model(config: Config, text: Text, processes: Processes) -> None:

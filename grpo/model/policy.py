@@ -17,12 +17,13 @@ from grpo.model.tokens import Text
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
+from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.joined import JoinedLines, can_join
 from grpo_kernels.lines import Lines
 from grpo_kernels.packed import are_short, packed_score
 from grpo_kernels.paths import Paths
 from grpo_kernels.prefix import Recall
-from grpo_kernels.score import plain_score, score
+from grpo_kernels.score import plain_score, read_trees, score
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Policy:
     lines: Lines | None  # The decoder's memory, where it must last, as for CUDA graphs
     reference: "Policy | None" = None  # A frozen copy from the start of training, if an objective needs one
     recall: Recall | None = None  # What the decoder has read in earlier turns
+    passes: Passes | None = None  # Whole passes as CUDA graphs
     joins: bool = False  # Whether the decoder may copy the weights, into the memory that the gradients have left
 
     @property
@@ -54,7 +56,8 @@ class Policy:
     def frozen_copy(self) -> "Policy":
         """The policy as it is now. What is never trained, such as an adapter's base model, is shared."""
         shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
-        return replace(self, model=copy.deepcopy(self.model, shared).requires_grad_(False), lines=None)
+        model = copy.deepcopy(self.model, shared).requires_grad_(False)
+        return replace(self, model=model, lines=None, passes=self.passes and Passes())
 
     def in_turns(self) -> "Policy":
         """The same policy, whose decoder keeps its work from one `sample` to the next. Drop it before an update."""
@@ -62,8 +65,9 @@ class Policy:
 
     def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
         arguments = adapters.unwrap(self.model), prompts, noise, sampling, on_end
+        prefill = self.recall or (self.passes.prefill if self.passes else None)
         with self._autocast():
-            decode(*arguments, self._lines(), self.recall) if self.paths.shared_prompts else plain_decode(*arguments)
+            decode(*arguments, self._lines(), prefill) if self.paths.shared_prompts else plain_decode(*arguments)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Each completion token's log-probability and entropy, both [B, T]."""
@@ -73,7 +77,9 @@ class Policy:
         with self._autocast():
             if self.paths.packed_rows and are_short(prompts, completions, episodes):
                 return packed_score(*arguments)
-            return score(*arguments, self.paths.triton_head) if self.paths.shared_prompts else plain_score(*arguments)
+            if self.paths.shared_prompts:
+                return score(*arguments, self.paths.triton_head, self.passes.read_trees if self.passes else read_trees)
+            return plain_score(*arguments)
 
     def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
         """For each prompt, the probability of each reply if nothing else may be written."""

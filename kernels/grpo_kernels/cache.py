@@ -32,12 +32,14 @@ class _RebindingLayer(LinearAttentionLayer):
         return recurrent_states
 
 
-def new_cache(config: Any) -> Cache:
+def new_cache(config: Any, device: torch.device | None = None) -> Cache:
     """An empty forkable cache. Raises NotImplementedError for a model with a kind of layer that we cannot fork."""
     cache = DynamicCache(config=config)
     for index, layer in enumerate(cache.layers):
         if type(layer) is LinearAttentionLayer and config.get_text_config().model_type in _RECURRENT_MODELS:
             cache.layers[index] = _RebindingLayer(layer.number_of_states)
+            # It would be copied from the host at first use, which a CUDA graph cannot record.
+            cache.layers[index].cumulative_length_linear = torch.zeros((), dtype=torch.long, device=device)
         elif type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise NotImplementedError(f"its cache has a {type(layer).__name__}")
     return cache

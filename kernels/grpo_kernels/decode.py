@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grpo_kernels.head import Head
 from grpo_kernels.lines import Lines, lines_for
-from grpo_kernels.prefix import Ids, Recall, prefill
+from grpo_kernels.prefix import Ids, Prefix, prefill
 
 BLOCK = 256  # Tokens
 
@@ -34,6 +34,7 @@ class Draw:
 
 # Called with a row's number and its completion, as soon as that row has ended.
 OnEnd = Callable[[int, Draw], None] | None
+Prefill = Callable[[Any, Sequence[Ids]], tuple[Tensor, Prefix]]
 
 
 @torch.no_grad()
@@ -64,7 +65,7 @@ def decode(
     sampling: Sampling,
     on_end: OnEnd = None,
     memory: Lines | None = None,
-    recall: Recall | None = None,
+    recall: Prefill | None = None,
 ) -> list[Draw]:
     """`plain_decode` from a cache. Rows share one line of `memory` until their texts part, and leave it as they end."""
     noise = noise.to(model.device)

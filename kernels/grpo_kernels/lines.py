@@ -15,6 +15,7 @@ from transformers.cache_utils import DynamicLayer
 
 from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, seat
 from grpo_kernels.cache import recurrent_layer
+from grpo_kernels.gpu.graphs import Tape, addresses
 from grpo_kernels.prefix import Prefix
 
 
@@ -68,15 +69,17 @@ class StaticLines:
     def __init__(self, graphs: bool = False) -> None:
         self._rounded, self._room, self._model = graphs, _Room(0, 0, 0, 0, 0), None
         self._capturing, self._most_tokens = graphs, 0
+        self._addresses: list[int] = []
 
     def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
         count, known = prefix.mask.shape
         needed = _Room(self._round(count, 1), self._round(known), max(widths), sum(widths), length)
         # New buffers cost every graph, so they grow to fit all calls, unless those are too unlike in shape to share.
         self._most_tokens, room = max(self._most_tokens, needed.tokens), _Room(*map(max, needed, self._room))
-        if model is not self._model or room.tokens > 2 * self._most_tokens:
+        is_new = model is not self._model or (self._capturing and addresses(model) != self._addresses)
+        if is_new or room.tokens > 2 * self._most_tokens:
             room = needed
-        if model is not self._model or room != self._room:
+        if is_new or room != self._room:
             self._allocate(model, prefix, room)
         self._prefix_mask.zero_()[:count, :known] = prefix.mask
         for layer, buffers in zip(prefix.cache.layers, self._buffers, strict=True):
@@ -106,9 +109,9 @@ class StaticLines:
         return max(least, 1 << (size - 1).bit_length()) if self._rounded else size
 
     def _allocate(self, model: Any, prefix: Prefix, room: _Room) -> None:
-        self._model, self._room = model, room
+        self._model, self._room, self._addresses = model, room, addresses(model) if self._capturing else []
         self._graphs: dict[_Size, tuple[Any, Tensor]] = {}
-        self._pool: Any = None
+        self._tape: Tape | None = None
         self._cache = copy.copy(prefix.cache)
         self._cache.layers = []
         self._inputs = torch.zeros(5, room.prefixes * room.width, dtype=torch.long, device=model.device)
@@ -156,14 +159,13 @@ class StaticLines:
             graph.replay()
             return hidden
         # The first step of a size runs as usual, which also compiles its kernels. Capturing then executes nothing.
-        hidden, graph = self._step(size), torch.cuda.CUDAGraph()
-        # Each replay must cast the weights afresh: a cached bf16 copy would be stale after an update.
+        hidden, self._tape = self._step(size), self._tape or Tape()
+        # With a cache of casts, the graph would hold every weight's bf16 copy at once.
         casting = torch.autocast("cuda", torch.bfloat16, torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        torch.clear_autocast_cache()
         try:
-            with casting, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            with casting, self._tape.recording() as graph:
                 output = self._step(size)
-            self._graphs[size], self._pool = (graph, output), graph.pool()
+            self._graphs[size] = graph, output
         except torch.OutOfMemoryError:  # Any other failure has shown itself in the trial at start-up.
             warnings.warn("there is no memory for another CUDA graph, so decoding goes on without them", stacklevel=1)
             self._graphs, self._capturing = {}, False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import recurrent
+from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.joined import can_join
-from grpo_kernels.lines import StaticLines
+from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.packed import can_pack
 from grpo_kernels.probe import BYTES, Probe, fast_path_obstacle, joining_agrees, packing_agrees, relative_error, trial
+from grpo_kernels.score import plain_score, score
 
 _FLASH_PACKAGES = {"flash_attention_3": "flash_attn_interface", "flash_attention_2": "flash_attn"}
 MAX_ERROR = 0.25  # However much a model amplifies rounding, a result that is further off than this is of no use.
@@ -33,6 +36,7 @@ class Paths:
     bf16_products: bool = False
     triton_head: bool = False
     cuda_graphs: bool = False
+    graphed_passes: bool = False
     recurrent_kernels: list[str] = field(default_factory=list)
     bounds: dict[str, float] = field(default_factory=dict)  # How far from fp32 each result of the trial could be
     warnings: list[str] = field(default_factory=list)
@@ -61,7 +65,7 @@ def choose_paths(model: Any, bf16: bool, attention: str = "auto", probe: Probe =
 
 def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str, probe: Probe) -> None:
     # How far bf16 alone strays from fp32 says how far a sound kernel may.
-    exact, rounded = (trial(model, probe, bf16, plain=True) for bf16 in (False, True))
+    exact, rounded = (trial(model, probe, bf16, plain_score, ForkedLines()) for bf16 in (False, True))
     paths.bounds = {part: min(3 * relative_error(rounded[part], exact[part]) + 0.01, MAX_ERROR) for part in exact}
 
     def works(name: str, switch_on: Callable[[], object] = lambda: None, **options: Any) -> bool:
@@ -105,8 +109,10 @@ def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str
         if attention != "auto":
             raise Unavailable(f"{paths.warnings[-1]}. `grpo doctor` says what to install.")
 
-    paths.triton_head = bool(find_spec("triton")) and works("the Triton head", triton=True)
+    paths.triton_head = bool(find_spec("triton")) and works("the Triton head", scorer=partial(score, triton=True))
     paths.cuda_graphs = paths.shared_keys and works("decoding by CUDA graphs", lines=StaticLines(graphs=True))
+    replayed = partial(score, read=Passes(patience=0).read_trees)
+    paths.graphed_passes = paths.cuda_graphs and works("replaying whole passes", scorer=replayed)
 
 
 def _set_attention(model: Any, name: str) -> None:

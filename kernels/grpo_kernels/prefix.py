@@ -45,15 +45,19 @@ class Prefix:
         if long or not can_share_keys(model.config):
             return self.fork(parents).extend(model, ids, mask)[0]
         index, seats, rows = (torch.tensor(ints, device=device) for ints in (parents, *seat(parents, len(self.mask))))
-        causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+        return self.share(model, index, seats, rows, ids, mask)
+
+    def share(self, model: Any, parents: Tensor, seats: Tensor, rows: Tensor, ids: Tensor, mask: Tensor) -> Tensor:
+        """`branch` for rows that have been seated. It never waits for a value from the device."""
+        causal = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
         layout = Layout.of(model.config, seats, rows, self.mask, causal)
         cache = fork(self.cache)
         for number, layer in enumerate(cache.layers):
             if isinstance(layer, DynamicLayer):
                 cache.layers[number] = Branches(layout, layer.keys, layer.values)
             else:
-                layer.reorder_cache(index)
-        positions = self.mask.sum(1)[index, None] + (mask.cumsum(1) - 1)  # [B, T]
+                layer.reorder_cache(parents)
+        positions = self.mask.sum(1)[parents, None] + (mask.cumsum(1) - 1)  # [B, T]
         with implementation(model.config, NAME):
             output = model.base_model(input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
             return output.last_hidden_state
@@ -61,7 +65,7 @@ class Prefix:
 
 def prefill(model: Any, rows: Sequence[Ids], keep: int = 1) -> tuple[Tensor, Prefix]:
     """Read each row, padded on the left; return the hidden states of the last `keep` tokens [B, keep, D]."""
-    cache, device = new_cache(model.config), model.device
+    cache, device = new_cache(model.config, model.device), model.device
     shared = min(common_length(rows), min(map(len, rows)) - keep)
     if len(rows) > 1 and shared >= MIN_SHARED_OPENING and tolerates_gaps(model.config, cache):
         # The opening that all rows have (a system prompt, instructions) is read once.
@@ -105,9 +109,9 @@ class Recall:
         return max(openings, key=lambda number: len(self._rows[number]), default=None)
 
 
-def pad(rows: Sequence[Ids], device: torch.device, left: bool = False) -> tuple[Tensor, Tensor]:
+def pad(rows: Sequence[Ids], device: torch.device, left: bool = False, width: int = 2) -> tuple[Tensor, Tensor]:
     """Ids and mask, both [B, T]. T is at least 2: one token would take decoding kernels, which have no backward."""
-    width = max(2, *map(len, rows))
+    width = max(width, *map(len, rows))
     ids = [[0] * (width - len(row)) + list(row) if left else list(row) + [0] * (width - len(row)) for row in rows]
     mask = torch.arange(width, device=device) < torch.tensor([len(row) for row in rows], device=device)[:, None]
     return torch.tensor(ids, device=device), mask.flip(1) if left else mask

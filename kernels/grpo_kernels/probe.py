@@ -1,6 +1,7 @@
 """Small trials of a model, by which a fast path is compared with its plain twin before it is trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ TEXT = (
     "Work will begin next year, and it should take about eighteen months. Until then, heavy trucks must go the long "
     "way round, which adds twenty minutes to the journey."
 )
+Scorer = Callable[..., tuple[Tensor, Tensor]]
 TOLERANCE = 1e-2  # In fp32
 # Each step's parent lines. They part, go on and end; the second list comes twice to each of two sizes of graph.
 FEW_STEPS = [[0, 0, 1], [0, 1, 2], [2, 0]]
@@ -86,20 +88,19 @@ def decoding(
 
 
 def trial(
-    model: Any, probe: Probe, bf16: bool, plain: bool = False, triton: bool = False, lines: Lines | None = None
+    model: Any, probe: Probe, bf16: bool, scorer: Scorer = score, lines: Lines | None = None
 ) -> dict[str, Tensor]:
     """Log-probabilities, a gradient that has come through every layer and fork, and decoded states."""
-    scorer = plain_score if plain else partial(score, triton=triton)
-    lines = lines or (ForkedLines() if plain else lines_for(model))
-    embedding, logprobs, gradients = model.get_input_embeddings(), [], []
-    offset = torch.zeros(embedding.weight.shape[1], device=model.device, requires_grad=True)
     rounding = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=bf16)
-    with embedding.register_forward_hook(lambda _, __, output: output + offset), torch.enable_grad():
+    logprobs, gradients, lines = [], [], lines or lines_for(model)
+    with _only_an_offset_learns(model) as gradient, torch.enable_grad():
         for rows in (probe.short, probe.long):
             with rounding():
                 found = scorer(model, probe.prompts, rows, 0.8)[0].flatten()
+            gradient.zero_()
+            found.sum().backward()
             logprobs.append(found.detach())
-            gradients += torch.autograd.grad(found.sum(), offset)
+            gradients.append(gradient.clone())
     with rounding():
         decoded = torch.cat([decoding(model, lines, probe, MANY_STEPS, order) for order in (1, -1)])
     # The two lengths take different routes, and a sum would let the long rows' gradient drown the other.
@@ -109,6 +110,23 @@ def trial(
         "the gradient of long rows": gradients[1],
         "decoding": decoded,
     }
+
+
+@contextmanager
+def _only_an_offset_learns(model: Any) -> Iterator[Tensor]:
+    """The gradient [D] of a vector that is added to every token's embedding. The weights' would take far more room."""
+    embedding, trained = model.get_input_embeddings(), [weight for weight in model.parameters() if weight.requires_grad]
+    embedding.offset = torch.nn.Parameter(torch.zeros(embedding.weight.shape[1], device=model.device))
+    embedding.offset.grad = torch.zeros_like(embedding.offset)
+    try:
+        for weight in trained:
+            weight.requires_grad_(False)
+        with embedding.register_forward_hook(lambda own, _, output: output + own.offset):
+            yield embedding.offset.grad
+    finally:
+        del embedding.offset
+        for weight in trained:
+            weight.requires_grad_(True)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

@@ -4,8 +4,8 @@ Rows with the same prompt form a tree. Its trunk is the prompt and whatever open
 its branches are the distinct remainders. Trunks are read first, then branches from the trunks' forked cache.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,11 +29,32 @@ def plain_score(
     return pad_sequence(logprobs, batch_first=True), pad_sequence(entropies, batch_first=True)
 
 
+class Trees(NamedTuple):
+    trunks: Sequence[Ids]
+    keep: int  # How many of each trunk's last states are wanted
+    parents: list[int]  # Each branch's trunk
+    rests: Sequence[Ids]  # And its tokens
+
+
+ReadTrees = Callable[[Any, Trees], tuple[Tensor, Tensor]]
+
+
+def read_trees(model: Any, trees: Trees) -> tuple[Tensor, Tensor]:
+    """The hidden states of the trunks [P, keep, D] and of the branches [B, T, D]."""
+    hidden, prefix = prefill(model, trees.trunks, trees.keep)
+    return hidden, prefix.branch(model, trees.parents, *pad(trees.rests, model.device)) if trees.rests else hidden[:0]
+
+
 def score(
-    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float, triton: bool = False
+    model: Any,
+    prompts: Sequence[Ids],
+    completions: Sequence[Ids],
+    temperature: float,
+    triton: bool = False,
+    read: ReadTrees = read_trees,
 ) -> tuple[Tensor, Tensor]:
     """`plain_score`, with nothing that rows have in common computed twice."""
-    hidden, places = _tree_hidden_states(model, prompts, completions)  # [N, D]
+    hidden, places = _tree_hidden_states(model, prompts, completions, read)  # [N, D]
     return read_off(model, hidden, places, completions, temperature, triton)
 
 
@@ -59,7 +80,7 @@ def read_off(
 
 
 def _tree_hidden_states(
-    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids]
+    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], read: ReadTrees
 ) -> tuple[Tensor, list[list[int]]]:
     """Hidden states [N, D], and for each row the places among them of the states that predict its tokens."""
     inputs = [tuple(completion[:-1]) for completion in completions]  # The last token predicts nothing.
@@ -69,19 +90,18 @@ def _tree_hidden_states(
     openings = [common_length([inputs[row] for row in rows]) for rows in trees.values()]
     trunks = [prompt + inputs[rows[0]][: openings[tree]] for tree, (prompt, rows) in enumerate(trees.items())]
     keep = max(openings) + 1  # The prompt's last state predicts the first token.
-    trunk_hidden, prefix = prefill(model, trunks, keep)  # [P, keep, D]
-
-    width = max(2, *(len(inputs[row]) - openings[tree] for tree, rows in enumerate(trees.values()) for row in rows))
+    forks = {row: (tree, inputs[row][openings[tree] :]) for tree, rows in enumerate(trees.values()) for row in rows}
     branches: dict[tuple[int, tuple[int, ...]], int] = {}  # (tree, remainder) -> its number
-    places: list[list[int]] = [[] for _ in prompts]
-    for tree, rows in enumerate(trees.values()):
-        for row in rows:
-            places[row] += range((tree + 1) * keep - openings[tree] - 1, (tree + 1) * keep)
-            if rest := inputs[row][openings[tree] :]:
-                start = len(trunks) * keep + branches.setdefault((tree, rest), len(branches)) * width
-                places[row] += range(start, start + len(rest))
-    if not branches:
-        return trunk_hidden.flatten(0, 1), places
+    for tree, rest in forks.values():
+        if rest:
+            branches.setdefault((tree, rest), len(branches))
+
     parents, rests = [tree for tree, _ in branches], [rest for _, rest in branches]
-    branch_hidden = prefix.branch(model, parents, *pad(rests, model.device))  # [B, width, D]
+    trunk_hidden, branch_hidden = read(model, Trees(trunks, keep, parents, rests))
+    places: list[list[int]] = [[] for _ in prompts]
+    for row, (tree, rest) in forks.items():
+        places[row] += range((tree + 1) * keep - openings[tree] - 1, (tree + 1) * keep)
+        if rest:
+            start = len(trunks) * keep + branches[tree, rest] * branch_hidden.shape[1]
+            places[row] += range(start, start + len(rest))
     return torch.cat([trunk_hidden.flatten(0, 1), branch_hidden.flatten(0, 1)]), places

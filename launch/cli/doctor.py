@@ -51,7 +51,8 @@ def _rows(paths: Paths, cuda: bool) -> list[tuple[str, bool, str]]:
         ("flash-linear-attention (Qwen3.5)", "fla" in paths.recurrent_kernels, f"try {EXTRA}"),
         ("causal-conv1d (Qwen3.5)", "causal_conv1d" in paths.recurrent_kernels, "try pip install causal-conv1d"),
         ("Triton head", paths.triton_head, "needs Triton and a C compiler"),
-        ("CUDA graphs", paths.cuda_graphs, "see below" if paths.shared_keys else unsuited),
+        ("CUDA graphs in decoding", paths.cuda_graphs, "see below" if paths.shared_keys else unsuited),
+        ("CUDA graphs of whole passes", paths.graphed_passes, "see below" if paths.shared_keys else unsuited),
     ]
     return [
         ("one pass a prompt", paths.shared_prompts, unsuited),

@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+from grpo_kernels.gpu.graphs import Replay
+from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.paths import choose_paths
 from grpo_kernels.probe import BYTES, decoding
@@ -15,6 +17,7 @@ from judge import Decision
 from judge.local import LocalJudge
 from launch.cli.doctor import small_qwen
 from tests import tiny
+from tests.kernels.test_passes import compare_with_ordinary_passes
 from tests.kernels.test_triton import compare_with_the_twin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -42,7 +45,7 @@ def model(folder):
 
 def test_every_installed_path_passes_its_check(model):
     paths = choose_paths(model, bf16=True)
-    assert paths.triton_head and paths.cuda_graphs and not paths.warnings
+    assert paths.triton_head and paths.cuda_graphs and paths.graphed_passes and not paths.warnings
 
 
 def test_the_triton_head():
@@ -74,6 +77,12 @@ def test_a_captured_graph_sees_updated_weights(model):
         for weight in model.parameters():
             weight.data += 0.02 * torch.randn_like(weight)
     assert lines._graphs
+
+
+def test_replayed_passes_are_the_passes_themselves(model):
+    choose_paths(model, bf16=True)
+    compare_with_ordinary_passes(model, passes := Passes(patience=0), tolerance=0.03)
+    assert all(isinstance(replay, Replay) for replay in passes._replays.values())
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)

@@ -1,0 +1,142 @@
+"""Whole passes through a small model as CUDA graphs. The plain twins are `score.read_trees` and `prefix.prefill`.
+
+On a few thousand tokens, a GPU finishes each kernel long before Python has launched the next. A graph has no such gaps,
+but its shapes are fixed, so a batch is padded to fit one that has been recorded.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo_kernels import prefix
+from grpo_kernels.attention import implementation, seat
+from grpo_kernels.cache import new_cache
+from grpo_kernels.gpu.graphs import Replay, Tape, addresses
+from grpo_kernels.prefix import MAX_SHARED_BRANCH, Ids, Prefix, pad
+from grpo_kernels.score import Trees, read_trees
+
+MAX_WORK = 8e12  # Weights times tokens. Past this the GPU is busy anyway, and padding would only add to that.
+FREE_WORK = 1e12  # Up to this, padding costs less than another graph would.
+MAX_GRAPHS = 24
+
+
+class Shape(NamedTuple):
+    trunks: int  # P
+    trunk_length: int  # S
+    branches: int  # B
+    branch_length: int  # T
+    width: int  # G, the most branches on one trunk
+
+    @classmethod
+    def of(cls, trees: Trees) -> "Shape":
+        longest, widest = max(map(len, trees.rests), default=0), max(Counter(trees.parents).values(), default=0)
+        return cls(len(trees.trunks), max(map(len, trees.trunks)), len(trees.rests), longest, widest)
+
+    @property
+    def tokens(self) -> int:
+        return self.trunks * self.trunk_length + self.branches * self.branch_length
+
+    def rounded(self) -> "Shape":
+        """With room to spare in what varies from step to step."""
+        branches, length, width = (size and max(2, 1 << (size - 1).bit_length()) for size in self[2:])
+        return Shape(
+            self.trunks, math.ceil(self.trunk_length / 32) * 32, min(branches, self.trunks * width), length, width
+        )
+
+    def holds(self, other: "Shape") -> bool:
+        return all(own >= needed for own, needed in zip(self, other, strict=True))
+
+
+Key = tuple[Callable[..., Any], bool, Shape]  # What is run, whether with gradients, and on what
+
+
+class Passes:
+    """For one model. A shape is recorded once it has come more than `patience` times, as that takes a second."""
+
+    def __init__(self, patience: int = 1) -> None:
+        self._patience, self._is_on = patience, True
+        self._addresses: list[int] = []
+        self._tape: Tape | None = None
+        self._replays: dict[Key, Callable[[Sequence[Tensor]], Any]] = {}
+        self._sightings = Counter[Key]()
+
+    def read_trees(self, model: Any, trees: Trees) -> tuple[Tensor, Tensor]:
+        needed = Shape.of(trees)
+        if not (shape := self._shape_for(model, _read_trees, needed)):
+            return read_trees(model, trees)
+        hidden = self._run(model, _read_trees, shape, trees)  # [N, D]
+        trunks, branches = hidden.tensor_split([shape.trunks * shape.trunk_length])
+        trunks = trunks.view(shape.trunks, shape.trunk_length, hidden.shape[1])[: needed.trunks, -trees.keep :]
+        branches = branches.view(shape.branches, shape.branch_length, hidden.shape[1])[: needed.branches]
+        return trunks.clone(), branches.clone()  # The next replay may overwrite them.
+
+    def prefill(self, model: Any, rows: Sequence[Ids]) -> tuple[Tensor, Prefix]:
+        trees = Trees(rows, 1, [], [])
+        if not (shape := self._shape_for(model, _read_trunks, Shape.of(trees))):
+            return prefix.prefill(model, rows)
+        hidden, read = self._run(model, _read_trunks, shape, trees)
+        return hidden[: len(rows), -1:].clone(), read.fork(range(len(rows)))
+
+    def _shape_for(self, model: Any, function: Callable[..., Any], needed: Shape) -> Shape | None:
+        """None for a batch that is better off without a graph."""
+        learns, weights = torch.is_grad_enabled(), list(model.parameters())
+        gradients = [weight.grad for weight in weights if weight.requires_grad]
+        size, fresh = sum(weight.numel() for weight in weights), needed.rounded()
+        if not self._is_on or size * fresh.tokens > MAX_WORK or needed.branch_length > MAX_SHARED_BRANCH:
+            return None
+        if learns and (not gradients or any(gradient is None for gradient in gradients)):
+            return None
+        if (now := addresses(model) + [own.data_ptr() for own in gradients if own is not None]) != self._addresses:
+            self._addresses = now
+            self._drop_graphs()
+        limit = max(2 * fresh.tokens, FREE_WORK / size)
+        known = [shape for *kind, shape in self._replays if kind == [function, learns]]
+        if fitting := [shape for shape in known if shape.holds(needed) and shape.tokens <= limit]:
+            return min(fitting, key=lambda shape: shape.tokens)
+        self._sightings[function, learns, fresh] += 1
+        is_due = self._sightings[function, learns, fresh] > self._patience
+        return fresh if is_due and len(self._replays) < MAX_GRAPHS else None
+
+    def _run(self, model: Any, function: Callable[..., Any], shape: Shape, trees: Trees) -> Any:
+        key, inputs = (function, torch.is_grad_enabled(), shape), _padded(trees, shape, model.device)
+        if key not in self._replays and model.device.type == "cuda":
+            try:
+                self._tape = self._tape or Tape()
+                self._replays[key] = Replay(self._tape, function, model, inputs)
+            except torch.OutOfMemoryError:  # Any other failure has shown itself in the trial at start-up.
+                warnings.warn("there is no memory for another CUDA graph, so passes go on without them", stacklevel=1)
+                self._is_on = False
+                self._drop_graphs()
+        # Without a graph, which is how a CPU tests the padding, it is the function itself.
+        return self._replays.setdefault(key, lambda inputs: function(model, *inputs))(inputs)
+
+    def _drop_graphs(self) -> None:
+        self._tape, self._replays, self._sightings = None, {}, Counter()
+
+
+def _padded(trees: Trees, shape: Shape, device: torch.device) -> list[Tensor]:
+    """Spare trunks repeat the first, and spare branches take the free seats. Nothing reads their results."""
+    trunks = [*trees.trunks, *[trees.trunks[0]] * (shape.trunks - len(trees.trunks))]
+    inputs = [*pad(trunks, device, left=True, width=shape.trunk_length)]
+    if shape.branches:
+        free = Counter(dict.fromkeys(range(shape.trunks), shape.width)) - Counter(trees.parents)
+        parents = [*trees.parents, *free.elements()][: shape.branches]
+        inputs += [torch.tensor(ints, device=device) for ints in (parents, *seat(parents, shape.trunks, shape.width))]
+        inputs += pad([*trees.rests, *[[0]] * (len(parents) - len(trees.rests))], device, width=shape.branch_length)
+    return inputs
+
+
+def _read_trunks(model: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, Prefix]:
+    with implementation(model.config, "sdpa"):  # flash-attention asks the device where the padding is.
+        return Prefix(new_cache(model.config, model.device), mask[:, :0]).extend(model, ids, mask)
+
+
+def _read_trees(model: Any, ids: Tensor, mask: Tensor, *branches: Tensor) -> Tensor:
+    hidden, read = _read_trunks(model, ids, mask)
+    parts = [hidden, read.share(model, *branches)] if branches else [hidden]
+    return torch.cat([part.flatten(0, 1) for part in parts])

@@ -1,0 +1,92 @@
+"""Batches that are padded to fit a CUDA graph. A CPU runs the same functions on the same tensors, unrecorded."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from grpo_kernels.decode import Sampling, decode, plain_decode
+from grpo_kernels.gpu import passes as module
+from grpo_kernels.gpu.passes import Passes, Shape
+from grpo_kernels.lines import StaticLines
+from grpo_kernels.prefix import prefill
+from grpo_kernels.score import Trees, plain_score, score
+from tests import tiny
+
+A, B, C = list(range(10, 40)), [5, 6, 7], [90, 91]
+BATCHES = [
+    ([A, A, A, B, B, C], [[8, 9, 10, 11], [8, 12, 13], [14, 15, 16, 17, 18], [20, 21], [22, 23, 24], [25]]),
+    ([B, B, A], [[30, 31, 32], [33, 34], [35, 36, 37]]),  # Fewer of everything
+    ([C, A[3:]], [[40, 41, 42], [43]]),  # No branches
+]
+
+
+def compare_with_ordinary_passes(model, passes, tolerance):
+    """Through an update, and with every batch scored before the first goes back."""
+    rounding = torch.autocast(model.device.type, torch.bfloat16, enabled=model.device.type == "cuda")
+
+    def results(scorer, **options):
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
+        with rounding:
+            logprobs = torch.cat([scorer(model, *batch, 0.9, **options)[0].flatten() for batch in BATCHES])
+        (logprobs * torch.linspace(-1, 2, len(logprobs), device=model.device)).sum().backward()
+        with rounding, torch.no_grad():
+            untracked = [scorer(model, *batch, 0.9, **options)[0].flatten() for batch in BATCHES]
+        return logprobs, torch.cat(untracked), torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+    for rows in ([A, B, C], [C, A[1:]]):
+        for found, expected in zip(results(score, read=passes.read_trees), results(plain_score), strict=True):
+            assert tiny.relative_error(found, expected) < tolerance
+        with rounding, torch.no_grad():
+            assert tiny.relative_error(passes.prefill(model, rows)[0], prefill(model, rows)[0]) < tolerance
+        for weight in model.parameters():
+            weight.data += 0.02 * torch.randn_like(weight)
+    assert len(passes._replays) == 3  # With gradients, without, and for the decoder
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_5"])
+def test_padding_to_a_graphs_shape_changes_nothing(architecture, model_folder):
+    model, passes = tiny.load(model_folder(architecture)), Passes(patience=0)
+    compare_with_ordinary_passes(model, passes, tolerance=1e-5)
+    rows, noise, sampling = [B, B, C], torch.rand(3, 5, dtype=torch.float64), Sampling(frozenset())
+    found = decode(model, rows, noise, sampling, memory=StaticLines(graphs=True), recall=passes.prefill)
+    assert [draw.ids for draw in found] == [draw.ids for draw in plain_decode(model, rows, noise, sampling)]
+
+
+def test_only_a_small_shape_that_comes_again_is_recorded_and_only_while_the_weights_stay(model_folder, monkeypatch):
+    model, passes = tiny.load(model_folder()), Passes()
+
+    def recorded_after(prompts, completions):
+        score(model, prompts, completions, 1.0, read=passes.read_trees)
+        return len(passes._replays)
+
+    assert [recorded_after(*BATCHES[0]) for _ in range(3)] == [0, 0, 0]  # There is no `.grad` to add to.
+    with torch.no_grad():
+        assert [recorded_after(*BATCHES[0]) for _ in range(3)] == [0, 1, 1]
+        assert [recorded_after([B, B], [[8] * 70, [9] * 70]) for _ in range(3)] == [1, 1, 1]
+        model.model.norm.weight.data = model.model.norm.weight.data.clone()
+        assert recorded_after(*BATCHES[0]) == 0
+        monkeypatch.setattr(module, "MAX_WORK", 1e5)
+        assert [recorded_after(*BATCHES[0]) for _ in range(3)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+def test_what_is_recorded_neither_waits_for_the_device_nor_copies_from_the_host(
+    architecture, model_folder, monkeypatch
+):
+    """On the meta device, reading a value raises."""
+
+    class NothingFromTheHost(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if operation in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
+                assert result.is_cpu or not any(own.is_cpu for own in args if torch.is_tensor(own))
+            return result
+
+    monkeypatch.setattr("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: True)
+    model, trees = tiny.load(model_folder(architecture)).to("meta"), Trees([A, B], 1, [0, 1], [[8, 9], [10]])
+    inputs = module._padded(trees, Shape.of(trees).rounded(), model.device)
+    with NothingFromTheHost(), monkeypatch.context() as patch:
+        patch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())  # It knows no meta device.
+        module._read_trees(model, *inputs).sum().backward()
+    assert model.model.norm.weight.grad is not None
