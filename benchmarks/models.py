@@ -36,6 +36,16 @@ RANDOM = {
         linear_num_key_heads=16,
         linear_num_value_heads=16,
     ),
+    "random:qwen3-14b": lambda: hf.Qwen3Config(
+        **COMMON | {"tie_word_embeddings": False},
+        vocab_size=151_936,
+        hidden_size=5120,
+        intermediate_size=17_408,
+        num_hidden_layers=40,
+        num_attention_heads=40,
+        num_key_value_heads=8,
+        head_dim=128,
+    ),
     "random:qwen3.5-tiny": lambda: hf.Qwen3_5TextConfig(
         **COMMON,
         vocab_size=4096,
@@ -59,7 +69,8 @@ def save_random(name: str, folder: str) -> None:
     """With a tokenizer learnt from the quickstart's text, so that prompts have about their usual length."""
     hf.set_seed(0)
     with torch.device("cuda" if CUDA else "cpu"):
-        hf.AutoModelForCausalLM.from_config(RANDOM[name]()).save_pretrained(folder)
+        model = hf.AutoModelForCausalLM.from_config(RANDOM[name](), dtype=torch.bfloat16)  # As models are published
+    model.save_pretrained(folder, max_shard_size="4GB")
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     options = {"special_tokens": ["<pad>", "<end>", "<turn>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}

@@ -91,6 +91,13 @@ def _unadaptable(model: Any) -> set[str]:
 
 def load_adapter(model: Any, folder: str) -> Any:
     """Whichever class it was made on. peft would pass over weights under other names, and leave the bare model."""
+    model = with_layers_of(model, folder)
+    set_weights(model, folder)
+    return model
+
+
+def with_layers_of(model: Any, folder: str) -> Any:
+    """`model` with that adapter's layers, but not yet its weights."""
     from peft import PeftConfig, get_peft_model
 
     config = PeftConfig.from_pretrained(folder)
@@ -105,9 +112,7 @@ def load_adapter(model: Any, folder: str) -> Any:
         for by_layer in ("rank_pattern", "alpha_pattern"):
             values = getattr(config, by_layer, {})
             setattr(config, by_layer, {re.sub(rf"^.*{_NESTED}\\?\.", "", name): own for name, own in values.items()})
-    model = get_peft_model(model, config)
-    set_weights(model, folder)
-    return model
+    return get_peft_model(model, config)
 
 
 def set_weights(model: Any, folder: str) -> None:

@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from grpo.records import Batch, Group, samples_of
 
 Item = TypeVar("Item")
+# Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.
+SAMPLING_HEADROOM = 16
 
 
 def batch_of(groups: Sequence[Group], device: torch.device) -> Batch:

@@ -83,18 +83,25 @@ def check_model(config: Config, text: Text, processes: Processes) -> None:
     """Those of `load_policy`'s checks that can be made on the model's outline, with no weights."""
     bf16, adapted = _computes_in_bf16(config, processes.accelerator.device), text.base_name != config.model
     adapters.quantization(config, adapted or config.lora_r > 0, bf16)
-    trust = {"trust_remote_code": config.trust_remote_code}
     attention = (
         {} if config.attn_implementation == "auto" or bf16 else {"attn_implementation": config.attn_implementation}
     )
+    _set_checkpointing(config, outline(config, text, **attention))
+    check_weights(Path(text.base_name))
+
+
+def outline(config: Config, text: Text, **options: Any) -> Any:
+    """The model with its adapter, on the meta device."""
+    trust = {"trust_remote_code": config.trust_remote_code}
     with loading(text.base_name), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(text.base_name, **trust), **trust, **attention
+            AutoConfig.from_pretrained(text.base_name, **trust), **trust, **options
         )
-        if config.lora_r and not adapted:
+        if text.base_name != config.model:
+            adapters.with_layers_of(model, config.model)
+        elif config.lora_r:
             adapters.attach(model, config, None)
-    _set_checkpointing(config, model)
-    check_weights(Path(text.base_name))
+    return model
 
 
 def check_weights(folder: Path) -> None:

@@ -55,8 +55,9 @@ class Policy:
 
     def frozen_copy(self) -> "Policy":
         """The policy as it is now. What is never trained, such as an adapter's base model, is shared."""
-        shared = {id(weight): weight for weight in self.model.parameters() if not weight.requires_grad}
-        model = copy.deepcopy(self.model, shared).requires_grad_(False)
+        shared = [weight for weight in self.model.parameters() if not weight.requires_grad]
+        shared += [weight.quant_state for weight in shared if hasattr(weight, "quant_state")]  # The scales of 4 bits
+        model = copy.deepcopy(self.model, {id(own): own for own in shared}).requires_grad_(False)
         return replace(self, model=model, lines=None, passes=self.passes and Passes())
 
     def in_turns(self) -> "Policy":

@@ -14,15 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from grpo.errors import located
 from grpo.interfaces import OnSampled, Sampler
-from grpo.model.batching import pack
+from grpo.model.batching import SAMPLING_HEADROOM, pack
 from grpo.model.policy import Policy
 from grpo.model.tokens import Text
 from grpo.records import Group, Prompt, Row, Sample, samples_of
 from grpo.sampling.dialects import Dialect
 from grpo_kernels.decode import Draw, Sampling
-
-# Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.
-SAMPLING_HEADROOM = 16
 
 
 @dataclass(frozen=True)

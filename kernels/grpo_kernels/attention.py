@@ -126,8 +126,15 @@ def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: fl
     if is_fused(queries):
         return _FORWARD(queries, keys, values, attn_mask=bias, scale=scale)
     with torch.autocast(queries.device.type, enabled=False):  # bf16 would round a large score by whole units.
-        scores = torch.add(bias, queries.float() @ keys.float().mT, alpha=scale)
+        scores = torch.add(bias, _in_fp32(queries, keys.mT), alpha=scale)
     return (scores.softmax(-1) @ values).float(), scores.logsumexp(-1)
+
+
+def _in_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. A GPU can give that from the decoder's bf16 keys with no fp32 copy of them."""
+    if right.is_cuda and right.dtype == torch.bfloat16 and not torch.is_grad_enabled():
+        return torch.bmm(left.bfloat16().flatten(0, 1), right.flatten(0, 1), torch.float32).unflatten(0, left.shape[:2])
+    return left.float() @ right.float()
 
 
 class _FusedMix(torch.autograd.Function):

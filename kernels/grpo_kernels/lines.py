@@ -123,7 +123,7 @@ class StaticLines:
         blank = Tensor.new_zeros if self._rounded else Tensor.new_empty
         for layer in prefix.cache.layers:
             if isinstance(layer, DynamicLayer):
-                pair = layer.keys, layer.values
+                pair = layer.keys.to(layer.values.dtype), layer.values  # Under autocast, rotation has widened the keys.
                 shared = [t.new_zeros(room.prefixes, t.shape[1], room.prefix_length, t.shape[3]) for t in pair]
                 self._own += [blank(t, (room.lines, t.shape[1], room.length, t.shape[3])) for t in pair]
                 self._buffers.append(shared + self._own[-2:])

@@ -10,14 +10,15 @@ from grpo.run.folder import check_writable, has_begun
 from launch.inputs.checks import STORE
 from launch.inputs.data import Data
 from launch.inputs.trust import admit
+from launch.pipeline import memory
 from launch.pipeline.resources import opened
 from launch.pipeline.train import build_trainer, guards
 from launch.settings.schema import Settings
 from launch.student.specs import open_judge
 
 
-def rehearse(settings: Settings, data: Data, accounts: Path) -> None:
-    """Every check of `train_and_examine` that needs neither weights nor a judge's answer."""
+def rehearse(settings: Settings, data: Data, accounts: Path) -> list[str]:
+    """Every check of `train_and_examine` that needs no weights and no judge's answer. Returns a memory forecast."""
     if not data.pooled("train"):  # They are still to be generated.
         config = settings.train
         if has_begun(accounts) and not (accounts / STORE).is_file():
@@ -26,6 +27,8 @@ def rehearse(settings: Settings, data: Data, accounts: Path) -> None:
         judge = open_judge(settings.judge.model_copy(update={"cache": cache})) if settings.judge else None
         admit(settings.judge, judge, [])
         check_model(config, load_text(config), Processes(report_to=config.report_to, folder=config.output_dir))
-        return check_writable(accounts)
+        check_writable(accounts)
+        return []
     with opened(settings, data, accounts) as run:
         build_trainer(settings, run, guards(settings, run)[1], Rehearsal)
+        return list(memory.forecast(settings, run))

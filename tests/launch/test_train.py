@@ -153,7 +153,7 @@ def test_a_recipe_loads_its_problems(name, sizes):
     tasks = load_data(settings).tasks
     assert settings.train.output_dir == f"runs/{name}"
     assert {task: (len(own.train), len(own.held_out)) for task, own in tasks.items()} == sizes
-    assert len(recipe_names()) == 14  # Those above, five more twins, and gsm8k, whose rows are on the hub
+    assert len(recipe_names()) == 15  # Those above, five more twins, and two whose rows are on the hub
 
 
 @pytest.mark.parametrize("name", ["refunds", "hedging"])
