@@ -19,10 +19,13 @@ from grpo.model.sharded.settings import splits_model
 from grpo.model.sharded.shards import layers_of
 from grpo.model.tokens import Text, loading
 from grpo_kernels.cache import checkpoint_activations
+from grpo_kernels.frozen import keep_narrow
+from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import Unavailable, choose_paths
+from grpo_kernels.probe import TEXT, Probe
 
 # A CPU gains little from more than a thousand tokens at once. A GPU needs several to be kept busy.
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
@@ -51,7 +54,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> Policy:
-    """For a model in fp32 on this process's device."""
+    """For a model on this process's device, in fp32 but for any frozen weights."""
     device = processes.accelerator.device
     bf16 = _computes_in_bf16(config, device)
     if device.type == "cpu":
@@ -61,9 +64,12 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
             if not weight.untyped_storage().resizable():
                 weight.data = weight.data.clone()
         speed_up_layers(model)
+    elif bf16:
+        keep_narrow(model)
     model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
+    probe = Probe.of(text.tokenizer(TEXT, verbose=False)["input_ids"])
     try:
-        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation)
+        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe)
     except Unavailable as error:
         raise SetupError(f"attn_implementation: {error}") from error
     for warning in paths.warnings:
@@ -73,27 +79,37 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
         paths.bf16_products = True
     _set_checkpointing(config, model)
     lines = StaticLines(graphs=True) if paths.cuda_graphs else None
-    return Policy(model, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type], paths, lines)
+    paths.graphed_passes &= not config.activation_checkpointing  # Graphs keep their memory, of which there is little.
+    passes, budget = Passes() if paths.graphed_passes else None, config.token_budget or TOKEN_BUDGETS[device.type]
+    return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes)
 
 
 def check_model(config: Config, text: Text, processes: Processes) -> None:
     """Those of `load_policy`'s checks that can be made on the model's outline, with no weights."""
     bf16, adapted = _computes_in_bf16(config, processes.accelerator.device), text.base_name != config.model
     adapters.quantization(config, adapted or config.lora_r > 0, bf16)
-    trust = {"trust_remote_code": config.trust_remote_code}
     attention = (
         {} if config.attn_implementation == "auto" or bf16 else {"attn_implementation": config.attn_implementation}
     )
-    with loading(text.base_name), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(text.base_name, **trust), **trust, **attention
-        )
-        if config.lora_r and not adapted:
-            adapters.attach(model, config, None)
+    model = outline(config, text, **attention)
     _set_checkpointing(config, model)
     if config.sharding == "full":
         layers_of(model)
     check_weights(Path(text.base_name))
+
+
+def outline(config: Config, text: Text, **options: Any) -> Any:
+    """The model with its adapter, on the meta device."""
+    trust = {"trust_remote_code": config.trust_remote_code}
+    with loading(text.base_name), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(text.base_name, **trust), **trust, **options
+        )
+        if text.base_name != config.model:
+            adapters.with_layers_of(model, config.model)
+        elif config.lora_r:
+            adapters.attach(model, config, None)
+    return model
 
 
 def check_weights(folder: Path) -> None:
@@ -128,13 +144,21 @@ def _load_sharded(config: Config, text: Text, processes: Processes, source: str)
     return sharded_policy(model, config, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type])
 
 
+def weights_dtype(stored: Any, frozen_in_bf16: bool) -> torch.dtype:
+    """fp32 for weights that are trained, whatever the checkpoint holds, as bf16 would round a small update away."""
+    is_narrow = torch.bfloat16 in (stored.dtype, stored.get_text_config().dtype)
+    return torch.bfloat16 if frozen_in_bf16 and is_narrow else torch.float32
+
+
 def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:
     adapted = config.lora_r > 0 or text.base_name != config.model
     name = text.base_name if adapted else source
     options = {"trust_remote_code": config.trust_remote_code, **adapters.quantization(config, adapted, bf16)}
     with loading(name):
-        # Weights stay fp32 whatever the checkpoint holds: bf16 would round a small update away.
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map=device, **options)
+        dtype = weights_dtype(
+            AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code), adapted and bf16
+        )
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
     if adapted:
         with loading(source):
             model = adapters.attach(model, config, source if source != text.base_name else None)

@@ -2,30 +2,28 @@
 
 import ctypes
 import platform
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model import adapters
 from grpo.model.processes import Processes
 from grpo.model.sharded.policy import ShardedPolicy
+from grpo.model.sharded.scoring import flat_score
 from grpo.model.sharded.shards import Shards
 from grpo.model.tokens import Text
 from grpo_kernels.attention import can_share_keys
+from grpo_kernels.frozen import keep_narrow
 from grpo_kernels.gpu import recurrent
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
-from grpo_kernels.one_pass import flat_score
 from grpo_kernels.packed import can_pack, packed_score
 from grpo_kernels.paths import Paths
+from grpo_kernels.probe import TEXT, Probe, Scorer
 from grpo_kernels.score import plain_score, score
 
-PROMPTS = ["The capital of France is", "The capital of France is", "Water boils when it is heated to"]
-COMPLETIONS = [" Paris, on the Seine.", " a large and old city.", " a hundred degrees."]
 # How far a path's log-probabilities may be from the plain ones, as a root mean square in nats
 FP32_TOLERANCE, BF16_TOLERANCE = 1e-3, 0.1
 M_MMAP_THRESHOLD, LARGE_BLOCK = -3, 2**17  # glibc's name for the setting, and bytes
@@ -38,13 +36,15 @@ def sharded_policy(
     _set_attention(inner, config.attn_implementation)
     for package in recurrent.FUNCTIONS:  # Nothing is trusted without its trial, and theirs needs a whole model.
         recurrent.switch(inner, package, on=False)
-    if device.type == "cpu" and not bf16:
+    if bf16:
+        keep_narrow(model)
+    elif device.type == "cpu":
         speed_up_layers(model)
         _give_back_freed_memory()
-    shards = Shards(model, device, bf16)
+    shards, probe = Shards(model, device, bf16), Probe.of(text.tokenizer(TEXT, verbose=False)["input_ids"])
 
-    def agrees(scorer: Callable[..., tuple[Tensor, Tensor]]) -> bool:
-        return all(processes.gather(_agrees(scorer, inner, text, bf16)))
+    def agrees(scorer: Scorer) -> bool:
+        return all(processes.gather(_agrees(scorer, inner, probe, bf16)))
 
     paths = Paths(inner.config._attn_implementation, shared_prompts=agrees(score))
     paths.shared_keys = paths.shared_prompts and can_share_keys(inner.config)
@@ -74,12 +74,11 @@ def _set_attention(model: Any, name: str) -> None:
 
 
 @torch.no_grad()
-def _agrees(scorer: Callable[..., tuple[Tensor, Tensor]], model: Any, text: Text, bf16: bool) -> bool:
-    prompts, completions = list(map(text.encode, PROMPTS)), list(map(text.encode_bare, COMPLETIONS))
+def _agrees(scorer: Scorer, model: Any, probe: Probe, bf16: bool) -> bool:
     with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-        expected, _ = plain_score(model, prompts, completions, 1.0)
+        expected, _ = plain_score(model, probe.prompts, probe.short, 1.0)
         try:
-            found, _ = scorer(model, prompts, completions, 1.0)
+            found, _ = scorer(model, probe.prompts, probe.short, 1.0)
         except Exception:  # An architecture that we have never seen can fail in any way.
             return False
     return bool((found - expected).square().mean().sqrt() <= (BF16_TOLERANCE if bf16 else FP32_TOLERANCE))

@@ -13,11 +13,11 @@ from grpo.model import adapters
 from grpo.model.policy import Policy, save_model
 from grpo.model.sharded import turns
 from grpo.model.sharded.rows import own_rows
+from grpo.model.sharded.scoring import flat_score, padded_score
 from grpo.model.sharded.shards import Shards
 from grpo.records import Sample
 from grpo_kernels.choose import Fork
 from grpo_kernels.decode import OnEnd, Sampling
-from grpo_kernels.one_pass import flat_score, padded_score
 from grpo_kernels.packed import are_short, packed_score
 
 

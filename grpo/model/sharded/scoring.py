@@ -1,6 +1,6 @@
-"""Scoring with a single call of the model, as one that is sharded needs. The plain twin is `score.plain_score`.
+"""Scoring with a single call of the model, as one that is sharded needs. The plain twin is `plain_score`.
 
-`score.score` calls it two or three times, with gradients that flow between the calls through a cache.
+The usual `score` calls it two or three times, and its gradients flow between the calls through a cache, unseen by FSDP.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from grpo_kernels.score import read_off
 def flat_score(
     model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """For a model that `packed.can_pack`. Each distinct prompt and completion is a *piece* of one sequence.
+    """For a model that `can_pack`. Each distinct prompt and completion is a *piece* of one sequence.
 
     A token attends to its own piece and to its prompt's. The mask is [N, N], whatever the length of the rows.
     """
