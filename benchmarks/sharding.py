@@ -1,4 +1,4 @@
-"""`python -m benchmarks.sharding` measures each process's peak memory under each kind of sharding, on Linux or macOS."""
+"""`python -m benchmarks.sharding` measures each process's peak memory under each kind of sharding."""
 
 import argparse
 import json

@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
 from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.tensor import DTensor
 
@@ -69,8 +70,9 @@ def run(out, samples=False, in_bf16=False, fault=None, **settings):
     trainer.save_model(Path(out, "copy"))
     states = [own for state in trainer._optimizer.state.values() for own in state.values() if own.dim()]
     seen = {"weights": held(trainer.policy.weights().values()), "state": held(states)}
-    # Each process decodes for another number of steps, and must then wait.
-    replies = trainer.generate(PROMPTS[: 1 + 2 * RANK])
+    if config.sharding == "full" and RANK == 1:  # A pass whose backward half never comes must not hold up the others.
+        trainer.model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
+    replies = trainer.generate(PROMPTS[: 1 + 2 * RANK])  # Each process decodes for another number of steps.
     seen |= {"reply": replies[0].ids, "loss": trainer.evaluate(ROWS[:3])["eval_loss"]}
     Path(out, f"seen-{RANK}.json").write_text(json.dumps(seen))
 

@@ -14,6 +14,14 @@ from tests import tiny
 from tests.grpo import sharded_script
 from tests.grpo.test_processes import finish, free_port, start
 
+# On a GPU, Accelerate makes a group of one process too. On a CPU it does not.
+ONE_RANK = """
+import json, sys, torch
+from tests.grpo.sharded_script import run
+torch.distributed.init_process_group("gloo", rank=0, world_size=1)
+run(**json.loads(sys.argv[1]), sharding="full")
+"""
+
 
 def launch(cases, count=2):
     """With no launcher above them that would stop one when another fails."""
@@ -71,7 +79,7 @@ def cut_short(run, to):
     return to
 
 
-# Rank 0 has two groups and rank 1 has one, in other numbers of micro-batches. In the warm-up, one has a group less.
+# Rank 0 has two groups and rank 1 has one, in other numbers of micro-batches.
 CASES = {
     "optimizer": {"sharding": "optimizer", "samples": True},
     "full": {"sharding": "full"},
@@ -131,19 +139,30 @@ def test_other_objectives_and_models(sharding, count, model_folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_under_autocast_sharding_strays_no_further_than_bf16_does(model_folder, tmp_path):
+def test_under_a_gpus_autocast_the_update_is_within_bf16s_rounding(model_folder, tmp_path):
+    narrow = tiny.save_model(tmp_path / "narrow", "qwen3", torch.bfloat16)
     cases = {
-        architecture: {"model": model_folder(architecture), "sharding": "full", "in_bf16": True, "optim": "sgd", **more}
-        for architecture, more in (("llama", {}), ("qwen3_5", {"activation_checkpointing": True}))
+        "whole": {"model": model_folder()},
+        "recurrent": {"model": model_folder("qwen3_5"), "activation_checkpointing": True},
+        "frozen in bf16": {"model": narrow, "lora_r": 4},
     }
-    ranks = launch([case | {"out": tmp_path / name} for name, case in cases.items()])
-    said = succeed(ranks)
+    shared = {"sharding": "full", "in_bf16": True, "optim": "sgd"}
+    said = succeed(launch([case | shared | {"out": tmp_path / name} for name, case in cases.items()]))
     assert said.count("takes the plain path") == 1
     for name, case in cases.items():
-        sharded_script.run(tmp_path / "exact" / name, **case | {"sharding": "none", "in_bf16": False})
-        origin = tiny.flat(tiny.load(case["model"]))
-        found, exact = (tiny.flat(tiny.load(folder / name / "model")) for folder in (tmp_path, tmp_path / "exact"))
-        assert 1e-4 < tiny.relative_error(found - origin, exact - origin) < 0.03
+        run, exact = tmp_path / name, tmp_path / "exact" / name
+        sharded_script.run(exact, **case, optim="sgd")
+        found, expected = (weights(own / "model") - weights(own / "checkpoints/step-000001") for own in (run, exact))
+        assert 1e-4 < tiny.relative_error(found, expected) < 0.03, name
+
+
+@pytest.mark.slow
+def test_one_process_under_a_launcher_goes_through_fsdp(model_folder, tmp_path):
+    command = [sys.executable, "-c", ONE_RANK, json.dumps({"model": model_folder(), "out": str(tmp_path / "one")})]
+    succeed([start(command, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())])
+    sharded_script.run(tmp_path / "alone", model=model_folder())
+    assert json.loads((tmp_path / "one/paths.json").read_text())["shards"] == 1
+    assert_same_training(tmp_path / "one", tmp_path / "alone")
 
 
 @pytest.mark.slow

@@ -75,10 +75,11 @@ def _set_attention(model: Any, name: str) -> None:
 
 @torch.no_grad()
 def _agrees(scorer: Scorer, model: Any, probe: Probe, bf16: bool) -> bool:
+    rows = probe.prompts, [completion[:16] for completion in probe.long]  # Of like length, as padding counts as right
     with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-        expected, _ = plain_score(model, probe.prompts, probe.short, 1.0)
+        expected, _ = plain_score(model, *rows, 1.0)
         try:
-            found, _ = scorer(model, probe.prompts, probe.short, 1.0)
+            found, _ = scorer(model, *rows, 1.0)
         except Exception:  # An architecture that we have never seen can fail in any way.
             return False
     return bool((found - expected).square().mean().sqrt() <= (BF16_TOLERANCE if bf16 else FP32_TOLERANCE))
