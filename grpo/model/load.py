@@ -14,7 +14,7 @@ from grpo.errors import SetupError
 from grpo.model import adapters
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
-from grpo.model.sharded.load import sharded_policy
+from grpo.model.sharded.load import give_back_freed_memory, sharded_policy
 from grpo.model.sharded.settings import splits_model
 from grpo.model.sharded.shards import layers_of
 from grpo.model.tokens import Text, loading
@@ -138,6 +138,7 @@ def _load_sharded(config: Config, text: Text, processes: Processes, source: str)
     """By way of the host's memory, as the device may have no room for the whole model."""
     device = processes.accelerator.device
     bf16 = _computes_in_bf16(config, device)
+    give_back_freed_memory(device)
     with seeded(config.seed):
         model = _load_model(config, text, source, torch.device("cpu"), bf16)
     _set_checkpointing(config, model)

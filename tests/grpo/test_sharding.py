@@ -84,7 +84,8 @@ CASES = {
     "optimizer": {"sharding": "optimizer", "samples": True},
     "full": {"sharding": "full"},
     "idle rank": {"sharding": "full", "prompts_per_step": 1, "objective": "exact", "architecture": "qwen3_5"},
-    "adapter": {"sharding": "full", "lora_r": 1, "activation_checkpointing": True, "architecture": "qwen3"},
+    # One process is ready to learn while the other still reads with the reference. Rank 1 has no row of lora_A.
+    "adapter": {"sharding": "full", "objective": "dpo", "lora_r": 1, "activation_checkpointing": True},
 }
 
 

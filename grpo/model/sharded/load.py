@@ -40,7 +40,6 @@ def sharded_policy(
         keep_narrow(model)
     elif device.type == "cpu":
         speed_up_layers(model)
-        _give_back_freed_memory()
     shards, probe = Shards(model, device, bf16), Probe.of(text.tokenizer(TEXT, verbose=False)["input_ids"])
 
     def agrees(scorer: Scorer) -> bool:
@@ -59,9 +58,9 @@ def sharded_policy(
     return ShardedPolicy(model, text, processes, bf16, budget, paths, None, shards=shards, shares_in_update=shares)
 
 
-def _give_back_freed_memory() -> None:
+def give_back_freed_memory(device: torch.device) -> None:
     """Each gathered layer would leave a hole in glibc's heap, and the holes would outgrow all that sharding saves."""
-    if platform.libc_ver()[0] == "glibc":
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)
 
 
