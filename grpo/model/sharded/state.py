@@ -48,9 +48,9 @@ def read_rows(optimizer: Optimizer, folder: Path, rest: StateDict) -> None:
 
 
 def keep_own_rows(whole: StateDict) -> None:
-    """Of the state of an optimiser that was not split."""
+    """Of the state of an optimiser that was not split. They are copies, so the file can be let go."""
     for state in whole["state"].values():
-        state |= {key: own_rows(own).clone() for key, own in state.items() if key != "step"}
+        state |= {key: (own if key == "step" else own_rows(own)).clone() for key, own in state.items()}
 
 
 def _heights(optimizer: Optimizer) -> list[int]:
