@@ -12,25 +12,20 @@ from torch import Tensor, nn
 
 def keep_narrow(model: Any) -> None:
     """The frozen weights of linear layers and embeddings stay in bf16 if they are in it. All else becomes fp32."""
-    narrow = set()
     for module in model.modules():
+        may_stay = type(module) in (nn.Linear, nn.Embedding) and not module.weight.requires_grad
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor.dtype == torch.bfloat16 and not (may_stay and name == "weight"):
+                tensor.data = tensor.data.float()
         if hasattr(module, "compute_dtype"):  # One of bitsandbytes' 4-bit layers
             module.forward = partial(_four_bit, module)
-        elif _is_table_or_product(module) and module.weight.dtype == torch.bfloat16 and not module.weight.requires_grad:
+        elif may_stay and module.weight.dtype == torch.bfloat16:
             module.forward = partial(_linear if type(module) is nn.Linear else _embedding, module)
-            narrow.add(id(module.weight))
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.dtype == torch.bfloat16 and id(tensor) not in narrow:
-            tensor.data = tensor.data.float()
     model.config.dtype = torch.float32
 
 
-def _is_table_or_product(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or isinstance(module, nn.Embedding)
-
-
-def _embedding(module: nn.Embedding, *args: Any, **kwargs: Any) -> Tensor:
-    return type(module).forward(module, *args, **kwargs).float()  # Every layer adds to this, in its precision.
+def _embedding(module: nn.Embedding, ids: Tensor) -> Tensor:
+    return nn.Embedding.forward(module, ids).float()  # Every layer adds to this, in its precision.
 
 
 def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
