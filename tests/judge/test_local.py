@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from judge import Choice, Decision, JudgeError, JudgeUnusable, Score
+from judge import Choice, Decision, JudgeError, JudgeUnusable, Score, local
 from judge.letters import lettered_prompt
 from judge.local import LocalJudge
 from tests import families, tiny
@@ -101,3 +101,17 @@ def test_letters_that_the_model_would_never_write_are_no_answer(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(JudgeError, match="would not answer with a letter"):
         ask(LocalJudge(str(tmp_path)), "Hi")
+
+
+def test_it_loads_on_the_gpu_of_the_thread_that_made_it(model_folder, monkeypatch):
+    """CUDA keeps a current device for each thread, and a new thread starts on the first."""
+    devices, load = [], local.load_for_inference
+    monkeypatch.setattr(
+        local, "load_for_inference", lambda *args: devices.append(args[2]) or load(*args[:2], local.CPU)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "current_device", lambda: 3)
+        judge = LocalJudge(model_folder("t5"))
+    ask(judge, "Hi")
+    assert devices == [torch.device("cuda", 3)]

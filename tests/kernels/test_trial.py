@@ -70,7 +70,6 @@ def halved_gradient_in_a_replay(patch):
 
 def test_sound_paths_pass_within_bounds_that_mean_something(folder, probe):
     chosen = choose_paths(tiny.load(folder), bf16=True, probe=probe)
-    print(chosen.bounds)
     assert chosen.graphed_passes and not faults(chosen)
     assert max(chosen.bounds.values()) < MAX_ERROR
 
@@ -136,4 +135,5 @@ def test_frozen_weights_in_bf16_give_what_their_fp32_copy_gives(architecture, bf
         results.append((logprobs, torch.cat([own.flatten() for own in gradients])))
         assert (torch.bfloat16 in {weight.dtype for weight in model.parameters()}) == (dtype == torch.bfloat16)
     for found, expected in zip(*results, strict=True):
-        assert tiny.relative_error(found, expected) < 1e-5
+        # Loading in bf16 rounds the constant by which Gemma scales its embeddings.
+        assert tiny.relative_error(found, expected) < (1e-5 if architecture != "gemma2" else 0.02 if bf16 else 1e-3)

@@ -14,6 +14,7 @@ from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import linear
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import choose_paths
+from grpo_kernels.prefix import prefill
 from grpo_kernels.probe import fast_path_obstacle
 from grpo_kernels.score import plain_score, score
 from tests import tiny
@@ -132,6 +133,26 @@ def test_the_step_that_a_gpu_captures_is_right_when_its_buffers_are_used_again(a
             for weight in model.parameters():  # As an update would
                 weight *= 1.05
     assert len(addresses) == 1
+
+
+def test_buffers_and_so_graphs_outlast_turns_and_tasks_of_other_shapes(model_folder):
+    model, memory, sampling = tiny.load(model_folder("qwen3_5")), StaticLines(graphs=True), Sampling({5, 9, 40, 77})
+    first_turn, later_turn = [OPENING] * 4 + [[5, 6]] * 4, [[*OPENING, 20 + row] for row in range(7)]
+    inputs = []
+    for rows, length in [(first_turn, 12), (later_turn, 7), (later_turn[:2], 3), (first_turn, 5)] * 2:
+        noise = torch.rand(len(rows), length, dtype=torch.float64, generator=torch.Generator().manual_seed(length))
+        fast, plain = decode(model, rows, noise, sampling, memory=memory), plain_decode(model, rows, noise, sampling)
+        assert [draw.ids for draw in fast] == [draw.ids for draw in plain]
+        inputs.append(memory._inputs)
+    assert all(own is inputs[1] for own in inputs[1:])
+
+
+def test_calls_that_are_too_unlike_do_not_add_up_their_buffers(model_folder):
+    model, memory = tiny.load(model_folder()), StaticLines(graphs=True)
+    for widths, length in (([1] * 16, 2), ([2], 400), ([1] * 16, 2)):
+        with torch.no_grad():
+            memory.start(model, prefill(model, [[5, 6 + row] for row in range(len(widths))])[1], widths, length)
+        assert memory._own[0].shape[::2] == (sum(widths), length)
 
 
 def test_finished_rows_leave_the_batch(model_folder):

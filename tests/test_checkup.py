@@ -1,0 +1,27 @@
+import json
+
+import pytest
+
+from benchmarks import checkup
+from benchmarks.checkup import Part, check_up
+
+
+def test_every_part_is_recorded_whatever_becomes_of_the_others(tmp_path):
+    # What it starts holds the output open too, so the part would not end unless that were killed with it.
+    hangs = (
+        "import subprocess, sys; print('begun'); subprocess.run([sys.executable, '-c', 'import time; time.sleep(600)'])"
+    )
+    codes = {"fails": ("raise OSError('no driver')", 60), "hangs": (hangs, 2), "works": ("print('fine')", 60)}
+    check_up([Part(name, ["-c", code], limit) for name, (code, limit) in codes.items()], tmp_path / "out.json")
+    parts = json.loads((tmp_path / "out.json").read_text())["parts"]
+    found = [(part["status"], part["output"][-1]) for part in parts]
+    assert found == [("failed", "OSError: no driver"), ("out of time", "begun"), ("passed", "fine")]
+
+
+@pytest.mark.slow
+def test_the_whole_check_up_on_a_tiny_model(tmp_path, monkeypatch):
+    out = tmp_path / "out.json"
+    monkeypatch.setattr("sys.argv", ["checkup", "--model", "random:qwen3.5-tiny", "--scale", "1", "--out", str(out)])
+    assert checkup.main() == 0
+    printed = out.read_text()
+    assert all(words in printed for words in ("one pass a prompt", "times as fast as TRL", "A step takes"))
