@@ -18,6 +18,7 @@ PositiveCount = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 PositiveAmount = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Correction = Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"]
 Schedule = Literal[
     "linear",
     "cosine",
@@ -123,6 +124,18 @@ class Config:
 
     # vLLM
     use_vllm: bool = False
+    vllm_mode: Literal["colocate", "server"] = "colocate"  # Whether the trainer starts the server, on its own card
+    vllm_server_base_url: str | None = None  # In place of the host and port
+    vllm_server_host: str = "127.0.0.1"
+    vllm_server_port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    vllm_server_timeout: Amount = 240.0  # Seconds to wait for a server that is down
+    vllm_gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.3
+    vllm_max_model_length: PositiveCount | None = None
+    vllm_enable_sleep_mode: bool = False
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: Correction = "sequence_mask"
+    vllm_importance_sampling_clip_max: PositiveAmount | None = 3.0
+    vllm_importance_sampling_clip_min: Amount | None = None
 
     # Records
     allow_code_change: bool = False  # Whether to resume though a reward, gate, tool or hook has been edited
@@ -194,6 +207,19 @@ class Config:
             return self.epsilon_high
         return 5.0 if self.loss_type == "cispo" else self.epsilon
 
+    @property
+    def vllm_url(self) -> str:
+        url = self.vllm_server_base_url or f"http://{self.vllm_server_host}:{self.vllm_server_port}"
+        return url.rstrip("/").removesuffix("/v1")
+
+    @property
+    def corrects_sampler(self) -> bool:
+        return self.use_vllm and self.vllm_importance_sampling_correction and self.objective == "grpo"
+
+    @property
+    def filters_tokens(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
 
 def check_task(name: str, settings: Iterable[str]) -> None:
     if not re.fullmatch(r"[A-Za-z][\w-]{0,39}", name):
@@ -212,6 +238,7 @@ def check_objectives(configs: Sequence[Config]) -> None:
         if given and not any(config.objective in objectives for config in given):
             raise SetupError(f"{setting} does nothing unless the objective is {' or '.join(objectives)}")
     for config in configs:
+        _check_vllm(config)
         updates, completions = config.updates_per_generation, config.prompts_per_step * config.num_generations
         if updates != 1 and (config.objective != "grpo" or len(configs) > 1):
             raise SetupError("updates_per_generation is for a run of one task, with the objective grpo")
@@ -220,6 +247,22 @@ def check_objectives(configs: Sequence[Config]) -> None:
         repeats = config.num_iterations > 1 and config.objective != "exact"
         if config.objective != "grpo" and (repeats or config.mask_truncated_completions):
             raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")
+
+
+def _check_vllm(config: Config) -> None:
+    if "@" in config.vllm_url:
+        raise SetupError("the vLLM server's address must hold no password, as it is stored with the run")
+    if not config.use_vllm:
+        return
+    if not config.vllm_url.startswith(("http://", "https://")):
+        raise SetupError("vllm_server_base_url must begin with http:// or https://")
+    if config.vllm_mode == "colocate" and config.vllm_url != Config(model="").vllm_url:
+        raise SetupError('the address of a vLLM server does nothing unless vllm_mode is "server"')
+    if (config.vllm_importance_sampling_clip_min or 0) >= (config.vllm_importance_sampling_clip_max or math.inf):
+        raise SetupError("vllm_importance_sampling_clip_min must be below vllm_importance_sampling_clip_max")
+    if config.corrects_sampler and config.filters_tokens:
+        cause = "vLLM's probabilities are then over the tokens that are left, and the correction would be biased"
+        raise SetupError(f"top_k, top_p and min_p need vllm_importance_sampling_correction=false: {cause}")
 
 
 # Settings that only some objectives read
@@ -240,3 +283,5 @@ INCIDENTAL = {"activation_checkpointing", "attn_implementation", "token_budget",
 INCIDENTAL |= {"output_dir", "log_completions", "report_to", "save_steps", "save_total_limit"}
 INCIDENTAL |= {"ddp_timeout", "reward_timeout", "reward_patience", "tool_timeout", "allow_code_change"}
 INCIDENTAL |= {"eval_steps", "parallel_tools", "sharding"}
+INCIDENTAL |= {"vllm_mode", "vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"}
+INCIDENTAL |= {"vllm_gpu_memory_utilization", "vllm_max_model_length", "vllm_enable_sleep_mode"}

@@ -24,6 +24,10 @@ class RewardDown(RewardError):
     """A reward function raised an error whose `transient` is true, so it is worth calling again later."""
 
 
+class ServerError(HookError):
+    """The vLLM server is down, or cannot sample from this policy."""
+
+
 class Impatient(KeyboardInterrupt):
     """A second Ctrl-C, after which nothing should be waited for."""
 

@@ -132,7 +132,7 @@ class Batch:
     mask: Tensor  # [B, T], true on tokens that enter the loss
     advantages: Tensor  # [B, 1], or [B, T] if each token has its own
     ref_logprobs: Tensor | None = None  # [B, T]
-    sampler_logprobs: Tensor | None = None  # [B, T], only to log how far the sampler's arithmetic is from the update's
+    sampler_logprobs: Tensor | None = None  # [B, T], which show how far the sampler's arithmetic is from the update's
     sizes: list[int] = field(default_factory=list)  # How many of the samples each group has, in order
     old_logprobs: Tensor = field(init=False)  # [B, T], under the weights that sampled
     entropy: Tensor = field(init=False)  # [B, T], of the distribution that each token came from, with its gradient

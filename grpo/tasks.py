@@ -48,6 +48,8 @@ class ActiveTask:
             objective.config = replace(objective.config, temperature=1.0)
         elif not task.reward_funcs:
             raise SetupError("reward_funcs must be a function, or a list of at least one")
+        if decoder.options.vllm:
+            decoder.options.vllm.check(processes.count)
         if not self.sampler.draws:
             objective.config = replace(objective.config, max_redraws=0)
         self.config = config = objective.config
@@ -112,6 +114,7 @@ class ActiveTask:
 
         if self.sampler.draws:
             policy.release_gradients()
+            self.decoder.sync(policy)
         share = self._processes.share(groups)
         self._processes.together(lambda: fill(share) if share else None)
 

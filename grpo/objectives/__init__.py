@@ -34,6 +34,7 @@ def objectives_for(configs: Sequence[Config], hooks: Hooks) -> list[Objective]:
 def objective_for(config: Config, hooks: Hooks) -> Objective:
     if config.updates_per_generation != 1:
         return (Dealt if config.updates_per_generation > 1 else Joined)(config, hooks)
-    if config.objective == "grpo" and (any(hooks) or config.entropy_coef or config.scale_rewards == "mean"):
+    has_more = any(hooks) or config.entropy_coef or config.scale_rewards == "mean" or config.corrects_sampler
+    if config.objective == "grpo" and has_more:
         return OpenGRPO(config, hooks)
     return OBJECTIVES[config.objective](config)

@@ -56,7 +56,7 @@ class Calibrated(WeightedLikelihood):
     def measure(self, groups: Sequence[Group], policy: Policy) -> None:
         if self.config.kl_max and policy.reference:
             policy.reference.add_logprobs(groups, self.config.temperature, "ref_logprobs")
-            if any(sample.logprobs is None for sample in samples_of(groups)):
+            if self.config.use_vllm or any(sample.logprobs is None for sample in samples_of(groups)):
                 policy.add_logprobs(groups, self.config.temperature, "logprobs")
 
     def denominator(self, groups: list[Group]) -> float:

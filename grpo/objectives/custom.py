@@ -1,4 +1,4 @@
-"""GRPO with more to it: an entropy bonus, MaxRL's advantages, and the user's `advantage_func` and `loss_func`."""
+"""GRPO with more to it: an entropy bonus, MaxRL's advantages, the correction for vLLM, and the user's hooks."""
 
 import inspect
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
+from grpo.objectives.correction import sampler_weights
 from grpo.objectives.maxrl import mean_scaled_advantages
 from grpo.records import Batch, Group, samples_of
 from grpo.trainer import GRPO, grpo_loss
@@ -53,18 +54,31 @@ class OpenGRPO(GRPO):
         return denominator
 
     def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
-        loss, figures = self._users_loss(logprobs, batch) if self._loss_func else super().loss(logprobs, batch)
+        is_plain = not (self._loss_func or self.config.corrects_sampler)
+        loss, figures = super().loss(logprobs, batch) if is_plain else self._loss_in_parts(logprobs, batch)
         if self.config.entropy_coef:  # A mean over the tokens, whatever the loss type
             loss = loss - self.config.entropy_coef * self._per_token * batch.entropy.where(batch.mask, 0).sum()
         return loss * batch.scale, figures
 
-    def _users_loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
-        """In place of the clipped term. The KL penalty stays, and so does the way in which tokens are averaged."""
-        assert self._loss_func
+    def _loss_in_parts(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
+        """The clipped term is replaced or weighted. The KL penalty stays, and so does the way of averaging tokens."""
         unmoved = copy(batch)
         unmoved.advantages = torch.zeros_like(batch.advantages)
-        penalty, figures = super().loss(logprobs, unmoved)
-        extras = {"entropy": batch.entropy, "clipped": grpo_loss(logprobs, batch, replace(self.config, beta=0))[0]}
+        penalty, of_penalty = super().loss(logprobs, unmoved)
+        losses, figures = grpo_loss(logprobs, batch, replace(self.config, beta=0))  # [B, T]
+        if self._loss_func:
+            losses, figures = self._users_loss(logprobs, batch, losses)
+        if self.config.corrects_sampler and batch.sampler_logprobs is not None:  # A rollout_func may give none.
+            weights, of_weights = sampler_weights(batch, self.config)
+            losses, figures = weights * losses, figures | of_weights
+        losses = losses.where(batch.mask, 0)  # [B, T]
+        if self.config.loss_type == "grpo":
+            losses = losses / batch.mask.sum(dim=1, keepdim=True).clamp(min=1)
+        return losses.sum() + penalty, figures | {name: own for name, own in of_penalty.items() if name == "kl"}
+
+    def _users_loss(self, logprobs: Tensor, batch: Batch, clipped: Tensor) -> tuple[Tensor, Figures]:
+        assert self._loss_func
+        extras = {"entropy": batch.entropy, "clipped": clipped}
         with blaming("loss_func"):
             given = self._loss_func(logprobs=logprobs, batch=batch, **{name: extras[name] for name in self._asked_for})
             losses, logged = given if isinstance(given, tuple) else (given, {})
@@ -72,11 +86,7 @@ class OpenGRPO(GRPO):
                 raise SetupError(f"it must return a loss for each token, {list(logprobs.shape)}, or for each row")
             if logprobs.requires_grad and not losses.requires_grad:
                 raise SetupError("what it returns has no gradient")
-        losses = losses.where(batch.mask, 0)  # [B, T]
-        if self.config.loss_type == "grpo":
-            losses = losses / batch.mask.sum(dim=1, keepdim=True).clamp(min=1)
-        kept = {name: figure for name, figure in figures.items() if name == "kl"}
-        return losses.sum() + penalty, kept | {f"loss/{name}": torch.as_tensor(own) for name, own in logged.items()}
+        return losses, {f"loss/{name}": torch.as_tensor(own) for name, own in logged.items()}
 
 
 def _extras_of(func: LossFunc) -> list[str]:

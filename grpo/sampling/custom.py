@@ -19,6 +19,8 @@ class Rollouts(Sampler):
     def __init__(self, func: RolloutFunc, trainer: Any, decoder: Decoder) -> None:
         if decoder.dialect:
             raise SetupError("rollout_func replaces sampling, so it must run the tools itself")
+        if decoder.options.vllm and decoder.options.vllm.is_colocated:
+            raise SetupError('rollout_func cannot reach a colocated vLLM: start a server, and set vllm_mode="server"')
         self._func, self._trainer, self._decoder = func, trainer, decoder
 
     def check(self, row: Row, where: str) -> None:

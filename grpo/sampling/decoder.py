@@ -1,4 +1,4 @@
-"""The usual sampler: our own decoder, for completions of one turn."""
+"""The usual sampler, for completions of one turn. Our own decoder draws the tokens, or vLLM does."""
 
 import copy
 from collections import defaultdict
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from grpo.config import Config
 from grpo.errors import located
 from grpo.interfaces import OnSampled, Sampler
 from grpo.model.batching import pack
@@ -19,6 +20,7 @@ from grpo.model.policy import Policy
 from grpo.model.tokens import Text
 from grpo.records import Group, Prompt, Row, Sample, samples_of
 from grpo.sampling.dialects import Dialect
+from grpo.sampling.vllm.sampler import Vllm
 from grpo_kernels.decode import Draw, Sampling
 
 # Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.
@@ -40,10 +42,12 @@ class SamplingOptions:
     max_tool_calling_iterations: int | None
     tool_timeout: float
     parallel_tools: bool
+    vllm: Vllm | None = None
 
     @classmethod
-    def of(cls, config: object) -> Self:
-        return cls(**{field.name: getattr(config, field.name) for field in fields(cls)})
+    def of(cls, config: Config) -> Self:
+        same = {field.name: getattr(config, field.name) for field in fields(cls) if field.name != "vllm"}
+        return cls(**same, vllm=Vllm(config) if config.use_vllm else None)
 
 
 class Decoder(Sampler):
@@ -61,11 +65,17 @@ class Decoder(Sampler):
     def check(self, row: Row, where: str) -> None:
         self.encode(row["prompt"], where)
 
+    def sync(self, policy: Policy) -> None:
+        """Gives vLLM the weights, if it samples and they have changed. Every process must make the call."""
+        if self.options.vllm:
+            self.options.vllm.sync(policy)
+
     def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled = lambda _: None) -> None:
         """A group's randomness depends only on the seed and its position in the stream, never on process or batch."""
         shape = self.options.num_generations, self.options.max_completion_length
         generators = [np.random.default_rng([self.options.seed, group.position]) for group in groups]
         self._complete(policy, groups, [torch.from_numpy(own.random(shape)) for own in generators], on_sampled)
+        self._rest(policy)
 
     def greedy(self, policy: Policy, prompts: Sequence[Prompt]) -> list[Sample]:
         groups = [Group(index, prompt, [], row={"prompt": prompt}) for index, prompt in enumerate(prompts)]
@@ -78,6 +88,7 @@ class Decoder(Sampler):
         greedy.options = replace(self.options, top_k=1, top_p=1.0, temperature=1.0)  # Or its probabilities would shift
         noise = torch.zeros(1, self.options.max_completion_length, dtype=torch.float64)
         greedy._complete(policy, groups, [noise] * len(groups), lambda _: None)
+        self._rest(policy)
 
     def add_sample(self, group: Group, prompt_ids: list[int], ids: list[int], ended: bool = False) -> Sample:
         truncated = not ended and ids[-1] not in self.text.stop_ids(group.prompt)
@@ -87,6 +98,10 @@ class Decoder(Sampler):
         sample.thought_length = self.text.thought_length(sample.text, answer)
         group.samples.append(sample)
         return sample
+
+    def _rest(self, policy: Policy) -> None:
+        if self.options.vllm:
+            self.options.vllm.rest(policy)
 
     def _complete(
         self, policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], on_sampled: OnSampled
@@ -118,6 +133,8 @@ class Decoder(Sampler):
         """Each prompt has its own `noise` [G, T]. `on_drawn` gets its number and G draws as soon as they have ended."""
         options = self.options
         sampling = Sampling(stop_ids, options.temperature, options.top_k, options.top_p, options.min_p)
+        if options.vllm and (label := options.vllm.label_for(policy)):
+            return options.vllm.draw(policy, label, prompts, noise, sampling, on_drawn)
         ended: list[dict[int, Draw]] = [{} for _ in prompts]
 
         def shape(number: int) -> tuple[int, int, int]:

@@ -1,0 +1,115 @@
+"""Drawing completions from a vLLM server. Token ids go out and token ids come back, so no text is encoded twice."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.config import Config
+from grpo.errors import SetupError
+from grpo.model.policy import Policy
+from grpo.sampling.vllm import colocate
+from grpo.sampling.vllm.client import Client
+from grpo.sampling.vllm.sync import ADAPTER, label_on, sync
+from grpo.sampling.vllm.weights import checksum, lora_rank
+from grpo_kernels.decode import Draw, Sampling
+
+
+@dataclass(frozen=True)
+class Vllm:
+    config: Config
+
+    @property
+    def is_colocated(self) -> bool:
+        return self.config.vllm_mode == "colocate"
+
+    def check(self, processes: int) -> None:
+        if self.is_colocated and (cause := colocate.obstacle(processes)):
+            raise SetupError(f"use_vllm: {cause}")
+
+    def sync(self, policy: Policy) -> None:
+        """Makes the server ready to sample from the policy as it is now. Every process must make the call."""
+        client = self._client(policy)
+        if self._sleeps and client.get("/is_sleeping")["is_sleeping"]:
+            torch.cuda.empty_cache()  # The update's memory is free, but only PyTorch knows it.
+            client.post("/wake_up")
+        sync(client, policy, self.config.vllm_server_timeout)
+
+    def rest(self, policy: Policy) -> None:
+        """In sleep mode, the server leaves the card to the update."""
+        if self._sleeps and policy.weights():
+            self._client(policy).post("/sleep?level=1")
+
+    def label_for(self, policy: Policy) -> str | None:
+        """The server's label, if it holds these weights. If not, our decoder samples. One process may ask alone."""
+        if not policy.weights():  # The reference, which would push the policy out of the server
+            return None
+        if policy.processes.count == 1:
+            self.sync(policy)
+        label = label_on(self._client(policy))
+        return label if checksum(policy) in label else None
+
+    def draw(
+        self,
+        policy: Policy,
+        label: str,
+        prompts: Sequence[list[int]],
+        noise: Sequence[Tensor],
+        sampling: Sampling,
+        on_drawn: Callable[[int, list[Draw]], None],
+    ) -> None:
+        """As `Decoder._draw`. Each row is a request of its own, seeded by its noise, whichever others go with it."""
+        client, shared = self._client(policy), _request(sampling)
+        # Keys and values that other weights computed are filed under another salt, so they can never be found.
+        shared["cache_salt"] = hashlib.sha256(label.encode()).hexdigest()
+        shared["model"] = ADAPTER if lora_rank(policy) else None
+        rows = [(number, row) for number, own in enumerate(noise) for row in own]
+        bodies = [shared | {"prompt": prompts[n], "max_tokens": len(row), "seed": _seed(row)} for n, row in rows]
+        ended: list[dict[int, Draw]] = [{} for _ in prompts]
+        for place, answer in client.post_all("/v1/completions", bodies):
+            number, row = rows[place]
+            ended[number][place] = _whole_draw(client, answer, len(row), sampling.stop_ids)
+            if len(ended[number]) == len(noise[number]):
+                on_drawn(number, [own for _, own in sorted(ended[number].items())])
+        if label_on(client) != label:
+            raise client.fault("was given other weights while it sampled. Each run needs a server of its own")
+
+    @property
+    def _sleeps(self) -> bool:
+        return self.is_colocated and self.config.vllm_enable_sleep_mode
+
+    def _client(self, policy: Policy) -> Client:
+        config = self.config
+        return Client(colocate.url_for(policy, config) if self.is_colocated else config.vllm_url, config.ddp_timeout)
+
+
+def _request(sampling: Sampling) -> dict[str, Any]:
+    """Everything is spelt out, so that nothing comes from the checkpoint's generation config."""
+    shape = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+    shape |= {"min_p": sampling.min_p, "repetition_penalty": 1.0}
+    if sampling.top_k == 1:  # Asked in this way, it gives the probability over the whole vocabulary, and not 1.
+        shape |= {"temperature": 0.0, "top_k": 0}
+    stops = {"stop_token_ids": sorted(sampling.stop_ids), "ignore_eos": True}
+    return shape | stops | {"logprobs": 0, "return_token_ids": True}
+
+
+def _seed(noise: Tensor) -> int:
+    return int(noise[0] * 2**53)
+
+
+def _whole_draw(client: Client, answer: Any, length: int, stop_ids: frozenset[int]) -> Draw:
+    """A completion that the server had dropped or cut short would be scored as if the policy had meant it."""
+    try:
+        (choice,) = answer["choices"]
+        ids, logprobs = list(choice["token_ids"]), list(map(float, choice["logprobs"]["token_logprobs"]))
+    except (KeyError, TypeError, ValueError):
+        raise client.fault("did not return one completion, with its token ids and log-probabilities") from None
+    if len(ids) != len(logprobs):
+        raise client.fault(f"returned {len(logprobs)} log-probabilities for {len(ids)} tokens")
+    end = next((count for count, id_ in enumerate(ids[:length], 1) if id_ in stop_ids), length)
+    if len(ids) != end:
+        raise client.fault(f"ended a completion after {len(ids)} tokens, and not at a stop token or after {length}")
+    return Draw(ids, logprobs)
