@@ -11,6 +11,7 @@ from grpo.as_trl.config import GRPOConfig
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.optimizer import check_optimizer
+from grpo.sampling.vllm import colocate
 
 RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
 NEVER = 10**9
@@ -19,10 +20,13 @@ _SAME = """adam_beta1 adam_beta2 adam_epsilon beta ddp_timeout entropy_coef epsi
     importance_sampling_level learning_rate log_completions loss_type lr_scheduler_type mask_truncated_completions
     max_completion_length max_grad_norm max_steps max_tool_calling_iterations num_generations num_iterations
     num_train_epochs optim reward_weights scale_rewards seed temperature top_p trust_remote_code
-    use_bias_correction_kl weight_decay""".split()
+    use_bias_correction_kl weight_decay vllm_enable_sleep_mode vllm_gpu_memory_utilization
+    vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode
+    vllm_max_model_length vllm_mode vllm_server_timeout""".split()
 _TRANSLATED = """activation_checkpointing bf16 chat_template_kwargs generation_batch_size gradient_accumulation_steps
     gradient_checkpointing lr_scheduler_kwargs min_p output_dir per_device_train_batch_size save_total_limit
-    shuffle_dataset steps_per_generation top_k use_cpu warmup_ratio warmup_steps""".split()
+    shuffle_dataset steps_per_generation top_k use_cpu warmup_ratio warmup_steps use_vllm vllm_importance_sampling_cap
+    vllm_importance_sampling_clip_max vllm_server_base_url vllm_server_host vllm_server_port""".split()
 # Read by GRPOTrainer, and by transformers' own callbacks
 _READ_AS_THEY_ARE = """eval_delay eval_on_start eval_steps eval_strategy greater_is_better hub_model_id hub_private_repo
     hub_revision hub_strategy hub_token logging_first_step logging_steps logging_strategy max_prompt_length
@@ -42,14 +46,14 @@ _HARMLESS = """activation_checkpointing_kwargs average_tokens_across_devices bat
     num_completions_to_print overwrite_output_dir pad_to_multiple_of per_device_eval_batch_size prediction_loss_only
     ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns restore_callback_states_from_checkpoint
     save_on_each_node save_only_model skip_memory_metrics tf32 transformers_continuous_batching_config use_cache
-    use_liger_kernel use_transformers_continuous_batching use_transformers_paged use_vllm""".split()
+    use_liger_kernel use_transformers_continuous_batching use_transformers_paged""".split()
 _HARMLESS_FAMILIES = "dataloader_", "ddp_", "torch_", "vllm_", "sapo_", "vespo_"
 _NOT_AS_ITS_FAMILY = {"vllm_structured_outputs_regex"}
 
 _INSTEAD = {
     "auto_find_batch_size": "memory does not depend on the batch size here",
-    "deepspeed": "each process holds the whole model",
-    "fsdp": "each process holds the whole model",
+    "deepspeed": "set sharding in a grpo.Config, as docs/scaling.md shows",
+    "fsdp": "set sharding in a grpo.Config, as docs/scaling.md shows",
     "loss_type": "give the loss as loss_func, as examples/sapo.py does",
     "save_strategy": "save at each evaluation, by steps or epochs",
     "delta": "give the loss as loss_func",
@@ -78,7 +82,7 @@ def translate(args: GRPOConfig, model: str) -> tuple[Config | None, list[str]]:
     refused = {name: value for name, value in values.items() if not _is_off(name, value)}
     refused |= {"save_strategy": "best"} if args.save_strategy == "best" else {}
     refusals = [*(_with_advice(name, f"{name}={value!r}") for name, value in refused.items()), *_batch_faults(args)]
-    settings = {name: _plain(getattr(args, name)) for name in _SAME} | _translated(args)
+    settings = {name: _plain(getattr(args, name)) for name in _SAME} | _translated(args) | _for_vllm(args)
     try:
         config = Config(model=model, **settings)
         check_optimizer(config)
@@ -122,6 +126,21 @@ def _translated(args: GRPOConfig) -> dict[str, Any]:
         "parallel_tools": False,
         "tool_timeout": NEVER,
     }
+
+
+def why_not_vllm(args: GRPOConfig) -> str | None:
+    """Why our own decoder samples in vLLM's place. It draws from the same distribution, so the script still runs."""
+    if args.vllm_importance_sampling_correction and ((args.top_k or 0) > 0 or args.top_p < 1 or args.min_p):
+        return "with top_k, top_p or min_p, vLLM needs vllm_importance_sampling_correction=False"
+    return colocate.obstacle(args.world_size) if args.vllm_mode == "colocate" else None
+
+
+def _for_vllm(args: GRPOConfig) -> dict[str, Any]:
+    cap = args.vllm_importance_sampling_cap or args.vllm_importance_sampling_clip_max
+    host = args.vllm_server_host.replace("0.0.0.0", "127.0.0.1")
+    url = args.vllm_server_base_url or f"http://{host}:{args.vllm_server_port}"
+    address = {"vllm_server_base_url": url} if args.vllm_mode == "server" else {}
+    return address | {"use_vllm": args.use_vllm and not why_not_vllm(args), "vllm_importance_sampling_clip_max": cap}
 
 
 def _batch_faults(args: GRPOConfig) -> Iterator[str]:

@@ -13,7 +13,7 @@ from transformers.trainer_utils import TrainOutput
 from grpo.api import Trainer
 from grpo.as_trl import folder, hub
 from grpo.as_trl.config import GRPOConfig
-from grpo.as_trl.settings import RUN, changed, translate
+from grpo.as_trl.settings import RUN, changed, translate, why_not_vllm
 from grpo.errors import SetupError
 from grpo.model import in_place
 from grpo.model.reward_model import as_functions
@@ -207,6 +207,8 @@ class GRPOTrainer(Trainer):
         args, config = self.args, self.config
         if harmless := changed(args, "harmless"):
             yield f"these only tune TRL's own machinery, and do nothing here: {', '.join(harmless)}."
+        if args.use_vllm and not config.use_vllm:
+            yield f"our own decoder samples in vLLM's place: {why_not_vllm(args)}."
         if args._is_stretched:
             size = (args.generation_batch_size or 0) // config.parts
             yield f"an update has {size} completions, so whole groups are dealt among {config.parts} updates."
