@@ -1,5 +1,6 @@
 """What runs in Modal's container: the training command, watched, with its output and state kept beside the run."""
 
+import io
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -15,13 +16,22 @@ from typing import IO
 import modal
 import psutil
 
+from grpo.errors import ServerError
 from grpo.run.files import replacing
+from grpo.sampling.vllm import serve
 
 LOG, STATUS, VERSION = "log.txt", "status.json", 1
-HEARTBEAT = 30.0  # Seconds
+HEARTBEAT, SERVER_START = 30.0, 900.0  # Seconds
 
 
-def run(command: Sequence[str], folder: str, seeds: Mapping[str, str], volumes: Sequence[str]) -> int:
+def run(
+    command: Sequence[str],
+    folder: str,
+    seeds: Mapping[str, str],
+    volumes: Sequence[str],
+    server: Sequence[str] = (),
+    server_gpu: int = 0,
+) -> int:
     """After a pre-emption, Modal calls this again with the same arguments, and the same command resumes."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     for source, target in seeds.items():
@@ -39,6 +49,21 @@ def run(command: Sequence[str], folder: str, seeds: Mapping[str, str], volumes: 
         except Exception as error:  # Modal commits in the background too, so this is no reason to end a paid run.
             print(f"Warning: the run's state was not published: {error}", file=sys.stderr)
 
+    if not server:
+        return _train(command, folder, publish)
+    try:
+        vllm = serve.start(server, Path(folder, "vllm.log"), SERVER_START, {"CUDA_VISIBLE_DEVICES": str(server_gpu)})
+    except ServerError as error:
+        _copy(io.BytesIO(f"grpo: {error}\n".encode()), Path(folder, LOG), threading.Event())
+        publish("failed")
+        return 1
+    try:
+        return _train([*command, f"--set=train.vllm_server_base_url={vllm.url}"], folder, publish)
+    finally:
+        vllm.stop()
+
+
+def _train(command: Sequence[str], folder: str, publish: Callable[[str], None]) -> int:
     search = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"PATH": search}}
     process = subprocess.Popen(command, start_new_session=True, **options)  # type: ignore[call-overload]

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
+from grpo.config import Config
 from grpo.errors import SetupError
+from grpo.sampling.vllm import serve
 from launch.inputs import costs
 from launch.settings.recipes import settings_file
 from launch.settings.schema import Settings
@@ -35,6 +37,12 @@ class Job:
     command: list[str]
     folder: str
     seeds: dict[str, str]  # Files to copy to a volume, unless it has them already
+    uses_vllm: bool
+    server: list[str]  # The command for a vLLM server that has the last GPU to itself, if there is to be one
+
+    @property
+    def gpus(self) -> int:
+        return _gpu(self.gpu)[1]
 
 
 def make_job(
@@ -74,7 +82,8 @@ def make_job(
             files[remote], moved[key] = Path(model), prefix + remote
         elif model.startswith((".", "/", "~")):
             raise SetupError(f"{key}: there is no folder {model}")
-    folder = f"{root}{RUNS}/{name}"
+    folder, server = f"{root}{RUNS}/{name}", _server(settings.train, moved.get("train.model"), count)
+    count -= bool(server)
     launcher = ["accelerate", "launch", "--multi_gpu"] if count > 1 else ["accelerate", "launch"]
     launcher += [f"--num_processes={count}", "--num_machines=1", "--quiet"]
     sets = [*(item for item in overrides if item.partition("=")[0].strip() not in moved), *map("=".join, moved.items())]
@@ -82,7 +91,7 @@ def make_job(
     secrets = [*costs.keys(settings), *["HF_TOKEN"] * costs.is_set("HF_TOKEN")]
     if "wandb" in settings.train.report_to:
         secrets += ["WANDB_API_KEY", *filter(costs.is_set, ("WANDB_ENTITY", "WANDB_BASE_URL"))]
-    return Job(name, gpu, round(hours * 3600), secrets, files, command, folder, seeds)
+    return Job(name, gpu, round(hours * 3600), secrets, files, command, folder, seeds, settings.train.use_vllm, server)
 
 
 def check_reach(job: Job, settings: Settings) -> None:
@@ -102,6 +111,20 @@ def check_reach(job: Job, settings: Settings) -> None:
 def check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,49}", name):
         raise SetupError(f"{name!r} cannot name a run: give --name up to 50 letters, digits, dots, - or _")
+
+
+def _server(config: Config, moved_model: str | None, gpus: int) -> list[str]:
+    if not config.use_vllm:
+        return []
+    if config.vllm_mode == "colocate":
+        if gpus > 1:
+            raise SetupError('with several GPUs, set train.vllm_mode="server", which gives the last to vLLM')
+        return []
+    if gpus == 1:
+        raise SetupError('a vLLM server takes a GPU of its own: ask for two, or set train.vllm_mode="colocate"')
+    if config.vllm_url != Config(model="").vllm_url:
+        raise SetupError("the vLLM server must see the trainer's disk, so it is started there: leave its address out")
+    return serve.command("vllm", moved_model or config.model, config.lora_r, config)
 
 
 def _is_public(host: str) -> bool:

@@ -12,12 +12,14 @@ from launch.settings.recipes import RECIPES
 
 PYTHON, REQUIREMENTS = "3.12", RECIPES / "modal-requirements.txt"
 PACKAGES = ("evaluation", "grpo", "grpo_kernels", "judge", "launch", "problems")
+VLLM = "vllm==0.28.0"
 SHOWN_PINS = ("torch", "transformers", "accelerate", "triton", "kernels", "flash-linear-attention")
 
 
 def describe(job: Job) -> list[str]:
     pins = [line for line in REQUIREMENTS.read_text().splitlines() if "==" in line and not line.startswith("#")]
     shown = ", ".join(pin for pin in pins if pin.partition("==")[0] in SHOWN_PINS)
+    server = f"on the last GPU: {shlex.join(job.server)}" if job.server else "on the trainer's GPU"
     return [
         f"Run: {job.name}",
         f"Image: Debian slim, Python {PYTHON}, {len(pins)} pinned packages ({shown})",
@@ -25,6 +27,7 @@ def describe(job: Job) -> list[str]:
         f"Volumes: {', '.join(f'{name} at {path}' for path, name in VOLUMES.items())}",
         f"Secrets: {', '.join(job.secrets) or 'none'}",
         *(f"File: {local} at {remote}" for remote, local in job.files.items()),
+        *[f"vLLM: {VLLM}, {server}"] * job.uses_vllm,
         f"Command: {shlex.join(job.command)}",
     ]
 
@@ -37,6 +40,10 @@ def build(job: Job) -> tuple[Any, Any]:
 
     image = modal.Image.debian_slim(python_version=PYTHON).uv_pip_install(requirements=[str(REQUIREMENTS)])
     image = image.env({"HF_HOME": str(MODELS), "TRITON_CACHE_DIR": str(MODELS / "triton"), "PYTHONUNBUFFERED": "1"})
+    if job.uses_vllm:  # In an environment of its own, so that it moves none of our pins
+        install = f"python -m venv /vllm && /vllm/bin/pip install {VLLM} && ln -s /vllm/bin/vllm /usr/local/bin"
+        # FlashInfer would compile its sampler, and the image has no CUDA compiler.
+        image = image.run_commands(install).env({"VLLM_USE_FLASHINFER_SAMPLER": "0"})
     for package in PACKAGES:  # As folders, since Modal's way of adding a package leaves out all but Python files.
         home = Path(find_spec(package).origin).parent  # type: ignore[arg-type, union-attr]
         image = image.add_local_dir(home, f"/root/{package}", ignore=["**/__pycache__"])
@@ -57,7 +64,7 @@ def build(job: Job) -> tuple[Any, Any]:
 
 
 def arguments(job: Job) -> tuple[Any, ...]:
-    return job.command, job.folder, job.seeds, list(VOLUMES.values())
+    return job.command, job.folder, job.seeds, list(VOLUMES.values()), job.server, job.gpus - 1
 
 
 def submit(job: Job, detach: bool) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import tomllib
 import zipfile
 from collections import Counter
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -19,6 +21,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from modal.types import FileEntryType
 from packaging.requirements import Requirement
 
+from grpo.sampling.vllm.client import Client
 from grpo_kernels.gpu.recurrent import hopper_trap
 from launch.modal import container, submit, volume
 from launch.modal.job import make_job
@@ -26,6 +29,7 @@ from launch.settings.load import load_settings
 from launch.settings.recipes import RECIPES
 from tests import tiny
 from tests.services import completion, service, writer
+from tests.vllm_stand_in import put_on_path, standing_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*executing locally")
 
@@ -85,6 +89,8 @@ def test_a_dry_run_needs_no_account_and_shows_no_key(grpo, monkeypatch):
         ("modal mopd --dry-run --set=train.model=./absent", "no folder"),
         ("modal mopd --dry-run --set=problems.eval=absent.jsonl", "absent.jsonl"),
         ("modal mopd --dry-run --set=generate.url=http://192.168.1.5/v1", "cannot reach"),
+        ("modal mopd --dry-run --set=train.use_vllm=true --gpu=H100:2", 'vllm_mode="server"'),
+        ("modal mopd --dry-run --set=train.use_vllm=true --set=train.vllm_mode=server", "ask for two"),
         ("modal quickstart --set=train.report_to=wandb", "WANDB_API_KEY first"),
         ("train mopd --set=problems.answers=absent.jsonl", "absent.jsonl"),
         ("modal mopd", "OPENROUTER_API_KEY first"),
@@ -162,6 +168,22 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
     assert "interrupted" in grpo("modal", "--list")[1]
 
 
+def test_a_vllm_server_gets_the_last_gpu_and_lasts_as_long_as_the_trainer(model_folder, tmp_path, monkeypatch):
+    overrides = ["train.use_vllm=true", "train.vllm_mode=server", "train.lora_r=20"]
+    job = make_job("qwen", overrides, load_settings("qwen", overrides), "run", "H100:3", 1, str(tmp_path))
+    assert "--num_processes=2" in job.command and any("on the last GPU" in line for line in submit.describe(job))
+    ask = "import sys, urllib.request as r; print(url := sys.argv[1].split('=')[2]); r.urlopen(url + '/weight_info')"
+    job, run = replace(job, command=[sys.executable, "-c", ask]), tmp_path / "runs/run"
+    with standing_in(model_folder()) as server:
+        put_on_path(server, tmp_path, monkeypatch)
+        assert submit.build(job)[1].local(*submit.arguments(job)) == 0 and server.calls[-1] == "weight_info"
+        assert not Client((run / "log.txt").read_text().strip(), 5).is_up()
+    assert re.match("serve Qwen/.* --max-lora-rank=32 .* on GPU 2", (run / "vllm.log").read_text())
+
+    assert container.run(*submit.arguments(replace(job, server=["sh", "-c", "echo out of memory"]))) == 1
+    assert "out of memory" in (run / "log.txt").read_text() and volume.state(Folder(run.parent), "run") == "failed"
+
+
 def test_an_interruption_reaches_the_trainer_alone_and_a_failed_commit_ends_nothing(tmp_path, monkeypatch):
     trainer = (
         "import os, signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); "
@@ -196,6 +218,7 @@ def test_the_images_pins_meet_our_requirements_and_are_the_tested_versions(pytes
     for needed in map(Requirement, [*project["dependencies"], *extras["gpu"], *extras["peft"]]):
         assert image[needed.name.replace(".", "-")] in needed.specifier
     assert all(image[name] == tested[name] for name in ("torch", "transformers", "accelerate", "triton"))
+    assert extras["vllm"] == [submit.VLLM]
     assert not hopper_trap(image["triton"], (9, 0))
 
 
