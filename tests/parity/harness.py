@@ -122,7 +122,7 @@ def run_ours(case, model, folder):
             {
                 "prompt_ids": [s.prompt_ids for s in samples],
                 "completion_ids": [s.ids for s in samples],
-                "logprobs": None,
+                "logprobs": [s.logprobs for s in samples] if config.use_vllm else None,
                 **({"env_mask": [list(map(int, s.mask)) for s in samples]} if case.tools else {}),
             },
         )
@@ -172,6 +172,9 @@ def run_trl(case, model, folder, rollout):
         rollout_func=rollout,
         callbacks=[Record()],
     )
+    if case.only_ours.get("use_vllm"):  # TRL then corrects for the rollout's log-probabilities, and starts no engine.
+        trainer.use_vllm, trainer._last_loaded_step = True, -1
+        trainer.vllm_generation = mock.Mock(return_sampling_mask=False)
     weights.append(tiny.flat(trainer.model))
     trainer.train()
     return weights, [entry for entry in trainer.state.log_history if "grad_norm" in entry]
