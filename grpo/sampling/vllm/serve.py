@@ -62,6 +62,8 @@ def start(words: Sequence[str], log: Path, seconds: float, environment: Mapping[
         if process.poll() is not None or time.monotonic() > end:
             child.stop()
             last = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
-            raise ServerError(f"vLLM did not start. Its output is in {log}, and ends:\n{last}")
+            raise ServerError(
+                f"vLLM did not start (exit status {process.returncode}). Its output is in {log}, and ends:\n{last}"
+            )
         time.sleep(POLL)
     return child
