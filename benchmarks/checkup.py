@@ -27,10 +27,21 @@ class Part(NamedTuple):
 
 def parts(model: str, scale: int, folder: str) -> list[Part]:
     workload = ["typed", "--model", model, "--scale", str(scale), "--models", folder]
+    timing = [
+        "--untimed",
+        "8",
+        "--steps",
+        "8",
+        "--micro-batch",
+        str(32 * scale),
+        "--also",
+        str(16 * scale),
+        str(8 * scale),
+    ]
     return [
         Part("doctor", ["-m", "grpo", "doctor"], 240),  # Kernels are compiled here, and cached for the other parts.
         Part("tests", ["-m", "pytest", "-m", "gpu", "-q", "-n", "4", "tests/kernels"], 240),
-        Part("step", ["-m", "benchmarks.step", *workload, "--micro-batch", str(8 * scale), "--also"], 300),
+        Part("step", ["-m", "benchmarks.step", *workload, *timing], 300),
         Part("profile", ["-m", "benchmarks.profile", *workload], 120),
     ]
 

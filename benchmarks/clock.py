@@ -27,6 +27,7 @@ class Clock:
 
     def __init__(self, report: Callable[[dict], None]) -> None:
         self.report, self.start, self.totals = report, now(), Counter()
+        self.facts: dict[str, str] = {}  # Reported with every step
 
     def add(self, name: str, amount: float) -> None:
         self.totals[name] += amount
@@ -46,7 +47,7 @@ class Clock:
 
     def step_ended(self, metrics: dict) -> None:
         step = {"seconds": now() - self.start, "tokens": metrics["completions/mean_length"], "peak": peak_bytes()}
-        self.report(step | self.totals)
+        self.report(step | self.totals | self.facts)
         self.start, self.totals = now(), Counter()
 
 

@@ -29,13 +29,14 @@ def run_ours(model, data, prompts, settings, clock, job) -> None:
     clock.watch(policy, "logprobs", lambda own, *_: None if own.model is trainer.model else "reference")
     if "code" not in job:
         count_operations(trainer.model, clock)
-    clock.totals["attention"] = trainer.model.config._attn_implementation
+    clock.facts["attention"] = trainer.model.config._attn_implementation
     trainer.train()
 
 
 def count_operations(model, clock) -> None:
     """Two for each weight and token going forward, and four going back. Attention and recomputation are left out."""
-    from grpo_kernels import decode, lines, score
+    from grpo_kernels import decode, lines, prefix, score
+    from grpo_kernels.gpu import graphs, passes
 
     head = model.get_output_embeddings().weight.numel()
     body = sum(weight.numel() for weight in model.base_model.parameters()) - head
@@ -50,10 +51,12 @@ def count_operations(model, clock) -> None:
     embedding = model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, ids: add(body, ids[0].numel() * (ids[0].shape[1] > 1)))
     after(decode, "pick", lambda logits, *_: add(body + head, len(logits)))
-    after(decode, "pick", lambda *_: clock.add("bytes_decoded", 4 * head))
+    after(decode, "pick", lambda *_: clock.add("bytes_decoded", (2 if CUDA else 4) * head))
     after(lines.StaticLines, "advance", lambda own, *_: clock.add("bytes_decoded", body * width(own)))
+    after(graphs.Replay, "__call__", lambda _, inputs: add(body, sum(ids.numel() for ids in inputs[::5])))
+    clock.watch(passes.Passes, "prefill", "prefill")
     clock.watch(decode, "prefill", "prefill")
-    clock.watch(decode.Recall, "__call__", "prefill")
+    clock.watch(prefix.Recall, "__call__", "prefill")
     after(score, "token_logprobs", lambda hidden, *_: add(head, len(hidden)))
 
 
@@ -123,7 +126,11 @@ def run_job(job: dict, report: Callable[[dict], None]) -> None:
     """Until `report`, which gets each step's figures, raises Finished."""
     workload = WORKLOADS[job["workload"]]
     prompts, job["tools"] = workload.prompts * job["scale"], tools(workload)
-    data = rows(workload, transformers.AutoTokenizer.from_pretrained(job["model"]), prompts * (job["steps"] + 1))
+    data = rows(
+        workload,
+        transformers.AutoTokenizer.from_pretrained(job["model"]),
+        prompts * (job["steps"] + job.get("untimed", 1)),
+    )
     with tempfile.TemporaryDirectory() as folder, suppress(Finished):
         settings = SETTINGS | {"output_dir": folder, "max_steps": 1000, "max_completion_length": workload.new_tokens}
         (run_trl if "micro_batch" in job else run_ours)(job["model"], data, prompts, settings, Clock(report), job)

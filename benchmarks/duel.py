@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 
 from tqdm import trange
@@ -40,13 +41,13 @@ def steps_of(job: dict) -> Iterator[dict]:
         raise Failed(f"a process ended with status {status}:\n{log.read()[-1000:]}")
 
 
-def duel(jobs: list[dict], steps: int) -> list[list[dict]]:
-    """For each job, its first step, which includes its start, and then `steps` more."""
+def duel(jobs: list[dict], steps: int, untimed: int = 1) -> list[list[dict]]:
+    """For each job, the `steps` that follow the `untimed` ones, the first of which includes its start."""
     with ExitStack() as stack:
         trainers = [stack.enter_context(closing(steps_of(job))) for job in jobs]
-        with ThreadPoolExecutor() as threads:  # The first step is not timed, so all can start at once.
-            rounds = [list(threads.map(next, trainers))]
-        rounds += [[next(trainer) for trainer in trainers] for _ in trange(steps, unit="round", leave=False)]
+        with ThreadPoolExecutor() as threads:  # While nothing is timed, all can run at once.
+            list(threads.map(lambda trainer: list(islice(trainer, untimed)), trainers))
+        rounds = [[next(trainer) for trainer in trainers] for _ in trange(steps, unit="round", leave=False)]
     return [list(own) for own in zip(*rounds, strict=True)]
 
 

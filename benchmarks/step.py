@@ -14,11 +14,11 @@ from benchmarks.workloads import SETTINGS, WORKLOADS
 
 
 def mean(steps: list[dict], key: str) -> float:
-    return fmean(step.get(key, 0) for step in steps[1:])
+    return fmean(step.get(key, 0) for step in steps)
 
 
 def describe(title: str, steps: list[dict]) -> None:
-    times = [step["seconds"] for step in steps[1:]]
+    times = [step["seconds"] for step in steps]
     phases = "".join(f"; {key} {mean(steps, key):.2f}" for key in ("sample", "reference") if mean(steps, key))
     print(
         f"  {title}: {fmean(times):.2f} s a step ({min(times):.2f} to {max(times):.2f}{phases}), "
@@ -30,7 +30,7 @@ def describe(title: str, steps: list[dict]) -> None:
 def against(title: str, ours: dict, theirs: dict) -> float | None:
     """How many times as fast we are, or None if a process failed."""
     try:
-        own, other = duel([ours, ours | theirs], ours["steps"])
+        own, other = duel([ours, ours | theirs], ours["steps"], ours["untimed"])
     except Failed as error:
         print(f"  Against {title}, {error}", file=sys.stderr)
         return None
@@ -63,7 +63,7 @@ def against_trls_best(title: str, ours: dict, theirs: dict, start: int, also: li
 
 def beside_ourselves(ours: dict, earlier: Path | None, commit: str | None) -> str:
     """Prints our shares of what the machine can do, and any lead on that commit. Returns the attention that we used."""
-    steps, *others = duel([ours, ours | {"code": str(earlier)}] if earlier else [ours], ours["steps"])
+    steps, *others = duel([ours, ours | {"code": str(earlier)}] if earlier else [ours], ours["steps"], ours["untimed"])
     describe("typed-grpo", steps)
     rate, bandwidth = elsewhere(limits)
     products = mean(steps, "operations") / mean(steps, "seconds") / rate
@@ -108,9 +108,10 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a name or folder; or with no network, random:smollm2-135m or random:qwen3.5-0.8b",
+        help="a name or folder; or with no network, one such as random:qwen3.5-0.8b, from benchmarks/models.py",
     )
-    add("--steps", type=int, default=3, help="timed steps, after one that is not timed")
+    add("--steps", type=int, default=3, help="timed steps")
+    add("--untimed", type=int, default=1, metavar="N", help="first steps; a GPU records its graphs in about 8")
     add("--scale", type=int, default=1, help="multiply the number of prompts in a step")
     add("--micro-batch", type=int, default=8, metavar="N", help="TRL's first micro-batch size to try")
     add("--also", type=int, nargs="*", metavar="N", help="the only other sizes to try")
@@ -121,15 +122,15 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
-    if min(args.steps, args.scale, args.micro_batch) < 1:
-        parser.error("--steps, --scale and --micro-batch must be at least 1")
+    if min(args.steps, args.untimed, args.scale, args.micro_batch) < 1:
+        parser.error("--steps, --untimed, --scale and --micro-batch must be at least 1")
     if args.bf16 and args.beside:
         parser.error("--beside compares in fp32, so leave --bf16 out")
     return args
 
 
-def main() -> None:
-    args = parse_arguments()
+def main() -> int:
+    args, failed = parse_arguments(), False
     rivals = {"TRL": False} if find_spec("trl") and not args.only_ours else {}
     rivals |= {"TRL with vLLM": True} if rivals and find_spec("vllm") else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -138,12 +139,15 @@ def main() -> None:
             print(f"{name}: {WORKLOADS[name]}, {args.model}", flush=True)
             model = elsewhere(prepare, args.model, name, args.models or Path(folder))
             ours = {"workload": name, "model": model, "scale": args.scale, "steps": args.steps, "bf16": args.bf16}
+            ours["untimed"] = args.untimed
             attention = beside_ourselves(ours, earlier, args.beside)
             for title, vllm in rivals.items():
                 theirs = {"vllm": vllm, "attention": attention}
                 if lead := against_trls_best(title, ours, theirs, args.micro_batch, args.also):
                     print(f"  => {lead:.1f} times as fast as {title}", flush=True)
+                failed |= not lead
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
