@@ -13,6 +13,7 @@ from grpo.errors import SetupError
 from tests import tiny
 from tests.grpo import sharded_script
 from tests.grpo.test_processes import finish, free_port, start
+from tests.vllm_stand_in import standing_in
 
 # On a GPU, Accelerate makes a group of one process too. On a CPU it does not.
 ONE_RANK = """
@@ -155,6 +156,17 @@ def test_under_a_gpus_autocast_the_update_is_within_bf16s_rounding(model_folder,
         sharded_script.run(exact, **case, optim="sgd")
         found, expected = (weights(own / "model") - weights(own / "checkpoints/step-000001") for own in (run, exact))
         assert 1e-4 < tiny.relative_error(found, expected) < 0.03, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"lora_r": 4, "prompts_per_step": 1}], ids=["whole", "adapter, idle rank"])
+def test_a_vllm_server_is_given_the_whole_of_a_sharded_model(more, model_folder, tmp_path):
+    with standing_in(model_folder()) as server:
+        case = {"model": model_folder(), "samples": True, "max_completion_length": 4} | server.settings | more
+        succeed(launch([case | {"out": tmp_path / "two", "sharding": "full"}]))
+        assert server.calls.count("completions") >= 12
+        sharded_script.run(tmp_path / "one", **case)
+    assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
 @pytest.mark.slow
