@@ -168,7 +168,10 @@ class Trainer:
         """The policy's greedy reply to each prompt. Unless the model is sharded, it needs no other process."""
         if isinstance(prompts, str):
             raise SetupError("generate takes a list of prompts")
-        return find_task(self._tasks, task).decoder.greedy(self.policy, prompts)
+        decoder = find_task(self._tasks, task).decoder
+        if splits_model(self.config):
+            decoder.sync(self.policy)
+        return decoder.greedy(self.policy, prompts)
 
     def _with_all_rewards(self, task: Task, config: Config) -> tuple[Task, Config]:
         """Reward models become functions, and an environment's own reward joins them."""

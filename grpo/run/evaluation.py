@@ -54,6 +54,8 @@ def _scores(task: ActiveTask, rows: Rows, policy: Policy, state: State, is_also_
         task.sampler.fill(policy, share, lambda _: None)
         task.objective.measure(share, policy)
 
+    if task.sampler.draws:
+        task.decoder.sync(policy)
     size, logged = AT_ONCE * processes.count, list[Logged]()
     with processes.progress(len(rows), "prompt") as bar:
         for numbers in (range(at, min(at + size, len(rows))) for at in range(0, len(rows), size)):

@@ -9,6 +9,7 @@ from grpo.tasks import ActiveTask
 
 # Steps for which a symptom must last. One flat step is luck.
 PATIENCE = 5
+MAX_SAMPLER_GAP = 0.1  # Nats a token, on average. It is meant to lie well above bf16's rounding.
 
 
 def symptoms(history: Sequence[Mapping[str, Any]], tasks: Sequence[ActiveTask]) -> Iterator[tuple[str, str]]:
@@ -45,6 +46,9 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
     unscored = [(own.index, sample) for own in task.scored for sample in own.samples if sample.reward is None]
     if rows := [row for row, sample in unscored if task.sampler.draws and sample.passes]:
         yield "no score", f"no reward scored {len(rows)} of the replies, first in row {rows[0]}, so they teach nothing."
+    gap = last.get("sampling/sampling_logp_difference/mean") or 0
+    if task.config.use_vllm and not task.config.filters_tokens and gap > MAX_SAMPLER_GAP:
+        yield "vllm", f"vLLM's log-probabilities are {gap:.2f} from the trainer's, so it may lack some of the weights."
     yield from _failing_tools(recent, task)
     if len(recent) < PATIENCE:
         return

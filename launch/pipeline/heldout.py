@@ -102,6 +102,7 @@ def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Sequen
         task.marking.score(groups, task.config.reward_timeout)
         return [task.outcome(items[n], sample, judged[n], policy) for n, sample in zip(numbers, samples, strict=True)]
 
+    task.decoder.sync(policy)
     by_length = sorted(range(len(items)), key=lambda number: len(as_text(items[number].state)))
     outcomes, size = dict[int, Outcome](), AT_ONCE[policy.device.type] * policy.processes.count
     with policy.processes.progress(len(items), "problem") as bar:

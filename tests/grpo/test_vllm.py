@@ -14,8 +14,8 @@ from grpo.sampling.vllm import colocate, serve
 from grpo.sampling.vllm.client import Client
 from tests import tiny
 from tests.conftest import PROMPTS
-from tests.grpo import script
-from tests.grpo.test_processes import bare_ranks, finish
+from tests.grpo import sharded_script
+from tests.grpo.test_sharding import assert_same_training, launch, succeed
 from tests.vllm_stand_in import put_on_path, standing_in, watching_gaps, worst_gap
 
 LORA = {"lora_r": 4, "learning_rate": 1.0}
@@ -136,18 +136,25 @@ def test_the_references_baselines_do_not_displace_the_policy(server, make_traine
     assert server.calls.count("completions") == 2 * 8 and server.calls.count("collective_rpc") == 2
 
 
-def test_two_processes_make_the_update_that_one_makes_though_one_is_idle_at_times(server, model_folder, tmp_path):
-    model, options = (
-        model_folder(),
-        {"max_steps": 3, "max_completion_length": 4, "max_redraws": 1, "prompts_per_step": 2},
-    )
+def test_two_processes_make_the_update_that_one_makes_though_idle_or_sharded(server, model_folder, tmp_path):
+    usual = server.settings | {"model": model_folder(), "samples": True, "max_steps": 2, "max_completion_length": 3}
+    cases = {"idle": usual | {"prompts_per_step": 1}, "sharded": usual | {"sharding": "full"}}
     server.skew = 1.5
-    for errors, status in finish(*bare_ranks(model, tmp_path / "two", options | server.settings)):
-        assert status == 0, errors
-    script.main(model, tmp_path / "one", options | server.settings)
-    start, one, two = (tiny.flat(tiny.load(own)) for own in (model, tmp_path / "one/model", tmp_path / "two/model"))
-    assert tiny.relative_error(two - start, one - start) < 2e-5
-    assert all(step["groups_drawn"] == 3 for step in tiny.lines(tmp_path / "two/metrics.jsonl")[:1])
+    succeed(launch([case | {"out": tmp_path / name} for name, case in cases.items()]))
+    # The steps, `generate` and `evaluate`. Unsharded, `generate` waits for nobody, and so uses our decoder.
+    assert server.calls.count("completions") == (2 * 4 + 0 + 15) + (2 * 12 + 4 + 15)
+    for name, case in cases.items():
+        sharded_script.run(tmp_path / f"{name} alone", **case | {"sharding": "none"})
+        assert_same_training(tmp_path / name, tmp_path / f"{name} alone")
+
+
+def test_a_server_that_passes_over_the_weights_brings_a_warning(server, make_trainer):
+    honest = make_trainer(out="honest", learning_rate=10.0, **server.settings)
+    honest.train()
+    server.collective_rpc = lambda **_: None
+    deaf = make_trainer(seed=1, learning_rate=10.0, **server.settings)
+    deaf.train()
+    assert "vllm" in deaf.state.warnings and "vllm" not in honest.state.warnings
 
 
 def test_a_colocated_server_sleeps_through_each_update(colocated, make_trainer, tmp_path):
