@@ -52,8 +52,8 @@ _NOT_AS_ITS_FAMILY = {"vllm_structured_outputs_regex"}
 
 _INSTEAD = {
     "auto_find_batch_size": "memory does not depend on the batch size here",
-    "deepspeed": "set sharding in a grpo.Config, as docs/scaling.md shows",
-    "fsdp": "set sharding in a grpo.Config, as docs/scaling.md shows",
+    "deepspeed": "set sharding in a grpo.Config, as docs/sharding.md shows",
+    "fsdp": "set sharding in a grpo.Config, as docs/sharding.md shows",
     "loss_type": "give the loss as loss_func, as examples/sapo.py does",
     "save_strategy": "save at each evaluation, by steps or epochs",
     "delta": "give the loss as loss_func",

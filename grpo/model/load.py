@@ -19,7 +19,7 @@ from grpo.model.sharded.settings import splits_model
 from grpo.model.sharded.shards import layers_of
 from grpo.model.tokens import Text, loading
 from grpo_kernels.cache import checkpoint_activations
-from grpo_kernels.frozen import keep_narrow
+from grpo_kernels.gpu.frozen import keep_narrow
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16

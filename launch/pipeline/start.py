@@ -85,7 +85,7 @@ def tell(*lines: str) -> None:
 
 
 def _generate(order: GenerateSettings, settings: Settings, data: Data) -> Path:
-    from launch.pipeline.rehearsal import rehearse
+    from launch.pipeline.rehearsal.checks import rehearse
 
     folder = Path(settings.train.output_dir)
     rehearse(settings, data, folder)  # A run that cannot start should not cost a store of problems.
@@ -106,7 +106,7 @@ def dry_run(settings: Settings) -> Iterator[str]:
     yield from (*data.notes, *data.sizes(), *costs.forecast(settings, data))
     costs.require(costs.keys(settings))
 
-    from launch.pipeline.rehearsal import rehearse
+    from launch.pipeline.rehearsal.checks import rehearse
 
     if settings.exact:
         rehearse(settings.exact_stage(), data, folder)

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from grpo import Config
 from grpo.model import adapters
 from grpo_kernels import attention, paths
-from grpo_kernels.frozen import keep_narrow
 from grpo_kernels.gpu import passes
+from grpo_kernels.gpu.frozen import keep_narrow
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import MAX_ERROR, choose_paths
 from grpo_kernels.probe import BYTES, TEXT, Probe

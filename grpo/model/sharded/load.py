@@ -15,8 +15,8 @@ from grpo.model.sharded.scoring import flat_score
 from grpo.model.sharded.shards import Shards
 from grpo.model.tokens import Text
 from grpo_kernels.attention import can_share_keys
-from grpo_kernels.frozen import keep_narrow
 from grpo_kernels.gpu import recurrent
+from grpo_kernels.gpu.frozen import keep_narrow
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.packed import can_pack, packed_score

@@ -10,7 +10,7 @@ from grpo.run.folder import check_writable, has_begun
 from launch.inputs.checks import STORE
 from launch.inputs.data import Data
 from launch.inputs.trust import admit
-from launch.pipeline import memory
+from launch.pipeline.rehearsal import memory
 from launch.pipeline.resources import opened
 from launch.pipeline.train import build_trainer, guards
 from launch.settings.schema import Settings
