@@ -12,7 +12,7 @@ from benchmarks.step import elsewhere, prepare
 from benchmarks.workloads import Workload, checksum, rows
 from grpo import Config, Trainer
 from grpo.model.load import load_text, outline
-from grpo.model.memory import Work, estimate
+from grpo.model.memory import Work, estimate, total
 
 PROMPT, HELD_OUT = 150, 64  # Tokens and prompts
 USUAL = {"max_steps": 3, "prompts_per_step": 2, "max_completion_length": 96, "beta": 0.04, "log_completions": False}
@@ -26,21 +26,21 @@ CASES = {
 
 def measure(config: Config, card: float | None) -> tuple[float, float]:
     """Estimated and measured bytes. On a GPU, that is the peak of tensors plus all outside PyTorch's pool."""
-    text, total = load_text(config), torch.cuda.mem_get_info()[1] if CUDA else 0
+    text = load_text(config)
     if card:
-        torch.cuda.set_per_process_memory_fraction((card * 1e9 - outside_the_pool()) / total)
+        torch.cuda.set_per_process_memory_fraction((card * 1e9 - outside_the_pool()) / torch.cuda.mem_get_info()[1])
     data = rows(Workload(0, PROMPT, 0), text.tokenizer, HELD_OUT)
     trainer = Trainer(config, data, checksum)
     trainer.train()
     trainer.generate([row["prompt"] for row in data])
     work = Work(config.prompts_per_step, PROMPT, config.num_generations, config.max_completion_length, True, HELD_OUT)
     parts = estimate(outline(config, text), config, [work], "cuda" if CUDA else "cpu", config.beta > 0)
-    return sum(part.size for part in parts), peak_bytes() + (outside_the_pool() if CUDA else 0)
+    return total(parts), peak_bytes() + (outside_the_pool() if CUDA else 0)
 
 
 def outside_the_pool() -> int:
-    free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
+    free, whole = torch.cuda.mem_get_info()
+    return whole - free - torch.cuda.memory_reserved()
 
 
 def main() -> None:

@@ -103,7 +103,8 @@ class Trainer:
         record = run_record(self._tasks, sft_dataset, hooks, metadata or {})
         self._in_place = None
         if model is not None or peft_config:
-            model = in_place.load(config.model, trust_remote_code=config.trust_remote_code) if model is None else model
+            if model is None:
+                model = in_place.load(config.model, config, peft_config, trust_remote_code=config.trust_remote_code)
             self._in_place = in_place.adopt(model, config, peft_config, self._processes.accelerator.device)
             record["identity"]["the loaded model"] = in_place.fingerprint(self._in_place)
         self._open(record)

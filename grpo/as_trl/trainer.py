@@ -63,7 +63,7 @@ class GRPOTrainer(Trainer):
 
         self._hub = hub.Hub(args) if args.push_to_hub and args.should_save else None
         if isinstance(model, str | Path):
-            model = in_place.load(name, **options)
+            model = in_place.load(name, config, peft_config, **options)
             processing_class = processing_class or in_place.load_tokenizer(name, options)
         funcs = as_functions(
             reward_funcs or [], config.chat_template_kwargs, args.trust_remote_code, reward_processing_classes

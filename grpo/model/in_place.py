@@ -11,15 +11,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model import adapters
-from grpo.model.load import seeded
+from grpo.model.load import seeded, weights_dtype
 from grpo.model.tokens import base_model_of, loading
 
 
-def load(name: str, **options: Any) -> Any:
+def load(name: str, config: Config, peft_config: Any, **options: Any) -> Any:
     """A model or an adapter, with `from_pretrained`'s options."""
     with loading(name):
         base = base_model_of(name)
-        model = AutoModelForCausalLM.from_pretrained(base or name, **options | {"dtype": torch.float32})
+        is_frozen = bool(base or peft_config or config.lora_r)
+        dtype = weights_dtype(config_of(name, options), is_frozen and config.bf16 and torch.cuda.is_available())
+        model = AutoModelForCausalLM.from_pretrained(base or name, **options | {"dtype": dtype})
         return adapters.load_adapter(model, name) if base else model
 
 
@@ -42,7 +44,7 @@ def _for_any_file(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) -> Any:
-    """The same model, in fp32 on the device, and inside a new adapter if one is asked for."""
+    """The same model, ready to train on the device, and inside a new adapter if one is asked for."""
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise SetupError(
             f"model must be a causal language model from transformers or peft, not a {type(model).__name__}"
@@ -64,8 +66,10 @@ def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) ->
         raise SetupError("a quantised model is frozen, so it needs an adapter to train: give peft_config")
     if not any(weight.requires_grad for weight in model.parameters()):
         raise SetupError("every weight of the model is frozen. Load an adapter with is_trainable=True.")
+    # 16 bits would round a small update away. On a GPU, `keep_narrow` will see to what is frozen in bf16.
+    spared = device.type == "cuda" and config.bf16 and _is_adapted(model)
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.dtype in (torch.bfloat16, torch.float16):  # They would round a small update away.
+        if tensor.dtype == torch.float16 or (tensor.dtype == torch.bfloat16 and not spared):
             tensor.data = tensor.data.float()
     model.config.dtype = torch.float32
     if "flash" in str(model.config._attn_implementation):  # It takes no fp32. On a GPU it is tried again, in bf16.

@@ -15,8 +15,16 @@ from grpo_kernels.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 PROGRAM = {"cpu": 0.55e9, "cuda": 0.8e9}  # Python and the libraries; or CUDA's context and kernels
 FOUR_BITS = 0.5 + 4 / 64  # Bytes a weight, with a scale for every 64
 OPTIMISER = {"sgd": 0, "adamw_8bit": 2, "paged_adamw_8bit": 2}  # Bytes a trained weight; otherwise 8
-# Bytes that a token leaves for the backward pass, for each input and output of a linear layer. Fitted to runs.
-KEPT = {("cpu", False): 4.0, ("cpu", True): 4.6, ("cuda", False): 3.6, ("cuda", True): 3.6}  # By device and adapter
+# For each token and each input or output of a linear layer: bytes kept for the backward pass, and bytes that are freed
+# but stay with the process. By device, and by whether there is an adapter. A CPU's are fitted to runs of SmolLM2-135M.
+BYTES_A_FEATURE = {
+    ("cpu", False): (2.9, 3.8),
+    ("cpu", True): (4.2, 7.0),
+    ("cuda", False): (3.6, 0),
+    ("cuda", True): (3.6, 0),
+}
+BYTES_A_STATE = {"cpu": 32, "cuda": 8}  # For each chunk of each row. flash-linear-attention keeps far less.
+SHORTER = "lower token_budget, or max_completion_length"
 CHUNK = 64  # Tokens. A recurrent layer pads each row to this.
 
 
@@ -29,6 +37,9 @@ class Work(NamedTuple):
     length: int  # Tokens in each
     sampled: bool  # Whether the policy writes them
     held_out: int = 0  # Prompts that get one greedy reply, of up to `max_completion_length` tokens
+    whole: bool = False  # Whether a group over the budget stays in one piece
+    prompt_opening: int = 0  # Tokens with which all prompts begin
+    reply_opening: int = 0  # And all of a group's completions
 
 
 class Part(NamedTuple):
@@ -43,6 +54,7 @@ class Sizes(NamedTuple):
     trained: int
     frozen: int
     packable: int  # Of the frozen weights, those that 4 bits can hold
+    unlayered: int  # The embedding and the head
     hidden: int
     vocabulary: int
     layers: int
@@ -65,6 +77,7 @@ class Sizes(NamedTuple):
             trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             frozen=sum(weight.numel() for weight in model.parameters() if not weight.requires_grad),
             packable=sum(own.weight.numel() for own in linears if not own.weight.requires_grad),
+            unlayered=sum(own.numel() for own in {head.weight, model.get_input_embeddings().weight}),
             hidden=config.hidden_size,
             vocabulary=len(head.weight),
             layers=layers,
@@ -79,63 +92,70 @@ def estimate(
     model: Any, config: Config, work: Sequence[Work], device: str, reference: bool, processes: int = 1
 ) -> list[Part]:
     """What is held at the peak. `model` may be on the meta device, with the weights to be trained marked as such."""
-    sizes, gpu = Sizes.of(model), device == "cuda"
-    width = 2 if gpu and config.bf16 else 4
+    sizes, shares_keys = Sizes.of(model), can_share_keys(model.config.get_text_config())
+    width = 2 if device == "cuda" and config.bf16 else 4  # Bytes in a number that no optimiser updates
     budget = config.token_budget or TOKEN_BUDGETS[device]
-    trained = sizes.trained / (processes if config.sharding == "full" else 1)
-    optimised = sizes.trained / (1 if config.sharding == "none" else processes)
+    parts = [Part("the program", PROGRAM[device]), *_weights(sizes, config, width, reference, processes)]
+
+    calls = [own for own in work if own.sampled]
+    calls += [Work(own.held_out, own.prompt, 1, config.max_completion_length, True) for own in work if own.held_out]
+    decodings = [_decoding(sizes, own, width, budget, shares_keys) for own in calls if not config.use_vllm]
+    lines = [lines for lines, _ in decodings]
+    decoding = [Part("decoding", max((passing for _, passing in decodings), default=0), SHORTER)]
+    if width == 2 and shares_keys:  # CUDA graphs keep their buffers, which grow to suit every call.
+        parts.append(Part("the decoder's cache", sum(lines), SHORTER))
+    else:
+        decoding.append(Part("the decoder's cache", max(lines, default=0), SHORTER))
+    updates = [_update(sizes, own, config, device, budget) for own in work]
+    return [part for part in (*parts, *max(decoding, *updates, key=total)) if part.size]
+
+
+def total(parts: Sequence[Part]) -> float:
+    return sum(part.size for part in parts)
+
+
+def _weights(sizes: Sizes, config: Config, width: int, reference: bool, processes: int) -> list[Part]:
+    shards = processes if config.sharding == "full" else 1
     packed = sizes.packable if config.load_in_4bit else 0
     frozen = packed * FOUR_BITS + (sizes.frozen - packed) * width
-    adapter = "lower lora_r" if sizes.frozen else "set lora_r, or sharding"
-    parts = [
-        Part("the program", PROGRAM[device]),
-        Part(
-            "frozen weights",
-            frozen / (processes if config.sharding == "full" else 1),
-            "" if packed else "set load_in_4bit",
-        ),
-        Part("trained weights and gradients", 8 * trained, adapter),
-        Part("optimiser", OPTIMISER.get(config.optim, 8) * optimised, 'set optim = "adamw_8bit", or sharding'),
-        Part("reference", 4 * trained * reference, "set beta = 0, unless this is DPO"),
+    moments = OPTIMISER.get(config.optim, 8) * sizes.trained / (1 if config.sharding == "none" else processes)
+    fewer = "lower lora_r" if sizes.frozen else "set lora_r, or sharding"
+    if shards > 1:  # The embedding and the head stay whole, with their gradients.
+        copies = Part("gathered weights", sizes.unlayered * (width if sizes.frozen else 8))
+    else:
+        copies = Part("trained weights in bf16", 2 * sizes.trained * (width == 2), fewer)
+    return [
+        Part("frozen weights", frozen / shards, "" if packed else "set load_in_4bit"),
+        Part("trained weights and gradients", 8 * sizes.trained / shards, fewer),
+        Part("optimiser", moments, 'set optim = "adamw_8bit", or sharding'),
+        Part("reference", 4 * sizes.trained * reference / shards, "set beta = 0, unless this is DPO"),
+        copies,
     ]
-    update = max((_update(sizes, own, config, device, budget) for own in work), key=lambda part: part.size)
-    if gpu and config.bf16:
-        parts.append(Part("trained weights in bf16", 2 * trained, adapter))
-
-    shares_keys, calls = can_share_keys(model.config.get_text_config()), []
-    for own in work:
-        calls += [own] * (own.sampled and not config.use_vllm)
-        calls += [Work(own.held_out, own.prompt, 1, config.max_completion_length, True)] * bool(own.held_out)
-    lines, reading = map(
-        max, zip((0, 0), *(_decoding(sizes, own, width, budget, shares_keys) for own in calls), strict=True)
-    )
-    remedy = "lower token_budget, or max_completion_length"
-    if gpu and shares_keys:  # CUDA graphs keep their buffers through the update.
-        parts.append(Part("the decoder's cache", lines, remedy))
-        lines = 0
-    passing = max(update, Part("decoding", lines + reading, remedy), key=lambda part: part.size)
-    return [part for part in (*parts, passing) if part.size]
 
 
-def _update(sizes: Sizes, work: Work, config: Config, device: str, budget: int) -> Part:
-    rows = min(work.rows, max(2, (budget - work.prompt) // work.length))
+def _update(sizes: Sizes, work: Work, config: Config, device: str, budget: int) -> list[Part]:
+    """The largest micro-batch, cut as `batching` would cut it."""
+    room = max(budget - work.prompt, work.prompt) // work.length
+    rows = work.rows if work.whole else math.ceil(work.rows / math.ceil(work.rows / max(1, room)))
     groups = min(work.groups, max(1, budget // (work.prompt + rows * work.length)))
-    written = groups * rows * work.length
-    tokens = groups * work.prompt + written
-    kept = tokens * sizes.features * KEPT[device, bool(sizes.frozen)]
+    written = groups * (work.reply_opening + rows * (work.length - work.reply_opening))
+    opening = 0 if sizes.state else work.prompt_opening
+    tokens = opening + groups * (work.prompt - opening) + written
     chunks = groups * (math.ceil(work.prompt / CHUNK) + rows * math.ceil(work.length / CHUNK))
-    kept += chunks * sizes.state * (8 if device == "cuda" else 32)  # Without its kernels, it keeps far more.
+
+    per_feature, stranded = BYTES_A_FEATURE[device, bool(sizes.frozen)]
+    kept = tokens * sizes.features * per_feature + chunks * sizes.state * BYTES_A_STATE[device]
     remedy = "lower token_budget, or set activation_checkpointing"
     if config.activation_checkpointing:  # Each layer's input and cache, and all of one layer with its gradients
         kept = 4 * tokens * (sizes.layers * sizes.hidden + sizes.cache) + 2 * kept / sizes.layers
         remedy = "lower token_budget"
-    if device == "cuda":  # The head's gradient is made whole, in bf16 and then in fp32.
-        head = 2 * min(written * sizes.vocabulary, GPU_CHUNK_LOGITS) + 6 * sizes.vocabulary * sizes.hidden * (
-            not sizes.frozen
-        )
+    if device == "cuda":  # A trained head's gradient is made whole, in bf16 and then in fp32.
+        head = 2 * min(written * sizes.vocabulary, GPU_CHUNK_LOGITS)
+        head += 0 if sizes.frozen else 6 * sizes.vocabulary * sizes.hidden
     else:
         head = 8 * min(written * sizes.vocabulary, CPU_CHUNK_LOGITS)
-    return Part("activations", kept + head, remedy)
+    holes = Part("holes in the heap", tokens * sizes.features * stranded, "lower token_budget")
+    return [Part("activations", kept + head, remedy), holes]
 
 
 def _decoding(sizes: Sizes, work: Work, width: int, budget: int, shares_keys: bool) -> tuple[float, float]:

@@ -8,9 +8,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from grpo.model.load import outline
-from grpo.model.memory import Part, Work, estimate
+from grpo.model.memory import Part, Work, estimate, total
 from grpo.objectives.exact import MAX_SCORED
+from grpo.records import Row
 from grpo.sampling.given import demonstrations, pair
+from grpo_kernels.prefix import common_length
 from launch.pipeline.heldout import AT_ONCE
 from launch.pipeline.resources import Resources
 from launch.pipeline.tasks import RunTask
@@ -35,28 +37,45 @@ def forecast(settings: Settings, run: Resources) -> Iterator[str]:
 
 
 def describe(parts: Sequence[Part], title: str) -> Iterator[str]:
-    yield f"Peak memory on {title}, an estimate: {sum(part.size for part in parts) / 1e9:.1f} GB a process"
+    yield f"Peak memory on {title}, an estimate: {total(parts) / 1e9:.1f} GB a process"
     for part in sorted(parts, key=lambda part: -part.size):
         if part.size >= 0.05e9:
-            yield f"  {part.size / 1e9:5.1f}  {part.name:<30}{part.remedy}".rstrip()
+            yield f"  {part.size / 1e9:5.1f}  {part.name:<31}{part.remedy}".rstrip()
 
 
 def _work(task: RunTask, processes: int, device: str) -> Work:
-    config, decoder, given = task.config, task.decoder, task.for_trainer()
+    """Sampled completions are taken to be all different, and as long as they may be."""
+    config, given = task.config, task.for_trainer()
     rows = sorted(given.train_dataset, key=lambda row: len(str(row)))[-LOOKED_AT:]
-    prompt = max(len(decoder.encode(row["prompt"], "a prompt")) for row in rows)
-    count, length, sampled = config.num_generations, config.max_completion_length, bool(given.reward_funcs)
-    if config.objective == "exact":
-        count, sampled = min(MAX_SCORED, max(len(row["candidates"]) for row in rows)), False
-    elif config.objective == "sft":
-        count, length = (
-            1,
-            max(len(own.ids) for row in rows for own in demonstrations(row, "completion", "a row", decoder)),
-        )
-    elif not sampled:
-        count, length = 2, max(len(own.ids) for row in rows for own in pair(row, "a pair", decoder.text))
-    held_out = min(math.ceil(len(task.data.held_out) / processes), AT_ONCE[device])
-    return Work(math.ceil(config.prompts_per_step / processes), prompt, count, length, sampled, held_out)
+    prompts = [task.decoder.encode(row["prompt"], "a prompt") for row in rows]
+    work = Work(
+        groups=math.ceil(config.prompts_per_step / processes),
+        prompt=max(map(len, prompts)),
+        rows=config.num_generations,
+        length=config.max_completion_length,
+        sampled=True,
+        held_out=min(math.ceil(len(task.data.held_out) / processes), AT_ONCE[device]),
+        prompt_opening=common_length(prompts),
+    )
+    if given.reward_funcs and config.objective != "exact":
+        return work
+    groups = [_given_replies(task, row) for row in rows]
+    return work._replace(
+        rows=max(map(len, groups)),
+        length=max(len(reply) for replies in groups for reply in replies),
+        sampled=False,
+        whole=config.objective != "sft",
+        reply_opening=min(map(common_length, groups)),
+    )
+
+
+def _given_replies(task: RunTask, row: Row) -> list[list[int]]:
+    text = task.decoder.text
+    if task.config.objective == "exact":
+        return [[*text.encode_reply(reply), 0] for reply in row["candidates"][:MAX_SCORED]]  # With an end token
+    if task.config.objective == "sft":
+        return [sample.ids for sample in demonstrations(row, "completion", "a row", task.decoder)]
+    return [sample.ids for sample in pair(row, "a pair", text)]
 
 
 def _judges_weights(settings: Settings) -> int:

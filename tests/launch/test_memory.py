@@ -1,0 +1,117 @@
+"""The estimate in a dry run, and the recipe that it was made for. `benchmarks.memory` compares it with real peaks."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.models import RANDOM
+from grpo import Config
+from grpo.model.load import load_text, outline
+from grpo.model.memory import Work, estimate, total
+from launch.cli import main
+from tests import tiny
+
+WORK = [Work(groups=4, prompt=200, rows=8, length=300, sampled=True, held_out=100)]
+
+
+def parts_of(config, device="cpu", processes=1):
+    parts = estimate(outline(config, load_text(config)), config, WORK, device, config.beta > 0, processes)
+    return {part.name: part for part in parts}
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_r": 4}, {"lora_r": 4, "load_in_4bit": True}])
+def test_the_weights_gradients_and_moments_are_those_that_a_run_holds(settings, make_trainer):
+    held = {}
+
+    def weigh(trainer, _):
+        frozen = [weight for weight in trainer.model.parameters() if not weight.requires_grad]
+        frozen += [weight.quant_state.absmax for weight in frozen if hasattr(weight, "quant_state")]
+        trained, states = trainer.policy.weights().values(), trainer._optimizer.state.values()
+        held["frozen weights"] = sum(own.nbytes for own in frozen)
+        held["trained weights and gradients"] = sum(own.nbytes + own.grad.nbytes for own in trained)
+        held["optimiser"] = sum(own["exp_avg"].nbytes + own["exp_avg_sq"].nbytes for own in states)
+        reference = list(trainer.policy.reference.model.parameters())
+        reference += [weight.quant_state.absmax for weight in reference if hasattr(weight, "quant_state")]
+        held["reference"] = sum(own.nbytes for own in reference if own.data_ptr() not in {t.data_ptr() for t in frozen})
+
+    trainer = make_trainer(optim="adamw", beta=0.1, max_steps=1, on_step=weigh, **settings)
+    trainer.train()
+    for config in (trainer.config, replace(trainer.config, model=f"{trainer.config.output_dir}/model", lora_r=0)):
+        parts = parts_of(config)
+        assert {name: parts[name].size if name in parts else 0 for name in held} == held
+
+
+@pytest.fixture
+def large(tmp_path):
+    """All that a dry run reads of Qwen3-14B, with a tokenizer that makes prompts four times as long."""
+    config = RANDOM["random:qwen3-14b"]()
+    config.save_pretrained(tmp_path / "large")
+    tokenizer = tiny.tokenizer()
+    tokenizer.model_max_length = config.max_position_embeddings
+    tokenizer.save_pretrained(tmp_path / "large")
+    save_file({"stand-in": torch.zeros(1)}, tmp_path / "large/model.safetensors")
+    return str(tmp_path / "large")
+
+
+@pytest.fixture
+def sums(tmp_path):
+    """The settings that put these rows in the place of the hub's."""
+    for name, numbers in (("train", range(8)), ("eval", range(8, 12))):
+        rows = [{"question": f"{n} + 1?", "answer": str(n + 1), "completion": f"Answer: {n + 1}"} for n in numbers]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return [word for name in ("train", "eval") for word in ("--set", f"problems.{name}={tmp_path / name}.jsonl")]
+
+
+def test_the_14b_recipe_is_estimated_to_fit_and_not_without_its_settings(large, sums, tmp_path, capsys):
+    def on_a_gpu(*settings):
+        overrides = [word for own in (f"model={large}", *settings) for word in ("--set", f"train.{own}")]
+        assert main(["train", "qlora-14b", "--dry-run", "--out", str(tmp_path / "run"), *sums, *overrides]) == 0
+        size, largest = re.search(r"on a GPU, an estimate: (\S+) GB.*\n(.*)", capsys.readouterr().out).groups()
+        return float(size), largest
+
+    assert 12 < on_a_gpu("beta=0.02")[0] < 20
+    size, largest = on_a_gpu("load_in_4bit=false")
+    assert size > 30 and "frozen weights" in largest and "set load_in_4bit" in largest
+    size, largest = on_a_gpu("activation_checkpointing=false", "token_budget=4096")
+    assert size > 20 and "activations" in largest and "lower token_budget" in largest
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "remedy",
+    [{"token_budget": 512}, {"activation_checkpointing": True}, {"lora_r": 2}, {"beta": 0.0}, {"sharding": "full"}],
+    ids=lambda remedy: next(iter(remedy)),
+)
+def test_each_remedy_is_named_and_lowers_the_estimate(remedy, device, large):
+    config = Config(model=large, beta=0.1, token_budget=4096)
+    before, after = (parts_of(own, device, 2).values() for own in (config, replace(config, **remedy)))
+    assert total(after) < total(before) and any(next(iter(remedy)) in part.remedy for part in before)
+
+
+def test_the_14b_recipes_stages_on_a_tiny_model(model_folder, sums, tmp_path, monkeypatch):
+    def command(*words, model, settings=()):
+        small = (f"model={model}", "max_steps=2", "warmup_steps=0", "prompts_per_step=2", "max_completion_length=12")
+        overrides = [f"train.{own}" for own in small] + list(settings)
+        assert main([*words, *sums, *(word for own in overrides for word in ("--set", own))]) == 0
+
+    monkeypatch.chdir(tmp_path)
+    # A random model answers nothing rightly, but sometimes keeps to one word.
+    gate = "reward.verifiers.1.words=1"
+    command("train", "qlora-14b", "--out", "sft", model=model_folder("qwen3"), settings=["train.objective=sft"])
+    command("problems", "pairs", "qlora-14b", "--out", "pairs.jsonl", model="sft", settings=[gate])
+    command(
+        "train",
+        "qlora-14b",
+        "--out",
+        "dpo",
+        model="sft",
+        settings=["train.objective=dpo", "problems.pairs=pairs.jsonl"],
+    )
+    command("train", "qlora-14b", "--out", "grpo", model="dpo", settings=[gate, "train.beta=0.02"])
+    adapters = {(tmp_path / stage / "model/adapter_model.safetensors").read_bytes() for stage in ("sft", "dpo", "grpo")}
+    assert len(adapters) == 3 and "violated" in tiny.lines(tmp_path / "grpo/metrics.jsonl")[0]
