@@ -17,6 +17,8 @@ from judge import Decision
 from judge.local import LocalJudge
 from launch.cli.doctor import small_qwen
 from tests import tiny
+from tests.grpo import sharded_script
+from tests.grpo.test_sharding import launch, succeed, weights
 from tests.kernels.test_passes import compare_with_ordinary_passes
 from tests.kernels.test_triton import compare_with_the_twin
 
@@ -112,6 +114,18 @@ def test_a_stopped_run_resumes(folder, make_trainer):
     assert resumed.state.global_step >= 2
     resumed.train()
     assert tiny.relative_error(tiny.flat(resumed.model) - start, tiny.flat(whole.model) - start) < 0.05
+
+
+@pytest.mark.parametrize("sharding", ["optimizer", "full"])
+def test_sharding_over_nccl_with_one_process_makes_the_usual_update(sharding, folder, tmp_path):
+    case = {"model": folder, "in_bf16": True}
+    ranks = launch([case | {"out": tmp_path / "split", "sharding": sharding}], count=1)
+    sharded_script.run(tmp_path / "usual", **case)
+    succeed(ranks)
+    origin = weights(tmp_path / "usual/checkpoints/step-000001")
+    found, expected = (weights(tmp_path / name / "model") - origin for name in ("split", "usual"))
+    assert (tmp_path / "split/checkpoints/step-000003/optimizer").is_dir()
+    assert tiny.relative_error(found, expected) < 0.1
 
 
 def test_a_local_judge_answers_as_on_a_cpu(model_folder, monkeypatch):
