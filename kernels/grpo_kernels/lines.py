@@ -15,7 +15,7 @@ from transformers.cache_utils import DynamicLayer
 
 from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, seat
 from grpo_kernels.cache import recurrent_layer
-from grpo_kernels.gpu.graphs import Tape, addresses
+from grpo_kernels.gpu.graphs import Tape, addresses, can_record
 from grpo_kernels.prefix import Prefix
 
 
@@ -103,7 +103,7 @@ class StaticLines:
         self._inputs.copy_(torch.tensor(table))
         self._written += 1
         size = _Size(prefixes, min(self._round(count, 8), room.lines), min(self._round(self._written), room.length))
-        return (self._replay(size) if self._capturing and self._inputs.is_cuda else self._step(size))[:count]
+        return (self._replay(size) if self._capturing and can_record(self._model) else self._step(size))[:count]
 
     def _round(self, size: int, least: int = 32) -> int:
         return max(least, 1 << (size - 1).bit_length()) if self._rounded else size
@@ -161,7 +161,8 @@ class StaticLines:
         # The first step of a size runs as usual, which also compiles its kernels. Capturing then executes nothing.
         hidden, self._tape = self._step(size), self._tape or Tape()
         # With a cache of casts, the graph would hold every weight's bf16 copy at once.
-        casting = torch.autocast("cuda", torch.bfloat16, torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        device = hidden.device.type
+        casting = torch.autocast(device, torch.bfloat16, torch.is_autocast_enabled(device), cache_enabled=False)
         try:
             with casting, self._tape.recording() as graph:
                 output = self._step(size)

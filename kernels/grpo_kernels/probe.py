@@ -94,6 +94,8 @@ def trial(
     rounding = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=bf16)
     logprobs, gradients, lines = [], [], lines or lines_for(model)
     with _only_an_offset_learns(model) as gradient, torch.enable_grad():
+        with rounding():  # So that a graph is recorded on other inputs than those that it is tried on
+            scorer(model, probe.prompts[::-1], [row[::-1] for row in probe.short[::-1]], 0.8)
         for rows in (probe.short, probe.long):
             with rounding():
                 found = scorer(model, probe.prompts, rows, 0.8)[0].flatten()

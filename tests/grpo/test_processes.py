@@ -27,9 +27,10 @@ def accelerate(*arguments, machine=None, port=None):
     return start([*command, *map(str, arguments)])
 
 
-def start(command, **environment):
+def start(command, on_gpu=False, **environment):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"} | environment
-    return subprocess.Popen(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, stderr=subprocess.PIPE, text=True)
+    environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
 
 
 def finish(*processes):

@@ -24,11 +24,11 @@ run(**json.loads(sys.argv[1]), sharding="full")
 """
 
 
-def launch(cases, count=2):
+def launch(cases, count=2, on_gpu=False):
     """With no launcher above them that would stop one when another fails."""
     meeting = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [sys.executable, sharded_script.__file__, json.dumps(cases, default=str)]
-    return [start(command, **meeting, RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(count)]
+    return [start(command, on_gpu, **meeting, RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(count)]
 
 
 def succeed(ranks):

@@ -119,7 +119,7 @@ def test_a_stopped_run_resumes(folder, make_trainer):
 @pytest.mark.parametrize("sharding", ["optimizer", "full"])
 def test_sharding_over_nccl_with_one_process_makes_the_usual_update(sharding, folder, tmp_path):
     case = {"model": folder, "in_bf16": True}
-    ranks = launch([case | {"out": tmp_path / "split", "sharding": sharding}], count=1)
+    ranks = launch([case | {"out": tmp_path / "split", "sharding": sharding}], count=1, on_gpu=True)
     sharded_script.run(tmp_path / "usual", **case)
     succeed(ranks)
     origin = weights(tmp_path / "usual/checkpoints/step-000001")

@@ -1,16 +1,18 @@
-"""Batches that are padded to fit a CUDA graph. A CPU runs the same functions on the same tensors, unrecorded."""
+"""Batches that are padded to fit a CUDA graph. A CPU records and replays them by a stand-in."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from grpo_kernels.decode import Sampling, decode, plain_decode
 from grpo_kernels.gpu import passes as module
+from grpo_kernels.gpu.graphs import Replay
 from grpo_kernels.gpu.passes import Passes, Shape
 from grpo_kernels.lines import StaticLines
+from grpo_kernels.paths import choose_paths
 from grpo_kernels.prefix import prefill
 from grpo_kernels.score import Trees, plain_score, score
 from tests import tiny
+from tests.kernels import stand_in_graphs
 
 A, B, C = list(range(10, 40)), [5, 6, 7], [90, 91]
 BATCHES = [
@@ -20,9 +22,9 @@ BATCHES = [
 ]
 
 
-def compare_with_ordinary_passes(model, passes, tolerance):
+def compare_with_ordinary_passes(model, passes, tolerance, bf16=True):
     """Through an update, and with every batch scored before the first goes back."""
-    rounding = torch.autocast(model.device.type, torch.bfloat16, enabled=model.device.type == "cuda")
+    rounding = torch.autocast(model.device.type, torch.bfloat16, enabled=bf16)
 
     def results(scorer, **options):
         for weight in model.parameters():
@@ -44,13 +46,39 @@ def compare_with_ordinary_passes(model, passes, tolerance):
     assert len(passes._replays) == 3  # With gradients, without, and for the decoder
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_5"])
-def test_padding_to_a_graphs_shape_changes_nothing(architecture, model_folder):
+@pytest.mark.parametrize(("architecture", "bf16"), [("llama", False), ("qwen3_5", False), ("qwen3", True)])
+def test_padding_and_replaying_change_nothing(architecture, bf16, model_folder, monkeypatch):
+    stand_in_graphs.install(monkeypatch)
     model, passes = tiny.load(model_folder(architecture)), Passes(patience=0)
-    compare_with_ordinary_passes(model, passes, tolerance=1e-5)
-    rows, noise, sampling = [B, B, C], torch.rand(3, 5, dtype=torch.float64), Sampling(frozenset())
-    found = decode(model, rows, noise, sampling, memory=StaticLines(graphs=True), recall=passes.prefill)
-    assert [draw.ids for draw in found] == [draw.ids for draw in plain_decode(model, rows, noise, sampling)]
+    compare_with_ordinary_passes(model, passes, 0.03 if bf16 else 1e-5, bf16)
+    assert stand_in_graphs.Graph.replays > 20
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+def test_a_run_with_every_kind_of_graph_makes_the_usual_updates(architecture, make_trainer, monkeypatch):
+    monkeypatch.setattr("grpo.model.load.speed_up_layers", lambda _: None)  # A GPU has none of a CPU's paths.
+    settings = {"architecture": architecture, "max_steps": 5, "beta": 0.1}
+    usual, replaying = make_trainer(out="usual", **settings), make_trainer(**settings)
+    start = tiny.flat(usual.model)
+    usual.train()
+    stand_in_graphs.install(monkeypatch)
+    replaying.policy.paths.packed_rows = replaying.policy.paths.joined_decoding = False
+    replaying.policy.lines, replaying.policy.passes = StaticLines(graphs=True), Passes()
+    replaying.train()
+    assert replaying.policy.lines._graphs and replaying.policy.reference.passes._replays
+    assert {key[:2] for key in replaying.policy.passes._replays} == {
+        (module._read_trunks, False),
+        (module._read_trees, True),
+    }
+    assert tiny.relative_error(tiny.flat(replaying.model) - start, tiny.flat(usual.model) - start) < 1e-4
+
+
+def test_the_trial_passes_sound_replays_and_drops_one_that_ignores_its_inputs(model_folder, monkeypatch):
+    stand_in_graphs.install(monkeypatch)
+    assert choose_paths(tiny.load(model_folder()), bf16=True).graphed_passes
+    forward = Replay.forward
+    monkeypatch.setattr(Replay, "forward", lambda own, inputs: forward(own, own._inputs))
+    assert not choose_paths(tiny.load(model_folder()), bf16=True).graphed_passes
 
 
 def test_only_a_small_shape_that_comes_again_is_recorded_and_only_while_the_weights_stay(model_folder, monkeypatch):

@@ -10,6 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+RECORDED_ON = "cuda"
+
+
+def can_record(model: Any) -> bool:
+    return bool(model.device.type == RECORDED_ON)
+
 
 def addresses(model: Any) -> list[int]:
     """If these change, the graphs that were recorded on the model are void."""
@@ -109,5 +115,5 @@ class _Call(nn.Module):
 
 
 def _backward(output: Tensor, upstream: Tensor) -> None:
-    with torch.autocast("cuda", enabled=False):
+    with torch.autocast(output.device.type, enabled=False):
         output.backward(upstream)

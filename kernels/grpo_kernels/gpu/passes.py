@@ -16,7 +16,7 @@ from torch import Tensor
 from grpo_kernels import prefix
 from grpo_kernels.attention import implementation, seat
 from grpo_kernels.cache import new_cache
-from grpo_kernels.gpu.graphs import Replay, Tape, addresses
+from grpo_kernels.gpu.graphs import Replay, Tape, addresses, can_record
 from grpo_kernels.prefix import MAX_SHARED_BRANCH, Ids, Prefix, pad
 from grpo_kernels.score import Trees, read_trees
 
@@ -104,7 +104,7 @@ class Passes:
 
     def _run(self, model: Any, function: Callable[..., Any], shape: Shape, trees: Trees) -> Any:
         key, inputs = (function, torch.is_grad_enabled(), shape), _padded(trees, shape, model.device)
-        if key not in self._replays and model.device.type == "cuda":
+        if key not in self._replays and can_record(model):
             try:
                 self._tape = self._tape or Tape()
                 self._replays[key] = Replay(self._tape, function, model, inputs)
@@ -112,7 +112,7 @@ class Passes:
                 warnings.warn("there is no memory for another CUDA graph, so passes go on without them", stacklevel=1)
                 self._is_on = False
                 self._drop_graphs()
-        # Without a graph, which is how a CPU tests the padding, it is the function itself.
+        # Where nothing can be recorded, it is the function itself.
         return self._replays.setdefault(key, lambda inputs: function(model, *inputs))(inputs)
 
     def _drop_graphs(self) -> None:
