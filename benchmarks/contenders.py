@@ -47,9 +47,8 @@ def count_operations(model, clock) -> None:
     def width(memory) -> int:
         return getattr(memory, "_dtype", torch.float32).itemsize
 
-    # A CUDA graph runs no hooks, so decoding steps, which read one token a row, are counted where they pick one.
-    embedding = model.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, ids: add(body, ids[0].numel() * (ids[0].shape[1] > 1)))
+    # A CUDA graph runs no Python, so decoding steps, which read one token a row, are counted where they pick one.
+    after(model.get_input_embeddings(), "forward", lambda ids: add(body, ids.numel() * (ids.shape[1] > 1)))
     after(decode, "pick", lambda logits, *_: add(body + head, len(logits)))
     after(decode, "pick", lambda *_: clock.add("bytes_decoded", (2 if CUDA else 4) * head))
     after(lines.StaticLines, "advance", lambda own, *_: clock.add("bytes_decoded", body * width(own)))

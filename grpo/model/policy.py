@@ -17,6 +17,7 @@ from grpo.model.tokens import Text
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
+from grpo_kernels.gpu.graphs import has_hooks
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.joined import JoinedLines, can_join
 from grpo_kernels.lines import Lines
@@ -73,7 +74,7 @@ class Policy:
 
     def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
         arguments = adapters.unwrap(self.model), prompts, noise, sampling, on_end
-        prefill = self.recall or (self.passes.prefill if self.passes else None)
+        prefill = self.recall or (passes.prefill if (passes := self._passes()) else None)
         with self._autocast():
             decode(*arguments, self._lines(), prefill) if self.paths.shared_prompts else plain_decode(*arguments)
 
@@ -86,7 +87,8 @@ class Policy:
             if self.paths.packed_rows and are_short(prompts, completions, episodes):
                 return packed_score(*arguments)
             if self.paths.shared_prompts:
-                return score(*arguments, self.paths.triton_head, self.passes.read_trees if self.passes else read_trees)
+                passes = self._passes()
+                return score(*arguments, self.paths.triton_head, passes.read_trees if passes else read_trees)
             return plain_score(*arguments)
 
     def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
@@ -140,6 +142,9 @@ class Policy:
 
     def _lines(self) -> Lines | None:
         return self.lines or (JoinedLines(self.paths.bf16_products) if self.joins else None)
+
+    def _passes(self) -> Passes | None:
+        return self.passes if self.passes and not has_hooks(self.model) else None
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)

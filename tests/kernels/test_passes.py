@@ -73,6 +73,15 @@ def test_a_run_with_every_kind_of_graph_makes_the_usual_updates(architecture, ma
     assert tiny.relative_error(tiny.flat(replaying.model) - start, tiny.flat(usual.model) - start) < 1e-4
 
 
+def test_a_hook_sees_every_pass(make_trainer, monkeypatch):
+    stand_in_graphs.install(monkeypatch)
+    trainer, seen = make_trainer(max_steps=4), []
+    trainer.policy.paths.packed_rows, trainer.policy.passes = False, Passes(patience=0)
+    trainer.model.model.norm.weight.register_hook(lambda _: seen.append(trainer.state.global_step))
+    trainer.train()
+    assert set(seen) == {0, 1, 2, 3} and not stand_in_graphs.Graph.replays
+
+
 def test_the_trial_passes_sound_replays_and_drops_one_that_ignores_its_inputs(model_folder, monkeypatch):
     stand_in_graphs.install(monkeypatch)
     assert choose_paths(tiny.load(model_folder()), bf16=True).graphed_passes

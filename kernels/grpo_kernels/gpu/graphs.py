@@ -17,6 +17,12 @@ def can_record(model: Any) -> bool:
     return bool(model.device.type == RECORDED_ON)
 
 
+def has_hooks(model: Any) -> bool:
+    """A replay would pass them over."""
+    on_layers = (own._forward_hooks or own._forward_pre_hooks or own._backward_hooks for own in model.modules())
+    return any(on_layers) or any(own._backward_hooks or own._post_accumulate_grad_hooks for own in model.parameters())
+
+
 def addresses(model: Any) -> list[int]:
     """If these change, the graphs that were recorded on the model are void."""
     return [weight.data_ptr() for weight in model.parameters()]
