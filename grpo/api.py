@@ -2,6 +2,7 @@
 
 import math
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -216,6 +217,7 @@ class Trainer:
     def _load(self, weights: Path | None, callback_arguments: Any) -> None:
         parts = self.config, self._text, self._processes
         self.policy = policy_of(self._in_place, *parts) if self._in_place else load_policy(*parts, weights)
+        self.policy.own_base = uuid.uuid4().hex if self._in_place else ""
         set_seed((self.config.seed + self._processes.rank) % 2**32)  # As in TRL, for a function that draws at random.
         self._optimizer, self._optimized = make_optimizer(self.policy, self.config), self.policy.weights().values()
         # What TRL's reward and rollout functions expect to find.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from aiohttp import web
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from safetensors.torch import load_file
 
 from tests import tiny
@@ -91,7 +91,9 @@ class StandIn:
 
     def load_lora_adapter(self, lora_name, lora_path):
         assert not self.adapter
-        self.adapter = PeftModel.from_pretrained(copy.deepcopy(self.base), lora_path)
+        config = PeftConfig.from_pretrained(lora_path)
+        config.init_lora_weights = True  # vLLM never changes the base, as peft would for PiSSA.
+        self.adapter = PeftModel.from_pretrained(copy.deepcopy(self.base), lora_path, config=config)
 
     def unload_lora_adapter(self, lora_name):
         assert self.adapter

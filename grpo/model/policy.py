@@ -39,6 +39,7 @@ class Policy:
     recall: Recall | None = None  # What the decoder has read in earlier turns
     passes: Passes | None = None  # Whole passes as CUDA graphs
     joins: bool = False  # Whether the decoder may copy the weights, into the memory that the gradients have left
+    own_base: str = ""  # A mark for a model that the caller loaded, whose frozen weights may not be those of any file
 
     @property
     def device(self) -> torch.device:

@@ -7,8 +7,9 @@ import sys
 import time
 
 import pytest
+from peft import LoraConfig
 
-from grpo import GRPOConfig, GRPOTrainer
+from grpo import Config, GRPOConfig, GRPOTrainer, Trainer
 from grpo.errors import ServerError, SetupError
 from grpo.sampling.vllm import colocate, serve
 from grpo.sampling.vllm.client import Client
@@ -47,6 +48,27 @@ def test_run_after_run_each_step_samples_from_its_own_weights(server, make_train
         gaps.append(worst_gap(trainer, trainer.generate(["Hi"])))
         assert max(gaps) < 1e-5 and server.calls.count("completions") == 2 * 8 + 1
         assert server.calls.count("collective_rpc") == reloads and server.calls.count("pause") == 3
+
+
+def test_an_adapter_samples_on_the_base_that_the_caller_has_changed(server, model_folder, tmp_path):
+    merged = tiny.load(model_folder())
+    merged.model.layers[0].mlp.down_proj.weight.data *= 3
+    pissa = {"peft_config": LoraConfig(r=4, init_lora_weights="pissa")}
+    for out, given in enumerate([{"model": merged, "peft_config": LoraConfig(r=4)}, pissa]):
+        server.calls.clear()
+        settings = {"max_steps": 2, "prompts_per_step": 1, "num_generations": 2, "max_completion_length": 3}
+        config = Config(model=model_folder(), output_dir=tmp_path / str(out), **settings, **server.settings)
+        trainer = Trainer(config, ONE_ROW, tiny.low_ids, **given)
+        trainer.train()
+        assert worst_gap(trainer, trainer.generate(["Hi"])) < 1e-5 and server.calls.count("collective_rpc") == 1
+
+
+def test_a_model_that_the_caller_has_resized_is_not_sent(server, model_folder, tmp_path):
+    model = tiny.load(model_folder())
+    model.resize_token_embeddings(300, mean_resizing=False)
+    config = Config(model=model_folder(), output_dir=tmp_path, max_completion_length=3, **server.settings)
+    with pytest.raises(ServerError, match="whose vocab_size is 300 here"):
+        Trainer(config, ONE_ROW, tiny.low_ids, model=model).train()
 
 
 def test_a_server_that_goes_down_leaves_a_checkpoint_that_resumes_on_another(model_folder, make_trainer, tmp_path):

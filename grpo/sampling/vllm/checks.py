@@ -1,6 +1,7 @@
 """Whether a server can sample for a policy. It is asked before any weights go, as wrong ones would crash it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,8 @@ def checked_model(client: Client, policy: Policy) -> str:
     except ServerError:
         raise client.fault("has no route /server_info: it needs VLLM_SERVER_DEV_MODE=1") from None
     model, adapters = settings["model_config"], settings["lora_config"] or {}
-    if not _will_do(model, policy):
-        raise client.fault(f"serves {model['model']}, and this run needs {base_name(policy)}")
+    if needed := _needed_instead(model, policy):
+        raise client.fault(f"serves {model['model']}, and this run needs {needed}")
     if model["logprobs_mode"] != "processed_logprobs":
         raise client.fault("leaves temperature out of its probabilities: it needs --logprobs-mode processed_logprobs")
     if adapters.get("max_lora_rank", 0) < lora_rank(policy):
@@ -31,15 +32,17 @@ def checked_model(client: Client, policy: Policy) -> str:
     return str(model["model"])
 
 
-def _will_do(model: Mapping[str, Any], policy: Policy) -> bool:
-    if Path(base_name(policy)).resolve() in {Path(model[key]).resolve() for key in ("model", "served_model_name")}:
-        return True
-    if base_of(policy) == AS_STARTED:
-        return False
-    # Every weight will be replaced, so the design is all that counts. A run's later stages rely on that.
-    try:
-        theirs = AutoConfig.from_pretrained(model["model"], trust_remote_code=False).get_text_config()
-    except (OSError, ValueError):
-        return False
-    ours = policy.model.config.get_text_config()
-    return all(getattr(ours, key, None) == getattr(theirs, key, None) for key in DESIGN)
+def _needed_instead(model: Mapping[str, Any], policy: Policy) -> str | None:
+    name = base_name(policy)
+    is_named = Path(name).resolve() in {Path(model[key]).resolve() for key in ("model", "served_model_name")}
+    if base_of(policy) != AS_STARTED:
+        # Every weight will be replaced, so the design is all that counts. A run's later stages rely on that. The name
+        # is no proof of it, as the caller may have resized the model.
+        with suppress(OSError, ValueError):
+            theirs = AutoConfig.from_pretrained(model["model"], trust_remote_code=False, local_files_only=is_named)
+            designs = [own.get_text_config() for own in (policy.model.config, theirs)]
+            for key in DESIGN:
+                if (ours := getattr(designs[0], key, None)) != getattr(designs[1], key, None):
+                    return f"{name}, whose {key} is {ours} here"
+            return None
+    return None if is_named else name

@@ -16,7 +16,7 @@ from grpo.errors import ServerError
 from grpo.model.policy import Policy
 from grpo.sampling.vllm.checks import checked_model
 from grpo.sampling.vllm.client import Client
-from grpo.sampling.vllm.weights import AS_STARTED, TRAINED, base_of, checksum, save_rounded_base
+from grpo.sampling.vllm.weights import AS_STARTED, TRAINED, base_of, checksum, save_base
 
 ADAPTER = "policy"  # Its name on the server
 
@@ -70,7 +70,7 @@ def _load(client: Client, policy: Policy, folder: Path, started_on: str, label: 
             _reload(client, folder / "policy")
         else:
             if base != held:
-                _reload(client, started_on if base == AS_STARTED else _rounded_base(policy, folder / "base"))
+                _reload(client, started_on if base == AS_STARTED else _saved_base(policy, folder / "base"))
             _replace_adapter(client, folder / "policy")
     finally:
         with suppress(ServerError):  # If it has died, the error above says more.
@@ -78,8 +78,9 @@ def _load(client: Client, policy: Policy, folder: Path, started_on: str, label: 
     client.post("/update_weight_version", new_version=label)
 
 
-def _rounded_base(policy: Policy, folder: Path) -> Path:
-    save_rounded_base(policy, folder)
+def _saved_base(policy: Policy, folder: Path) -> Path:
+    with _no_progress_bar():
+        save_base(policy, folder)
     return folder
 
 

@@ -24,7 +24,10 @@ def base_of(policy: Policy) -> str:
     """What the server must hold beneath any adapter."""
     if not _adapter(policy):
         return TRAINED
-    return f"{base_name(policy)} in 4 bits" if getattr(policy.model, "is_loaded_in_4bit", False) else AS_STARTED
+    if _is_in_4_bits(policy):
+        return policy.own_base or f"{base_name(policy)} in 4 bits"
+    is_packed = getattr(policy.model, "is_quantized", False)  # In some other way, which vLLM must read for itself
+    return policy.own_base if policy.own_base and not is_packed else AS_STARTED
 
 
 def lora_rank(policy: Policy) -> int:
@@ -47,7 +50,18 @@ def checksum(policy: Policy) -> str:
     return hashlib.sha256(repr((sums.tolist(), scale)).encode()).hexdigest()[:16]
 
 
-def save_rounded_base(policy: Policy, folder: Path) -> None:
+def save_base(policy: Policy, folder: Path) -> None:
+    """What lies beneath the adapter. The caller may have merged another into it, or PiSSA taken this one out."""
+    if _is_in_4_bits(policy):
+        return _save_rounded_base(policy, folder)
+    model = adapters.unwrap(policy.model)
+    weights = {
+        name.replace(".base_layer.", "."): own for name, own in model.state_dict().items() if "lora_" not in name
+    }
+    model.save_pretrained(folder, state_dict=weights)
+
+
+def _save_rounded_base(policy: Policy, folder: Path) -> None:
     """vLLM has no 4-bit bitsandbytes layers. Given the values that they stand for, it computes the same."""
     folder.mkdir()
     for number, (name, weight) in enumerate(adapters.unwrap(policy.model).named_parameters()):
@@ -65,6 +79,10 @@ def _unpacked(weight: Tensor) -> Tensor:
 
     state = getattr(weight, "quant_state", None)
     return dequantize_4bit(weight.data, state) if state else weight.data
+
+
+def _is_in_4_bits(policy: Policy) -> bool:
+    return getattr(policy.model, "is_loaded_in_4bit", False)
 
 
 def _adapter(policy: Policy) -> Any:
