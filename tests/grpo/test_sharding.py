@@ -10,6 +10,9 @@ from safetensors.torch import load_file
 
 from grpo import Config, Trainer
 from grpo.errors import SetupError
+from grpo.model import load
+from grpo.model.sharded import turns
+from grpo.records import Sample
 from tests import tiny
 from tests.grpo import sharded_script
 from tests.grpo.test_processes import finish, free_port, start
@@ -156,6 +159,23 @@ def test_under_a_gpus_autocast_the_update_is_within_bf16s_rounding(model_folder,
         sharded_script.run(exact, **case, optim="sgd")
         found, expected = (weights(own / "model") - weights(own / "checkpoints/step-000001") for own in (run, exact))
         assert 1e-4 < tiny.relative_error(found, expected) < 0.03, name
+
+
+def test_standing_in_for_the_reference_leaves_no_cast_weight_behind(make_trainer, monkeypatch, request):
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    monkeypatch.setattr(turns, "_models", [])
+    monkeypatch.setattr(load, "_computes_in_bf16", lambda *_: True)
+    monkeypatch.setattr(load, "give_back_freed_memory", lambda _: None)  # It would slow the tests that follow.
+    policy = make_trainer(architecture="mamba", sharding="full", rollout_func=sharded_script.rollouts).policy
+    reference, samples = policy.frozen_copy(), [Sample([5, 6], [7, 8], [True] * 2, "", False)]
+    with torch.no_grad():
+        for weight in policy.weights().values():
+            weight *= 2
+        undisturbed, _ = policy.logprobs(samples, 1.0)
+        others = [turns.Wish(turns.Job.READ, copy=reference.copy)]
+        monkeypatch.setattr(turns, "_most_urgent", lambda own: others.pop() if others else own)
+        assert policy.logprobs(samples, 1.0)[0].equal(undisturbed) and not others
 
 
 @pytest.mark.slow

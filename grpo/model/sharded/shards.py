@@ -142,6 +142,7 @@ class Shards:
                 own.copy_(held)
 
         self._root.reshard()  # What the last pass left gathered may be another copy's, or from before an update.
+        torch.clear_autocast_cache()  # So may its bf16 cast, which lasts as long as the caller's autocast does.
         swap()
         try:
             yield
