@@ -135,10 +135,6 @@ class Policy:
     def save(self, folder: Path) -> None:
         save_model(self.model, self.text, folder)
 
-    def save_together(self, folder: Path) -> None:
-        """`save`, as a call that every process makes and waits for."""
-        self.processes.on_main(lambda: self.save(folder))
-
     def _lines(self) -> Lines | None:
         return self.lines or (JoinedLines(self.paths.bf16_products) if self.joins else None)
 

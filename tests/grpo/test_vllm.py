@@ -1,5 +1,6 @@
 """vLLM as the sampler, against a stand-in. `tests/real_vllm` has the real server, and `tests/parity` the correction."""
 
+import errno
 import json
 import re
 import subprocess
@@ -83,6 +84,17 @@ def test_a_server_that_goes_down_leaves_a_checkpoint_that_resumes_on_another(mod
         make_trainer(max_steps=3, **second.settings).train()
     assert second.calls.count("completions") == 8
     assert tiny.flat(tiny.load(tmp_path / "run/model")).equal(tiny.flat(tiny.load(tmp_path / "whole/model")))
+
+
+@pytest.mark.parametrize("maker", ["tempfile.mkdtemp", "transformers.PreTrainedModel.save_pretrained"])
+def test_no_room_for_the_servers_weights_leaves_a_checkpoint(maker, server, make_trainer, tmp_path, monkeypatch):
+    def fail_once(*_, **__):
+        monkeypatch.undo()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(ServerError, match=r"No space left on device.*TMPDIR"):
+        make_trainer(on_step=lambda *_: monkeypatch.setattr(maker, fail_once), **server.settings).train()
+    assert (tmp_path / "run/checkpoints/step-000001").is_dir()
 
 
 def without_last(choice, keys):

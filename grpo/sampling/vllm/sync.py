@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from safetensors import SafetensorError
 from transformers import logging
 
 from grpo.errors import ServerError
@@ -33,10 +34,9 @@ def sync(client: Client, policy: Policy, patience: float) -> None:
     if on_main(lambda: _holds(client, label)):
         return
     started_on = on_main(lambda: checked_model(client, policy))
-    folder = Path(on_main(lambda: tempfile.mkdtemp(prefix="grpo-vllm-")))
+    folder = Path(on_main(_writing()(lambda: tempfile.mkdtemp(prefix="grpo-vllm-"))))
     try:
-        with _no_progress_bar():
-            policy.save_together(folder / "policy")
+        on_main(_writing()(lambda: policy.save(folder / "policy")))
         on_main(lambda: _load(client, policy, folder, started_on, label))
     finally:
         if policy.processes.is_main:
@@ -44,12 +44,15 @@ def sync(client: Client, policy: Policy, patience: float) -> None:
 
 
 @contextmanager
-def _no_progress_bar() -> Iterator[None]:
-    """transformers would draw one at every step."""
+def _writing() -> Iterator[None]:
+    """A full disk is an error after which the run is saved."""
     was_on = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
+    logging.disable_progress_bar()  # transformers would draw one at every step.
     try:
         yield
+    except (OSError, SafetensorError) as error:
+        advice = "Set TMPDIR to a folder with room for them, and run the same command again to resume."
+        raise ServerError(f"cannot write the weights for vLLM: {error}. {advice}") from error
     finally:
         if was_on:
             logging.enable_progress_bar()
@@ -79,7 +82,7 @@ def _load(client: Client, policy: Policy, folder: Path, started_on: str, label: 
 
 
 def _saved_base(policy: Policy, folder: Path) -> Path:
-    with _no_progress_bar():
+    with _writing():
         save_base(policy, folder)
     return folder
 
