@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -12,11 +13,12 @@ from peft import LoraConfig
 
 from grpo import Config, GRPOConfig, GRPOTrainer, Trainer
 from grpo.errors import ServerError, SetupError
-from grpo.sampling.vllm import colocate, serve
+from grpo.sampling.vllm import colocate, serve, sync
 from grpo.sampling.vllm.client import Client
 from tests import tiny
 from tests.conftest import PROMPTS
 from tests.grpo import sharded_script
+from tests.grpo.test_processes import finish
 from tests.grpo.test_sharding import assert_same_training, launch, succeed
 from tests.vllm_stand_in import put_on_path, standing_in, watching_gaps, worst_gap
 
@@ -84,6 +86,27 @@ def test_a_server_that_goes_down_leaves_a_checkpoint_that_resumes_on_another(mod
         make_trainer(max_steps=3, **second.settings).train()
     assert second.calls.count("completions") == 8
     assert tiny.flat(tiny.load(tmp_path / "run/model")).equal(tiny.flat(tiny.load(tmp_path / "whole/model")))
+
+
+def test_a_server_that_is_not_up_yet_is_awaited_aloud(server, make_trainer, capsys, monkeypatch):
+    answers = iter([False, False])
+    monkeypatch.setattr(Client, "is_up", lambda _: next(answers, True))
+    monkeypatch.setattr(sync, "POLL", 0)
+    make_trainer(max_steps=1, **server.settings).train()
+    assert capsys.readouterr().err.count("Waiting up to 240 s for the vLLM server at http") == 1
+
+
+@pytest.mark.slow
+def test_two_processes_save_when_the_server_hangs_over_its_weights(server, model_folder, tmp_path):
+    over = threading.Event()
+    server.collective_rpc = lambda **_: server.calls.count("collective_rpc") == 2 and over.wait(60)
+    case = {"model": model_folder(), "samples": True, "max_completion_length": 2, "save_steps": 9, "ddp_timeout": 6}
+    try:
+        outcomes = finish(*launch([case | server.settings | {"out": tmp_path, "sharding": "full"}]))
+    finally:
+        over.set()
+    assert all(status == 1 and "did not answer /collective_rpc" in errors for errors, status in outcomes), outcomes
+    assert (tmp_path / "checkpoints/step-000001").is_dir()
 
 
 @pytest.mark.parametrize("maker", ["tempfile.mkdtemp", "transformers.PreTrainedModel.save_pretrained"])

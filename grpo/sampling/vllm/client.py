@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import suppress
@@ -15,7 +14,7 @@ from grpo import background
 from grpo.errors import ServerError
 
 AT_ONCE = 512  # Requests. Each holds a socket, and a process is often allowed only 1,024.
-POLL = 0.5  # Seconds
+POLL, BRIEF = 0.5, 5.0  # Seconds between tries, and for a request that takes no work
 
 
 @dataclass(frozen=True)
@@ -46,16 +45,9 @@ class Client:
 
     def is_up(self) -> bool:
         with suppress(ServerError):
-            Client(self.url, timeout=5).get("/health")
+            Client(self.url, BRIEF).get("/health")
             return True
         return False
-
-    def wait(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while not self.is_up():
-            if time.monotonic() > end:
-                raise self.fault(f"has not answered for {seconds:g} s (vllm_server_timeout)")
-            time.sleep(POLL)
 
     def fault(self, what: str) -> ServerError:
         advice = "Start it as docs/vllm.md shows, and run the same command again to resume."
@@ -67,7 +59,7 @@ class Client:
             async with aiohttp.request(method, self.url + route, json=body, timeout=timeout) as response:
                 text = await response.text(errors="replace")
         except TimeoutError:
-            raise self.fault(f"did not answer {route} within {self.timeout:g} s (ddp_timeout)") from None
+            raise self.fault(f"did not answer {route} within {self.timeout:g} s (raise ddp_timeout)") from None
         except aiohttp.ClientError as error:
             raise self.fault(f"is down: {error}") from None
         if not response.ok:

@@ -83,7 +83,9 @@ class Vllm:
 
     def _client(self, policy: Policy) -> Client:
         config = self.config
-        return Client(colocate.url_for(policy, config) if self.is_colocated else config.vllm_url, config.ddp_timeout)
+        # A request must fail while the other processes still wait for this one, or the run could not be saved.
+        timeout = config.ddp_timeout * (0.8 if policy.processes.count > 1 else 1)
+        return Client(colocate.url_for(policy, config) if self.is_colocated else config.vllm_url, timeout)
 
 
 def _request(sampling: Sampling) -> dict[str, Any]:

@@ -6,6 +6,7 @@ remembered here, and a resumed run, a restarted server and one that another run 
 
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,8 +16,9 @@ from transformers import logging
 
 from grpo.errors import ServerError
 from grpo.model.policy import Policy
+from grpo.model.processes import Processes
 from grpo.sampling.vllm.checks import checked_model
-from grpo.sampling.vllm.client import Client
+from grpo.sampling.vllm.client import BRIEF, POLL, Client
 from grpo.sampling.vllm.weights import AS_STARTED, TRAINED, base_of, checksum, save_base
 
 ADAPTER = "policy"  # Its name on the server
@@ -26,11 +28,26 @@ def label_on(client: Client) -> str:
     return str(client.get("/weight_info")["weight_version"])
 
 
+def wait_for(client: Client, processes: Processes, seconds: float) -> None:
+    """Every process must make the call. They hear of each try, so none waits for another beyond `ddp_timeout`."""
+    end = time.monotonic() + seconds
+
+    def is_up() -> bool:
+        if not (answers := client.is_up()) and time.monotonic() > end:
+            raise client.fault(f"has not answered for {seconds:g} s (vllm_server_timeout)")
+        return answers
+
+    if not processes.on_main(is_up):
+        processes.say(f"Waiting up to {seconds:g} s for the vLLM server at {client.url}.")
+        while not processes.on_main(is_up):
+            time.sleep(POLL)
+
+
 def sync(client: Client, policy: Policy, patience: float) -> None:
     """Every process must make the call."""
     on_main = policy.processes.on_main
     label = f"{base_of(policy)}|{','.join(policy.processes.gather(checksum(policy)))}"
-    on_main(lambda: client.wait(patience))
+    wait_for(client, policy.processes, patience)
     if on_main(lambda: _holds(client, label)):
         return
     started_on = on_main(lambda: checked_model(client, policy))
@@ -75,9 +92,11 @@ def _load(client: Client, policy: Policy, folder: Path, started_on: str, label: 
             if base != held:
                 _reload(client, started_on if base == AS_STARTED else _saved_base(policy, folder / "base"))
             _replace_adapter(client, folder / "policy")
-    finally:
-        with suppress(ServerError):  # If it has died, the error above says more.
-            client.post("/resume")
+    except ServerError:
+        with suppress(ServerError):  # If it has died or hangs, the first error says more.
+            Client(client.url, min(client.timeout / 10, BRIEF)).post("/resume")
+        raise
+    client.post("/resume")
     client.post("/update_weight_version", new_version=label)
 
 
