@@ -146,6 +146,9 @@ class Trainer:
     def warm_up(self) -> None:
         """Imitate `sft_dataset` for a few steps, once. GRPO can only reinforce what the model sometimes does."""
         if self._warm_up:
+            for task in self._tasks:  # No checkpoint would keep the warm-up, were the server to fail at the first step.
+                if task.sampler.draws and task.decoder.options.vllm:
+                    task.decoder.options.vllm.check_server(self.policy)
             self._warm_up.teach(self.policy)
             self._warm_up = None
 

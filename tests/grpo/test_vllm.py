@@ -164,6 +164,12 @@ def test_another_model_gets_no_weights_unless_they_replace_all_of_its_own(model_
         assert make_trainer(**server.settings, model=sibling).train()["step"] == 2
 
 
+def test_another_model_is_found_out_before_the_warm_up(server, make_trainer, capsys):
+    with pytest.raises(ServerError, match="and this run needs"):
+        make_trainer(architecture="qwen3", sft_dataset=[{"prompt": "a", "completion": "b"}], **server.settings).train()
+    assert "warm-up" not in capsys.readouterr().err
+
+
 def test_an_episode_asks_the_server_for_each_turn(server, make_trainer):
     def add(a: int) -> int:
         """Add one."""

@@ -12,8 +12,9 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.sampling.vllm import colocate
+from grpo.sampling.vllm.checks import checked_model
 from grpo.sampling.vllm.client import Client
-from grpo.sampling.vllm.sync import ADAPTER, label_on, sync
+from grpo.sampling.vllm.sync import ADAPTER, label_on, sync, wait_for
 from grpo.sampling.vllm.weights import checksum, lora_rank
 from grpo_kernels.decode import Draw, Sampling
 
@@ -29,6 +30,14 @@ class Vllm:
     def check(self, processes: int) -> None:
         if self.is_colocated and (cause := colocate.obstacle(processes)):
             raise SetupError(f"use_vllm: {cause}")
+
+    def check_server(self, policy: Policy) -> None:
+        """Sends nothing, and starts no server. Every process must make the call."""
+        lora_rank(policy)
+        if not self.is_colocated:
+            client = self._client(policy)
+            wait_for(client, policy.processes, self.config.vllm_server_timeout)
+            policy.processes.on_main(lambda: checked_model(client, policy))
 
     def sync(self, policy: Policy) -> None:
         """Makes the server ready to sample from the policy as it is now. Every process must make the call."""
