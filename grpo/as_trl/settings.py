@@ -12,6 +12,7 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.optimizer import check_optimizer
 from grpo.sampling.vllm import colocate
+from grpo.sampling.vllm.weights import adapter_obstacle
 
 RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
 NEVER = 10**9
@@ -76,13 +77,14 @@ def changed(args: GRPOConfig, to_be: str) -> list[str]:
     return sorted(name for name in args.changed() & ours if fate(name) == to_be)
 
 
-def translate(args: GRPOConfig, model: str) -> tuple[Config | None, list[str]]:
+def translate(args: GRPOConfig, model: str, without_vllm: bool = False) -> tuple[Config | None, list[str]]:
     """The Config, if there can be one, and all that is refused."""
     values = {name: _plain(getattr(args, name)) for name in changed(args, "refused")}
     refused = {name: value for name, value in values.items() if not _is_off(name, value)}
     refused |= {"save_strategy": "best"} if args.save_strategy == "best" else {}
     refusals = [*(_with_advice(name, f"{name}={value!r}") for name, value in refused.items()), *_batch_faults(args)]
     settings = {name: _plain(getattr(args, name)) for name in _SAME} | _translated(args) | _for_vllm(args)
+    settings["use_vllm"] = args.use_vllm and not without_vllm
     try:
         config = Config(model=model, **settings)
         check_optimizer(config)
@@ -128,8 +130,12 @@ def _translated(args: GRPOConfig) -> dict[str, Any]:
     }
 
 
-def why_not_vllm(args: GRPOConfig) -> str | None:
-    """Why our own decoder samples in vLLM's place. It draws from the same distribution, so the script still runs."""
+def why_not_vllm(args: GRPOConfig, peft_config: Any, has_rollout_func: bool) -> str | None:
+    """Why the script runs without vLLM. Our own decoder draws from the same distribution."""
+    if has_rollout_func:  # It may ask the server itself, and would never learn that the weights there are stale.
+        return "a rollout_func cannot reach a colocated vLLM" if args.vllm_mode == "colocate" else None
+    if peft_config and (cause := adapter_obstacle(peft_config)):
+        return cause
     if args.vllm_importance_sampling_correction and ((args.top_k or 0) > 0 or args.top_p < 1 or args.min_p):
         return "with top_k, top_p or min_p, vLLM needs vllm_importance_sampling_correction=False"
     return colocate.obstacle(args.world_size) if args.vllm_mode == "colocate" else None
@@ -140,7 +146,7 @@ def _for_vllm(args: GRPOConfig) -> dict[str, Any]:
     host = args.vllm_server_host.replace("0.0.0.0", "127.0.0.1")
     url = args.vllm_server_base_url or f"http://{host}:{args.vllm_server_port}"
     address = {"vllm_server_base_url": url} if args.vllm_mode == "server" else {}
-    return address | {"use_vllm": args.use_vllm and not why_not_vllm(args), "vllm_importance_sampling_clip_max": cap}
+    return address | {"vllm_importance_sampling_clip_max": cap}
 
 
 def _batch_faults(args: GRPOConfig) -> Iterator[str]:

@@ -53,7 +53,9 @@ class GRPOTrainer(Trainer):
         self.args = args = args or GRPOConfig(f"{name.rpartition('/')[2]}-GRPO")
         if not isinstance(args, GRPOConfig):
             raise SetupError("args must be a GRPOConfig from grpo: change that import too")
-        config, refusals = translate(args, name)
+        adapter = peft_config or getattr(model, "active_peft_config", None)
+        self._why_not_vllm = args.use_vllm and why_not_vllm(args, adapter, bool(rollout_func))
+        config, refusals = translate(args, name, bool(self._why_not_vllm))
         options = {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
         options = {key: own for key, own in options.items() if key not in ("torch_dtype", "attn_implementation")}
         options |= {"quantization_config": quantization_config} if quantization_config else {}
@@ -98,7 +100,7 @@ class GRPOTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Afresh, unless it is told to resume. An earlier run in output_dir is moved aside."""
-        if translate(self.args, self.config.model) != (self.config, []):
+        if translate(self.args, self.config.model, bool(self._why_not_vllm)) != (self.config, []):
             raise SetupError("args has changed since the trainer was made. Make another trainer.")
         processes, output_dir = self._processes, Path(self.args.output_dir)
         if note := processes.on_main(lambda: folder.prepare(output_dir, resume_from_checkpoint)):
@@ -207,8 +209,9 @@ class GRPOTrainer(Trainer):
         args, config = self.args, self.config
         if harmless := changed(args, "harmless"):
             yield f"these only tune TRL's own machinery, and do nothing here: {', '.join(harmless)}."
-        if args.use_vllm and not config.use_vllm:
-            yield f"our own decoder samples in vLLM's place: {why_not_vllm(args)}."
+        if self._why_not_vllm:
+            sampler = "rollout_func" if self._rollout_func else "our own decoder"
+            yield f"{sampler} samples in vLLM's place: {self._why_not_vllm}."
         if args._is_stretched:
             size = (args.generation_batch_size or 0) // config.parts
             yield f"an update has {size} completions, so whole groups are dealt among {config.parts} updates."

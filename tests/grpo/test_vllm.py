@@ -264,3 +264,21 @@ def test_a_trl_script_uses_its_server_and_runs_without_vllm(server, model_folder
     monkeypatch.setattr(colocate, "_program", lambda: "")
     assert train() == 0 and "our own decoder samples in vLLM's place" in capsys.readouterr().err
     assert train(vllm_mode="server", vllm_server_port=int(re.search(r":(\d+)", server.url)[1])) == 8
+
+
+def test_a_trl_script_that_vllm_cannot_serve_runs_unless_it_would_ask_a_stale_server(
+    colocated, model_folder, tmp_path, capsys
+):
+    def make(given, **settings):
+        args = GRPOConfig(tmp_path, max_steps=1, max_completion_length=3, report_to="none", use_vllm=True, **settings)
+        return GRPOTrainer(model_folder(), tiny.low_ids, args, PROMPTS, **given)
+
+    for given, words in [
+        ({"peft_config": LoraConfig(use_dora=True)}, "has use_dora"),
+        ({"peft_config": LoraConfig(lora_bias=True)}, "has lora_bias"),
+        ({"rollout_func": sharded_script.rollouts}, "cannot reach a colocated vLLM"),
+    ]:
+        assert make(given).train().global_step == 1 and words in capsys.readouterr().err
+    assert not colocated.calls
+    with pytest.raises(SetupError, match="vllm_importance_sampling_correction=false"):
+        make({"rollout_func": sharded_script.rollouts}, vllm_mode="server", top_p=0.9)

@@ -13,6 +13,8 @@ from grpo.model import adapters
 from grpo.model.policy import Policy
 
 AS_STARTED, TRAINED = "default", "trained"  # Bases. The first is what vLLM calls the weights that it starts with.
+BEYOND_VLLM = """rank_pattern alpha_pattern modules_to_save trainable_token_indices use_dora bias lora_bias
+    layer_replication alora_invocation_tokens""".split()  # Of a LoraConfig's settings
 
 
 def base_name(policy: Policy) -> str:
@@ -34,12 +36,16 @@ def lora_rank(policy: Policy) -> int:
     """0 if there is no adapter."""
     if not (own := _adapter(policy)):
         return 0
-    if own.peft_type != "LORA":
-        raise SetupError(f"vLLM cannot sample from an adapter of type {own.peft_type.value}. Turn use_vllm off.")
-    for setting in ("rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices", "use_dora"):
-        if getattr(own, setting):
-            raise SetupError(f"vLLM cannot sample from an adapter that has {setting}. Turn use_vllm off.")
+    if cause := adapter_obstacle(own):
+        raise SetupError(f"{cause}. Turn use_vllm off.")
     return int(own.r)
+
+
+def adapter_obstacle(peft_config: Any) -> str | None:
+    if peft_config.peft_type != "LORA":
+        return f"vLLM cannot sample from an adapter of type {peft_config.peft_type.value}"
+    found = [name for name in BEYOND_VLLM if getattr(peft_config, name, None) not in (None, False, "none", [], {})]
+    return f"vLLM cannot sample from an adapter that has {found[0]}" if found else None
 
 
 def checksum(policy: Policy) -> str:
