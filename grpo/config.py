@@ -256,6 +256,8 @@ def _check_vllm(config: Config) -> None:
         return
     if not config.vllm_url.startswith(("http://", "https://")):
         raise SetupError("vllm_server_base_url must begin with http:// or https://")
+    if "/" in config.vllm_server_host:
+        raise SetupError("vllm_server_host is only a name: give a whole address as vllm_server_base_url")
     if config.vllm_mode == "colocate" and config.vllm_url != Config(model="").vllm_url:
         raise SetupError('the address of a vLLM server does nothing unless vllm_mode is "server"')
     if (config.vllm_importance_sampling_clip_min or 0) >= (config.vllm_importance_sampling_clip_max or math.inf):

@@ -243,6 +243,7 @@ def test_a_server_ends_with_the_process_that_holds_its_input(colocated, tmp_path
         ({"vllm_mode": "colocate"}, "vLLM is not installed"),
         ({"vllm_mode": "colocate", "vllm_server_port": 8001}, 'unless vllm_mode is "server"'),
         ({"vllm_server_base_url": "localhost:8000"}, "must begin with http"),
+        ({"vllm_server_host": "http://127.0.0.1"}, "give a whole address as vllm_server_base_url"),
         ({"vllm_server_base_url": "http://me:secret@127.0.0.1"}, "no password"),
         ({"vllm_importance_sampling_clip_min": 4}, "must be below"),
         ({"top_p": 0.9}, "need vllm_importance_sampling_correction=false"),
