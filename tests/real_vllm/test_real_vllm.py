@@ -6,11 +6,14 @@ from statistics import fmean
 import pytest
 import torch
 import transformers as hf
+from peft import LoraConfig
 
-from grpo import Config
+from grpo import Config, Trainer
 from grpo.errors import ServerError
 from grpo.sampling.vllm import colocate, serve
 from tests import tiny
+from tests.grpo import sharded_script
+from tests.grpo.test_sharding import assert_same_training, launch, succeed
 from tests.real_vllm.install import install
 from tests.vllm_stand_in import watching_gaps, worst_gap
 
@@ -75,6 +78,21 @@ class TestServer:
     )
     def test_reward_rises_and_the_server_keeps_up(self, kind, settings, make_trainer):
         learns_from_its_own_weights(make_trainer, settings | kind)
+
+    @pytest.mark.parametrize("kind", [{}, {"lora_r": 8}], ids=["full weights", "LoRA"])
+    def test_two_sharded_processes_make_the_update_that_one_makes(self, kind, settings, tmp_path):
+        case = {key: own for key, own in settings.items() if "vllm" in key or key == "model"} | kind | {"samples": True}
+        succeed(launch([case | {"out": tmp_path / "two", "sharding": "full"}]))
+        sharded_script.run(tmp_path / "one", **case)
+        assert_same_training(tmp_path / "two", tmp_path / "one")
+        gap = max(step["sampling/sampling_logp_difference/mean"] for step in tiny.lines(tmp_path / "two/metrics.jsonl"))
+        print(f"\nsharded: worst mean gap in a log-probability {gap:.1e}")
+        assert 0 < gap < 1e-4
+
+    def test_an_adapter_brings_the_base_that_it_has_changed(self, settings, tmp_path):
+        config = Config(output_dir=tmp_path, **{key: own for key, own in settings.items() if key != "rows"})
+        trainer = Trainer(config, ROWS, tiny.low_ids, peft_config=LoraConfig(init_lora_weights="pissa"))
+        assert worst_gap(trainer, trainer.generate(["Hi"])) < 1e-4
 
     def test_the_same_seed_draws_the_same(self, settings, make_trainer, tmp_path):
         for out, seed in (("a", 1), ("b", 1), ("c", 2)):
