@@ -2,6 +2,7 @@
 
 import math
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -146,6 +147,9 @@ class Trainer:
     def warm_up(self) -> None:
         """Imitate `sft_dataset` for a few steps, once. GRPO can only reinforce what the model sometimes does."""
         if self._warm_up:
+            for task in self._tasks:  # No checkpoint would keep the warm-up, were the server to fail at the first step.
+                if task.sampler.draws and task.decoder.options.vllm:
+                    task.decoder.options.vllm.check_server(self.policy)
             self._warm_up.teach(self.policy)
             self._warm_up = None
 
@@ -217,6 +221,7 @@ class Trainer:
     def _load(self, weights: Path | None, callback_arguments: Any) -> None:
         parts = self.config, self._text, self._processes
         self.policy = policy_of(self._in_place, *parts) if self._in_place else load_policy(*parts, weights)
+        self.policy.own_base = uuid.uuid4().hex if self._in_place else ""
         set_seed((self.config.seed + self._processes.rank) % 2**32)  # As in TRL, for a function that draws at random.
         self._optimizer, self._optimized = make_optimizer(self.policy, self.config), self.policy.weights().values()
         # What TRL's reward and rollout functions expect to find.

@@ -40,6 +40,7 @@ class Policy:
     recall: Recall | None = None  # What the decoder has read in earlier turns
     passes: Passes | None = None  # Whole passes as CUDA graphs
     joins: bool = False  # Whether the decoder may copy the weights, into the memory that the gradients have left
+    own_base: str = ""  # A mark for a model that the caller loaded, whose frozen weights may not be those of any file
 
     @property
     def device(self) -> torch.device:
@@ -135,10 +136,6 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         save_model(self.model, self.text, folder)
-
-    def save_together(self, folder: Path) -> None:
-        """`save`, as a call that every process makes and waits for."""
-        self.processes.on_main(lambda: self.save(folder))
 
     def _lines(self) -> Lines | None:
         return self.lines or (JoinedLines(self.paths.bf16_products) if self.joins else None)

@@ -1,20 +1,24 @@
 """vLLM as the sampler, against a stand-in. `tests/real_vllm` has the real server, and `tests/parity` the correction."""
 
+import errno
 import json
 import re
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
+from peft import LoraConfig
 
-from grpo import GRPOConfig, GRPOTrainer
+from grpo import Config, GRPOConfig, GRPOTrainer, Trainer
 from grpo.errors import ServerError, SetupError
-from grpo.sampling.vllm import colocate, serve
+from grpo.sampling.vllm import colocate, serve, sync
 from grpo.sampling.vllm.client import Client
 from tests import tiny
 from tests.conftest import PROMPTS
 from tests.grpo import sharded_script
+from tests.grpo.test_processes import finish
 from tests.grpo.test_sharding import assert_same_training, launch, succeed
 from tests.vllm_stand_in import put_on_path, standing_in, watching_gaps, worst_gap
 
@@ -49,6 +53,27 @@ def test_run_after_run_each_step_samples_from_its_own_weights(server, make_train
         assert server.calls.count("collective_rpc") == reloads and server.calls.count("pause") == 3
 
 
+def test_an_adapter_samples_on_the_base_that_the_caller_has_changed(server, model_folder, tmp_path):
+    merged = tiny.load(model_folder())
+    merged.model.layers[0].mlp.down_proj.weight.data *= 3
+    pissa = {"peft_config": LoraConfig(r=4, init_lora_weights="pissa")}
+    for out, given in enumerate([{"model": merged, "peft_config": LoraConfig(r=4)}, pissa]):
+        server.calls.clear()
+        settings = {"max_steps": 2, "prompts_per_step": 1, "num_generations": 2, "max_completion_length": 3}
+        config = Config(model=model_folder(), output_dir=tmp_path / str(out), **settings, **server.settings)
+        trainer = Trainer(config, ONE_ROW, tiny.low_ids, **given)
+        trainer.train()
+        assert worst_gap(trainer, trainer.generate(["Hi"])) < 1e-5 and server.calls.count("collective_rpc") == 1
+
+
+def test_a_model_that_the_caller_has_resized_is_not_sent(server, model_folder, tmp_path):
+    model = tiny.load(model_folder())
+    model.resize_token_embeddings(300, mean_resizing=False)
+    config = Config(model=model_folder(), output_dir=tmp_path, max_completion_length=3, **server.settings)
+    with pytest.raises(ServerError, match="whose vocab_size is 300 here"):
+        Trainer(config, ONE_ROW, tiny.low_ids, model=model).train()
+
+
 def test_a_server_that_goes_down_leaves_a_checkpoint_that_resumes_on_another(model_folder, make_trainer, tmp_path):
     def fail(trainer, metrics):
         first.is_down = metrics["step"] == 2
@@ -61,6 +86,38 @@ def test_a_server_that_goes_down_leaves_a_checkpoint_that_resumes_on_another(mod
         make_trainer(max_steps=3, **second.settings).train()
     assert second.calls.count("completions") == 8
     assert tiny.flat(tiny.load(tmp_path / "run/model")).equal(tiny.flat(tiny.load(tmp_path / "whole/model")))
+
+
+def test_a_server_that_is_not_up_yet_is_awaited_aloud(server, make_trainer, capsys, monkeypatch):
+    answers = iter([False, False])
+    monkeypatch.setattr(Client, "is_up", lambda _: next(answers, True))
+    monkeypatch.setattr(sync, "POLL", 0)
+    make_trainer(max_steps=1, **server.settings).train()
+    assert capsys.readouterr().err.count("Waiting up to 240 s for the vLLM server at http") == 1
+
+
+@pytest.mark.slow
+def test_two_processes_save_when_the_server_hangs_over_its_weights(server, model_folder, tmp_path):
+    over = threading.Event()
+    server.collective_rpc = lambda **_: server.calls.count("collective_rpc") == 2 and over.wait(60)
+    case = {"model": model_folder(), "samples": True, "max_completion_length": 2, "save_steps": 9, "ddp_timeout": 6}
+    try:
+        outcomes = finish(*launch([case | server.settings | {"out": tmp_path, "sharding": "full"}]))
+    finally:
+        over.set()
+    assert all(status == 1 and "did not answer /collective_rpc" in errors for errors, status in outcomes), outcomes
+    assert (tmp_path / "checkpoints/step-000001").is_dir()
+
+
+@pytest.mark.parametrize("maker", ["tempfile.mkdtemp", "transformers.PreTrainedModel.save_pretrained"])
+def test_no_room_for_the_servers_weights_leaves_a_checkpoint(maker, server, make_trainer, tmp_path, monkeypatch):
+    def fail_once(*_, **__):
+        monkeypatch.undo()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(ServerError, match=r"No space left on device.*TMPDIR"):
+        make_trainer(on_step=lambda *_: monkeypatch.setattr(maker, fail_once), **server.settings).train()
+    assert (tmp_path / "run/checkpoints/step-000001").is_dir()
 
 
 def without_last(choice, keys):
@@ -105,6 +162,12 @@ def test_another_model_gets_no_weights_unless_they_replace_all_of_its_own(model_
         assert "pause" not in server.calls
         server.model_config["logprobs_mode"] = "processed_logprobs"
         assert make_trainer(**server.settings, model=sibling).train()["step"] == 2
+
+
+def test_another_model_is_found_out_before_the_warm_up(server, make_trainer, capsys):
+    with pytest.raises(ServerError, match="and this run needs"):
+        make_trainer(architecture="qwen3", sft_dataset=[{"prompt": "a", "completion": "b"}], **server.settings).train()
+    assert "warm-up" not in capsys.readouterr().err
 
 
 def test_an_episode_asks_the_server_for_each_turn(server, make_trainer):
@@ -180,6 +243,7 @@ def test_a_server_ends_with_the_process_that_holds_its_input(colocated, tmp_path
         ({"vllm_mode": "colocate"}, "vLLM is not installed"),
         ({"vllm_mode": "colocate", "vllm_server_port": 8001}, 'unless vllm_mode is "server"'),
         ({"vllm_server_base_url": "localhost:8000"}, "must begin with http"),
+        ({"vllm_server_host": "http://127.0.0.1"}, "give a whole address as vllm_server_base_url"),
         ({"vllm_server_base_url": "http://me:secret@127.0.0.1"}, "no password"),
         ({"vllm_importance_sampling_clip_min": 4}, "must be below"),
         ({"top_p": 0.9}, "need vllm_importance_sampling_correction=false"),
@@ -201,3 +265,21 @@ def test_a_trl_script_uses_its_server_and_runs_without_vllm(server, model_folder
     monkeypatch.setattr(colocate, "_program", lambda: "")
     assert train() == 0 and "our own decoder samples in vLLM's place" in capsys.readouterr().err
     assert train(vllm_mode="server", vllm_server_port=int(re.search(r":(\d+)", server.url)[1])) == 8
+
+
+def test_a_trl_script_that_vllm_cannot_serve_runs_unless_it_would_ask_a_stale_server(
+    colocated, model_folder, tmp_path, capsys
+):
+    def make(given, **settings):
+        args = GRPOConfig(tmp_path, max_steps=1, max_completion_length=3, report_to="none", use_vllm=True, **settings)
+        return GRPOTrainer(model_folder(), tiny.low_ids, args, PROMPTS, **given)
+
+    for given, words in [
+        ({"peft_config": LoraConfig(use_dora=True)}, "has use_dora"),
+        ({"peft_config": LoraConfig(lora_bias=True)}, "has lora_bias"),
+        ({"rollout_func": sharded_script.rollouts}, "cannot reach a colocated vLLM"),
+    ]:
+        assert make(given).train().global_step == 1 and words in capsys.readouterr().err
+    assert not colocated.calls
+    with pytest.raises(SetupError, match="vllm_importance_sampling_correction=false"):
+        make({"rollout_func": sharded_script.rollouts}, vllm_mode="server", top_p=0.9)

@@ -6,17 +6,20 @@ remembered here, and a resumed run, a restarted server and one that another run 
 
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from safetensors import SafetensorError
 from transformers import logging
 
 from grpo.errors import ServerError
 from grpo.model.policy import Policy
+from grpo.model.processes import Processes
 from grpo.sampling.vllm.checks import checked_model
-from grpo.sampling.vllm.client import Client
-from grpo.sampling.vllm.weights import AS_STARTED, TRAINED, base_of, checksum, save_rounded_base
+from grpo.sampling.vllm.client import BRIEF, POLL, Client
+from grpo.sampling.vllm.weights import AS_STARTED, TRAINED, base_of, checksum, save_base
 
 ADAPTER = "policy"  # Its name on the server
 
@@ -25,18 +28,32 @@ def label_on(client: Client) -> str:
     return str(client.get("/weight_info")["weight_version"])
 
 
+def wait_for(client: Client, processes: Processes, seconds: float) -> None:
+    """Every process must make the call. They hear of each try, so none waits for another beyond `ddp_timeout`."""
+    end = time.monotonic() + seconds
+
+    def is_up() -> bool:
+        if not (answers := client.is_up()) and time.monotonic() > end:
+            raise client.fault(f"has not answered for {seconds:g} s (vllm_server_timeout)")
+        return answers
+
+    if not processes.on_main(is_up):
+        processes.say(f"Waiting up to {seconds:g} s for the vLLM server at {client.url}.")
+        while not processes.on_main(is_up):
+            time.sleep(POLL)
+
+
 def sync(client: Client, policy: Policy, patience: float) -> None:
     """Every process must make the call."""
     on_main = policy.processes.on_main
     label = f"{base_of(policy)}|{','.join(policy.processes.gather(checksum(policy)))}"
-    on_main(lambda: client.wait(patience))
+    wait_for(client, policy.processes, patience)
     if on_main(lambda: _holds(client, label)):
         return
     started_on = on_main(lambda: checked_model(client, policy))
-    folder = Path(on_main(lambda: tempfile.mkdtemp(prefix="grpo-vllm-")))
+    folder = Path(on_main(_writing()(lambda: tempfile.mkdtemp(prefix="grpo-vllm-"))))
     try:
-        with _no_progress_bar():
-            policy.save_together(folder / "policy")
+        on_main(_writing()(lambda: policy.save(folder / "policy")))
         on_main(lambda: _load(client, policy, folder, started_on, label))
     finally:
         if policy.processes.is_main:
@@ -44,12 +61,15 @@ def sync(client: Client, policy: Policy, patience: float) -> None:
 
 
 @contextmanager
-def _no_progress_bar() -> Iterator[None]:
-    """transformers would draw one at every step."""
+def _writing() -> Iterator[None]:
+    """A full disk is an error after which the run is saved."""
     was_on = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
+    logging.disable_progress_bar()  # transformers would draw one at every step.
     try:
         yield
+    except (OSError, SafetensorError) as error:
+        advice = "Set TMPDIR to a folder with room for them, and run the same command again to resume."
+        raise ServerError(f"cannot write the weights for vLLM: {error}. {advice}") from error
     finally:
         if was_on:
             logging.enable_progress_bar()
@@ -70,16 +90,19 @@ def _load(client: Client, policy: Policy, folder: Path, started_on: str, label: 
             _reload(client, folder / "policy")
         else:
             if base != held:
-                _reload(client, started_on if base == AS_STARTED else _rounded_base(policy, folder / "base"))
+                _reload(client, started_on if base == AS_STARTED else _saved_base(policy, folder / "base"))
             _replace_adapter(client, folder / "policy")
-    finally:
-        with suppress(ServerError):  # If it has died, the error above says more.
-            client.post("/resume")
+    except ServerError:
+        with suppress(ServerError):  # If it has died or hangs, the first error says more.
+            Client(client.url, min(client.timeout / 10, BRIEF)).post("/resume")
+        raise
+    client.post("/resume")
     client.post("/update_weight_version", new_version=label)
 
 
-def _rounded_base(policy: Policy, folder: Path) -> Path:
-    save_rounded_base(policy, folder)
+def _saved_base(policy: Policy, folder: Path) -> Path:
+    with _writing():
+        save_base(policy, folder)
     return folder
 
 
