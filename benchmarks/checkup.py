@@ -27,17 +27,7 @@ class Part(NamedTuple):
 
 def parts(model: str, scale: int, folder: str) -> list[Part]:
     workload = ["typed", "--model", model, "--scale", str(scale), "--models", folder]
-    timing = [
-        "--untimed",
-        "8",
-        "--steps",
-        "8",
-        "--micro-batch",
-        str(32 * scale),
-        "--also",
-        str(16 * scale),
-        str(8 * scale),
-    ]
+    timing = ["--untimed", "8", "--steps", "8", "--micro-batch", str(32 * scale), "--also"]
     return [
         Part("doctor", ["-m", "grpo", "doctor"], 240),  # Kernels are compiled here, and cached for the other parts.
         Part("tests", ["-m", "pytest", "-m", "gpu", "-q", "-n", "4", "tests/kernels"], 240),
@@ -46,9 +36,9 @@ def parts(model: str, scale: int, folder: str) -> list[Part]:
     ]
 
 
-def run(part: Part) -> dict:
-    """Shows its output as it comes."""
-    start, lines = time.perf_counter(), []
+def run(part: Part, lines: list[str]) -> dict:
+    """Its output is shown, and added to `lines`, as it comes."""
+    start = time.perf_counter()
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     command = [sys.executable, *part.arguments]
@@ -65,7 +55,7 @@ def run(part: Part) -> dict:
             end(process)
     seconds = time.perf_counter() - start
     status = "passed" if process.returncode == 0 else "out of time" if seconds >= part.seconds else "failed"
-    return {"name": part.name, "command": part.arguments, "status": status, "seconds": round(seconds), "output": lines}
+    return {"status": status, "seconds": round(seconds)}
 
 
 def end(process: subprocess.Popen) -> None:
@@ -75,15 +65,17 @@ def end(process: subprocess.Popen) -> None:
 
 
 def check_up(todo: list[Part], out: Path) -> list[dict]:
-    results = [{"name": part.name, "status": "not run"} for part in todo]
+    results = [{"name": part.name, "command": part.arguments, "status": "not run"} for part in todo]
 
     def save() -> None:
         out.write_text(json.dumps({"version": 1, "parts": results}, indent=1), encoding="utf-8")
 
-    for number, part in enumerate(todo):
-        save()
-        print(f"\n== {part.name}, for at most {part.seconds:.0f} s", flush=True)
-        results[number] = run(part)
+    with suppress(KeyboardInterrupt):
+        for part, result in zip(todo, results, strict=True):
+            result |= {"status": "interrupted", "output": []}  # Until it has ended
+            save()
+            print(f"\n== {part.name}, for at most {part.seconds:.0f} s", flush=True)
+            result |= run(part, result["output"])
     save()
     return results
 
@@ -99,7 +91,7 @@ def main() -> int:
         parser.error(f"--out must name a file in a folder that exists, not {args.out}")
     with tempfile.TemporaryDirectory() as folder:
         results = check_up(parts(args.model, args.scale, folder), args.out)
-    print("", *(f"{own['name']}: {own['status']}, {own['seconds']} s" for own in results), f"See {args.out}.", sep="\n")
+    print("", *(f"{own['name']}: {own['status']}" for own in results), f"See {args.out}.", sep="\n")
     return int(any(own["status"] != "passed" for own in results))
 
 

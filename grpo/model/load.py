@@ -68,8 +68,9 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
         keep_narrow(model)
     model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
     probe = Probe.of(text.tokenizer(TEXT, verbose=False)["input_ids"])
+    replays = not config.activation_checkpointing  # Graphs keep their memory, of which there is then little.
     try:
-        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe)
+        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe, replays)
     except Unavailable as error:
         raise SetupError(f"attn_implementation: {error}") from error
     for warning in paths.warnings:
@@ -79,8 +80,8 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
         paths.bf16_products = True
     _set_checkpointing(config, model)
     lines = StaticLines(graphs=True) if paths.cuda_graphs else None
-    paths.graphed_passes &= not config.activation_checkpointing  # Graphs keep their memory, of which there is little.
-    passes, budget = Passes() if paths.graphed_passes else None, config.token_budget or TOKEN_BUDGETS[device.type]
+    budget = config.token_budget or TOKEN_BUDGETS[device.type]
+    passes = Passes(budget) if paths.graphed_passes else None
     return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes)
 
 

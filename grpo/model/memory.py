@@ -4,13 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from grpo.config import Config
 from grpo.model.batching import SAMPLING_HEADROOM
-from grpo.model.load import TOKEN_BUDGETS
+from grpo.model.load import TOKEN_BUDGETS, weights_dtype
 from grpo_kernels.attention import can_share_keys
+from grpo_kernels.gpu.frozen import can_stay_narrow
+from grpo_kernels.gpu.passes import MAX_WORK
 from grpo_kernels.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from grpo_kernels.prefix import MAX_SHARED_BRANCH
 
 PROGRAM = {"cpu": 0.55e9, "cuda": 0.8e9}  # Python and the libraries; or CUDA's context and kernels
 FOUR_BITS = 0.5 + 4 / 64  # Bytes a weight, with a scale for every 64
@@ -53,7 +57,8 @@ class Sizes(NamedTuple):
 
     trained: int
     frozen: int
-    packable: int  # Of the frozen weights, those that 4 bits can hold
+    narrow: int  # Of the frozen weights, those that a GPU leaves in bf16
+    packable: int  # And those that 4 bits can hold
     unlayered: int  # The embedding and the head
     hidden: int
     vocabulary: int
@@ -65,26 +70,28 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Sizes":
         config, head = model.config.get_text_config(), model.get_output_embeddings()
-        linears = [own for name, own in model.named_modules() if type(own) is nn.Linear and "lora_" not in name]
-        linears = [own for own in linears if own is not head]
-        layers, kinds = config.num_hidden_layers, getattr(config, "layer_types", None) or []
-        recurrent, heads = kinds.count("linear_attention"), getattr(config, "num_attention_heads", 1)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        state = math.prod(
-            getattr(config, f"linear_{own}", 0) for own in ("num_value_heads", "key_head_dim", "value_head_dim")
-        )
+        linears = {name: own for name, own in model.named_modules() if type(own) is nn.Linear and own is not head}
+        linears = {name.removesuffix(".base_layer"): own for name, own in linears.items() if "lora_" not in name}
+        narrow = {own.weight for own in model.modules() if can_stay_narrow(own)}
+        narrow -= {weight for own in model.modules() if not can_stay_narrow(own) for weight in own.parameters(False)}
+        layers, hidden = config.num_hidden_layers, config.hidden_size
+        recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+        state = (getattr(config, f"linear_{own}", 0) for own in ("num_value_heads", "key_head_dim", "value_head_dim"))
+        # Where layers have other names, as in GPT-2, those of a usual Transformer stand in.
+        features = sum(own.in_features + own.out_features for own in linears.values()) or 16 * layers * hidden
+        cache = sum(own.out_features for name, own in linears.items() if name.endswith(("k_proj", "v_proj")))
         return cls(
             trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             frozen=sum(weight.numel() for weight in model.parameters() if not weight.requires_grad),
-            packable=sum(own.weight.numel() for own in linears if not own.weight.requires_grad),
+            narrow=sum(weight.numel() for weight in narrow) * (weights_dtype(model.config, True) == torch.bfloat16),
+            packable=sum(own.weight.numel() for own in linears.values() if not own.weight.requires_grad),
             unlayered=sum(own.numel() for own in {head.weight, model.get_input_embeddings().weight}),
-            hidden=config.hidden_size,
+            hidden=hidden,
             vocabulary=len(head.weight),
             layers=layers,
-            # GPT-2 has no linear layers by that name, and a Transformer's usual are 16 times its width.
-            features=sum(own.in_features + own.out_features for own in linears) or 16 * layers * config.hidden_size,
-            cache=2 * (layers - recurrent) * (getattr(config, "num_key_value_heads", None) or heads) * head_size,
-            state=recurrent * state,
+            features=features,
+            cache=cache or 2 * layers * hidden,
+            state=recurrent * math.prod(state),
         )
 
 
@@ -117,7 +124,8 @@ def total(parts: Sequence[Part]) -> float:
 def _weights(sizes: Sizes, config: Config, width: int, reference: bool, processes: int) -> list[Part]:
     shards = processes if config.sharding == "full" else 1
     packed = sizes.packable if config.load_in_4bit else 0
-    frozen = packed * FOUR_BITS + (sizes.frozen - packed) * width
+    narrow = max(0, sizes.narrow - packed)
+    frozen = packed * FOUR_BITS + narrow * width + (sizes.frozen - packed - narrow) * 4
     moments = OPTIMISER.get(config.optim, 8) * sizes.trained / (1 if config.sharding == "none" else processes)
     fewer = "lower lora_r" if sizes.frozen else "set lora_r, or sharding"
     if shards > 1:  # The embedding and the head stay whole, with their gradients.
@@ -154,8 +162,12 @@ def _update(sizes: Sizes, work: Work, config: Config, device: str, budget: int) 
         head += 0 if sizes.frozen else 6 * sizes.vocabulary * sizes.hidden
     else:
         head = 8 * min(written * sizes.vocabulary, CPU_CHUNK_LOGITS)
+    # Graphs keep their activations and their casts of the weights, beside those of any pass that is not replayed.
+    replays = device == "cuda" and config.bf16 and not config.activation_checkpointing and config.sharding != "full"
+    replays &= work.length <= MAX_SHARED_BRANCH and tokens <= min(budget, MAX_WORK / (sizes.trained + sizes.frozen))
+    graphs = Part("CUDA graphs", replays * (kept + 2 * sizes.trained), remedy)
     holes = Part("holes in the heap", tokens * sizes.features * stranded, "lower token_budget")
-    return [Part("activations", kept + head, remedy), holes]
+    return [Part("activations", kept + head, remedy), graphs, holes]
 
 
 def _decoding(sizes: Sizes, work: Work, width: int, budget: int, shares_keys: bool) -> tuple[float, float]:

@@ -60,7 +60,7 @@ class Policy:
         shared = [weight for weight in self.model.parameters() if not weight.requires_grad]
         shared += [weight.quant_state for weight in shared if hasattr(weight, "quant_state")]  # The scales of 4 bits
         model = copy.deepcopy(self.model, {id(own): own for own in shared}).requires_grad_(False)
-        return replace(self, model=model, lines=None, passes=self.passes and Passes())
+        return replace(self, model=model, lines=None, passes=self.passes and Passes(self.token_budget))
 
     def read_weights(self, names: Collection[str]) -> dict[str, Tensor]:
         return {name: weight.data for name, weight in self.model.named_parameters() if name in names}

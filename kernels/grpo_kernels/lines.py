@@ -167,7 +167,7 @@ class StaticLines:
             with casting, self._tape.recording() as graph:
                 output = self._step(size)
             self._graphs[size] = graph, output
-        except torch.OutOfMemoryError:  # Any other failure has shown itself in the trial at start-up.
-            warnings.warn("there is no memory for another CUDA graph, so decoding goes on without them", stacklevel=1)
+        except RuntimeError as error:  # Memory has run out, or another thread has waited for the whole device.
+            warnings.warn(f"decoding goes on without CUDA graphs, as one could not be recorded: {error}", stacklevel=1)
             self._graphs, self._capturing = {}, False
         return hidden

@@ -1,5 +1,6 @@
 """Choosing a model's fast paths at start-up. Each is tried against its plain twin, and dropped if it fails."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from huggingface_hub import is_offline_mode
 
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import recurrent
@@ -42,15 +44,15 @@ class Paths:
     warnings: list[str] = field(default_factory=list)
 
 
-def choose_paths(model: Any, bf16: bool, attention: str = "auto", probe: Probe = BYTES) -> Paths:
-    """Leaves the model set up for them. The GPU's paths are for `bf16` alone."""
+def choose_paths(model: Any, bf16: bool, attention: str = "auto", probe: Probe = BYTES, replays: bool = True) -> Paths:
+    """Leaves the model set up for them. The GPU's paths are for `bf16` alone, and whole passes for `replays`."""
     packages = [name for name in recurrent.FUNCTIONS if recurrent.switch(model, name, on=False)]
     obstacle = fast_path_obstacle(model, probe)
     paths = Paths(model.config._attn_implementation, not obstacle, not obstacle and can_share_keys(model.config))
     if obstacle:
         paths.warnings.append(f"it takes the plain path, which is exact but much slower: {obstacle}")
     elif bf16:
-        _add_gpu_paths(model, paths, packages, attention, probe)
+        _add_gpu_paths(model, paths, packages, attention, probe, replays)
     elif model.device.type == "cpu" and can_pack(model.config):  # On a GPU, padding costs little.
         paths.packed_rows = packing_agrees(model, probe)
         paths.joined_decoding = can_join(model) and joining_agrees(model, probe)
@@ -63,7 +65,7 @@ def choose_paths(model: Any, bf16: bool, attention: str = "auto", probe: Probe =
     return paths
 
 
-def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str, probe: Probe) -> None:
+def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str, probe: Probe, replays: bool) -> None:
     # How far bf16 alone strays from fp32 says how far a sound kernel may.
     exact, rounded = (trial(model, probe, bf16, plain_score, ForkedLines()) for bf16 in (False, True))
     paths.bounds = {part: min(3 * relative_error(rounded[part], exact[part]) + 0.01, MAX_ERROR) for part in exact}
@@ -71,7 +73,9 @@ def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str
     def works(name: str, switch_on: Callable[[], object] = lambda: None, **options: Any) -> bool:
         try:
             switch_on()
-            found = trial(model, probe, True, **options)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".* without CUDA graphs")  # Or it would pass by falling back.
+                found = trial(model, probe, True, **options)
             errors = {part: relative_error(found[part], exact[part]) for part in exact}
             part = max(errors, key=lambda part: errors[part] / paths.bounds[part])
             if errors[part] <= paths.bounds[part]:
@@ -86,7 +90,7 @@ def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str
         paths.shared_prompts = paths.shared_keys = False
         return
 
-    capability = torch.cuda.get_device_capability(model.device) if model.device.type == "cuda" else (0, 0)
+    capability = _capability(model.device)
     for package in packages:
         if (
             package == "fla"
@@ -108,11 +112,19 @@ def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str
         model.config._attn_implementation = paths.attention
         if attention != "auto":
             raise Unavailable(f"{paths.warnings[-1]}. `grpo doctor` says what to install.")
+        if is_offline_mode() and not find_spec(_FLASH_PACKAGES[name]):  # It is absent, and has not failed.
+            paths.warnings.pop()
 
     paths.triton_head = bool(find_spec("triton")) and works("the Triton head", scorer=partial(score, triton=True))
     paths.cuda_graphs = paths.shared_keys and works("decoding by CUDA graphs", lines=StaticLines(graphs=True))
-    replayed = partial(score, read=Passes(patience=0).read_trees)
-    paths.graphed_passes = paths.cuda_graphs and works("replaying whole passes", scorer=replayed)
+    if paths.cuda_graphs and replays:
+        passes = Passes(token_budget=1024, patience=0)
+        scorer = partial(score, read=passes.read_trees)
+        paths.graphed_passes = works("replaying whole passes", scorer=scorer, read=passes.prefill)
+
+
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
 def _set_attention(model: Any, name: str) -> None:

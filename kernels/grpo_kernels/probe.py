@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from grpo_kernels.decode import Prefill
 from grpo_kernels.joined import JoinedLines
 from grpo_kernels.lines import ForkedLines, Lines, lines_for
 from grpo_kernels.packed import packed_score
@@ -79,16 +80,21 @@ def joining_agrees(model: Any, probe: Probe) -> bool:
 
 @torch.no_grad()
 def decoding(
-    model: Any, lines: Lines, probe: Probe = BYTES, steps: list[list[int]] = FEW_STEPS, order: int = 1
+    model: Any,
+    lines: Lines,
+    probe: Probe = BYTES,
+    steps: list[list[int]] = FEW_STEPS,
+    order: int = 1,
+    read: Prefill = prefill,
 ) -> Tensor:
     """The hidden states of those steps. An `order` of -1 swaps the prompts."""
-    lines.start(model, prefill(model, probe.prompts[1:][::order])[1], [8, 8], len(steps))
+    lines.start(model, read(model, probe.prompts[1:][::order])[1], [8, 8], len(steps))
     tokens = (probe.long[0][step : step + len(parents)] for step, parents in enumerate(steps))
     return torch.cat([lines.advance(*step).float().clone() for step in zip(steps, tokens, strict=True)])
 
 
 def trial(
-    model: Any, probe: Probe, bf16: bool, scorer: Scorer = score, lines: Lines | None = None
+    model: Any, probe: Probe, bf16: bool, scorer: Scorer = score, lines: Lines | None = None, read: Prefill = prefill
 ) -> dict[str, Tensor]:
     """Log-probabilities, a gradient that has come through every layer and fork, and decoded states."""
     rounding = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=bf16)
@@ -104,7 +110,7 @@ def trial(
             logprobs.append(found.detach())
             gradients.append(gradient.clone())
     with rounding():
-        decoded = torch.cat([decoding(model, lines, probe, MANY_STEPS, order) for order in (1, -1)])
+        decoded = torch.cat([decoding(model, lines, probe, MANY_STEPS, order, read) for order in (1, -1)])
     # The two lengths take different routes, and a sum would let the long rows' gradient drown the other.
     return {
         "log-probabilities": torch.cat(logprobs),

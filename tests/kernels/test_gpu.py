@@ -83,7 +83,7 @@ def test_a_captured_graph_sees_updated_weights(model):
 
 def test_replayed_passes_are_the_passes_themselves(model):
     choose_paths(model, bf16=True)
-    compare_with_ordinary_passes(model, passes := Passes(patience=0), tolerance=0.03)
+    compare_with_ordinary_passes(model, passes := Passes(1024, patience=0), tolerance=0.03)
     assert all(isinstance(replay, Replay) for replay in passes._replays.values())
 
 

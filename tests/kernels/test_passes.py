@@ -1,5 +1,8 @@
 """Batches that are padded to fit a CUDA graph. A CPU records and replays them by a stand-in."""
 
+import gc
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -49,7 +52,7 @@ def compare_with_ordinary_passes(model, passes, tolerance, bf16=True):
 @pytest.mark.parametrize(("architecture", "bf16"), [("llama", False), ("qwen3_5", False), ("qwen3", True)])
 def test_padding_and_replaying_change_nothing(architecture, bf16, model_folder, monkeypatch):
     stand_in_graphs.install(monkeypatch)
-    model, passes = tiny.load(model_folder(architecture)), Passes(patience=0)
+    model, passes = tiny.load(model_folder(architecture)), Passes(1024, patience=0)
     compare_with_ordinary_passes(model, passes, 0.03 if bf16 else 1e-5, bf16)
     assert stand_in_graphs.Graph.replays > 20
 
@@ -63,7 +66,7 @@ def test_a_run_with_every_kind_of_graph_makes_the_usual_updates(architecture, ma
     usual.train()
     stand_in_graphs.install(monkeypatch)
     replaying.policy.paths.packed_rows = replaying.policy.paths.joined_decoding = False
-    replaying.policy.lines, replaying.policy.passes = StaticLines(graphs=True), Passes()
+    replaying.policy.lines, replaying.policy.passes = StaticLines(graphs=True), Passes(1024)
     replaying.train()
     assert replaying.policy.lines._graphs and replaying.policy.reference.passes._replays
     assert {key[:2] for key in replaying.policy.passes._replays} == {
@@ -76,10 +79,21 @@ def test_a_run_with_every_kind_of_graph_makes_the_usual_updates(architecture, ma
 def test_a_hook_sees_every_pass(make_trainer, monkeypatch):
     stand_in_graphs.install(monkeypatch)
     trainer, seen = make_trainer(max_steps=4), []
-    trainer.policy.paths.packed_rows, trainer.policy.passes = False, Passes(patience=0)
+    trainer.policy.paths.packed_rows, trainer.policy.passes = False, Passes(1024, patience=0)
     trainer.model.model.norm.weight.register_hook(lambda _: seen.append(trainer.state.global_step))
     trainer.train()
     assert set(seen) == {0, 1, 2, 3} and not stand_in_graphs.Graph.replays
+
+
+def test_a_recording_that_fails_is_done_without_but_fails_the_trial(model_folder, monkeypatch):
+    stand_in_graphs.install(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=RuntimeError("capture invalidated")))
+    model = tiny.load(model_folder())
+    with torch.no_grad(), pytest.warns(UserWarning, match="without CUDA graphs"):
+        found = score(model, *BATCHES[0], 1.0, read=Passes(1024, patience=0).read_trees)[0]
+        assert tiny.relative_error(found, plain_score(model, *BATCHES[0], 1.0)[0]) < 1e-5
+    chosen = choose_paths(model, bf16=True)
+    assert not chosen.cuda_graphs and "capture invalidated" in chosen.warnings[-1] and gc.isenabled()
 
 
 def test_the_trial_passes_sound_replays_and_drops_one_that_ignores_its_inputs(model_folder, monkeypatch):
@@ -91,7 +105,7 @@ def test_the_trial_passes_sound_replays_and_drops_one_that_ignores_its_inputs(mo
 
 
 def test_only_a_small_shape_that_comes_again_is_recorded_and_only_while_the_weights_stay(model_folder, monkeypatch):
-    model, passes = tiny.load(model_folder()), Passes()
+    model, passes = tiny.load(model_folder()), Passes(1024)
 
     def recorded_after(prompts, completions):
         score(model, prompts, completions, 1.0, read=passes.read_trees)
@@ -103,6 +117,7 @@ def test_only_a_small_shape_that_comes_again_is_recorded_and_only_while_the_weig
         assert [recorded_after([B, B], [[8] * 70, [9] * 70]) for _ in range(3)] == [1, 1, 1]
         model.model.norm.weight.data = model.model.norm.weight.data.clone()
         assert recorded_after(*BATCHES[0]) == 0
+        assert not Passes(100, patience=0)._shape_for(model, module._read_trunks, Shape(4, 9, 0, 0, 0))  # 128, padded
         monkeypatch.setattr(module, "MAX_WORK", 1e5)
         assert [recorded_after(*BATCHES[0]) for _ in range(3)] == [0, 0, 0]
 

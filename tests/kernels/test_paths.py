@@ -5,6 +5,7 @@ import json
 import sys
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -96,6 +97,17 @@ def test_attention_that_is_asked_for_by_name_is_used_or_refused(bf16, model_fold
     assert choose_paths(tiny.load(model_folder()), bf16, "eager").attention == "eager"
     with pytest.raises(Unavailable, match="absent"):
         choose_paths(tiny.load(model_folder()), bf16, "absent")
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_flash_attention_that_cannot_be_fetched_has_failed_only_if_it_might_have_been(
+    offline, model_folder, monkeypatch
+):
+    monkeypatch.setattr("grpo_kernels.paths._capability", lambda _: (9, 0))
+    monkeypatch.setattr("grpo_kernels.paths._set_attention", Mock(side_effect=OSError("no network")))
+    monkeypatch.setattr("grpo_kernels.paths.is_offline_mode", lambda: offline)
+    chosen = choose_paths(tiny.load(model_folder()), bf16=True)
+    assert chosen.attention == "sdpa" and any("no network" in warning for warning in chosen.warnings) != offline
 
 
 def test_the_versions_of_triton_that_miscompile_on_hopper():

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from benchmarks.models import RANDOM
 from grpo import Config
 from grpo.model.load import load_text, outline
-from grpo.model.memory import Work, estimate, total
+from grpo.model.memory import Sizes, Work, estimate, total
+from grpo_kernels.gpu.frozen import keep_narrow
 from launch.cli import main
 from tests import tiny
 
@@ -45,10 +47,28 @@ def test_the_weights_gradients_and_moments_are_those_that_a_run_holds(settings, 
         assert {name: parts[name].size if name in parts else 0 for name in held} == held
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe", "gemma4_text"])
+def test_frozen_weights_on_a_gpu_are_counted_as_they_would_be_held(kind, dtype):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind), dtype=dtype)
+    sizes = Sizes.of(model.requires_grad_(False))
+    keep_narrow(model)
+    assert 4 * sizes.frozen - 2 * sizes.narrow == sum(weight.nbytes for weight in model.parameters())
+
+
+def test_a_dry_run_passes_a_model_that_it_cannot_size(model_folder, sums, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Sizes, "of", lambda model: model.config.no_such_size)
+    settings = ["--set", f"train.model={model_folder()}", "--set", "train.max_completion_length=8"]
+    assert main(["train", "gsm8k", "--dry-run", "--out", str(tmp_path / "run"), *sums, *settings]) == 0
+    assert "no estimate of memory" in capsys.readouterr().out
+
+
 @pytest.fixture
 def large(tmp_path):
     """All that a dry run reads of Qwen3-14B, with a tokenizer that makes prompts four times as long."""
     config = RANDOM["random:qwen3-14b"]()
+    config.dtype = torch.bfloat16
     config.save_pretrained(tmp_path / "large")
     tokenizer = tiny.tokenizer()
     tokenizer.model_max_length = config.max_position_embeddings

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 def keep_narrow(model: Any) -> None:
     """The frozen weights of linear layers and embeddings stay in bf16 if they are in it. All else becomes fp32."""
     for module in model.modules():
-        may_stay = type(module) in (nn.Linear, nn.Embedding) and not module.weight.requires_grad
+        may_stay = can_stay_narrow(module)
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if tensor.dtype == torch.bfloat16 and not (may_stay and name == "weight"):
                 tensor.data = tensor.data.float()
@@ -22,6 +22,11 @@ def keep_narrow(model: Any) -> None:
         elif may_stay and module.weight.dtype == torch.bfloat16:
             module.forward = partial(_linear if type(module) is nn.Linear else _embedding, module)
     model.config.dtype = torch.float32
+
+
+def can_stay_narrow(module: Any) -> bool:
+    """A subclass, or a block of experts, may use its weight in ways that need it to be as wide as its input."""
+    return type(module) in (nn.Linear, nn.Embedding) and not module.weight.requires_grad
 
 
 def _embedding(module: nn.Embedding, ids: Tensor) -> Tensor:

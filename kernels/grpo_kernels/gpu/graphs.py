@@ -3,6 +3,7 @@
 A replay reads and writes the very addresses that were recorded, and runs none of the Python, hooks included.
 """
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -39,7 +40,8 @@ class Tape:
     @contextmanager
     def recording(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Nothing in the block is executed, so kernels must have been compiled and tuned by an earlier run."""
-        graph = torch.cuda.CUDAGraph()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Freeing an old graph would spoil this one.
         torch.clear_autocast_cache()  # Each replay must cast the weights afresh, as an update may have come between.
         try:
             # The stream is set twice, as `graph` does not restore it after a failure. A judge has its own thread.
@@ -47,6 +49,8 @@ class Tape:
                 yield graph
         finally:
             torch.clear_autocast_cache()
+            if collects:
+                gc.enable()
 
 
 class Replay:

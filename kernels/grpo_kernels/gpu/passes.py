@@ -58,8 +58,8 @@ Key = tuple[Callable[..., Any], bool, Shape]  # What is run, whether with gradie
 class Passes:
     """For one model. A shape is recorded once it has come more than `patience` times, as that takes a second."""
 
-    def __init__(self, patience: int = 1) -> None:
-        self._patience, self._is_on = patience, True
+    def __init__(self, token_budget: int, patience: int = 1) -> None:
+        self._budget, self._patience, self._is_on = token_budget, patience, True
         self._addresses: list[int] = []
         self._tape: Tape | None = None
         self._replays: dict[Key, Callable[[Sequence[Tensor]], Any]] = {}
@@ -87,7 +87,11 @@ class Passes:
         learns, weights = torch.is_grad_enabled(), list(model.parameters())
         gradients = [weight.grad for weight in weights if weight.requires_grad]
         size, fresh = sum(weight.numel() for weight in weights), needed.rounded()
-        if not self._is_on or size * fresh.tokens > MAX_WORK or needed.branch_length > MAX_SHARED_BRANCH:
+        if (
+            not self._is_on
+            or fresh.tokens > min(self._budget, MAX_WORK / size)
+            or needed.branch_length > MAX_SHARED_BRANCH
+        ):
             return None
         if learns and (not gradients or any(gradient is None for gradient in gradients)):
             return None
@@ -108,8 +112,8 @@ class Passes:
             try:
                 self._tape = self._tape or Tape()
                 self._replays[key] = Replay(self._tape, function, model, inputs)
-            except torch.OutOfMemoryError:  # Any other failure has shown itself in the trial at start-up.
-                warnings.warn("there is no memory for another CUDA graph, so passes go on without them", stacklevel=1)
+            except RuntimeError as error:  # Memory has run out, or another thread has waited for the whole device.
+                warnings.warn(f"passes go on without CUDA graphs, as one could not be recorded: {error}", stacklevel=1)
                 self._is_on = False
                 self._drop_graphs()
         # Where nothing can be recorded, it is the function itself.

@@ -31,4 +31,7 @@ def rehearse(settings: Settings, data: Data, accounts: Path) -> list[str]:
         return []
     with opened(settings, data, accounts) as run:
         build_trainer(settings, run, guards(settings, run)[1], Rehearsal)
-        return list(memory.forecast(settings, run))
+        try:
+            return list(memory.forecast(settings, run))
+        except Exception as error:  # An architecture may describe itself in any way, and still train.
+            return [f"There is no estimate of memory for this model: {type(error).__name__}."]
