@@ -105,6 +105,7 @@ def test_a_model_learns_on_every_fast_path_and_its_sampler_agrees_with_its_updat
 
 def test_a_stopped_run_resumes(folder, make_trainer):
     settings = {"model": folder, "max_steps": 4, "learning_rate": 0.01, "beta": 0.01}
+    settings["rollout_func"] = sharded_script.rollouts  # In bf16, a sampler could draw one token otherwise.
     whole = make_trainer(out="whole", **settings)
     start = tiny.flat(whole.model)
     whole.train()
