@@ -25,10 +25,14 @@ from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import Unavailable, choose_paths
-from grpo_kernels.probe import TEXT, Probe
+from grpo_kernels.probe import Probe
 
 # A CPU gains little from more than a thousand tokens at once. A GPU needs several to be kept busy.
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
+
+
+def token_budget(config: Config, device: str) -> int:
+    return config.token_budget or TOKEN_BUDGETS[device]
 
 
 def load_text(config: Config) -> Text:
@@ -67,7 +71,7 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
     elif bf16:
         keep_narrow(model)
     model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
-    probe = Probe.of(text.tokenizer(TEXT, verbose=False)["input_ids"])
+    probe = Probe.in_tokens_of(text.tokenizer)
     replays = not config.activation_checkpointing  # Graphs keep their memory, of which there is then little.
     try:
         paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe, replays)
@@ -80,7 +84,7 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
         paths.bf16_products = True
     _set_checkpointing(config, model)
     lines = StaticLines(graphs=True) if paths.cuda_graphs else None
-    budget = config.token_budget or TOKEN_BUDGETS[device.type]
+    budget = token_budget(config, device.type)
     passes = Passes(budget) if paths.graphed_passes else None
     return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes)
 
@@ -143,7 +147,7 @@ def _load_sharded(config: Config, text: Text, processes: Processes, source: str)
     with seeded(config.seed):
         model = _load_model(config, text, source, torch.device("cpu"), bf16)
     _set_checkpointing(config, model)
-    return sharded_policy(model, config, text, processes, bf16, config.token_budget or TOKEN_BUDGETS[device.type])
+    return sharded_policy(model, config, text, processes, bf16, token_budget(config, device.type))
 
 
 def weights_dtype(stored: Any, frozen_in_bf16: bool) -> torch.dtype:

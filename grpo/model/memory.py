@@ -9,7 +9,7 @@ from torch import nn
 
 from grpo.config import Config
 from grpo.model.batching import SAMPLING_HEADROOM
-from grpo.model.load import TOKEN_BUDGETS, weights_dtype
+from grpo.model.load import token_budget, weights_dtype
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu.frozen import can_stay_narrow
 from grpo_kernels.gpu.passes import MAX_WORK
@@ -101,7 +101,7 @@ def estimate(
     """What is held at the peak. `model` may be on the meta device, with the weights to be trained marked as such."""
     sizes, shares_keys = Sizes.of(model), can_share_keys(model.config.get_text_config())
     width = 2 if device == "cuda" and config.bf16 else 4  # Bytes in a number that no optimiser updates
-    budget = config.token_budget or TOKEN_BUDGETS[device]
+    budget = token_budget(config, device)
     parts = [Part("the program", PROGRAM[device]), *_weights(sizes, config, width, reference, processes)]
 
     calls = [own for own in work if own.sampled]

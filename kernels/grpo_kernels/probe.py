@@ -48,6 +48,10 @@ class Probe(NamedTuple):
         short = [first[:4], [first[0], *elsewhere[:2]], second[:2]]
         return cls(prompts, short, [first[:81], elsewhere[:3], second[:17]])
 
+    @classmethod
+    def in_tokens_of(cls, tokenizer: Any) -> "Probe":
+        return cls.of(tokenizer(TEXT, verbose=False)["input_ids"])
+
 
 BYTES = Probe.of(TEXT.encode())  # For random weights, to which one token is as good as another
 

@@ -111,4 +111,4 @@ def dry_run(settings: Settings) -> Iterator[str]:
     if settings.exact:
         rehearse(settings.exact_stage(), data, folder)
         settings = settings.sampled_stage() if (folder / "exact" / "model").is_dir() else settings
-    yield from rehearse(settings, data, folder)
+    yield from rehearse(settings, data, folder, forecasts=True)

@@ -21,7 +21,7 @@ from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.packed import can_pack, packed_score
 from grpo_kernels.paths import Paths
-from grpo_kernels.probe import TEXT, Probe, Scorer
+from grpo_kernels.probe import Probe, Scorer
 from grpo_kernels.score import plain_score, score
 
 # How far a path's log-probabilities may be from the plain ones, as a root mean square in nats
@@ -40,7 +40,7 @@ def sharded_policy(
         keep_narrow(model)
     elif device.type == "cpu":
         speed_up_layers(model)
-    shards, probe = Shards(model, device, bf16), Probe.of(text.tokenizer(TEXT, verbose=False)["input_ids"])
+    shards, probe = Shards(model, device, bf16), Probe.in_tokens_of(text.tokenizer)
 
     def agrees(scorer: Scorer) -> bool:
         return all(processes.gather(_agrees(scorer, inner, probe, bf16)))

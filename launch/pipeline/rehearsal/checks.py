@@ -17,8 +17,8 @@ from launch.settings.schema import Settings
 from launch.student.specs import open_judge
 
 
-def rehearse(settings: Settings, data: Data, accounts: Path) -> list[str]:
-    """Every check of `train_and_examine` that needs no weights and no judge's answer. Returns a memory forecast."""
+def rehearse(settings: Settings, data: Data, accounts: Path, forecasts: bool = False) -> list[str]:
+    """Every check of `train_and_examine` that needs no weights and no judge's answer. Returns any memory forecast."""
     if not data.pooled("train"):  # They are still to be generated.
         config = settings.train
         if has_begun(accounts) and not (accounts / STORE).is_file():
@@ -32,6 +32,6 @@ def rehearse(settings: Settings, data: Data, accounts: Path) -> list[str]:
     with opened(settings, data, accounts) as run:
         build_trainer(settings, run, guards(settings, run)[1], Rehearsal)
         try:
-            return list(memory.forecast(settings, run))
+            return list(memory.forecast(settings, run)) if forecasts else []
         except Exception as error:  # An architecture may describe itself in any way, and still train.
             return [f"There is no estimate of memory for this model: {type(error).__name__}."]

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from grpo.model.load import outline
 from grpo.model.memory import Part, Work, estimate, total
+from grpo.objectives import OBJECTIVES
 from grpo.objectives.exact import MAX_SCORED
 from grpo.records import Row
 from grpo.sampling.given import demonstrations, pair
@@ -25,9 +26,7 @@ JUDGE_WORK = 0.3e9  # Bytes for a local judge's batch
 def forecast(settings: Settings, run: Resources) -> Iterator[str]:
     """For a CPU and for a GPU, as a dry run is often made on a laptop for a machine that has not been hired yet."""
     model, judge = outline(run.config, run.text), _judges_weights(settings)
-    reference = any(
-        task.config.beta or task.config.objective in ("dpo", "codpo", "crpg", "crraft") for task in run.tasks
-    )
+    reference = any(OBJECTIVES[task.config.objective](task.config).needs_reference for task in run.tasks)
     for device, title in (("cpu", "a CPU"), ("cuda", "a GPU")):
         work = [_work(task, run.processes.count, device) for task in run.tasks]
         parts = estimate(model, run.config, work, device, reference, run.processes.count)
