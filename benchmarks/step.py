@@ -111,7 +111,7 @@ def parse_arguments() -> argparse.Namespace:
         help="a name or folder; or with no network, one such as random:qwen3.5-0.8b, from benchmarks/models.py",
     )
     add("--steps", type=int, default=3, help="timed steps")
-    add("--untimed", type=int, default=1, metavar="N", help="first steps; a GPU records its graphs in about 8")
+    add("--untimed", type=int, default=1, metavar="N", help="first steps, in which a GPU records its graphs")
     add("--scale", type=int, default=1, help="multiply the number of prompts in a step")
     add("--micro-batch", type=int, default=8, metavar="N", help="TRL's first micro-batch size to try")
     add("--also", type=int, nargs="*", metavar="N", help="the only other sizes to try")

@@ -28,7 +28,7 @@ ADAPTERS = {"whole": {}, "lora": {"lora_r": 16}, "qlora": {"lora_r": 16, "load_i
 
 @pytest.fixture(params=["llama", "qwen3_5"])
 def folder(request, tmp_path):
-    """Saved in bf16, as published models are. Qwen3.5 has its real heads, whose kernels take a minute to compile."""
+    """Saved in bf16, as published models are. Qwen3.5 has its real heads, so that no other kernels are compiled."""
     torch.manual_seed(0)
     if request.param == "qwen3_5":
         model = small_qwen(**tiny.IDS)

@@ -1,7 +1,7 @@
 """Whole passes through a small model as CUDA graphs. The plain twins are `score.read_trees` and `prefix.prefill`.
 
-On a few thousand tokens, a GPU finishes each kernel long before Python has launched the next. A graph has no such gaps,
-but its shapes are fixed, so a batch is padded to fit one that has been recorded.
+On a few thousand tokens, a GPU should finish each kernel before Python has launched the next. A graph has no such gaps,
+but its shapes are fixed, so a batch is padded to fit one that has been recorded. The limits below are not yet tuned.
 """
 
 import math
@@ -56,7 +56,7 @@ Key = tuple[Callable[..., Any], bool, Shape]  # What is run, whether with gradie
 
 
 class Passes:
-    """For one model. A shape is recorded once it has come more than `patience` times, as that takes a second."""
+    """For one model. A shape is recorded once it has come more than `patience` times, as that costs two passes."""
 
     def __init__(self, token_budget: int, patience: int = 1) -> None:
         self._budget, self._patience, self._is_on = token_budget, patience, True
