@@ -1,4 +1,4 @@
-"""`pytest -m gpu`. CI has no GPU, so run these after a change to the kernels."""
+"""`pytest -m gpu`. These have never run: CI has no GPU."""
 
 import asyncio
 from importlib.util import find_spec
@@ -77,7 +77,7 @@ def test_a_captured_graph_sees_updated_weights(model):
         with torch.autocast("cuda", torch.bfloat16):
             assert tiny.relative_error(decoding(model, lines), decoding(model, ForkedLines())) < 0.03
         for weight in model.parameters():
-            weight.data += 0.02 * torch.randn_like(weight)
+            weight.data += 0.05 * torch.randn_like(weight)
     assert lines._graphs
 
 
@@ -99,7 +99,8 @@ def test_a_model_learns_on_every_fast_path_and_its_sampler_agrees_with_its_updat
     )
     trainer.train()
     history = trainer.state.log_history
-    assert sum(step["reward"] for step in history[-5:]) / 5 > 0.6  # Chance is 0.5, give or take 0.02.
+    # Chance is 0.5. An adapter leaves the random head as it is, which caps what it can reach.
+    assert sum(step["reward"] for step in history[-5:]) / 5 > (0.75 if adapter == "whole" else 0.6)
     assert max(step["sampling/sampling_logp_difference/mean"] for step in history) < 0.05
 
 
