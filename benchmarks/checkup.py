@@ -12,11 +12,14 @@ import sys
 import tempfile
 import threading
 import time
+import tomllib
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+INSTALL = 'python -m pip install -e ".[gpu]" pytest pytest-xdist trl==1.20.0'
 
 
 class Part(NamedTuple):
@@ -30,16 +33,38 @@ def parts(model: str, scale: int, folder: str) -> list[Part]:
     timing = ["--untimed", "8", "--steps", "8", "--micro-batch", str(32 * scale), "--also"]
     return [
         Part("doctor", ["-m", "grpo", "doctor"], 240),  # Kernels are compiled here, and cached for the other parts.
-        Part("tests", ["-m", "pytest", "-m", "gpu", "-q", "-n", "4", "tests/kernels"], 240),
+        Part("tests", ["-m", "pytest", "-m", "gpu", "-q", "-n", "4", "tests/gpu"], 240),
         Part("step", ["-m", "benchmarks.step", *workload, *timing], 300),
         Part("profile", ["-m", "benchmarks.profile", *workload], 120),
     ]
 
 
+def missing_packages() -> list[str]:
+    """Those that the parts need and this Python lacks, or has in a version that the project does not run on."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    for_parts = [line for line in project["optional-dependencies"]["dev"] if line.startswith(("pytest", "trl"))]
+    try:
+        from packaging.requirements import Requirement
+    except ImportError:
+        return ["packaging is missing"]
+    faults = []
+    for needed in map(Requirement, project["dependencies"] + for_parts):
+        if needed.marker and not needed.marker.evaluate():
+            continue
+        try:
+            if not needed.specifier.contains(found := metadata.version(needed.name), prereleases=True):
+                faults.append(f"{needed.name} is {found}, and must be {needed.specifier}")
+        except metadata.PackageNotFoundError:
+            faults.append(f"{needed.name}{needed.specifier} is missing")
+    return faults
+
+
 def run(part: Part, lines: list[str]) -> dict:
     """Its output is shown, and added to `lines`, as it comes."""
     start = time.perf_counter()
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
+    folders = os.pathsep.join(filter(None, [str(ROOT / "kernels"), os.environ.get("PYTHONPATH")]))  # If not installed
+    environment = os.environ | {"PYTHONPATH": folders}
+    environment |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     command = [sys.executable, *part.arguments]
     with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes) as process:
@@ -89,6 +114,8 @@ def main() -> int:
     args = parser.parse_args()
     if not args.out.parent.is_dir() or args.out.is_dir():
         parser.error(f"--out must name a file in a folder that exists, not {args.out}")
+    if faults := missing_packages():
+        parser.exit(2, "\n".join([*faults, f"In {ROOT}, this mends that and keeps your torch: {INSTALL}", ""]))
     with tempfile.TemporaryDirectory() as folder:
         results = check_up(parts(args.model, args.scale, folder), args.out)
     print("", *(f"{own['name']}: {own['status']}" for own in results), f"See {args.out}.", sep="\n")

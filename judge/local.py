@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import warnings
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -113,16 +114,16 @@ class LocalJudge:
     def _letter_logits(self, rows: list[list[int]]) -> list[torch.Tensor]:
         model, seq2seq = self._model, self._config.is_encoder_decoder
         side = "right" if seq2seq else "left"
-        tensors = [torch.tensor(row, device=model.device) for row in rows]
+        tensors = [torch.tensor(row).to(model.device, non_blocking=True) for row in rows]
         ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)  # [B, T]
         mask = torch.nn.utils.rnn.pad_sequence([*map(torch.ones_like, tensors)], batch_first=True, padding_side=side)
         extra: dict[str, Any] = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
         if seq2seq:
             extra = {"decoder_input_ids": torch.full_like(ids[:, :1], self._config.decoder_start_token_id)}
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
-        logits = logits.log_softmax(1)
-        by_letter = [logits[:, spellings].logsumexp(1) for spellings in self._letter_ids]  # Each [B]
-        return list(torch.stack(by_letter, dim=1).cpu())
+        spelt = logits.log_softmax(1)[:, [id_ for spellings in self._letter_ids for id_ in spellings]].cpu()
+        by_letter = [letter.logsumexp(1) for letter in spelt.split([*map(len, self._letter_ids)], dim=1)]  # Each [B]
+        return list(torch.stack(by_letter, dim=1))
 
 
 def _context(config: Any) -> int | None:
@@ -142,11 +143,23 @@ def _refuse_student(model: str) -> None:
 
 
 def load_for_inference(kind: Any, source: str, device: torch.device) -> Any:
+    """With the model's own layers. The Hub's kernels need a network, and would change answers under one name."""
+    has_bf16 = device != CPU and _capability(device) >= (8, 0)  # An older card only emulates it.
     try:
-        model = kind.from_pretrained(source, dtype=torch.float32 if device == CPU else torch.bfloat16)
+        model = kind.from_pretrained(source, dtype=torch.bfloat16 if has_bf16 else torch.float32, use_kernels=False)
     except (OSError, ValueError) as error:
         raise JudgeUnusable(f"cannot load {source!r}: {str(error).strip().splitlines()[0]}") from error
     return model.to(device).eval().requires_grad_(False)
+
+
+def _capability(device: torch.device) -> tuple[int, int]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device=device).item()  # It fails on a card that this torch has no code for.
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise JudgeUnusable(f"torch cannot use this GPU ({cause}). Set CUDA_VISIBLE_DEVICES= for the CPU.") from error
+    return torch.cuda.get_device_capability(device)
 
 
 def revision(model: str) -> str:

@@ -14,6 +14,18 @@ from tests import tiny
 PROMPTS = [{"prompt": text} for text in ("a", "Say hello.", "What is the colour of the sky?", "Count: 1, 2,", "Hm")]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true", help="with -m gpu, run those tests on a simulated card")
+
+
+def pytest_configure(config):
+    if config.getoption("simulate_gpu"):
+        from tests.simulated import gpu, kernels
+
+        gpu.install()
+        kernels.install()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _ctrl_c_interrupts():
     """A suite that is started in the background inherits an ignored SIGINT, for which some tests would wait forever."""

@@ -18,6 +18,20 @@ def test_every_part_is_recorded_whatever_becomes_of_the_others(tmp_path):
     assert found == [("failed", "OSError: no driver"), ("out of time", "begun"), ("passed", "fine")]
 
 
+def test_an_old_or_missing_package_is_named_before_any_part_runs(tmp_path, monkeypatch, capsys):
+    def version(name, installed=checkup.metadata.version):
+        return {"transformers": "5.17.0", "torch": "2.11.0+cu128"}.get(name) or installed(name.replace("trl", "absent"))
+
+    assert checkup.missing_packages() == []
+    monkeypatch.setattr(checkup.metadata, "version", version)
+    monkeypatch.setattr("sys.argv", ["checkup", "--out", str(tmp_path / "out.json")])
+    with pytest.raises(SystemExit, match="2"):
+        checkup.main()
+    old, missing, advice = capsys.readouterr().err.splitlines()
+    assert old.startswith("transformers is 5.17.0") and missing == "trl==1.20.0 is missing" and "pip install" in advice
+    assert not (tmp_path / "out.json").exists()
+
+
 @pytest.mark.slow
 def test_the_whole_check_up_on_a_tiny_model(tmp_path, monkeypatch):
     out = tmp_path / "out.json"

@@ -89,7 +89,7 @@ def save_model(folder, architecture="llama", dtype=torch.float32):
 
 
 def load(folder):
-    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
 
 
 def flat(model):

@@ -119,7 +119,11 @@ def _resources(metrics: Sequence[Mapping[str, Any]], result: Any, paths: Any) ->
         rows.append(["Peak memory", f"{result['peak_memory'] / 1e9:.1f} GB"])
     if paths:
         precision = "bf16" if paths["bf16"] or paths.get("bf16_products") else "fp32"
-        rows.append(["Device", f"{paths['device']}, {precision}, {paths['attention']} attention"])
+        rows.append(["Device", f"{paths['device']}, {precision}"])
+    if paths and paths.get("update_passes"):
+        counts = ", ".join(f"{count} with {attention}" for attention, count in paths["update_passes"].items())
+        replayed = f"; {paths['replayed_passes']} of them as CUDA graphs" if paths["replayed_passes"] else ""
+        rows.append(["Passes of the update, since the run last started", counts + replayed])
     return rows
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grpo.records import Batch, Group, samples_of
+from grpo_kernels.gpu.transfer import to_device
 
 Item = TypeVar("Item")
 # Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.
@@ -19,20 +20,20 @@ SAMPLING_HEADROOM = 16
 def batch_of(groups: Sequence[Group], device: torch.device) -> Batch:
     samples = samples_of(groups)
     mask = pad_sequence([torch.tensor(sample.mask) for sample in samples], batch_first=True)
-    advantages = torch.tensor([[sample.advantage] for sample in samples], device=device)
+    advantages = to_device([[sample.advantage] for sample in samples], device)
 
     def table(rows: list[Any]) -> Tensor | None:
         if any(not row or len(row) != len(sample.ids) for row, sample in zip(rows, samples, strict=True)):
             return None
         tensors = [torch.tensor([value or 0.0 for value in row]) for row in rows]
-        return pad_sequence(tensors, batch_first=True).to(device)
+        return to_device(pad_sequence(tensors, batch_first=True), device)
 
     if (by_token := table([sample.token_advantages for sample in samples])) is not None:
         advantages = by_token
     ref_logprobs = table([sample.ref_logprobs for sample in samples])
     sampler_logprobs = table([sample.logprobs for sample in samples])
     sizes = [len(group.samples) for group in groups]
-    return Batch(samples, mask.to(device), advantages, ref_logprobs, sampler_logprobs, sizes)
+    return Batch(samples, to_device(mask, device), advantages, ref_logprobs, sampler_logprobs, sizes)
 
 
 def pack_groups(groups: Sequence[Group], budget: int, whole: bool = False) -> list[list[Group]]:

@@ -11,8 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model import adapters
+from grpo.model.device import has_bf16_gpu
 from grpo.model.load import seeded, weights_dtype
 from grpo.model.tokens import base_model_of, loading
+from grpo_kernels.paths import without_hub_layers
 
 
 def load(name: str, config: Config, peft_config: Any, **options: Any) -> Any:
@@ -20,8 +22,8 @@ def load(name: str, config: Config, peft_config: Any, **options: Any) -> Any:
     with loading(name):
         base = base_model_of(name)
         is_frozen = bool(base or peft_config or config.lora_r)
-        dtype = weights_dtype(config_of(name, options), is_frozen and config.bf16 and torch.cuda.is_available())
-        model = AutoModelForCausalLM.from_pretrained(base or name, **options | {"dtype": dtype})
+        dtype = weights_dtype(config_of(name, options), is_frozen and config.bf16 and has_bf16_gpu())
+        model = AutoModelForCausalLM.from_pretrained(base or name, **options | {"dtype": dtype, "use_kernels": False})
         return adapters.load_adapter(model, name) if base else model
 
 
@@ -53,6 +55,7 @@ def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) ->
         raise SetupError("give one adapter: a peft model, or peft_config, or lora_r")
     if config.load_in_4bit:
         raise SetupError("load_in_4bit cannot be used with model or peft_config: load the model in 4 bits yourself")
+    without_hub_layers(adapters.unwrap(model))  # Now, as a change of device or mode would fetch more of them.
     with seeded(config.seed):
         if peft_config:
             from peft import get_peft_model
@@ -67,7 +70,7 @@ def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) ->
     if not any(weight.requires_grad for weight in model.parameters()):
         raise SetupError("every weight of the model is frozen. Load an adapter with is_trainable=True.")
     # 16 bits would round a small update away. On a GPU, `keep_narrow` will see to what is frozen in bf16.
-    spared = device.type == "cuda" and config.bf16 and _is_adapted(model)
+    spared = config.bf16 and has_bf16_gpu() and _is_adapted(model)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dtype == torch.float16 or (tensor.dtype == torch.bfloat16 and not spared):
             tensor.data = tensor.data.float()
@@ -83,7 +86,7 @@ def restore(model: Any, folder: Path) -> None:
         if _is_adapted(model):
             return adapters.set_weights(model, str(folder))
         # Through its class, as the names in a file are not always those in memory.
-        saved = dict(type(model).from_pretrained(folder, dtype=torch.float32).named_parameters())
+        saved = dict(type(model).from_pretrained(folder, dtype=torch.float32, use_kernels=False).named_parameters())
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             weight.data.copy_(saved[name])

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model import adapters
+from grpo.model.device import has_bf16_gpu
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.model.sharded.load import give_back_freed_memory, sharded_policy
@@ -19,6 +20,7 @@ from grpo.model.sharded.settings import splits_model
 from grpo.model.sharded.shards import layers_of
 from grpo.model.tokens import Text, loading
 from grpo_kernels.cache import checkpoint_activations
+from grpo_kernels.gpu.casts import Casts
 from grpo_kernels.gpu.frozen import keep_narrow
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.layers import speed_up_layers
@@ -39,13 +41,15 @@ def load_text(config: Config) -> Text:
     return Text(config.model, config.chat_template_kwargs, config.trust_remote_code)
 
 
-def load_policy(config: Config, text: Text, processes: Processes, checkpoint: Path | None = None) -> Policy:
+def load_policy(
+    config: Config, text: Text, processes: Processes, checkpoint: Path | None = None, trains: bool = True
+) -> Policy:
     device = processes.accelerator.device
     if splits_model(config):
         return _load_sharded(config, text, processes, str(checkpoint or config.model))
     with seeded(config.seed):
         model = _load_model(config, text, str(checkpoint or config.model), device, _computes_in_bf16(config, device))
-    return policy_of(model, config, text, processes)
+    return policy_of(model, config, text, processes, trains)
 
 
 @contextmanager
@@ -57,7 +61,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> Policy:
+def policy_of(model: Any, config: Config, text: Text, processes: Processes, trains: bool = True) -> Policy:
     """For a model on this process's device, in fp32 but for any frozen weights."""
     device = processes.accelerator.device
     bf16 = _computes_in_bf16(config, device)
@@ -72,11 +76,10 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
         keep_narrow(model)
     model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
     probe = Probe.in_tokens_of(text.tokenizer)
-    replays = not config.activation_checkpointing  # Graphs keep their memory, of which there is then little.
-    try:
-        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe, replays)
-    except Unavailable as error:
-        raise SetupError(f"attn_implementation: {error}") from error
+    budget = token_budget(config, device.type)
+    replays = trains and not config.activation_checkpointing  # Graphs keep their memory, of which there is then little.
+    with _about_attention():
+        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe, budget if replays else 0)
     for warning in paths.warnings:
         processes.say(f"Warning: {config.model}: {warning}.")
     if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":  # Only now, as the paths' trials allow for no rounding.
@@ -84,9 +87,17 @@ def policy_of(model: Any, config: Config, text: Text, processes: Processes) -> P
         paths.bf16_products = True
     _set_checkpointing(config, model)
     lines = StaticLines(graphs=True) if paths.cuda_graphs else None
-    budget = token_budget(config, device.type)
-    passes = Passes(budget) if paths.graphed_passes else None
-    return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes)
+    passes = Passes(paths.replayed_tokens) if paths.replayed_tokens else None
+    casts = Casts() if bf16 and paths.shared_prompts else None
+    return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes, casts=casts)
+
+
+@contextmanager
+def _about_attention() -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        raise SetupError(f"attn_implementation: {error}") from error
 
 
 def check_model(config: Config, text: Text, processes: Processes) -> None:
@@ -125,7 +136,7 @@ def check_weights(folder: Path) -> None:
 
 
 def _computes_in_bf16(config: Config, device: torch.device) -> bool:
-    bf16 = config.bf16 and device.type == "cuda"
+    bf16 = config.bf16 and device.type == "cuda" and has_bf16_gpu()
     if "flash" in config.attn_implementation and not bf16:
         raise SetupError(f"attn_implementation: {config.attn_implementation} needs a GPU and bf16. Leave it unset.")
     return bf16
@@ -147,7 +158,8 @@ def _load_sharded(config: Config, text: Text, processes: Processes, source: str)
     with seeded(config.seed):
         model = _load_model(config, text, source, torch.device("cpu"), bf16)
     _set_checkpointing(config, model)
-    return sharded_policy(model, config, text, processes, bf16, token_budget(config, device.type))
+    with _about_attention(), seeded(config.seed):
+        return sharded_policy(model, config, text, processes, bf16, token_budget(config, device.type))
 
 
 def weights_dtype(stored: Any, frozen_in_bf16: bool) -> torch.dtype:
@@ -164,7 +176,7 @@ def _load_model(config: Config, text: Text, source: str, device: torch.device, b
         dtype = weights_dtype(
             AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code), adapted and bf16
         )
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, use_kernels=False, **options)
     if adapted:
         with loading(source):
             model = adapters.attach(model, config, source if source != text.base_name else None)

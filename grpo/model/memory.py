@@ -109,6 +109,8 @@ def estimate(
     decodings = [_decoding(sizes, own, width, budget, shares_keys) for own in calls if not config.use_vllm]
     lines = [lines for lines, _ in decodings]
     decoding = [Part("decoding", max((passing for _, passing in decodings), default=0), SHORTER)]
+    if width == 2 and decodings and config.sharding != "full":
+        parts.append(Part("the decoder's weights", 2 * sizes.trained))
     if width == 2 and shares_keys:  # CUDA graphs keep their buffers, which grow to suit every call.
         parts.append(Part("the decoder's cache", sum(lines), SHORTER))
     else:

@@ -1,8 +1,10 @@
 """The model being trained: sampling from it, and the log-probabilities that it gives to completions."""
 
 import copy
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from grpo.model.tokens import Text
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
+from grpo_kernels.gpu.casts import Casts
 from grpo_kernels.gpu.graphs import has_hooks
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.joined import JoinedLines, can_join
@@ -39,6 +42,8 @@ class Policy:
     reference: "Policy | None" = None  # A frozen copy from the start of training, if an objective needs one
     recall: Recall | None = None  # What the decoder has read in earlier turns
     passes: Passes | None = None  # Whole passes as CUDA graphs
+    casts: Casts | None = None  # The weights in bf16, for the decoder
+    update_passes: Counter[str] = field(default_factory=Counter)  # How many each attention has served
     joins: bool = False  # Whether the decoder may copy the weights, into the memory that the gradients have left
     own_base: str = ""  # A mark for a model that the caller loaded, whose frozen weights may not be those of any file
 
@@ -49,7 +54,8 @@ class Policy:
     def describe(self) -> dict[str, Any]:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
         machine = {"device": name, "torch": torch.__version__, "bf16": self.bf16, "token_budget": self.token_budget}
-        return machine | asdict(self.paths)
+        replayed = self.passes.replayed_updates if self.passes else 0
+        return machine | asdict(self.paths) | {"update_passes": dict(self.update_passes), "replayed_passes": replayed}
 
     def weights(self) -> dict[str, torch.nn.Parameter]:
         """The trained weights, by name."""
@@ -60,7 +66,8 @@ class Policy:
         shared = [weight for weight in self.model.parameters() if not weight.requires_grad]
         shared += [weight.quant_state for weight in shared if hasattr(weight, "quant_state")]  # The scales of 4 bits
         model = copy.deepcopy(self.model, {id(own): own for own in shared}).requires_grad_(False)
-        return replace(self, model=model, lines=None, passes=self.passes and Passes(self.token_budget))
+        passes, casts = self.passes and Passes(self.paths.replayed_tokens), self.casts and Casts()
+        return replace(self, model=model, lines=None, passes=passes, casts=casts)
 
     def read_weights(self, names: Collection[str]) -> dict[str, Tensor]:
         return {name: weight.data for name, weight in self.model.named_parameters() if name in names}
@@ -76,11 +83,16 @@ class Policy:
     def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
         arguments = adapters.unwrap(self.model), prompts, noise, sampling, on_end
         prefill = self.recall or (passes.prefill if (passes := self._passes()) else None)
-        with self._autocast():
+        with self._autocast(), self.casts.in_place_of_weights(self.model) if self.casts else nullcontext():
             decode(*arguments, self._lines(), prefill) if self.paths.shared_prompts else plain_decode(*arguments)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Each completion token's log-probability and entropy, both [B, T]."""
+        if torch.is_grad_enabled():
+            self.update_passes[self.model.config._attn_implementation] += 1
+        return self._logprobs(samples, temperature)
+
+    def _logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
         arguments = adapters.unwrap(self.model), prompts, completions, temperature
         episodes = any(sample.inserted for sample in samples)
@@ -118,15 +130,25 @@ class Policy:
 
     def zero_gradients(self) -> None:
         self.joins = False
+        if self.casts:
+            self.casts.expire()
         for weight in self.weights().values():
             # Zeros rather than None: a step on flat groups alone still moves Adam's momentum, as it does in TRL.
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
 
     def release_gradients(self) -> None:
         """Between updates they hold nothing of use, and the decoder's copy of the weights can have their memory."""
+        if self.casts:
+            self.casts.lasts = True
         self.joins = self.paths.joined_decoding and can_join(adapters.unwrap(self.model))  # A hook may be new.
         if self.joins:
             adapters.unwrap(self.model).base_model.layers.zero_grad()
+
+    def stop_training(self) -> None:
+        """From here on the caller may change the weights, and has the gradients' memory back."""
+        self.model.zero_grad()
+        if self.casts:
+            self.casts.expire()
 
     def sum_gradients(self) -> list[Tensor]:
         """Over all processes. Each loss is already divided by the whole step's denominator, so this is no mean."""

@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
 from torch import Tensor
 from tqdm import tqdm
 
 from grpo.errors import SetupError, TrainingError
+from grpo.model.device import has_gpu, say_what_is_not_used
 from grpo.model.sharded import turns
 
 Item = TypeVar("Item")
@@ -30,7 +30,7 @@ class Processes:
     def __init__(self, timeout: float = 1800.0, report_to: Sequence[str] = (), folder: str | None = None) -> None:
         # The launcher's variables say what was asked for. On a CPU, Accelerate itself would pass over them in silence.
         _refuse([name for name in ENGINES if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() in ("true", "1")])
-        cpu, trackers = not torch.cuda.is_available(), list(report_to) or None
+        cpu, trackers = not has_gpu(), list(report_to) or None
         patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=timeout))
         try:
             self.accelerator = Accelerator(cpu=cpu, kwargs_handlers=[patience], log_with=trackers, project_dir=folder)
@@ -42,6 +42,8 @@ class Processes:
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
+        if self.is_main:
+            say_what_is_not_used()
         if self.count > 1:
             atexit.register(_leave)
 

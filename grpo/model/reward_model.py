@@ -13,6 +13,8 @@ from grpo.errors import SetupError
 from grpo.model.batching import pack
 from grpo.model.tokens import Text, loading
 from grpo.records import Prompt
+from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.paths import without_hub_layers
 
 TOKENS_AT_ONCE = 4096
 
@@ -34,7 +36,7 @@ class RewardModel:
         rows = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
         scores, model = dict[int, float](), self._model
         for numbers in pack(range(len(rows)), lambda number: (len(rows[number]), 0, 0), TOKENS_AT_ONCE):
-            tensors = [torch.tensor(rows[number], device=model.device) for number in numbers]
+            tensors = [to_device(rows[number], model.device) for number in numbers]
             ids = pad_sequence(tensors, batch_first=True, padding_value=self._padding)  # [B, T]
             mask = pad_sequence(list(map(torch.ones_like, tensors)), batch_first=True)  # [B, T]
             scores |= zip(numbers, model(input_ids=ids, attention_mask=mask).logits[:, 0].tolist(), strict=True)
@@ -55,10 +57,11 @@ class RewardModel:
             options = {"num_labels": 1, "trust_remote_code": self._trust, "output_loading_info": True}
             with loading(model), torch.inference_mode(False):
                 model, report = AutoModelForSequenceClassification.from_pretrained(
-                    model, dtype=torch.float32, **options
+                    model, dtype=torch.float32, use_kernels=False, **options
                 )
             if report["missing_keys"]:
                 raise SetupError(f"{self._given} is no reward model: it has no {min(report['missing_keys'])}")
+        without_hub_layers(model)
         model.config.get_text_config().pad_token_id = self._padding  # By which it finds each row's last token
         # Not the current device, which on a reward's thread is GPU 0 whichever this process has.
         return model.to(PartialState().device if torch.cuda.is_available() else "cpu").eval()

@@ -99,6 +99,10 @@ class Lifecycle:
         if self._latest() != self.checkpoint:
             raise SetupError(f"another run has written to {self.folder} meanwhile. Choose another output folder.")
         self._claim()
+        if self.state.global_step < self._max_steps:  # A finished run keeps the record of what trained it.
+            self._write_paths(policy)
+
+    def _write_paths(self, policy: Policy) -> None:
         write_json(self.folder / "paths.json", {"version": 1, **policy.describe()})
 
     def _tracker_options(self) -> dict[str, Any]:
@@ -136,6 +140,7 @@ class Lifecycle:
             if self.checkpoint is None or self.checkpoint.name != f"step-{state.global_step:06d}":
                 checkpoint.save(self.folder, state, policy, optimizer, self.config.save_total_limit)
                 self.checkpoint = self.folder / "checkpoints" / f"step-{state.global_step:06d}"
+                processes.on_main(lambda: self._write_paths(policy))
                 watcher.saved(self.checkpoint)
 
         def publish() -> None:
@@ -168,6 +173,6 @@ class Lifecycle:
         finally:
             for tracker in accelerator.trackers:
                 tracker.finish()
-            policy.model.zero_grad()
+            policy.stop_training()
             if self._lock:
                 self._lock.release(force=True)

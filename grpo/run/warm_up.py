@@ -35,7 +35,7 @@ class WarmUp:
     def teach(self, policy: Policy) -> None:
         config = self._task.config
         trainer.train([self._task], policy, make_optimizer(policy, config), self, config)
-        policy.model.zero_grad()
+        policy.stop_training()
 
     def continues(self) -> bool:
         self._task.scored, self._loss = [], 0.0

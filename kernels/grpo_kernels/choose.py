@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpo_kernels.gpu.transfer import to_device
 from grpo_kernels.head import Head
 from grpo_kernels.packed import BLOCK, Tree
 from grpo_kernels.prefix import Ids, common_length, pad, prefill
@@ -59,7 +60,8 @@ def choose(model: Any, prompts: Sequence[Ids], root: Fork, packed: bool = False)
     if not root.ways:
         return found
     tokens, head = sorted(_tokens_at_forks(root)), Head.of(model)
-    head = replace(head, weight=head.weight[tokens], bias=None if head.bias is None else head.bias[tokens])
+    offered = to_device(tokens, model.device)
+    head = replace(head, weight=head.weight[offered], bias=None if head.bias is None else head.bias[offered])
     column = {token: number for number, token in enumerate(tokens)}
 
     states, read_on = (_read_packed if packed else _read_padded)(model, [[*own, *root.opening] for own in prompts])
@@ -87,7 +89,7 @@ def _read_padded(model: Any, trunks: list[list[int]]) -> tuple[Tensor, ReadOn]:
 
     def read_on(rows: list[int], rests: list[Ids]) -> Tensor:
         hidden = prefix.branch(model, rows, *pad(rests, model.device))  # [B, T, D]
-        return hidden[range(len(rests)), [len(rest) - 1 for rest in rests]]
+        return hidden[tuple(to_device([(row, len(rest) - 1) for row, rest in enumerate(rests)], model.device).T)]
 
     return hidden[:, -1], read_on
 

@@ -16,14 +16,17 @@ from transformers.cache_utils import DynamicLayer
 from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, seat
 from grpo_kernels.cache import recurrent_layer
 from grpo_kernels.gpu.graphs import Tape, addresses, can_record
+from grpo_kernels.gpu.transfer import to_device
 from grpo_kernels.prefix import Prefix
+
+Tokens = list[int] | Tensor  # [B]. As a tensor they need not have reached the host.
 
 
 class Lines(Protocol):
     def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
         """One line for each row of `prefix`, which may part into its `widths` lines of up to `length` tokens."""
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def advance(self, parents: list[int], tokens: Tokens) -> Tensor:
         """Line i becomes line `parents[i]` followed by `tokens[i]`. Returns the hidden states [B, 1, D]."""
 
 
@@ -35,10 +38,10 @@ class ForkedLines:
     def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
         self._model, self._prefix = model, prefix
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+    def advance(self, parents: list[int], tokens: Tokens) -> Tensor:
         if parents != list(range(len(self._prefix.mask))):
             self._prefix = self._prefix.fork(parents)
-        ids = torch.tensor(tokens, device=self._model.device)[:, None]  # [B, 1]
+        ids = to_device(tokens, self._model.device)[:, None]  # [B, 1]
         hidden, self._prefix = self._prefix.extend(self._model, ids, torch.ones_like(ids, dtype=torch.bool))
         return hidden
 
@@ -87,20 +90,20 @@ class StaticLines:
                 buffers[0][:count, :, :known], buffers[1][:count, :, :known] = layer.keys, layer.values
             else:
                 buffers[0][:count], buffers[1][:count] = layer.conv_states[0], layer.recurrent_states[0]
-        self._lengths, self._owners, self._written = prefix.mask.sum(1).tolist(), list(range(count)), 0
+        self._prefixes, self._owners, self._written = self._round(count, 1), list(range(count)), 0
 
-    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        count, room, prefixes = len(parents), self._room, self._round(len(self._lengths), 1)
+    def advance(self, parents: list[int], tokens: Tokens) -> Tensor:
+        count, room, prefixes = len(parents), self._room, self._prefixes
         if parents != list(range(count)):
-            index = torch.tensor(parents, device=self._inputs.device)
+            index = to_device(parents, self._inputs.device)
             for lines in [*(own[:, :, : self._written] for own in self._own), *self._states]:
                 lines[:count] = lines[index]
         self._owners = [self._owners[parent] for parent in parents]
         seats, rows = seat(self._owners, prefixes, room.width)
-        positions = [self._lengths[owner] + self._written for owner in self._owners]
-        columns = tokens, positions, seats, rows, [self._written]
+        columns = [], self._owners, seats, rows, [self._written]
         table = [column + [0] * (self._inputs.shape[1] - len(column)) for column in columns]
-        self._inputs.copy_(torch.tensor(table))
+        self._inputs.copy_(torch.tensor(table), non_blocking=True)
+        self._inputs[0, :count].copy_(torch.as_tensor(tokens), non_blocking=True)
         self._written += 1
         size = _Size(prefixes, min(self._round(count, 8), room.lines), min(self._round(self._written), room.length))
         return (self._replay(size) if self._capturing and can_record(self._model) else self._step(size))[:count]
@@ -135,7 +138,8 @@ class StaticLines:
     def _step(self, size: _Size) -> Tensor:
         """Reads and writes nothing but the buffers, and never waits for a value from the device."""
         model: Any = self._model
-        (prefixes, count, length), (tokens, positions, seats, rows, written) = size, self._inputs
+        (prefixes, count, length), (tokens, owners, seats, rows, written) = size, self._inputs
+        positions = self._prefix_mask.sum(1)[owners[:count]] + written[0]  # [B]
         own_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
         rows = rows[: prefixes * self._room.width]
         layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask[:prefixes], own_mask)
@@ -146,7 +150,7 @@ class StaticLines:
                 self._cache.layers.append(Branches(layout, *shared, *own, position=written[:1]))  # type: ignore[misc]
             else:
                 self._cache.layers.append(recurrent_layer(*(state[:count] for state in buffers)))
-        return self._read(model, tokens[:count, None], positions[:count, None])
+        return self._read(model, tokens[:count, None], positions[:, None])
 
     def _read(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:  # Both [B, 1]
         with implementation(model.config, NAME):
@@ -160,11 +164,8 @@ class StaticLines:
             return hidden
         # The first step of a size runs as usual, which also compiles its kernels. Capturing then executes nothing.
         hidden, self._tape = self._step(size), self._tape or Tape()
-        # With a cache of casts, the graph would hold every weight's bf16 copy at once.
-        device = hidden.device.type
-        casting = torch.autocast(device, torch.bfloat16, torch.is_autocast_enabled(device), cache_enabled=False)
         try:
-            with casting, self._tape.recording() as graph:
+            with self._tape.recording() as graph:
                 output = self._step(size)
             self._graphs[size] = graph, output
         except RuntimeError as error:  # Memory has run out, or another thread has waited for the whole device.

@@ -12,15 +12,16 @@ import torch
 from huggingface_hub import is_offline_mode
 
 from grpo_kernels.attention import can_share_keys
-from grpo_kernels.gpu import recurrent
+from grpo_kernels.gpu import flash, recurrent
+from grpo_kernels.gpu.graphs import can_record
 from grpo_kernels.gpu.passes import Passes
+from grpo_kernels.gpu.timing import replaying_wins, time_passes
 from grpo_kernels.joined import can_join
 from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.packed import can_pack
 from grpo_kernels.probe import BYTES, Probe, fast_path_obstacle, joining_agrees, packing_agrees, relative_error, trial
 from grpo_kernels.score import plain_score, score
 
-_FLASH_PACKAGES = {"flash_attention_3": "flash_attn_interface", "flash_attention_2": "flash_attn"}
 MAX_ERROR = 0.25  # However much a model amplifies rounding, a result that is further off than this is of no use.
 
 
@@ -38,97 +39,132 @@ class Paths:
     bf16_products: bool = False
     triton_head: bool = False
     cuda_graphs: bool = False
-    graphed_passes: bool = False
+    replayed_tokens: int = 0  # Whole passes of up to this many are CUDA graphs.
     recurrent_kernels: list[str] = field(default_factory=list)
     bounds: dict[str, float] = field(default_factory=dict)  # How far from fp32 each result of the trial could be
+    pass_seconds: dict[int, dict[str, float]] = field(default_factory=dict)  # See `time_passes`.
     warnings: list[str] = field(default_factory=list)
 
 
-def choose_paths(model: Any, bf16: bool, attention: str = "auto", probe: Probe = BYTES, replays: bool = True) -> Paths:
-    """Leaves the model set up for them. The GPU's paths are for `bf16` alone, and whole passes for `replays`."""
+def choose_paths(
+    model: Any, bf16: bool, attention: str = "auto", probe: Probe = BYTES, replay_budget: int = 0, graphs: bool = True
+) -> Paths:
+    """Leaves the model set up for them. The GPU's paths are for `bf16` alone.
+
+    Whole passes are replayed only as far as that is faster, and never past `replay_budget` tokens.
+    """
+    without_hub_layers(model)
     packages = [name for name in recurrent.FUNCTIONS if recurrent.switch(model, name, on=False)]
     obstacle = fast_path_obstacle(model, probe)
     paths = Paths(model.config._attn_implementation, not obstacle, not obstacle and can_share_keys(model.config))
     if obstacle:
         paths.warnings.append(f"it takes the plain path, which is exact but much slower: {obstacle}")
+    elif bf16 and (tried := _Trial(model, probe, paths)).passes("sharing prompts in bf16"):
+        _add_recurrent_kernels(tried, packages)
+        _add_attention(tried, attention)
+        with_triton = partial(score, triton=True)
+        paths.triton_head = bool(find_spec("triton")) and tried.passes("the Triton head", scorer=with_triton)
+        if graphs and paths.shared_keys:
+            _add_graphs(tried, replay_budget)
     elif bf16:
-        _add_gpu_paths(model, paths, packages, attention, probe, replays)
+        paths.shared_prompts = paths.shared_keys = False
     elif model.device.type == "cpu" and can_pack(model.config):  # On a GPU, padding costs little.
         paths.packed_rows = packing_agrees(model, probe)
         paths.joined_decoding = can_join(model) and joining_agrees(model, probe)
     if attention != "auto" and not (paths.shared_prompts and bf16):
-        try:
-            _set_attention(model, attention)
-        except Exception as error:
-            raise Unavailable(f"{attention} cannot be used: {error}") from error
+        use_attention(model, attention)
     paths.attention = model.config._attn_implementation
     return paths
 
 
-def _add_gpu_paths(model: Any, paths: Paths, packages: list[str], attention: str, probe: Probe, replays: bool) -> None:
-    # How far bf16 alone strays from fp32 says how far a sound kernel may.
-    exact, rounded = (trial(model, probe, bf16, plain_score, ForkedLines()) for bf16 in (False, True))
-    paths.bounds = {part: min(3 * relative_error(rounded[part], exact[part]) + 0.01, MAX_ERROR) for part in exact}
+def without_hub_layers(model: Any) -> None:
+    """Undoes transformers' default of swapping layers for the Hub's kernels, which no plain twin would be free of.
 
-    def works(name: str, switch_on: Callable[[], object] = lambda: None, **options: Any) -> bool:
+    Some have no backward pass, and some cannot mix fp32 with bf16.
+    """
+    if getattr(model, "use_kernels", False):
+        model.reset_kernels()
+
+
+def use_attention(model: Any, name: str) -> None:
+    before = model.config._attn_implementation
+    try:
+        model.set_attn_implementation(name)
+    except Exception as error:  # Each implementation's package has errors of its own.
+        raise Unavailable(f"{name} cannot be used: {error}") from error
+    if name != before == model.config._attn_implementation:  # transformers may only log that it cannot.
+        raise Unavailable(f"{name} cannot be used: this model cannot change its attention")
+
+
+class _Trial:
+    """Holds paths in bf16 to the plain one in fp32, and notes in `paths` why any of them fails."""
+
+    def __init__(self, model: Any, probe: Probe, paths: Paths) -> None:
+        self.model, self.paths, self._probe = model, paths, probe
+        # How far bf16 alone strays from fp32 says how far a sound kernel may.
+        self._exact, rounded = (trial(model, probe, bf16, plain_score, ForkedLines()) for bf16 in (False, True))
+        paths.bounds = {part: min(3 * error + 0.01, MAX_ERROR) for part, error in self._errors(rounded).items()}
+
+    def passes(self, name: str, switch_on: Callable[[], object] = lambda: None, **options: Any) -> bool:
+        bounds = self.paths.bounds
         try:
             switch_on()
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", ".* without CUDA graphs")  # Or it would pass by falling back.
-                found = trial(model, probe, True, **options)
-            errors = {part: relative_error(found[part], exact[part]) for part in exact}
-            part = max(errors, key=lambda part: errors[part] / paths.bounds[part])
-            if errors[part] <= paths.bounds[part]:
+                errors = self._errors(trial(self.model, self._probe, True, casts=True, **options))
+            part = max(errors, key=lambda part: errors[part] / bounds[part])
+            if errors[part] <= bounds[part]:
                 return True
-            cause = f"it differs from its plain twin by {errors[part]:.0%} in {part}, over {paths.bounds[part]:.0%}"
+            cause = f"it differs from its plain twin by {errors[part]:.0%} in {part}, over {bounds[part]:.0%}"
         except Exception as error:  # Compilers, drivers and downloads each have errors of their own.
             cause = " ".join(str(error).split())[:300] or type(error).__name__
-        paths.warnings.append(f"{name} is off: {cause}")
+        self.paths.warnings.append(f"{name} is off: {cause}")
         return False
 
-    if not works("sharing prompts in bf16"):
-        paths.shared_prompts = paths.shared_keys = False
-        return
+    def _errors(self, found: dict[str, torch.Tensor]) -> dict[str, float]:
+        return {part: relative_error(found[part], exact) for part, exact in self._exact.items()}
 
-    capability = _capability(model.device)
+
+def _add_recurrent_kernels(tried: _Trial, packages: list[str]) -> None:
+    model, paths = tried.model, tried.paths
     for package in packages:
-        if (
-            package == "fla"
-            and recurrent.hopper_trap(metadata.version("triton"), capability)
-            and not find_spec("tilelang")
-        ):
+        if package == "fla" and _fla_would_miscompile(model.device):
             paths.warnings.append("fla is off: on this GPU it needs Triton 3.7.1 or later, which torch 2.13 brings")
-        elif works(package, lambda: recurrent.switch(model, package, on=True)):  # noqa: B023 (called at once)
+        elif tried.passes(package, partial(recurrent.switch, model, package, on=True)):
             paths.recurrent_kernels.append(package)
         else:
             recurrent.switch(model, package, on=False)
 
-    # With `kernels` installed, transformers fetches a built flash-attention in place of a missing package.
-    offered = [name for name, package in _FLASH_PACKAGES.items() if find_spec(package) or find_spec("kernels")]
-    offered = [name for name in offered if capability[0] == 9 or (capability[0] >= 8 and name.endswith("2"))]
-    for name in offered if attention == "auto" else [attention]:
-        if works(name, lambda: _set_attention(model, name)):  # noqa: B023
-            break
+
+def _add_attention(tried: _Trial, attention: str) -> None:
+    model, paths = tried.model, tried.paths
+    for name in flash.offered(_capability(model.device)) if attention == "auto" else [attention]:
+        if tried.passes(name, partial(use_attention, model, name)):
+            return
         model.config._attn_implementation = paths.attention
         if attention != "auto":
             raise Unavailable(f"{paths.warnings[-1]}. `grpo doctor` says what to install.")
-        if is_offline_mode() and not find_spec(_FLASH_PACKAGES[name]):  # It is absent, and has not failed.
-            paths.warnings.pop()
+        if is_offline_mode() and "/" in name and "cannot be used" in paths.warnings[-1]:
+            paths.warnings.pop()  # It has never been fetched, and so has not failed.
 
-    paths.triton_head = bool(find_spec("triton")) and works("the Triton head", scorer=partial(score, triton=True))
-    paths.cuda_graphs = paths.shared_keys and works("decoding by CUDA graphs", lines=StaticLines(graphs=True))
-    if paths.cuda_graphs and replays:
-        passes = Passes(token_budget=1024, patience=0)
-        scorer = partial(score, read=passes.read_trees)
-        paths.graphed_passes = works("replaying whole passes", scorer=scorer, read=passes.prefill)
+
+def _add_graphs(tried: _Trial, replay_budget: int) -> None:
+    model, paths = tried.model, tried.paths
+    paths.cuda_graphs = tried.passes("decoding by CUDA graphs", lines=StaticLines(graphs=True))
+    is_recordable = model.config._attn_implementation == "sdpa" or flash.is_on(model.config)
+    if not (paths.cuda_graphs and replay_budget and is_recordable and can_record(model)):
+        return
+    passes = Passes(token_budget=1024, patience=0)
+    if tried.passes("replaying whole passes", scorer=partial(score, read=passes.read_trees), read=passes.prefill):
+        del passes
+        paths.pass_seconds = time_passes(model, replay_budget)
+        won = [size for size, timing in paths.pass_seconds.items() if replaying_wins(timing)]
+        paths.replayed_tokens = max(won, default=0)
+
+
+def _fla_would_miscompile(device: torch.device) -> bool:
+    return recurrent.hopper_trap(metadata.version("triton"), _capability(device)) and not find_spec("tilelang")
 
 
 def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-
-
-def _set_attention(model: Any, name: str) -> None:
-    before = model.config._attn_implementation
-    model.set_attn_implementation(name)
-    if name != before == model.config._attn_implementation:  # transformers may only log that it cannot.
-        raise ValueError("this model cannot change its attention")

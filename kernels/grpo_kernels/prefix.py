@@ -1,7 +1,8 @@
 """Text that the model has read, held as a cache, so that many continuations can start from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from transformers.cache_utils import DynamicLayer
 
 from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, is_fused, seat
 from grpo_kernels.cache import fork, new_cache, tolerates_gaps
+from grpo_kernels.gpu import flash
+from grpo_kernels.gpu.transfer import to_device
 
 Ids = Sequence[int]
 
@@ -26,41 +29,63 @@ class Prefix:
 
     def fork(self, rows: Sequence[int]) -> "Prefix":
         """Row i of the result continues row `rows[i]`; a row may be repeated or left out."""
-        index = torch.tensor(rows, device=self.mask.device)
+        index = to_device(rows, self.mask.device)
         return Prefix(fork(self.cache, index), self.mask[index])
 
     def extend(self, model: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, "Prefix"]:
-        """Read `ids` [B, T]; return their hidden states [B, T, D] and the longer prefix. This one is used up."""
+        """Read `ids` [B, T]; return their hidden states [B, T, D] and the longer prefix. This one is used up.
+
+        With `flash`, any padding must be on the left.
+        """
         mask = torch.cat([self.mask, mask], dim=1)  # [B, S + T]
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # [B, T]
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-        output = model.base_model(**inputs, cache=self.cache, use_cache=True)
-        return output.last_hidden_state, Prefix(self.cache, mask)
+        inputs |= {"cache": self.cache, "use_cache": True}
+        if flash.is_on(model.config):
+            hidden = flash.read(model, flash.Spans.of_rows(mask, ids.shape[1]), **inputs)
+        else:
+            hidden = model.base_model(**inputs).last_hidden_state
+        return hidden, Prefix(self.cache, mask)
 
     def branch(self, model: Any, parents: Sequence[int], ids: Tensor, mask: Tensor) -> Tensor:
         """`fork(parents).extend(...)`'s hidden states for `ids` padded on the right, without copying any keys."""
         length, device = ids.shape[1], ids.device
         # Beside long rows a copy costs little, and lets them use the model's own attention if that alone is fused.
-        long = length > min(self.mask.shape[1], MAX_SHARED_BRANCH) and not is_fused(ids)
-        if long or not can_share_keys(model.config):
+        long = length > min(self.mask.shape[1], MAX_SHARED_BRANCH)
+        if (long and not is_fused(ids) and not flash.is_on(model.config)) or not can_share_keys(model.config):
             return self.fork(parents).extend(model, ids, mask)[0]
-        index, seats, rows = (torch.tensor(ints, device=device) for ints in (parents, *seat(parents, len(self.mask))))
+        index, seats, rows = (to_device(ints, device) for ints in (parents, *seat(parents, len(self.mask))))
         return self.share(model, index, seats, rows, ids, mask)
 
     def share(self, model: Any, parents: Tensor, seats: Tensor, rows: Tensor, ids: Tensor, mask: Tensor) -> Tensor:
         """`branch` for rows that have been seated. It never waits for a value from the device."""
+        positions = self.mask.sum(1)[parents, None] + (mask.cumsum(1) - 1)  # [B, T]
+        inputs = {"input_ids": ids, "position_ids": positions, "use_cache": True}
+        if flash.is_on(model.config):
+            cache = self._shared_cache(parents, flash.AfterPrefixes)
+            return flash.read(model, self._spans(parents, ids), **inputs, cache=cache)
         causal = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
-        layout = Layout.of(model.config, seats, rows, self.mask, causal)
+        cache = self._shared_cache(parents, partial(Branches, Layout.of(model.config, seats, rows, self.mask, causal)))
+        with implementation(model.config, NAME):
+            return model.base_model(**inputs, cache=cache).last_hidden_state
+
+    def _shared_cache(self, parents: Tensor, layer_of: Callable[[Tensor, Tensor], Any]) -> Any:
+        """Keys and values stay with the prefixes. Only a recurrent state is copied to each row."""
         cache = fork(self.cache)
         for number, layer in enumerate(cache.layers):
             if isinstance(layer, DynamicLayer):
-                cache.layers[number] = Branches(layout, layer.keys, layer.values)
+                cache.layers[number] = layer_of(layer.keys, layer.values)
             else:
                 layer.reorder_cache(parents)
-        positions = self.mask.sum(1)[parents, None] + (mask.cumsum(1) - 1)  # [B, T]
-        with implementation(model.config, NAME):
-            output = model.base_model(input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
-            return output.last_hidden_state
+        return cache
+
+    def _spans(self, parents: Tensor, ids: Tensor) -> flash.Spans:
+        """No token sees what follows it, so the padding on the right of `ids` can count as real."""
+        numbers = torch.arange(self.mask.numel() + ids.numel(), device=ids.device)
+        in_prefixes, in_rows = numbers.split([self.mask.numel(), ids.numel()])
+        places = torch.cat([in_prefixes.view_as(self.mask)[parents], in_rows.view_as(ids)], dim=1)  # [B, S + T]
+        mask = torch.nn.functional.pad(self.mask[parents], (0, ids.shape[1]), value=True)  # [B, S + T]
+        return flash.Spans.of_rows(mask, ids.shape[1], places)
 
 
 def prefill(model: Any, rows: Sequence[Ids], keep: int = 1) -> tuple[Tensor, Prefix]:
@@ -113,8 +138,8 @@ def pad(rows: Sequence[Ids], device: torch.device, left: bool = False, width: in
     """Ids and mask, both [B, T]. T is at least 2: one token would take decoding kernels, which have no backward."""
     width = max(width, *map(len, rows))
     ids = [[0] * (width - len(row)) + list(row) if left else list(row) + [0] * (width - len(row)) for row in rows]
-    mask = torch.arange(width, device=device) < torch.tensor([len(row) for row in rows], device=device)[:, None]
-    return torch.tensor(ids, device=device), mask.flip(1) if left else mask
+    mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
+    return to_device(ids, device), to_device(mask.flip(1) if left else mask, device)
 
 
 def common_length(rows: Sequence[Sequence[object]]) -> int:

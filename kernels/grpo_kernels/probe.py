@@ -1,7 +1,7 @@
 """Small trials of a model, by which a fast path is compared with its plain twin before it is trusted."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.decode import Prefill
+from grpo_kernels.gpu.casts import Casts
 from grpo_kernels.joined import JoinedLines
 from grpo_kernels.lines import ForkedLines, Lines, lines_for
 from grpo_kernels.packed import packed_score
@@ -98,7 +99,13 @@ def decoding(
 
 
 def trial(
-    model: Any, probe: Probe, bf16: bool, scorer: Scorer = score, lines: Lines | None = None, read: Prefill = prefill
+    model: Any,
+    probe: Probe,
+    bf16: bool,
+    scorer: Scorer = score,
+    lines: Lines | None = None,
+    read: Prefill = prefill,
+    casts: bool = False,
 ) -> dict[str, Tensor]:
     """Log-probabilities, a gradient that has come through every layer and fork, and decoded states."""
     rounding = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=bf16)
@@ -113,7 +120,7 @@ def trial(
             found.sum().backward()
             logprobs.append(found.detach())
             gradients.append(gradient.clone())
-    with rounding():
+    with rounding(), Casts().in_place_of_weights(model) if casts else nullcontext():
         decoded = torch.cat([decoding(model, lines, probe, MANY_STEPS, order, read) for order in (1, -1)])
     # The two lengths take different routes, and a sum would let the long rows' gradient drown the other.
     return {

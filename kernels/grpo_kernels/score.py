@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from grpo_kernels.gpu.transfer import to_device
 from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
 from grpo_kernels.prefix import Ids, common_length, pad, prefill
 
@@ -71,7 +72,7 @@ def read_off(
     numbers = []
     for row_places, completion in zip(places, completions, strict=True):
         numbers.append([distinct.setdefault(pair, len(distinct)) for pair in zip(row_places, completion, strict=True)])
-    sources, targets = torch.tensor(list(distinct), device=model.device).T  # [N]
+    sources, targets = to_device(list(distinct), model.device).T  # [N]
     logprobs, entropy = token_logprobs(hidden.index_select(0, sources), Head.of(model), targets, temperature, triton)
     index, real = (padded[:, : max(map(len, completions))] for padded in pad(numbers, model.device))  # [B, T]
     # index_select, unlike indexing, adds up a repeated entry's gradients in a fixed order on a CPU.

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from grpo.config import Config
-from grpo.model.load import load_policy, load_text
+from grpo.model.device import has_bf16_gpu, has_gpu, say_what_is_not_used
+from grpo.model.load import TOKEN_BUDGETS, load_policy, load_text
 from grpo.model.processes import Processes
 from grpo_kernels.paths import Paths, choose_paths
 
@@ -19,17 +20,21 @@ EXTRA = 'pip install ".[gpu]"'
 def run_doctor(args: Namespace) -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    cuda = torch.cuda.is_available()
-    print(f"{torch.cuda.get_device_name()}, bf16" if cuda else f"CPU, {torch.get_num_threads()} threads, fp32")
+    cuda, bf16 = has_gpu(), has_bf16_gpu()
+    say_what_is_not_used()
+    device = torch.cuda.get_device_name() if cuda else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{device}, {'bf16' if bf16 else 'fp32'}")
     print(", ".join(f"{name} {_version(name)}" for name in PACKAGES))
     if args.model:
         config = Config(model=args.model)
         paths = load_policy(config, load_text(config), Processes()).paths
     else:
-        paths = choose_paths(small_qwen().to("cuda" if cuda else "cpu"), bf16=cuda)
+        paths = choose_paths(small_qwen().to("cuda" if cuda else "cpu"), bf16, replay_budget=TOKEN_BUDGETS["cuda"])
     print(f"\nChecked against their plain twins, on {args.model or 'a small random Qwen3.5'}:")
-    for name, active, advice in _rows(paths, cuda):
+    for name, active, advice in _rows(paths, cuda, bf16):
         print(f"  {name:<34}{'on' if active else f'off: {advice}'}")
+    for tokens, timing in paths.pass_seconds.items():
+        print(f"A pass of {tokens} tokens takes {', '.join(f'{1e3 * s:.1f} ms {way}' for way, s in timing.items())}.")
     for warning in paths.warnings:
         print(f"Failed: {warning}.")
     return int(bool(paths.warnings))
@@ -44,7 +49,7 @@ def small_qwen(**changes: Any) -> Any:
     return transformers.Qwen3_5ForCausalLM(config).eval()
 
 
-def _rows(paths: Paths, cuda: bool) -> list[tuple[str, bool, str]]:
+def _rows(paths: Paths, cuda: bool, bf16: bool) -> list[tuple[str, bool, str]]:
     unsuited = "not for this architecture"
     on_a_gpu = [
         ("flash-attention", "flash" in paths.attention, f"{paths.attention} instead. Try {EXTRA}"),
@@ -52,14 +57,14 @@ def _rows(paths: Paths, cuda: bool) -> list[tuple[str, bool, str]]:
         ("causal-conv1d (Qwen3.5)", "causal_conv1d" in paths.recurrent_kernels, "try pip install causal-conv1d"),
         ("Triton head", paths.triton_head, "needs Triton and a C compiler"),
         ("CUDA graphs in decoding", paths.cuda_graphs, "see below" if paths.shared_keys else unsuited),
-        ("CUDA graphs of whole passes", paths.graphed_passes, "see below" if paths.shared_keys else unsuited),
+        ("CUDA graphs of whole passes", bool(paths.replayed_tokens), "see below" if paths.shared_keys else unsuited),
     ]
     return [
         ("one pass a prompt", paths.shared_prompts, unsuited),
         ("shared keys, static decoding", paths.shared_keys, unsuited),
         ("packed short rows", paths.packed_rows, "only on a CPU" if cuda else unsuited),
         ("joined projections in decoding", paths.joined_decoding, "only on a CPU" if cuda else unsuited),
-        *((name, active, advice if cuda else "needs an NVIDIA GPU") for name, active, advice in on_a_gpu),
+        *((name, active, advice if bf16 else "needs an NVIDIA GPU with bf16") for name, active, advice in on_a_gpu),
     ]
 
 

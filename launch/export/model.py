@@ -68,7 +68,9 @@ def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], eviden
     trust = settings["train"]["trust_remote_code"]
     text = Text(str(source), settings["train"]["chat_template_kwargs"], trust)
     with loading(text.base_name):
-        model = AutoModelForCausalLM.from_pretrained(text.base_name, dtype=torch.float32, trust_remote_code=trust)
+        model = AutoModelForCausalLM.from_pretrained(
+            text.base_name, dtype=torch.float32, trust_remote_code=trust, use_kernels=False
+        )
     if text.base_name != str(source):
         model = load_adapter(model, str(source)).merge_and_unload()
         if settings["train"]["load_in_4bit"]:

@@ -62,14 +62,13 @@ def start(settings: Settings) -> dict[str, Any]:
 
 
 def with_plan(settings: Settings, data: Data) -> Settings:
-    import torch
-
+    from grpo.model.device import has_gpu
     from grpo.model.tokens import Text
     from grpo_kernels.linear import HAS_BF16
 
     config, folder = settings.train, Path(settings.train.output_dir)
     text = Text(config.model, config.chat_template_kwargs, config.trust_remote_code)
-    bf16 = HAS_BF16 or torch.cuda.is_available()
+    bf16 = HAS_BF16 or has_gpu()
     if (folder / "metrics.jsonl").is_file():  # A run keeps its plan on another machine.
         bf16 = read_json(folder / "config.json", 1)["train"].get("cpu_bf16", False)
     settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_reply(reply)), bf16)

@@ -104,7 +104,7 @@ def test_flash_attention_that_cannot_be_fetched_has_failed_only_if_it_might_have
     offline, model_folder, monkeypatch
 ):
     monkeypatch.setattr("grpo_kernels.paths._capability", lambda _: (9, 0))
-    monkeypatch.setattr("grpo_kernels.paths._set_attention", Mock(side_effect=OSError("no network")))
+    monkeypatch.setattr("transformers.PreTrainedModel.set_attn_implementation", Mock(side_effect=OSError("no network")))
     monkeypatch.setattr("grpo_kernels.paths.is_offline_mode", lambda: offline)
     chosen = choose_paths(tiny.load(model_folder()), bf16=True)
     assert chosen.attention == "sdpa" and any("no network" in warning for warning in chosen.warnings) != offline

@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from grpo import Config
 from grpo.model import adapters
 from grpo_kernels import attention, paths
-from grpo_kernels.gpu import passes
 from grpo_kernels.gpu.frozen import keep_narrow
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import MAX_ERROR, choose_paths
@@ -62,19 +61,13 @@ def ignored_tokens(patch):
     return "sharing prompts in bf16 is off", "decoding"
 
 
-def halved_gradient_in_a_replay(patch):
-    read = passes._read_trees
-    patch.setattr(passes, "_read_trees", lambda *args: (hidden := read(*args)) / 2 + hidden.detach() / 2)
-    return "replaying whole passes is off", "the gradient of"
-
-
 def test_sound_paths_pass_within_bounds_that_mean_something(folder, probe):
     chosen = choose_paths(tiny.load(folder), bf16=True, probe=probe)
-    assert chosen.graphed_passes and not faults(chosen)
+    assert chosen.cuda_graphs and not faults(chosen)
     assert max(chosen.bounds.values()) < MAX_ERROR
 
 
-@pytest.mark.parametrize("plant", [no_backward_pass, ignored_tokens, halved_gradient_in_a_replay])
+@pytest.mark.parametrize("plant", [no_backward_pass, ignored_tokens])
 def test_a_planted_fault_is_caught(plant, folder, probe, monkeypatch):
     path, part = plant(monkeypatch)
     (warning,) = faults(choose_paths(tiny.load(folder), bf16=True, probe=probe))

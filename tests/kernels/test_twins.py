@@ -175,7 +175,8 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_draws_from(tem
     expected = transformers.TopKLogitsWarper(top_k or 12)(None, expected)
     expected = transformers.TopPLogitsWarper(top_p)(None, expected).softmax(-1)[0]
     grid = torch.arange(10_000, dtype=torch.float64) / 10_000
-    tokens, logprobs = pick(logits, [0] * len(grid), grid, Sampling(frozenset(), temperature, top_k, top_p))
+    lines, sampling = torch.zeros(len(grid), dtype=torch.long), Sampling(frozenset(), temperature, top_k, top_p)
+    tokens, logprobs = (part.tolist() for part in pick(logits, lines, grid, sampling))
     shares = torch.tensor(tokens).bincount(minlength=12) / len(grid)
     assert torch.allclose(shares, expected, atol=2e-4)
     assert not shares[expected == 0].any()

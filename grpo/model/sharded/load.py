@@ -1,5 +1,6 @@
 """From a model in the host's memory to a sharded policy, with those of the fast paths that survive the splitting."""
 
+import copy
 import ctypes
 import platform
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import torch
 
 from grpo.config import Config
-from grpo.errors import SetupError
 from grpo.model import adapters
 from grpo.model.processes import Processes
 from grpo.model.sharded.policy import ShardedPolicy
@@ -15,12 +15,12 @@ from grpo.model.sharded.scoring import flat_score
 from grpo.model.sharded.shards import Shards
 from grpo.model.tokens import Text
 from grpo_kernels.attention import can_share_keys
-from grpo_kernels.gpu import recurrent
+from grpo_kernels.gpu import flash, recurrent
 from grpo_kernels.gpu.frozen import keep_narrow
 from grpo_kernels.layers import speed_up_layers
 from grpo_kernels.linear import HAS_BF16
 from grpo_kernels.packed import can_pack, packed_score
-from grpo_kernels.paths import Paths
+from grpo_kernels.paths import Paths, choose_paths, use_attention
 from grpo_kernels.probe import Probe, Scorer
 from grpo_kernels.score import plain_score, score
 
@@ -33,9 +33,7 @@ def sharded_policy(
     model: Any, config: Config, text: Text, processes: Processes, bf16: bool, budget: int
 ) -> ShardedPolicy:
     device, inner = processes.accelerator.device, adapters.unwrap(model.eval())
-    _set_attention(inner, config.attn_implementation)
-    for package in recurrent.FUNCTIONS:  # Nothing is trusted without its trial, and theirs needs a whole model.
-        recurrent.switch(inner, package, on=False)
+    paths = _choose_kernels(inner, config.attn_implementation, processes, bf16)
     if bf16:
         keep_narrow(model)
     elif device.type == "cpu":
@@ -45,13 +43,15 @@ def sharded_policy(
     def agrees(scorer: Scorer) -> bool:
         return all(processes.gather(_agrees(scorer, inner, probe, bf16)))
 
-    paths = Paths(inner.config._attn_implementation, shared_prompts=agrees(score))
+    paths.shared_prompts = agrees(score)
     paths.shared_keys = paths.shared_prompts and can_share_keys(inner.config)
-    shares = can_pack(inner.config) and agrees(flat_score)
+    has_flat_attention = paths.attention == "sdpa" or flash.is_on(inner.config)
+    shares = can_pack(inner.config) and has_flat_attention and agrees(flat_score)
     paths.packed_rows = shares and device.type == "cpu" and agrees(packed_score)
     if not shares:
         paths.warnings.append("sharded, it takes the plain path, which is exact but reads a prompt once for each reply")
-        processes.say(f"Warning: {config.model}: {paths.warnings[-1]}.")
+    for warning in paths.warnings:
+        processes.say(f"Warning: {config.model}: {warning}.")
     if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":
         speed_up_layers(model, bf16=True)
         paths.bf16_products = True
@@ -64,12 +64,34 @@ def give_back_freed_memory(device: torch.device) -> None:
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)
 
 
-def _set_attention(model: Any, name: str) -> None:
-    try:
-        if name != "auto":
-            model.set_attn_implementation(name)
-    except Exception as error:  # Each implementation's package has errors of its own.
-        raise SetupError(f"attn_implementation: {name} cannot be used: {error}") from error
+def _choose_kernels(model: Any, attention: str, processes: Processes, bf16: bool) -> Paths:
+    """The trial needs a whole model on one device, so a miniature stands in. A kernel must pass on every process."""
+    tried = Paths(model.config._attn_implementation)
+    if bf16:
+        tried = choose_paths(_miniature(model, processes.accelerator.device), bf16, attention, graphs=False)
+    elif attention != "auto":
+        tried.attention = attention
+    everywhere = processes.gather(tried)
+    if all(paths.attention == tried.attention for paths in everywhere):
+        use_attention(model, tried.attention)
+    packages = [name for name in recurrent.FUNCTIONS if all(name in paths.recurrent_kernels for paths in everywhere)]
+    for package in recurrent.FUNCTIONS:
+        recurrent.switch(model, package, on=package in packages)
+    warnings = list(dict.fromkeys(warning for paths in everywhere for warning in paths.warnings))
+    return Paths(model.config._attn_implementation, recurrent_kernels=packages, bounds=tried.bounds, warnings=warnings)
+
+
+def _miniature(model: Any, device: torch.device) -> Any:
+    """Random weights, for the first few layers and a small vocabulary. Which kernels run depends only on the heads."""
+    config = copy.deepcopy(model.config)
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or []
+    text.num_hidden_layers = max(map(kinds.index, kinds), default=0) + 1  # One of each kind, at least
+    if kinds:
+        text.layer_types = kinds[: text.num_hidden_layers]
+    text.vocab_size, text.pad_token_id = 256, None
+    with device:
+        return type(model)(config).float().eval()
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from grpo.model.sharded.shards import Shards
 from grpo.records import Sample
 from grpo_kernels.choose import Fork
 from grpo_kernels.decode import OnEnd, Sampling
+from grpo_kernels.gpu.transfer import to_device
 from grpo_kernels.packed import are_short, packed_score
 
 
@@ -42,7 +43,7 @@ class ShardedPolicy(Policy):
     def write_weights(self, weights: dict[str, Tensor]) -> None:
         self.shards.assign(self.copy, weights)
 
-    def logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+    def _logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
         arguments = adapters.unwrap(self.model), prompts, completions, temperature
         with self.shards.using(self.copy), self._autocast():
@@ -69,7 +70,7 @@ class ShardedPolicy(Policy):
         turns.wait()
         rows = [own_rows(weight.grad) for weight in self.weights().values() if weight.grad is not None]
         norms = self.processes.gather(torch.nn.utils.get_total_norm(rows).item())
-        return [torch.tensor(norms, device=self.device)]
+        return [to_device(norms, self.device)]
 
     def save(self, folder: Path) -> None:
         """The main process writes. Each of the others must make this call too, or be waiting for it."""

@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-RECORDED_ON = "cuda"
-
 
 def can_record(model: Any) -> bool:
-    return bool(model.device.type == RECORDED_ON)
+    return bool(model.device.type == "cuda")
 
 
 def has_hooks(model: Any) -> bool:

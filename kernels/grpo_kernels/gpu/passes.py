@@ -1,7 +1,8 @@
 """Whole passes through a small model as CUDA graphs. The plain twins are `score.read_trees` and `prefix.prefill`.
 
 On a few thousand tokens, a GPU should finish each kernel before Python has launched the next. A graph has no such gaps,
-but its shapes are fixed, so a batch is padded to fit one that has been recorded. The limits below are not yet tuned.
+but its shapes are fixed, so a batch is padded to fit one that has been recorded. `timing` finds up to what size
+that pays on a card. The limits below are not yet tuned.
 """
 
 import math
@@ -14,9 +15,11 @@ import torch
 from torch import Tensor
 
 from grpo_kernels import prefix
-from grpo_kernels.attention import implementation, seat
+from grpo_kernels.attention import seat
 from grpo_kernels.cache import new_cache
-from grpo_kernels.gpu.graphs import Replay, Tape, addresses, can_record
+from grpo_kernels.gpu import flash
+from grpo_kernels.gpu.graphs import Replay, Tape, addresses
+from grpo_kernels.gpu.transfer import to_device
 from grpo_kernels.prefix import MAX_SHARED_BRANCH, Ids, Prefix, pad
 from grpo_kernels.score import Trees, read_trees
 
@@ -60,10 +63,11 @@ class Passes:
 
     def __init__(self, token_budget: int, patience: int = 1) -> None:
         self._budget, self._patience, self._is_on = token_budget, patience, True
-        self._addresses: list[int] = []
+        self._addresses: dict[tuple[Any, bool], list[int]] = {}  # By kind of pass, as the decoder reads its own weights
         self._tape: Tape | None = None
-        self._replays: dict[Key, Callable[[Sequence[Tensor]], Any]] = {}
+        self._replays: dict[Key, Replay] = {}
         self._sightings = Counter[Key]()
+        self.replayed_updates = 0
 
     def read_trees(self, model: Any, trees: Trees) -> tuple[Tensor, Tensor]:
         needed = Shape.of(trees)
@@ -87,17 +91,16 @@ class Passes:
         learns, weights = torch.is_grad_enabled(), list(model.parameters())
         gradients = [weight.grad for weight in weights if weight.requires_grad]
         size, fresh = sum(weight.numel() for weight in weights), needed.rounded()
-        if (
-            not self._is_on
-            or fresh.tokens > min(self._budget, MAX_WORK / size)
-            or needed.branch_length > MAX_SHARED_BRANCH
-        ):
+        # Without flash-attention, long branches are better served by the model's own attention than by shared keys.
+        is_long = needed.branch_length > MAX_SHARED_BRANCH and not flash.is_on(model.config)
+        if not self._is_on or is_long or fresh.tokens > min(self._budget, MAX_WORK / size):
             return None
         if learns and (not gradients or any(gradient is None for gradient in gradients)):
             return None
-        if (now := addresses(model) + [own.data_ptr() for own in gradients if own is not None]) != self._addresses:
-            self._addresses = now
+        present = addresses(model) + [gradient.data_ptr() for gradient in gradients if learns and gradient is not None]
+        if self._addresses.setdefault((function, learns), present) != present:
             self._drop_graphs()
+            self._addresses = {(function, learns): present}
         limit = max(2 * fresh.tokens, FREE_WORK / size)
         known = [shape for *kind, shape in self._replays if kind == [function, learns]]
         if fitting := [shape for shape in known if shape.holds(needed) and shape.tokens <= limit]:
@@ -108,7 +111,7 @@ class Passes:
 
     def _run(self, model: Any, function: Callable[..., Any], shape: Shape, trees: Trees) -> Any:
         key, inputs = (function, torch.is_grad_enabled(), shape), _padded(trees, shape, model.device)
-        if key not in self._replays and can_record(model):
+        if key not in self._replays:
             try:
                 self._tape = self._tape or Tape()
                 self._replays[key] = Replay(self._tape, function, model, inputs)
@@ -116,8 +119,9 @@ class Passes:
                 warnings.warn(f"passes go on without CUDA graphs, as one could not be recorded: {error}", stacklevel=1)
                 self._is_on = False
                 self._drop_graphs()
-        # Where nothing can be recorded, it is the function itself.
-        return self._replays.setdefault(key, lambda inputs: function(model, *inputs))(inputs)
+                return function(model, *inputs)
+        self.replayed_updates += torch.is_grad_enabled()
+        return self._replays[key](inputs)
 
     def _drop_graphs(self) -> None:
         self._tape, self._replays, self._sightings = None, {}, Counter()
@@ -130,14 +134,13 @@ def _padded(trees: Trees, shape: Shape, device: torch.device) -> list[Tensor]:
     if shape.branches:
         free = Counter(dict.fromkeys(range(shape.trunks), shape.width)) - Counter(trees.parents)
         parents = [*trees.parents, *free.elements()][: shape.branches]
-        inputs += [torch.tensor(ints, device=device) for ints in (parents, *seat(parents, shape.trunks, shape.width))]
+        inputs += [to_device(ints, device) for ints in (parents, *seat(parents, shape.trunks, shape.width))]
         inputs += pad([*trees.rests, *[[0]] * (len(parents) - len(trees.rests))], device, width=shape.branch_length)
     return inputs
 
 
 def _read_trunks(model: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, Prefix]:
-    with implementation(model.config, "sdpa"):  # flash-attention asks the device where the padding is.
-        return Prefix(new_cache(model.config, model.device), mask[:, :0]).extend(model, ids, mask)
+    return Prefix(new_cache(model.config, model.device), mask[:, :0]).extend(model, ids, mask)
 
 
 def _read_trees(model: Any, ids: Tensor, mask: Tensor, *branches: Tensor) -> Tensor:

@@ -1,55 +1,33 @@
-"""`pytest -m gpu`. These have never run: CI has no GPU."""
+"""Gradients, learning and resuming on the GPU's paths."""
 
 import asyncio
 from importlib.util import find_spec
 
 import pytest
 import torch
-import transformers
 
-from grpo_kernels.gpu.graphs import Replay
-from grpo_kernels.gpu.passes import Passes
+from grpo.model.messages import Call
 from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.paths import choose_paths
 from grpo_kernels.probe import BYTES, decoding
 from grpo_kernels.score import plain_score, score
 from judge import Decision
 from judge.local import LocalJudge
-from launch.cli.doctor import small_qwen
 from tests import tiny
 from tests.grpo import sharded_script
 from tests.grpo.test_sharding import launch, succeed, weights
-from tests.kernels.test_passes import compare_with_ordinary_passes
 from tests.kernels.test_triton import compare_with_the_twin
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
+pytestmark = pytest.mark.gpu
 ADAPTERS = {"whole": {}, "lora": {"lora_r": 16}, "qlora": {"lora_r": 16, "load_in_4bit": True}}
 
 
-@pytest.fixture(params=["llama", "qwen3_5"])
-def folder(request, tmp_path):
-    """Saved in bf16, as published models are. Qwen3.5 has its real heads, so that no other kernels are compiled."""
-    torch.manual_seed(0)
-    if request.param == "qwen3_5":
-        model = small_qwen(**tiny.IDS)
-    else:
-        sizes = tiny.SIZES | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
-    model.bfloat16().save_pretrained(tmp_path / "model")
-    tiny.tokenizer().save_pretrained(tmp_path / "model")
-    return str(tmp_path / "model")
-
-
-@pytest.fixture
-def model(folder):
-    return tiny.load(folder).cuda()
-
-
 def test_every_installed_path_passes_its_check(model):
-    paths = choose_paths(model, bf16=True)
-    assert paths.triton_head and paths.cuda_graphs and paths.graphed_passes and not paths.warnings
+    paths = choose_paths(model, bf16=True, replay_budget=256)
+    assert paths.triton_head and paths.cuda_graphs and paths.pass_seconds and not paths.warnings
 
 
+@pytest.mark.real_gpu
 def test_the_triton_head():
     compare_with_the_twin("cuda")
 
@@ -81,12 +59,7 @@ def test_a_captured_graph_sees_updated_weights(model):
     assert lines._graphs
 
 
-def test_replayed_passes_are_the_passes_themselves(model):
-    choose_paths(model, bf16=True)
-    compare_with_ordinary_passes(model, passes := Passes(1024, patience=0), tolerance=0.03)
-    assert all(isinstance(replay, Replay) for replay in passes._replays.values())
-
-
+@pytest.mark.real_gpu  # On the simulated one, it would take minutes.
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_a_model_learns_on_every_fast_path_and_its_sampler_agrees_with_its_update(adapter, folder, make_trainer):
     if adapter != "whole" and not (find_spec("peft") and find_spec("bitsandbytes")):
@@ -104,6 +77,34 @@ def test_a_model_learns_on_every_fast_path_and_its_sampler_agrees_with_its_updat
     assert max(step["sampling/sampling_logp_difference/mean"] for step in history) < 0.05
 
 
+@pytest.mark.parametrize("settings", [{}, {"lora_r": 4}], ids=["whole", "lora"])
+def test_an_update_is_that_of_fp32_but_for_rounding(settings, folder, make_trainer):
+    settings = settings | {"model": folder, "beta": 0.1, "max_steps": 3, "rollout_func": sharded_script.rollouts}
+    trainers, moves = [make_trainer(out=f"bf16 {bf16}", bf16=bf16, **settings) for bf16 in (True, False)], []
+    for trainer in trainers:
+        start = tiny.flat(trainer.model)
+        trainer.train()
+        moves.append(tiny.flat(trainer.model) - start)
+    assert trainers[0].policy.paths.cuda_graphs and not trainers[0].policy.paths.warnings
+    assert tiny.relative_error(*moves) < 0.05
+
+
+def test_episodes_with_tools(folder, make_trainer):
+    def look_up(order: int) -> str:
+        """Finds an order."""
+        return "late"
+
+    rows = [{"prompt": [{"role": "user", "content": "Order 1?"}]}]
+    trainer = make_trainer(model=folder, rows=rows, tools=[look_up], max_completion_length=80, lora_r=2, max_steps=1)
+    (task,) = trainer._tasks
+    # A random model makes no calls, so its turns are cut short by many stop tokens, and each is read as one.
+    task.decoder.dialect.stop_ids = frozenset(range(0, tiny.VOCAB, 3))
+    task.decoder.dialect.read = lambda text: ("", [Call("look_up", {"order": 1})])
+    trainer.train()
+    (step,) = trainer.state.log_history
+    assert step["tools/call_frequency"] > 1 and step["sampling/sampling_logp_difference/mean"] < 0.05
+
+
 def test_a_stopped_run_resumes(folder, make_trainer):
     settings = {"model": folder, "max_steps": 4, "learning_rate": 0.01, "beta": 0.01}
     settings["rollout_func"] = sharded_script.rollouts  # In bf16, a sampler could draw one token otherwise.
@@ -118,6 +119,7 @@ def test_a_stopped_run_resumes(folder, make_trainer):
     assert tiny.relative_error(tiny.flat(resumed.model) - start, tiny.flat(whole.model) - start) < 0.05
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("sharding", ["optimizer", "full"])
 def test_sharding_over_nccl_with_one_process_makes_the_usual_update(sharding, folder, tmp_path):
     case = {"model": folder, "in_bf16": True}
