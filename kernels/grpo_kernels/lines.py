@@ -100,9 +100,9 @@ class StaticLines:
                 lines[:count] = lines[index]
         self._owners = [self._owners[parent] for parent in parents]
         seats, rows = seat(self._owners, prefixes, room.width)
-        columns = [], self._owners, seats, rows, [self._written]
+        columns = self._owners, seats, rows, [self._written]
         table = [column + [0] * (self._inputs.shape[1] - len(column)) for column in columns]
-        self._inputs.copy_(torch.tensor(table), non_blocking=True)
+        self._inputs[1:].copy_(torch.tensor(table), non_blocking=True)
         self._inputs[0, :count].copy_(torch.as_tensor(tokens), non_blocking=True)
         self._written += 1
         size = _Size(prefixes, min(self._round(count, 8), room.lines), min(self._round(self._written), room.length))

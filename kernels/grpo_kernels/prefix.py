@@ -39,12 +39,11 @@ class Prefix:
         """
         mask = torch.cat([self.mask, mask], dim=1)  # [B, S + T]
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # [B, T]
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-        inputs |= {"cache": self.cache, "use_cache": True}
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "cache": self.cache}
         if flash.is_on(model.config):
-            hidden = flash.read(model, flash.Spans.of_rows(mask, ids.shape[1]), **inputs)
+            hidden = flash.read(model, flash.Spans.of_rows(mask, ids.shape[1]), **inputs, use_cache=True)
         else:
-            hidden = model.base_model(**inputs).last_hidden_state
+            hidden = model.base_model(**inputs, use_cache=True).last_hidden_state
         return hidden, Prefix(self.cache, mask)
 
     def branch(self, model: Any, parents: Sequence[int], ids: Tensor, mask: Tensor) -> Tensor:

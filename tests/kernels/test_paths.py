@@ -12,6 +12,7 @@ import torch
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from grpo.model.device import say_what_is_not_used
 from grpo_kernels import attention, head
 from grpo_kernels.gpu import recurrent
 from grpo_kernels.gpu.recurrent import hopper_trap
@@ -114,6 +115,14 @@ def test_the_versions_of_triton_that_miscompile_on_hopper():
     versions = ["3.3.1", "3.4.0", "3.6.0+git1", "3.7.0", "3.7.1", "3.10.0"]
     assert [hopper_trap(version, (9, 0)) for version in versions] == [False, True, True, True, False, False]
     assert not hopper_trap("3.6.0", (8, 0))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="about a CPU")
+def test_an_apple_gpu_is_not_passed_over_in_silence(make_trainer, monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    say_what_is_not_used.cache_clear()
+    make_trainer()
+    assert "This runs on the CPU: only NVIDIA's GPUs are used, and not Apple's.\n" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="about a CPU")

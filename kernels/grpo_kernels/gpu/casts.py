@@ -22,7 +22,7 @@ class Casts:
     @contextmanager
     def in_place_of_weights(self, model: Any) -> Iterator[None]:
         """For passes under autocast and without gradients."""
-        layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _has_fp32_weight(layer)]
+        layers: list[Any] = [layer for layer in model.modules() if _is_linear_in_fp32(layer)]
         weights = [layer.weight for layer in layers]
         self._refresh(weights)
         try:
@@ -44,6 +44,6 @@ class Casts:
         self._cast_from = present if self.lasts else []  # A write through `.data` leaves the version as it was.
 
 
-def _has_fp32_weight(layer: nn.Module) -> bool:
+def _is_linear_in_fp32(layer: nn.Module) -> bool:
     weight = layer._parameters.get("weight")  # Pruning, for one, computes it in a hook.
-    return weight is not None and weight.dtype == torch.float32
+    return type(layer) is nn.Linear and weight is not None and weight.dtype == torch.float32
