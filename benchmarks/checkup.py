@@ -19,7 +19,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-INSTALL = 'python -m pip install -e ".[gpu]" pytest pytest-xdist trl==1.20.0'
+ADVICE = """In {root}, either take the pinned versions, torch 2.13 among them:
+  python -m pip install -c constraints.txt -e ".[dev,gpu]"
+or keep the torch that you have, if it is 2.11 or later:
+  python -m pip install -e ".[peft]" "transformers[kernels]" flash-linear-attention tilelang pytest-xdist trl==1.20.0
+"""
 
 
 class Part(NamedTuple):
@@ -42,7 +46,8 @@ def parts(model: str, scale: int, folder: str) -> list[Part]:
 def missing_packages() -> list[str]:
     """Those that the parts need and this Python lacks, or has in a version that the project does not run on."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    for_parts = [line for line in project["optional-dependencies"]["dev"] if line.startswith(("pytest", "trl"))]
+    extras = project["optional-dependencies"]
+    for_parts = extras["peft"] + [line for line in extras["dev"] if line.startswith(("pytest", "trl"))]
     try:
         from packaging.requirements import Requirement
     except ImportError:
@@ -115,7 +120,7 @@ def main() -> int:
     if not args.out.parent.is_dir() or args.out.is_dir():
         parser.error(f"--out must name a file in a folder that exists, not {args.out}")
     if faults := missing_packages():
-        parser.exit(2, "\n".join([*faults, f"In {ROOT}, this mends that and keeps your torch: {INSTALL}", ""]))
+        parser.exit(2, "\n".join([*faults, ADVICE.format(root=ROOT)]))
     with tempfile.TemporaryDirectory() as folder:
         results = check_up(parts(args.model, args.scale, folder), args.out)
     print("", *(f"{own['name']}: {own['status']}" for own in results), f"See {args.out}.", sep="\n")

@@ -27,8 +27,10 @@ def test_an_old_or_missing_package_is_named_before_any_part_runs(tmp_path, monke
     monkeypatch.setattr("sys.argv", ["checkup", "--out", str(tmp_path / "out.json")])
     with pytest.raises(SystemExit, match="2"):
         checkup.main()
-    old, missing, advice = capsys.readouterr().err.splitlines()
-    assert old.startswith("transformers is 5.17.0") and missing == "trl==1.20.0 is missing" and "pip install" in advice
+    old, missing, *advice = capsys.readouterr().err.splitlines()
+    assert (
+        old.startswith("transformers is 5.17.0") and missing == "trl==1.20.0 is missing" and "pip install" in advice[1]
+    )
     assert not (tmp_path / "out.json").exists()
 
 

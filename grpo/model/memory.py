@@ -110,7 +110,8 @@ def estimate(
     lines = [lines for lines, _ in decodings]
     decoding = [Part("decoding", max((passing for _, passing in decodings), default=0), SHORTER)]
     if width == 2 and decodings and config.sharding != "full":
-        parts.append(Part("the decoder's weights", 2 * sizes.trained))
+        wide = 0 if config.load_in_4bit else sizes.frozen - sizes.narrow  # Frozen, but held in fp32
+        parts.append(Part("the decoder's weights", 2 * (sizes.trained + wide)))
     if width == 2 and shares_keys:  # CUDA graphs keep their buffers, which grow to suit every call.
         parts.append(Part("the decoder's cache", sum(lines), SHORTER))
     else:

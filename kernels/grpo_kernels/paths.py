@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import is_offline_mode
+from huggingface_hub import constants, is_offline_mode
 
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import flash, recurrent
@@ -129,7 +130,7 @@ def _add_recurrent_kernels(tried: _Trial, packages: list[str]) -> None:
     model, paths = tried.model, tried.paths
     for package in packages:
         if package == "fla" and _fla_would_miscompile(model.device):
-            paths.warnings.append("fla is off: on this GPU it needs Triton 3.7.1 or later, which torch 2.13 brings")
+            paths.warnings.append("fla is off: on this GPU it needs tilelang, or the Triton of torch 2.13 or later")
         elif tried.passes(package, partial(recurrent.switch, model, package, on=True)):
             paths.recurrent_kernels.append(package)
         else:
@@ -144,8 +145,8 @@ def _add_attention(tried: _Trial, attention: str) -> None:
         model.config._attn_implementation = paths.attention
         if attention != "auto":
             raise Unavailable(f"{paths.warnings[-1]}. `grpo doctor` says what to install.")
-        if is_offline_mode() and "/" in name and "cannot be used" in paths.warnings[-1]:
-            paths.warnings.pop()  # It has never been fetched, and so has not failed.
+        if is_offline_mode() and "/" in name and not _has_been_fetched(name):
+            paths.warnings.pop()  # It is absent, and has not failed.
 
 
 def _add_graphs(tried: _Trial, replay_budget: int) -> None:
@@ -160,6 +161,10 @@ def _add_graphs(tried: _Trial, replay_budget: int) -> None:
         paths.pass_seconds = time_passes(model, replay_budget)
         won = [size for size, timing in paths.pass_seconds.items() if replaying_wins(timing)]
         paths.replayed_tokens = max(won, default=0)
+
+
+def _has_been_fetched(repository: str) -> bool:
+    return any(Path(constants.HF_HUB_CACHE).glob(f"*--{repository.replace('/', '--')}"))
 
 
 def _fla_would_miscompile(device: torch.device) -> bool:

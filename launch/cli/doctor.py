@@ -13,8 +13,18 @@ from grpo.model.load import TOKEN_BUDGETS, load_policy, load_text
 from grpo.model.processes import Processes
 from grpo_kernels.paths import Paths, choose_paths
 
-PACKAGES = ("torch", "transformers", "accelerate", "triton", "kernels", "flash-attn", "fla-core", "causal-conv1d")
-EXTRA = 'pip install ".[gpu]"'
+PACKAGES = (
+    "torch",
+    "transformers",
+    "accelerate",
+    "triton",
+    "kernels",
+    "flash-attn",
+    "flash-attn-3",
+    "fla-core",
+    "causal-conv1d",
+)
+EXTRA = 'pip install -c constraints.txt ".[gpu]"'
 
 
 def run_doctor(args: Namespace) -> int:
@@ -33,6 +43,7 @@ def run_doctor(args: Namespace) -> int:
     print(f"\nChecked against their plain twins, on {args.model or 'a small random Qwen3.5'}:")
     for name, active, advice in _rows(paths, cuda, bf16):
         print(f"  {name:<34}{'on' if active else f'off: {advice}'}")
+    print(f"Attention is {paths.attention}.")
     for tokens, timing in paths.pass_seconds.items():
         print(f"A pass of {tokens} tokens takes {', '.join(f'{1e3 * s:.1f} ms {way}' for way, s in timing.items())}.")
     for warning in paths.warnings:
@@ -52,7 +63,7 @@ def small_qwen(**changes: Any) -> Any:
 def _rows(paths: Paths, cuda: bool, bf16: bool) -> list[tuple[str, bool, str]]:
     unsuited = "not for this architecture"
     on_a_gpu = [
-        ("flash-attention", "flash" in paths.attention, f"{paths.attention} instead. Try {EXTRA}"),
+        ("flash-attention", "flash" in paths.attention, f"try {EXTRA}, and this command with a network"),
         ("flash-linear-attention (Qwen3.5)", "fla" in paths.recurrent_kernels, f"try {EXTRA}"),
         ("causal-conv1d (Qwen3.5)", "causal_conv1d" in paths.recurrent_kernels, "try pip install causal-conv1d"),
         ("Triton head", paths.triton_head, "needs Triton and a C compiler"),

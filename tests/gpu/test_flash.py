@@ -11,11 +11,14 @@ from grpo.model.sharded.load import _choose_kernels
 from grpo.model.sharded.scoring import flat_score, padded_score
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.gpu import flash
+from grpo_kernels.lines import ForkedLines
 from grpo_kernels.packed import can_pack
 from grpo_kernels.paths import choose_paths, use_attention
+from grpo_kernels.probe import decoding
 from grpo_kernels.score import plain_score, score
 from launch.pipeline.report import write_report
 from tests import tiny
+from tests.grpo import sharded_script
 from tests.kernels.test_twins import OPENING, TREES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated_gpu]
@@ -114,6 +117,29 @@ def test_each_card_is_offered_the_builds_that_it_can_run():
     assert flash.offered((7, 5)) == []
     assert flash.offered((8, 0)) == flash.offered((12, 0)) == ["flash_attention_2", "kernels-community/flash-attn2"]
     assert flash.offered((9, 0))[:2] == ["flash_attention_3", "flash_attention_2"]
+
+
+def test_a_fully_sharded_update_calls_it_and_is_that_of_fp32(folder, make_trainer, stand_ins, monkeypatch):
+    from tests.simulated.one_rank import join_group
+
+    settings = {"model": folder, "max_steps": 1, "rollout_func": sharded_script.rollouts}
+    expected = make_trainer(out="usual", bf16=False, **settings).train()
+    join_group(monkeypatch)
+    try:
+        trainer = make_trainer(sharding="full", **settings)
+        stand_ins.calls.clear()
+        found = trainer.train()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.02)
+    assert trainer.policy.update_passes == {"flash_attention_3": 1} and stand_ins.calls["flash_attn_interface", True]
+
+
+def test_one_token_at_a_time_is_read_by_version_2(model):
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+        expected = decoding(model, ForkedLines())
+        use_attention(model, "flash_attention_2")
+        assert tiny.relative_error(decoding(model, ForkedLines()), expected) < 0.02
 
 
 def test_a_model_that_is_to_be_sharded_gets_the_kernels_that_its_miniature_passed(folder, make_trainer, monkeypatch):

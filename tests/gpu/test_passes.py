@@ -120,6 +120,14 @@ def test_passes_are_replayed_up_to_the_size_at_which_that_is_faster(replayed, to
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_a_graph_that_finds_no_room_never_wins_the_timing(model_folder, monkeypatch):
+    times = [1, 2]  # Taken from the end, so that falling back would look the faster
+    monkeypatch.setattr(timing, "seconds", lambda work: work() or times.pop())
+    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=torch.OutOfMemoryError("no room")))
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert timing.time_passes(tiny.load(model_folder()).cuda(), 256) == {}
+
+
 def test_only_a_small_shape_that_comes_again_is_recorded_and_only_while_the_weights_stay(model_folder, monkeypatch):
     model, passes = tiny.load(model_folder()).cuda(), Passes(1024)
 

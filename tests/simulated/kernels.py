@@ -98,6 +98,7 @@ def varlen_2(
     block_table=None,
 ):  # fmt: skip
     assert not dropout_p and alibi_slopes is None and block_table is None and not return_attn_probs
+    assert max_seqlen_q > 1 or q.shape[1] == k.shape[1] or len(q) == len(cu_seqlens_q) - 1  # It would reshape `q`.
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return attend("flash_attn", q, k, v, *lengths, softmax_scale, causal, window_size, softcap)
 

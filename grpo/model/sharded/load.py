@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import platform
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -67,13 +68,16 @@ def give_back_freed_memory(device: torch.device) -> None:
 def _choose_kernels(model: Any, attention: str, processes: Processes, bf16: bool) -> Paths:
     """The trial needs a whole model on one device, so a miniature stands in. A kernel must pass on every process."""
     tried = Paths(model.config._attn_implementation)
-    if bf16:
-        tried = choose_paths(_miniature(model, processes.accelerator.device), bf16, attention, graphs=False)
+    if bf16 and (miniature := _miniature(model, processes.accelerator.device)):
+        tried = choose_paths(miniature, bf16, attention, graphs=False)
     elif attention != "auto":
         tried.attention = attention
     everywhere = processes.gather(tried)
     if all(paths.attention == tried.attention for paths in everywhere):
-        use_attention(model, tried.attention)
+        if tried.bounds:  # It has been tried, and transformers would warn of a model that is on the host, in fp32.
+            model.config._attn_implementation = tried.attention
+        else:
+            use_attention(model, tried.attention)
     packages = [name for name in recurrent.FUNCTIONS if all(name in paths.recurrent_kernels for paths in everywhere)]
     for package in recurrent.FUNCTIONS:
         recurrent.switch(model, package, on=package in packages)
@@ -82,16 +86,16 @@ def _choose_kernels(model: Any, attention: str, processes: Processes, bf16: bool
 
 
 def _miniature(model: Any, device: torch.device) -> Any:
-    """Random weights, for the first few layers and a small vocabulary. Which kernels run depends only on the heads."""
+    """Random weights, for the first few layers and a small vocabulary, or None if its config cannot be cut so."""
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None) or []
-    text.num_hidden_layers = max(map(kinds.index, kinds), default=0) + 1  # One of each kind, at least
-    if kinds:
-        text.layer_types = kinds[: text.num_hidden_layers]
-    text.vocab_size, text.pad_token_id = 256, None
-    with device:
+    depth = max(map(kinds.index, kinds), default=0) + 1  # One layer of each kind, at least
+    with suppress(AttributeError, ValueError), device:
+        text.update({"num_hidden_layers": depth, "vocab_size": 256, "pad_token_id": None})
+        text.update({"layer_types": kinds[:depth]} if kinds else {})
         return type(model)(config).float().eval()
+    return None
 
 
 @torch.no_grad()

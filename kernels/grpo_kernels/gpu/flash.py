@@ -60,7 +60,8 @@ class Spans(NamedTuple):
             places = torch.arange(mask.numel(), device=mask.device).view_as(mask)
         padding_first = mask.to(torch.uint8).argsort(dim=1, stable=True)
         keys = places.gather(1, padding_first).flatten()
-        return cls(keys, _bounds(mask[:, -length:]), _bounds(mask), length, mask.shape[1])
+        # Told of at most one query, version 2 takes every sequence to have exactly one.
+        return cls(keys, _bounds(mask[:, -length:]), _bounds(mask), max(length, 2), mask.shape[1])
 
     @classmethod
     def of_pieces(cls, pieces: Sequence[tuple[range, range]], device: torch.device) -> "Spans":
@@ -69,7 +70,7 @@ class Spans(NamedTuple):
         query_counts = [len(tokens) for _, tokens in pieces]
         key_counts = [len(prompt) + len(tokens) for prompt, tokens in pieces]
         bounds = to_device([[0, *accumulate(counts)] for counts in (query_counts, key_counts)], device).int()
-        return cls(to_device(keys, device), bounds[0], bounds[1], max(query_counts), max(key_counts))
+        return cls(to_device(keys, device), bounds[0], bounds[1], max(2, *query_counts), max(key_counts))
 
 
 def _bounds(mask: Tensor) -> Tensor:

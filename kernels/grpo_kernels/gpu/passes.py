@@ -62,7 +62,7 @@ class Passes:
     """For one model. A shape is recorded once it has come more than `patience` times, as that costs two passes."""
 
     def __init__(self, token_budget: int, patience: int = 1) -> None:
-        self._budget, self._patience, self._is_on = token_budget, patience, True
+        self._budget, self._patience, self.has_failed = token_budget, patience, False
         self._addresses: dict[tuple[Any, bool], list[int]] = {}  # By kind of pass, as the decoder reads its own weights
         self._tape: Tape | None = None
         self._replays: dict[Key, Replay] = {}
@@ -93,7 +93,7 @@ class Passes:
         size, fresh = sum(weight.numel() for weight in weights), needed.rounded()
         # Without flash-attention, long branches are better served by the model's own attention than by shared keys.
         is_long = needed.branch_length > MAX_SHARED_BRANCH and not flash.is_on(model.config)
-        if not self._is_on or is_long or fresh.tokens > min(self._budget, MAX_WORK / size):
+        if self.has_failed or is_long or fresh.tokens > min(self._budget, MAX_WORK / size):
             return None
         if learns and (not gradients or any(gradient is None for gradient in gradients)):
             return None
@@ -117,7 +117,7 @@ class Passes:
                 self._replays[key] = Replay(self._tape, function, model, inputs)
             except RuntimeError as error:  # Memory has run out, or another thread has waited for the whole device.
                 warnings.warn(f"passes go on without CUDA graphs, as one could not be recorded: {error}", stacklevel=1)
-                self._is_on = False
+                self.has_failed = True
                 self._drop_graphs()
                 return function(model, *inputs)
         self.replayed_updates += torch.is_grad_enabled()

@@ -14,6 +14,7 @@ from grpo_kernels.score import ReadTrees, Trees, read_trees
 SIZES = (256, 1024, 4096)  # Tokens in a pass
 PROMPT, REPLIES, REPLY = 128, 8, 16  # A group of 256 tokens, which needs no padding to fit a graph
 RUNS = 2
+MARGIN = 0.9  # A graph must win by more than noise, as real batches are padded to fit it.
 
 
 def time_passes(model: Any, token_budget: int) -> dict[int, dict[str, float]]:
@@ -26,15 +27,19 @@ def time_passes(model: Any, token_budget: int) -> dict[int, dict[str, float]]:
                 break
             trunks = [[group + 1] * PROMPT for group in range(groups)]
             trees = Trees(trunks, 1, [*range(groups)] * REPLIES, [[1] * REPLY] * (groups * REPLIES))
-            ways = {"launched": read_trees, "replayed": Passes(size, patience=0).read_trees}
-            timings[size] = {way: seconds(partial(_learn, model, read, trees)) for way, read in ways.items()}
-            if not replaying_wins(timings[size]):
+            passes = Passes(size, patience=0)
+            ways = {"launched": read_trees, "replayed": passes.read_trees}
+            timing = {way: seconds(partial(_learn, model, read, trees)) for way, read in ways.items()}
+            if passes.has_failed:  # Both ways were then the same.
+                break
+            timings[size] = timing
+            if not replaying_wins(timing):
                 break
     return timings
 
 
 def replaying_wins(timing: dict[str, float]) -> bool:
-    return timing["replayed"] < timing["launched"]
+    return timing["replayed"] < MARGIN * timing["launched"]
 
 
 def seconds(work: Callable[[], None]) -> float:
