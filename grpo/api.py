@@ -119,6 +119,11 @@ class Trainer:
     def model(self) -> Any:
         return self.policy.model
 
+    @property
+    def environments(self) -> list[Any] | None:
+        """All that `environment_factory` has made on this process, so that a script can close them."""
+        return [environment for pool in self._pools.values() for environment in pool.made] if self._pools else None
+
     def train(self) -> dict[str, Any]:
         if self._run.is_closed:
             self._run.close()
@@ -232,9 +237,9 @@ class Trainer:
                 self._listeners, callback_arguments, self.policy, self._optimizer, self.evaluate
             )
 
-    def _summary(self, seconds: float) -> dict[str, Any]:
-        """The last step's metrics, with the mean loss of all."""
-        history = self._run.state.log_history
+    def _summary(self, seconds: float, first_step: int = 0) -> dict[str, Any]:
+        """The last step's metrics, with the mean loss of all from `first_step` on."""
+        history = self._run.state.log_history[first_step:]
         losses = [step["loss"] for step in history if step["loss"] is not None]
         return (history[-1] if history else {}) | {"train_loss": fmean(losses or [0]), "train_runtime": seconds}
 

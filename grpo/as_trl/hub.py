@@ -10,9 +10,10 @@ from huggingface_hub import HfApi, ModelCard, ModelCardData
 from transformers import TrainerCallback
 
 from grpo.as_trl.config import GRPOConfig
-from grpo.as_trl.settings import RUN
+from grpo.as_trl.settings import EARLIER, RUN
 
-PRIVATE = [f"{RUN}/*", f"{RUN}-*", f"{RUN}.*", "checkpoint-*", "_*"]  # They hold prompts, replies and the optimiser.
+# They hold prompts, replies, the optimiser and other runs' files.
+PRIVATE = [f"{RUN}/*", f"{RUN}-*", f"{RUN}.*", f"{EARLIER}-*", "checkpoint-*", "_*"]
 
 
 class Hub:

@@ -1,6 +1,7 @@
 """What becomes of each of `GRPOConfig`'s settings: it is honoured, harmless or refused."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from grpo.sampling.vllm import colocate
 from grpo.sampling.vllm.weights import adapter_obstacle
 
 RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
+EARLIER = "earlier"  # Files that were in the way go to numbered folders of this name.
 NEVER = 10**9
 
 _SAME = """adam_beta1 adam_beta2 adam_epsilon beta ddp_timeout entropy_coef epsilon epsilon_high
@@ -25,29 +27,29 @@ _SAME = """adam_beta1 adam_beta2 adam_epsilon beta ddp_timeout entropy_coef epsi
     vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode
     vllm_max_model_length vllm_mode vllm_server_timeout""".split()
 _TRANSLATED = """activation_checkpointing bf16 chat_template_kwargs generation_batch_size gradient_accumulation_steps
-    gradient_checkpointing lr_scheduler_kwargs min_p output_dir per_device_train_batch_size save_total_limit
+    gradient_checkpointing lr_scheduler_kwargs min_p output_dir per_device_train_batch_size
     shuffle_dataset steps_per_generation top_k use_cpu warmup_ratio warmup_steps use_vllm vllm_importance_sampling_cap
     vllm_importance_sampling_clip_max vllm_server_base_url vllm_server_host vllm_server_port""".split()
 # Read by GRPOTrainer, and by transformers' own callbacks
-_READ_AS_THEY_ARE = """eval_delay eval_on_start eval_steps eval_strategy greater_is_better hub_model_id hub_private_repo
-    hub_revision hub_strategy hub_token logging_first_step logging_steps logging_strategy max_prompt_length
-    metric_for_best_model model_init_kwargs num_generations_eval project push_to_hub report_to run_name save_steps
-    save_strategy trackio_bucket_id trackio_space_id trackio_static_space_id disable_dropout do_eval do_predict do_train
-    resume_from_checkpoint""".split()
-HONOURED = {*_SAME, *_TRANSLATED, *_READ_AS_THEY_ARE}
+_READ_AT_FIRST = """disable_dropout hub_model_id hub_private_repo hub_strategy hub_token logging_dir max_prompt_length
+    num_generations_eval push_to_hub save_strategy tf32""".split()
+_READ_AS_IN_TRL = """do_eval do_predict do_train eval_delay eval_on_start eval_steps eval_strategy greater_is_better
+    hub_revision logging_first_step logging_steps logging_strategy metric_for_best_model model_init_kwargs project
+    report_to restore_callback_states_from_checkpoint resume_from_checkpoint run_name save_steps save_total_limit
+    trackio_bucket_id trackio_space_id trackio_static_space_id""".split()
+HONOURED = {*_SAME, *_TRANSLATED, *_READ_AT_FIRST, *_READ_AS_IN_TRL}
 
-# They tune TRL's own machinery, or only matter beside a setting that is refused.
+# They tune TRL's own machinery, ask for what is always done here, or only matter beside a setting that is refused.
 _HARMLESS = """activation_checkpointing_kwargs average_tokens_across_devices batch_eval_metrics bf16_full_eval
-    cache_implementation cast_lm_head_to_fp32 data_seed debug disable_tqdm ds3_gather_for_generation
-    enable_jit_checkpoint entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target eval_accumulation_steps
-    eval_do_concat_batches eval_use_gather_object fp16 fp16_full_eval fsdp_config full_determinism
-    gradient_checkpointing_kwargs hub_always_push include_for_metrics include_num_input_tokens_seen label_names
-    label_smoothing_factor length_column_name liger_kernel_config local_rank log_completions_hub_repo log_level
-    log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_dir logging_nan_inf_filter
-    num_completions_to_print overwrite_output_dir pad_to_multiple_of per_device_eval_batch_size prediction_loss_only
-    ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns restore_callback_states_from_checkpoint
-    save_on_each_node save_only_model skip_memory_metrics tf32 transformers_continuous_batching_config use_cache
-    use_liger_kernel use_transformers_continuous_batching use_transformers_paged""".split()
+    cache_implementation data_seed debug disable_tqdm ds3_gather_for_generation enable_jit_checkpoint
+    entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target eval_accumulation_steps eval_do_concat_batches
+    eval_use_gather_object fp16 fp16_full_eval fsdp_config gradient_checkpointing_kwargs hub_always_push
+    include_for_metrics include_num_input_tokens_seen label_names label_smoothing_factor length_column_name
+    liger_kernel_config local_rank log_level log_level_replica log_multimodal log_on_each_node log_unique_prompts
+    logging_nan_inf_filter num_completions_to_print overwrite_output_dir pad_to_multiple_of per_device_eval_batch_size
+    prediction_loss_only ref_model_mixup_alpha ref_model_sync_steps skip_memory_metrics
+    transformers_continuous_batching_config use_cache use_liger_kernel use_transformers_continuous_batching
+    use_transformers_paged""".split()
 _HARMLESS_FAMILIES = "dataloader_", "ddp_", "torch_", "vllm_", "sapo_", "vespo_"
 _NOT_AS_ITS_FAMILY = {"vllm_structured_outputs_regex"}
 
@@ -61,6 +63,9 @@ _INSTEAD = {
     "top_entropy_quantile": "give the loss as loss_func",
     "off_policy_mask_threshold": "give the loss as loss_func",
     "multi_objective_aggregation": "give the advantages as advantage_func",
+    "hub_strategy": "checkpoints are never pushed: choose every_save or end",
+    "remove_unused_columns": "rewards get every column, so remove those from the dataset",
+    "save_only_model": "a checkpoint always has the optimiser: limit their number with save_total_limit",
     "repetition_penalty": "it would make samples off-policy",
 }
 
@@ -77,11 +82,19 @@ def changed(args: GRPOConfig, to_be: str) -> list[str]:
     return sorted(name for name in args.changed() & ours if fate(name) == to_be)
 
 
+def built_in(args: GRPOConfig) -> dict[str, Any]:
+    """The settings that a trainer is built from, and that cannot change afterwards."""
+    names = {field.name for field in fields(GRPOConfig) if fate(field.name) != "harmless"} - {*_READ_AS_IN_TRL}
+    return {f"args.{name}": deepcopy(getattr(args, name)) for name in names}
+
+
 def translate(args: GRPOConfig, model: str, without_vllm: bool = False) -> tuple[Config | None, list[str]]:
     """The Config, if there can be one, and all that is refused."""
     values = {name: _plain(getattr(args, name)) for name in changed(args, "refused")}
     refused = {name: value for name, value in values.items() if not _is_off(name, value)}
     refused |= {"save_strategy": "best"} if args.save_strategy == "best" else {}
+    if args.push_to_hub and "checkpoint" in _plain(args.hub_strategy):
+        refused["hub_strategy"] = _plain(args.hub_strategy)
     refusals = [*(_with_advice(name, f"{name}={value!r}") for name, value in refused.items()), *_batch_faults(args)]
     settings = {name: _plain(getattr(args, name)) for name in _SAME} | _translated(args) | _for_vllm(args)
     settings["use_vllm"] = args.use_vllm and not without_vllm
@@ -124,7 +137,7 @@ def _translated(args: GRPOConfig) -> dict[str, Any]:
         "bf16": bool(args.bf16 or args.fp16),
         "activation_checkpointing": bool(args.activation_checkpointing),
         "save_steps": NEVER,  # transformers' DefaultFlowCallback asks for each checkpoint.
-        "save_total_limit": args.save_total_limit or NEVER,
+        "save_total_limit": NEVER,  # `folder.Checkpoints` deletes them, as it knows which is the best.
         "parallel_tools": False,
         "tool_timeout": NEVER,
     }

@@ -1,34 +1,31 @@
 """TRL's `GRPOTrainer`, as far as scripts use it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers import trainer_pt_utils
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 from transformers.trainer_utils import TrainOutput
 
 from grpo.api import Trainer
 from grpo.as_trl import folder, hub
+from grpo.as_trl.attributes import FIXED, FROM_ARGS, EachStep, is_step_of_trl
 from grpo.as_trl.config import GRPOConfig
-from grpo.as_trl.settings import RUN, changed, translate, why_not_vllm
+from grpo.as_trl.settings import RUN, built_in, changed, translate, why_not_vllm
 from grpo.errors import SetupError
 from grpo.model import in_place
 from grpo.model.reward_model import as_functions
+from grpo.run.callbacks import STATE_FILE
 from grpo.run.lifecycle import Lifecycle
-
-# The steps of TRL's trainer, beside those of transformers'. A subclass's own would never be called here.
-_TRLS_STEPS = """_calculate_rewards _compute_loss _generate _generate_and_score_completions _generate_single_turn
-    _get_per_token_logps_and_entropies _get_tool_suffix_ids _log_completion_extra _log_metric _tokenize_prompts
-    _tool_call_loop get_gamma_weights get_high_entropy_mask get_off_policy_mask""".split()
-_FIXED = "args", "train_dataset", "eval_dataset", "reward_funcs", "processing_class", "optimizer", "num_generations"
 
 
 class GRPOTrainer(Trainer):
     log_metrics, metrics_format = trainer_pt_utils.log_metrics, staticmethod(trainer_pt_utils.metrics_format)
-    save_metrics, save_state = trainer_pt_utils.save_metrics, trainer_pt_utils.save_state
 
     def __init__(
         self,
@@ -56,6 +53,7 @@ class GRPOTrainer(Trainer):
         adapter = peft_config or getattr(model, "active_peft_config", None)
         self._why_not_vllm = args.use_vllm and why_not_vllm(args, adapter, bool(rollout_func))
         config, refusals = translate(args, name, bool(self._why_not_vllm))
+        as_translated = built_in(args)  # A callback's on_init_end may change them.
         options = {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
         options = {key: own for key, own in options.items() if key not in ("torch_dtype", "attn_implementation")}
         options |= {"quantization_config": quantization_config} if quantization_config else {}
@@ -70,9 +68,8 @@ class GRPOTrainer(Trainer):
         funcs = as_functions(
             reward_funcs or [], config.chat_template_kwargs, args.trust_remote_code, reward_processing_classes
         )
-        listeners = [*get_reporting_integration_callbacks(args.report_to), folder.CheckpointLinks, *(callbacks or ())]
-        self.train_dataset, self.eval_dataset, self.reward_funcs = train_dataset, eval_dataset, funcs
-        self.num_generations = args.num_generations
+        self.train_dataset, self.eval_dataset, self.rollout_func = train_dataset, eval_dataset, rollout_func
+        self._copy_settings()
         super().__init__(
             config,
             () if train_dataset is None else train_dataset,
@@ -84,46 +81,67 @@ class GRPOTrainer(Trainer):
             peft_config=peft_config,
             environment_factory=environment_factory,
             rollout_func=rollout_func,
-            callbacks=[
-                *listeners,
-                *([hub.Pusher(self._hub, self._save)] if self._hub and args.hub_strategy != "end" else []),
-            ],
+            callbacks=callbacks or (),
             **ours,
         )
+        task = self._tasks[0]
+        self.reward_funcs, self.reward_func_names = list(self._given[0].reward_funcs), list(task.rewards.names)  # type: ignore[arg-type]
+        self.reward_weights = torch.tensor(task.config.reward_weights or [1.0] * len(self.reward_funcs))
+        self.tools, self.use_vllm, self.model_wrapped = list(tools or ()), config.use_vllm, self.model
+        self._files = folder.Files(self._processes.say)
+        self._built_from = self._changeable_in_place() | as_translated
         for note in self._notes():
             self._processes.say(f"Note: {note}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and name in vars(self):
-            raise AttributeError(f"{name} cannot be replaced, as the trainer has been built from it. Make another.")
+        is_fixed = name in FIXED or (is_step_of_trl(name) and not hasattr(GRPOTrainer, name))
+        if is_fixed and "_built_from" in vars(self):
+            present = vars(self).get(name)
+            if not (value is present or (isinstance(value, int | float | str) and value == present)):
+                raise AttributeError(f"{name} cannot be replaced, as the trainer has been built. Make another.")
         super().__setattr__(name, value)
+
+    @property
+    def control(self) -> Any:
+        assert self._callbacks
+        return self._callbacks.control
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Afresh, unless it is told to resume. An earlier run in output_dir is moved aside."""
-        if translate(self.args, self.config.model, bool(self._why_not_vllm)) != (self.config, []):
-            raise SetupError("args has changed since the trainer was made. Make another trainer.")
+        assert self._callbacks
+        self._check_unchanged()
+        self._check_best_can_be_saved()
         processes, output_dir = self._processes, Path(self.args.output_dir)
-        if note := processes.on_main(lambda: folder.prepare(output_dir, resume_from_checkpoint)):
+        if note := processes.on_main(lambda: folder.prepare(output_dir, resume_from_checkpoint, self._files)):
             processes.say(f"Note: {note}")
         self._run = Lifecycle(self.config, processes, self._tasks, self._record, resumes_anything=True)
+        self._first_step = self._run.state.global_step
         self._optimizer.state.clear()
-        self.state.log_history = []
+        self._callbacks.forget()
         if self._run.weights:
             self._warm_up = None
             in_place.restore(self.model, self._run.weights)
         elif self.args.eval_on_start:
             self.evaluate()
         summary = super().train()
-        steps, seconds = self.state.global_step, summary["train_runtime"]
+        steps, seconds = self.state.global_step - self._first_step, summary["train_runtime"]
         metrics = {name: summary[name] for name in ("train_runtime", "train_loss")} | {"epoch": self.state.epoch}
         metrics["train_steps_per_second"] = steps / seconds
         metrics["train_samples_per_second"] = steps * self.config.prompts_per_step / self.config.parts / seconds
-        return TrainOutput(steps, summary["train_loss"], metrics)
+        return TrainOutput(self.state.global_step, summary["train_loss"], metrics)
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, Any]:
+        self._check_unchanged()
         return super().evaluate(eval_dataset, prefix=metric_key_prefix)
+
+    def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
+        names = [f"{split}_results.json", *(["all_results.json"] if combined else [])]
+        self._write(names, partial(trainer_pt_utils.save_metrics, self, split, metrics, combined))
+
+    def save_state(self) -> None:
+        self._write([STATE_FILE], partial(trainer_pt_utils.save_state, self))
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         self._save(Path(output_dir or self.args.output_dir))
@@ -146,9 +164,9 @@ class GRPOTrainer(Trainer):
         return target.push(Path(self.args.output_dir), commit_message, revision)
 
     def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:
-        if self._processes.is_main:
-            output_dir = Path(self.args.output_dir)
-            hub.write_card(output_dir, self.config.model, model_name or output_dir.absolute().name, dataset_name, tags)
+        output_dir = Path(self.args.output_dir)
+        name = model_name or output_dir.absolute().name
+        self._write(["README.md"], partial(hub.write_card, output_dir, self.config.model, name, dataset_name, tags))
 
     def add_callback(self, callback: Any) -> None:
         self.callback_handler.add_callback(callback)
@@ -169,7 +187,18 @@ class GRPOTrainer(Trainer):
     def _open(self, record: Mapping[str, Any]) -> None:
         """Only `train` says whether to resume, so the folder is claimed there."""
         self._record = record
-        self._load(None, self.args)
+        args = self.args
+        trackers = [
+            TensorBoardCallback() if tracker is TensorBoardCallback else tracker
+            for tracker in get_reporting_integration_callbacks(args.report_to)
+        ]
+        for tracker in trackers:
+            if isinstance(tracker, TensorBoardCallback) and args.logging_dir:
+                tracker.logging_dir = args.logging_dir
+        pushers = [hub.Pusher(self._hub, self._save)] if self._hub and args.hub_strategy != "end" else []
+        checkpoints, guard = folder.Checkpoints(self._processes), EachStep(self._check_unchanged)
+        self._listeners = [*trackers, checkpoints, *self._listeners, *pushers, guard]
+        self._load(None, args)
         assert self._callbacks
         self.state, self.callback_handler = self._callbacks.state, self._callbacks.handler
         self._callbacks.log, self.optimizer = self.log, self._optimizer  # A subclass may have its own `log`.
@@ -180,11 +209,49 @@ class GRPOTrainer(Trainer):
         evaluation.is_also_greedy = False  # A reward that was written for TRL may count on whole groups.
         return evaluation
 
+    def _summary(self, seconds: float, first_step: int = 0) -> dict[str, Any]:
+        """As in TRL, a resumed run reports on the steps that it has made itself."""
+        return super()._summary(seconds, self._first_step)
+
     def _save(self, output_dir: Path) -> None:
         if self._processes.is_main:
-            if not hasattr(self.model, "peft_config"):  # `from_pretrained` would put an earlier run's adapter on top.
-                (output_dir / "adapter_config.json").unlink(missing_ok=True)
-            self.policy.save(output_dir)
+            is_source = Path(self.model.config.name_or_path).resolve() == output_dir.resolve()
+            self._files.save_model(output_dir, self.policy.save, is_source and hasattr(self.model, "peft_config"))
+
+    def _write(self, names: list[str], writer: Callable[[], None]) -> None:
+        if self._processes.is_main:
+            self._files.write(Path(self.args.output_dir), names, writer)
+
+    def _copy_settings(self) -> None:
+        args = self.args
+        vars(self).update({name: getattr(args, name) for name in FROM_ARGS})
+        self.epsilon_low = args.epsilon
+        self.epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
+        self.num_generations_eval = args.num_generations_eval or args.num_generations
+        self.chat_template_kwargs = args.chat_template_kwargs or {}
+
+    def _changeable_in_place(self) -> dict[str, Any]:
+        return built_in(self.args) | {
+            "chat_template_kwargs": deepcopy(self.chat_template_kwargs),
+            "reward_funcs": list(self.reward_funcs),
+            "reward_func_names": list(self.reward_func_names),
+            "reward_weights": self.reward_weights.tolist(),
+            "tools": list(self.tools),
+        }
+
+    def _check_unchanged(self) -> None:
+        if names := sorted(name for name, now in self._changeable_in_place().items() if now != self._built_from[name]):
+            raise SetupError(f"{', '.join(names)} has changed since the trainer was made. Make another trainer.")
+
+    def _check_best_can_be_saved(self) -> None:
+        """A checkpoint waits until its generation is used up, and then has other weights than were evaluated."""
+        args, state, max_steps = self.args, self.state, self._tasks[0].max_steps
+        if args.metric_for_best_model and args.eval_strategy == args.save_strategy == "steps":
+            state.compute_steps(args, max_steps)
+            both, updates = math.lcm(int(state.eval_steps), int(state.save_steps)), self.config.updates_per_round
+            if both % updates and both < max_steps:
+                cause = f"a generation serves {updates} updates, and is saved after the last"
+                raise SetupError(f"with metric_for_best_model, save_steps must be a multiple of {updates}: {cause}")
 
     def _refusals(
         self, model: Any, optimizers: Any, eval_dataset: Any, options: Mapping[str, Any], is_adapted: bool
@@ -193,12 +260,16 @@ class GRPOTrainer(Trainer):
             yield "optimizers (set optim and lr_scheduler_type)"
         if self.args.eval_strategy != "no" and eval_dataset is None:
             yield "eval_strategy, with no eval_dataset"
+        if self.args.dataloader_drop_last and eval_dataset is not None:
+            yield "dataloader_drop_last, with an eval_dataset (every row is evaluated)"
         for method in sorted(set(dir(type(self))) - set(dir(GRPOTrainer))):
-            if method in _TRLS_STEPS or hasattr(transformers.Trainer, method):
+            if is_step_of_trl(method) or method in FIXED:
                 yield f"your own {method}, which would never be called (give loss_func, advantage_func or rollout_func)"
         source = Path(str(model) if isinstance(model, str | Path) else model.config.name_or_path).resolve()
-        if is_adapted and source.is_relative_to(Path(self.args.output_dir, RUN).resolve()):
-            yield "an adapter on a checkpoint in this output_dir, which would be moved (choose another)"
+        output_dir = Path(self.args.output_dir).resolve()
+        is_from_trl = source.parent == output_dir and source.match("checkpoint-[0-9]*")
+        if is_from_trl or (is_adapted and source.is_relative_to(output_dir / RUN)):
+            yield "a model from a checkpoint in this output_dir, which would be moved (choose another)"
         if not isinstance(model, str | Path) and options.get("quantization_config"):
             yield "quantization_config, with a model that is already loaded"
         config = in_place.config_of(model, options).get_text_config()
@@ -218,10 +289,6 @@ class GRPOTrainer(Trainer):
         averages = args.loss_type == "bnpo" or args.entropy_coef
         if averages and (args.gradient_accumulation_steps * args.world_size > 1 or config.updates_per_generation != 1):
             yield "bnpo and the entropy bonus are means over a generation here, and over a micro-batch in TRL."
-        if args.push_to_hub and "checkpoint" in args.hub_strategy.value:
-            yield "the model is pushed at each save, but checkpoints are not."
-        if args.metric_for_best_model and args.save_total_limit:
-            yield "save_total_limit keeps the latest checkpoints, and makes no exception for the best."
         dropouts = [module.p for module in self.model.modules() if isinstance(module, torch.nn.Dropout)]
         if any(dropouts) and not args.disable_dropout:
             yield "dropout is off, as with disable_dropout, so that the policy that is trained is the one that sampled."

@@ -11,14 +11,16 @@ from typing import Any
 
 from torch.optim import Optimizer
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from grpo.config import Config
+from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.records import State
 from grpo.run.recorder import Watcher
 
 STATE_FILE = "trainer_state.json"
+BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 LATEST = ("epoch", "grad_norm", "learning_rate", "num_tokens")  # The others are averaged since the last log.
 
 
@@ -34,21 +36,27 @@ class Callbacks(Watcher):
         self, callbacks: Sequence[Any], args: Any, policy: Policy, optimizer: Optimizer, evaluate: Callable[[], Any]
     ) -> None:
         self._args, self._evaluate, self._optimizer = args, evaluate, optimizer
-        schedule = SimpleNamespace(get_last_lr=lambda: [group["lr"] for group in optimizer.param_groups])
-        parts = policy.model, policy.text.tokenizer, optimizer, schedule
+        self._schedule = SimpleNamespace(get_last_lr=lambda: [group["lr"] for group in optimizer.param_groups])
+        parts = policy.model, policy.text.tokenizer, optimizer, self._schedule
         self.handler = CallbackHandler([DefaultFlowCallback, *callbacks], *parts)
         is_first_here = policy.processes.accelerator.is_local_main_process
         self.state = TrainerState(is_world_process_zero=policy.processes.is_main, is_local_process_zero=is_first_here)
-        self._control, self._unlogged = TrainerControl(), list[dict[str, Any]]()
+        self.control, self._unlogged = TrainerControl(), list[dict[str, Any]]()
         self.log: Callable[[dict[str, Any]], None] = self.record
         self.send("on_init_end")
+
+    def forget(self) -> None:
+        """Nothing of one run may count in the next."""
+        for name in (*BEST, "epoch"):
+            setattr(self.state, name, None)
+        self.state.log_history, self.state.global_step, self._unlogged = [], 0, []
 
     @contextmanager
     def training(self, run: State, checkpoint: Path | None, steps_per_epoch: int) -> Iterator[None]:
         state, self._steps_per_epoch, self._in_epoch = self.state, steps_per_epoch, False
         if checkpoint and (checkpoint / STATE_FILE).is_file():
-            saved = TrainerState.load_from_json(str(checkpoint / STATE_FILE))
-            state.log_history, state.best_metric = saved.log_history, saved.best_metric
+            self._restore(TrainerState.load_from_json(str(checkpoint / STATE_FILE)))
+        self._max_steps = run.max_steps  # A callback may lower the state's, in order to stop.
         state.global_step, state.max_steps = run.global_step, run.max_steps
         state.epoch, state.num_train_epochs = (
             run.global_step / steps_per_epoch,
@@ -74,16 +82,19 @@ class Callbacks(Watcher):
         self._unlogged.append(dict(metrics))
         self.send("on_step_end")
         metrics |= self._obey()
-        if state.global_step % self._steps_per_epoch == 0 or self._control.should_training_stop:
+        if state.global_step % self._steps_per_epoch == 0 or self.control.should_training_stop:
             self._in_epoch = False
             self.send("on_epoch_end")
             metrics |= self._obey()
-        is_early = self._control.should_training_stop and state.global_step < state.max_steps
+        if self.control.should_epoch_stop and not self.control.should_training_stop:
+            raise SetupError("a callback set should_epoch_stop, but an epoch cannot be cut short here")
+        is_early = self.control.should_training_stop and state.global_step < self._max_steps
         return "a callback asked for it" if is_early else None
 
     def saved(self, checkpoint: Path) -> None:
         self.wants_checkpoint = False
         if self.state.is_world_process_zero:
+            self.state.stateful_callbacks = TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
             self.state.save_to_json(str(checkpoint / STATE_FILE))
         self.send("on_save")
 
@@ -95,22 +106,48 @@ class Callbacks(Watcher):
     def evaluated(self, metrics: dict[str, Any]) -> None:
         self.log(metrics)
         self.send("on_evaluate", metrics=metrics)
-        name, best = self._args.metric_for_best_model, self.state.best_metric
-        if name and (score := metrics.get(name, metrics.get(f"eval_{name}"))) is not None:
-            self.state.best_metric = (
-                score if best is None else (max if self._args.greater_is_better else min)(best, score)
-            )
 
     def send(self, event: str, **more: Any) -> None:
-        self._control = getattr(self.handler, event)(self._args, self.state, self._control, **more)
+        rates = self._schedule.get_last_lr()
+        self.control = getattr(self.handler, event)(self._args, self.state, self.control, **more)
+        if self._schedule.get_last_lr() != rates and event != "on_pre_optimizer_step":
+            cause = "which the schedule would undo. Do so in on_pre_optimizer_step."
+            raise SetupError(f"a callback's {event} set the optimizer's learning rate (lr), {cause}")
+
+    def _stateful(self) -> list[Any]:
+        return [callback for callback in self.handler.callbacks if isinstance(callback, ExportableState)]
+
+    def _restore(self, saved: TrainerState) -> None:
+        for name in ("log_history", *BEST):
+            setattr(self.state, name, getattr(saved, name))
+        for callback in self._stateful() if self._args.restore_callback_states_from_checkpoint else ():
+            stored = saved.stateful_callbacks.get(type(callback).__name__)  # A list, if several are of one class
+            if stored:
+                vars(callback).update(vars(callback.from_state(stored.pop(0) if isinstance(stored, list) else stored)))
 
     def _obey(self) -> dict[str, Any]:
         """Returns the results of an evaluation, if one was asked for."""
-        self.wants_checkpoint |= self._control.should_save
-        if self._control.should_log and self._unlogged:
+        self.wants_checkpoint |= self.control.should_save
+        if self.control.should_log and self._unlogged:
             self.log(_averaged(self._unlogged))
             self._unlogged = []
-        return dict(self._evaluate()) if self._control.should_evaluate else {}
+        if not self.control.should_evaluate:
+            return {}
+        metrics = dict(self._evaluate())
+        if self._args.metric_for_best_model:
+            self._compare_with_best(metrics)
+        return metrics
+
+    def _compare_with_best(self, metrics: dict[str, Any]) -> None:
+        args, state = self._args, self.state
+        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+        if name not in metrics:
+            raise SetupError(f"metric_for_best_model is {name}, and must be one of {', '.join(metrics)}")
+        sign = 1 if args.greater_is_better else -1
+        to_beat = -math.inf if state.best_metric is None else sign * state.best_metric
+        if metrics[name] is not None and sign * metrics[name] > to_beat:
+            state.best_metric = metrics[name]
+            state.best_global_step = None if args.save_strategy == "no" else state.global_step
 
 
 def _averaged(steps: list[dict[str, Any]]) -> dict[str, Any]:

@@ -27,14 +27,18 @@ class Pool:
     """Environments of one kind. Making one may be costly, so each is reset and used again."""
 
     def __init__(self, factory: Factory) -> None:
-        self._factory, self._idle = factory, [factory()]
+        self._factory, self.made = factory, [factory()]
+        self._idle = list(self.made)
         self.example, self.kind = self._idle[0], type(self._idle[0])
         if not callable(getattr(self.example, "reset", None)):
             raise SetupError(f"environment_factory gave a {self.kind.__name__}, which has no method reset")
 
     def lend(self, to: Sample) -> None:
         """It comes back once nothing can ask for that sample's reward again."""
-        to.environment = self._idle.pop() if self._idle else self._factory()
+        if not self._idle:
+            self.made.append(self._factory())
+            self._idle.append(self.made[-1])
+        to.environment = self._idle.pop()
         weakref.finalize(to, self._idle.append, to.environment)
 
 

@@ -227,7 +227,7 @@ def test_all_that_would_change_the_result_is_refused_in_one_message(name):
     with pytest.raises(AttributeError, match="train_dataset"):
         trainer.train_dataset = ROWS
     trainer.args.learning_rate = 1.0
-    with pytest.raises(ValueError, match="args has changed"):
+    with pytest.raises(ValueError, match=r"args\.learning_rate has changed"):
         trainer.train()
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import runpy
 import sys
 from collections import Counter
@@ -11,11 +12,12 @@ import pytest
 import torch
 import transformers
 import trl
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 import grpo
+from grpo.as_trl.attributes import FIXED, TRLS_STEPS
 from grpo.as_trl.settings import fate
-from grpo.as_trl.trainer import _TRLS_STEPS
 from tests import tiny
 from tests.parity import harness
 
@@ -84,7 +86,22 @@ def test_signatures_and_defaults_are_trls():
 
 def test_every_step_that_a_subclass_of_trls_trainer_could_replace_is_known():
     steps = {name for name, own in vars(trl.GRPOTrainer).items() if inspect.isroutine(own)}
-    assert steps - {*dir(transformers.Trainer), *dir(grpo.GRPOTrainer), *_TRLS_STEPS} == set()
+    assert steps - {*dir(transformers.Trainer), *dir(grpo.GRPOTrainer), *TRLS_STEPS} == set()
+
+
+def test_every_attribute_of_trls_trainer_is_guarded_and_has_its_value_if_we_have_it(model_folder, tmp_path):
+    names = set(re.findall(r"self\.([a-z]\w*) = ", inspect.getsource(trl.GRPOTrainer)))
+    assert names - FIXED == {"environments", "async_loop_ready_event"}  # A read-only property, and TRL's plumbing
+
+    def made(package):
+        settings = {"epsilon": 0.1, "temperature": 0.7, "top_k": 5, "reward_weights": [2.0], "report_to": []}
+        args = package.GRPOConfig(str(tmp_path / "out"), use_cpu=True, bf16=False, **settings)
+        return package.GRPOTrainer(model_folder(), tiny.low_ids, args, Dataset.from_list(harness.ROWS))
+
+    ours, theirs = made(grpo), made(trl)
+    shared = [name for name in names if hasattr(ours, name)]
+    assert {"beta", "epsilon_low", "epsilon_high", "temperature", "reward_weights"} <= set(shared)
+    assert [name for name in shared if getattr(ours, name) != getattr(theirs, name)] == []
 
 
 def test_the_manual_counts_the_settings_and_names_those_that_are_refused():
