@@ -4,11 +4,22 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, fmean
 from typing import Any
 
 from evaluation.intervals import Z, mean_interval, paired_interval
-from evaluation.outcomes import MEASURES, Measure, Outcome, measures, task_names
+from evaluation.outcomes import (
+    MEASURES,
+    Measure,
+    Outcome,
+    goal_of,
+    measures,
+    paired_change,
+    rows_of,
+    task_names,
+    unscored,
+    word_for,
+)
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
 
@@ -27,32 +38,31 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     for run in runs:
         _check_alike(base, run)
     before, afters = outcomes_of(base), [outcomes_of(run) for run in runs]
-    name = "accuracy" if base["overall"]["accuracy"] is not None else "agreement"
-    if (main := _change(MEASURES[name], before, afters)) is None:
+    if (main := _gain(before, afters)) is None:
         raise ProblemError("there is nothing to compare by: the problems have no labels, and no judge was asked")
-    each = [change for after in afters if (change := _change(MEASURES[name], before, [after]))]
+    each = [change for after in afters if (change := _gain(before, [after]))]
     gains = [change["difference"] for change in each]
     floor = max(gains) - min(gains) if len(runs) > 1 else None
-    low, high = main["interval"]
-    replicated = floor is not None and main["difference"] > floor and all(change["interval"][0] > 0 for change in each)
-    verdict = "worse" if high < 0 else "within noise"
-    if low > 0:
-        verdict = "improved" if replicated else "improved but not replicated"
+    all_improved = all(change["verdict"] == "improved" for change in each)
+    if main["verdict"] == "improved" and not (floor is not None and main["difference"] > floor and all_improved):
+        main["verdict"] = "improved but not replicated"
 
-    tasks = {}
-    for task in task_names(before):
-        own = [outcome for outcome in before if outcome.task == task]
-        tasks[task] = _change(MEASURES["accuracy"], own, afters) or _change(MEASURES["agreement"], own, afters)
-    if verdict != "worse" and (worse := [task for task, own in tasks.items() if own and own["interval"][1] < 0]):
-        verdict = f"worse on {', '.join(worse)}"
+    names, tasks = task_names(before), {}
+    for task in names:
+        if change := _gain([outcome for outcome in before if outcome.task == task], afters, len(names)):
+            tasks[task] = change
+    if main["verdict"] != "worse" and (worse := [task for task in tasks if tasks[task]["verdict"] == "worse"]):
+        main["verdict"] = f"worse on {', '.join(worse)}"
 
-    watched = BEHAVIOURS | {key: measure for key, measure in measures(before).items() if key not in MEASURES}
-    changes = {key: change for key, measure in watched.items() if (change := _change(measure, before, afters))}
+    watched = {key: _behaviour(measure, before, afters) for key, measure in BEHAVIOURS.items()}
+    watched |= {key: paired_change(key, before, afters) for key in measures(before) if key not in MEASURES}
+    changes = {key: _tested(change) for key, change in watched.items() if change}
     for key, changed in zip(changes, _holm([change["p"] for change in changes.values()]), strict=True):
         changes[key]["changed"] = changed
     needed = {"gain": gain, "problems": problems_needed(main["variance"], gain)}
-    result = {"verdict": verdict, "measure": name, **main, "runs": gains, "noise_floor": floor, "needed": needed}
-    return result | {"by_task": {task: own for task, own in tasks.items() if own}, "behaviours": changes}
+    failures = sum(bool(unscored(outcome)) for side in (before, *afters) for outcome in side)
+    result = {**main, "runs": gains, "noise_floor": floor, "needed": needed, "by_task": tasks, "behaviours": changes}
+    return result | {"unscored": failures, "left_out": len(before) - main["n"]}
 
 
 def problems_needed(variance_of_differences: float, gain: float) -> int:
@@ -79,22 +89,37 @@ def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
             raise ProblemError(f"the evaluations differ in {key}: {first!r} and {second!r}. Score both models alike.")
 
 
-def _change(measure: Measure, before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]) -> dict[str, Any] | None:
-    """The unit is the problem. Several runs are averaged on each one first."""
-    later = [{outcome.id: measure(outcome) for outcome in after} for after in afters]
-    rows: list[Any] = [[measure(outcome), *(run[outcome.id] for run in later)] for outcome in before]
-    rows = [row for row in rows if None not in row]
-    if len(rows) < 2:
+def _gain(before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]], claims: int = 1) -> dict[str, Any] | None:
+    name = goal_of(before)
+    change = paired_change(name, before, afters, claims)
+    beyond_format = paired_change(name, before, afters, claims, beyond_format=True)
+    if not change or not beyond_format or change["n"] < 2:
         return None
-    old, new = [row[0] for row in rows], [fmean(row[1:]) for row in rows]
+    return {"verdict": word_for(change["interval"], beyond_format["interval"]), "measure": name, **_tested(change)}
+
+
+def _behaviour(
+    measure: Measure, before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]
+) -> dict[str, Any] | None:
+    """On the problems where every model shows it. Several runs are averaged on each one first."""
+    later = [{outcome.id: measure(outcome) for outcome in after} for after in afters]
+    marks: dict[str, Any] = {outcome.id: [measure(outcome), *(run[outcome.id] for run in later)] for outcome in before}
+    kept = [outcome for outcome in before if None not in marks[outcome.id]]
+    if len(kept) < 2:
+        return None
+    old, new = [marks[outcome.id][0] for outcome in kept], [fmean(marks[outcome.id][1:]) for outcome in kept]
     differences = [b - a for a, b in zip(old, new, strict=True)]
-    low, high = paired_interval(old, new) if isinstance(old[0], bool) else mean_interval(differences)
+    interval = paired_interval(old, new, rows_of(kept)) if isinstance(old[0], bool) else mean_interval(differences)
+    levels = {"before": fmean(old), "after": fmean(new)}
+    return {"n": len(kept), **levels, "difference": fmean(differences), "interval": interval}
+
+
+def _tested(change: Mapping[str, Any]) -> dict[str, Any]:
+    """With the p-value, and the variance on one problem, that its interval implies."""
+    low, high = change["interval"]
     error = (high - low) / (2 * Z)
     p = 2 * NormalDist().cdf(-abs(low + high) / 2 / error) if error else float(not low)
-    # Two identical results say little about a gain's variance, so the interval's own smoothing is the least taken.
-    spread = max(variance(differences), error**2 * len(rows))
-    found = {"n": len(rows), "before": fmean(old), "after": fmean(new), "difference": fmean(differences)}
-    return found | {"interval": (low, high), "variance": spread, "p": p}
+    return {**change, "variance": error**2 * change["n"], "p": p}
 
 
 def _holm(p_values: Sequence[float]) -> list[bool]:

@@ -1,7 +1,8 @@
 """95% intervals: for a rate, a paired difference, and a rate that is seen through a judge."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from statistics import NormalDist, fmean, stdev
 
 Z = NormalDist().inv_cdf(0.975)
@@ -13,15 +14,25 @@ def wilson(hits: int, n: int) -> tuple[float, float]:
     return max(0.0, (centre - spread) / (n + Z**2)), min(1.0, (centre + spread) / (n + Z**2))
 
 
-def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
-    """For mean(after) - mean(before), by Bonett and Price's adjusted Wald interval.
+def paired_interval(
+    before: Sequence[float], after: Sequence[float], rows: Sequence[Hashable] = (), claims: int = 1
+) -> tuple[float, float]:
+    """For mean(after) - mean(before), by Bonett and Price's adjusted Wald interval. A mark may be a mean of several.
 
-    Only problems that changed carry information. One is added to the count of each direction of change, so that a few
-    problems that all went the same way do not give an interval of no width. A mark may be a mean of several.
+    Only problems that changed carry information. One row is added for each direction of change, so that a few that all
+    went the same way do not give an interval of no width. Problems that share one of `rows` share their luck, so they
+    are one cluster. So many `claims` hold together 95% of the time (Bonferroni).
     """
-    changes, n = [new - old for old, new in zip(before, after, strict=True)], len(before) + 2
-    centre, square = sum(changes) / n, (sum(change**2 for change in changes) + 2) / n
-    spread = Z * math.sqrt((square - centre**2) / n)
+    by_row = defaultdict(list)
+    for row, old, new in zip(rows or range(len(before)), before, after, strict=True):
+        by_row[row].append(new - old)
+    clusters = [(sum(changes), len(changes)) for changes in by_row.values()]
+    largest = max(1, *(abs(change) for change, _ in clusters))
+    clusters += [(largest, largest), (-largest, largest)]
+    n = sum(size for _, size in clusters)
+    centre = sum(change for change, _ in clusters) / n
+    error = math.sqrt(sum((change - centre * size) ** 2 for change, size in clusters)) / n
+    spread = NormalDist().inv_cdf(1 - 0.025 / claims) * error
     return max(-1.0, centre - spread), min(1.0, centre + spread)
 
 

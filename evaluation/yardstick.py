@@ -7,21 +7,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evaluation.intervals import paired_interval
-from evaluation.outcomes import Outcome, deciding_measure, rate
+from evaluation.outcomes import Outcome, goal_of, rate, rows_of
 from judge.types import Value, as_text, key_of
 from problems.prepare.bias import character_features
 from problems.record import Problem, listing
 
-# These keep the classifier's fit to about a minute.
-MAX_ROWS, MAX_CHARACTERS, MAX_FEATURES = 20_000, 2_000, 50_000
+# These keep the classifier's fit short. It gets more rows if the student saw more.
+MAX_ROWS, MAX_FEATURES = 20_000, 50_000
 EXPECTED = 3  # Times that the targets' shares would have an answer given, before its absence means anything
 
 Taught = Sequence[tuple[Problem, Value]]  # Training problems, each with its teacher's answer
 Answers = Sequence[Value | None]  # To the held-out problems, in order
 
 
-def cheap_answers(taught: Taught, asked: Sequence[Problem]) -> dict[str, Answers]:
-    """Both learn each question apart. To one that training never asked, they give the commonest answer of all."""
+def cheap_answers(taught: Taught, asked: Sequence[Problem], seen: int = 0) -> dict[str, Answers]:
+    """Both learn each question apart. To one that training never asked, they give the commonest answer of all.
+
+    `seen` is how many rows the student drew.
+    """
     if not taught:
         return {}
     overall, shared = Counter(key_of(answer) for _, answer in taught), _by_wording(taught, asked)
@@ -29,27 +32,31 @@ def cheap_answers(taught: Taught, asked: Sequence[Problem]) -> dict[str, Answers
     classifier = list(commonest)
     for examples, numbers in shared:
         counts, problems = Counter(key_of(answer) for _, answer in examples), [asked[number] for number in numbers]
-        for number, problem, scores in zip(numbers, problems, _classify(examples, problems), strict=True):
+        sample = random.Random(0).sample(examples, min(len(examples), max(MAX_ROWS, seen)))
+        for number, problem, scores in zip(numbers, problems, _classify(sample, problems), strict=True):
             commonest[number], classifier[number] = _best_offered(problem, counts), _best_offered(problem, scores)
     return {"commonest": commonest, "tfidf": classifier} if shared else {"commonest": commonest}
 
 
 def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers]) -> dict[str, Any]:
-    """Each rival's score, and the student's lead on it. By the labels, or with none, by the judge's answers."""
-    measure = deciding_measure(
-        sum(own.label is not None for own in outcomes), sum(own.judged is not None for own in outcomes)
-    )
+    """Each rival's score, and the student's lead on it. By the labels, or with none, by the judge's answers.
+
+    A problem that a rival did not answer is no mistake of its own, so the two meet only on those that it answered.
+    """
+    measure, rows = goal_of(outcomes), rows_of(outcomes)
     labelled = measure == "accuracy"
-    truths = {number: own.label if labelled else own.judged for number, own in enumerate(outcomes)}
-    truths = {number: truth for number, truth in truths.items() if truth is not None}
-    student = [outcomes[number].answer == truth for number, truth in truths.items()]
+    truths = {number: outcome.label if labelled else outcome.judged for number, outcome in enumerate(outcomes)}
+    student = {number: outcomes[number].answer == truth for number, truth in truths.items() if truth is not None}
     found = {}
     for name, answers in rivals.items():
-        if truths and any(answer is not None for answer in answers) and (labelled or name != "judge"):
-            marks = [answers[number] == truth for number, truth in truths.items()]
-            lead = (sum(student) - sum(marks)) / len(marks)
-            found[name] = rate("score", marks) | {"lead": lead, "lead_interval": paired_interval(marks, student)}
-    return {"measure": measure, "student": rate("score", student), "rivals": found}
+        answered = [number for number in student if answers[number] is not None]
+        if answered and (labelled or name != "judge"):
+            theirs = [answers[number] == truths[number] for number in answered]
+            ours = [student[number] for number in answered]
+            interval = paired_interval(theirs, ours, [rows[number] for number in answered])
+            lead = {"lead": (sum(ours) - sum(theirs)) / len(answered), "lead_interval": interval}
+            found[name] = rate("score", theirs) | lead | {"unanswered": len(student) - len(answered)}
+    return {"measure": measure, "student": rate("score", list(student.values())), "rivals": found}
 
 
 def never_given(taught: Taught, asked: Sequence[Problem], outcomes: Sequence[Outcome]) -> list[str]:
@@ -86,9 +93,8 @@ def _classify(examples: Taught, problems: Sequence[Problem]) -> list[Mapping[str
     from sklearn.linear_model import LogisticRegression
 
     def text(problem: Problem) -> str:
-        return as_text(problem.state).strip()[:MAX_CHARACTERS]
+        return as_text(problem.state).strip()
 
-    examples = random.Random(0).sample(examples, min(len(examples), MAX_ROWS))
     keys = [key_of(answer) for _, answer in examples]
     if len(set(keys)) == 1:
         return [{keys[0]: 1.0}] * len(problems)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evaluation.outcomes import Outcome, deciding_measure
+from evaluation.outcomes import FORMAT_ONLY, Outcome, deciding_measure, word_for
 from evaluation.render.figures import columns_of, figure, line, lines_of, rate_of, shown
 from evaluation.render.mistakes import (
     WORST,
@@ -18,7 +18,6 @@ from judge.meter import Usage
 from judge.types import as_text
 
 EXAMPLES = 4
-FORMAT_ONLY = "no better than the commonest answer"
 BRACKETS = "Brackets hold 95% intervals."
 TITLES = {"accuracy": "accuracy", "agreement": "agrees with judge", "malformed_rate": "malformed"}
 
@@ -34,12 +33,16 @@ def verdict(result: Mapping[str, Any]) -> str:
         caveat = " There are no labels, so whether the answers are right is unknown."
     elif labelled < count:
         caveat = f" Only {labelled} of the {count} held-out problems can be marked right or wrong."
+    if name == "agreement" and (judged := result["after"]["agreement_n"]) < count:
+        caveat += f" The judge answered only {judged} of the {count} held-out problems."
+    for key, title in _titles(result["after"]).items():
+        old, new = (result[side]["unscored"].get(key, 0) for side in ("before", "after"))
+        if old or new:
+            caveat += f" For {title}, {old} replies before training and {new} after could not be scored."
     subject = "held-out accuracy" if name == "accuracy" else "held-out agreement with the judge"
     tasks = {shown(task, 40): _judged(own, rivals.get(task)) for task, own in result["by_task"].items()}
     if word != "worse" and (worse := [task for task, own in tasks.items() if own and own[1] == "worse"]):
         word, subject = f"worse on {', '.join(worse)}", f"overall, {subject}"
-    elif tasks and all(own and own[1] == FORMAT_ONLY for own in tasks.values()):
-        word = FORMAT_ONLY
     each = "; ".join(f"{task} {own[1]}, {own[2]}" if own else f"{task} has none" for task, own in tasks.items())
     said = f"{word[0].upper()}{word[1:]}: {subject} changed by {change} in this one run.{caveat}"
     for key, title in _titles(result["after"]).items():
@@ -57,13 +60,14 @@ def _judged(result: Mapping[str, Any], yardstick: Mapping[str, Any] | None) -> t
     name = deciding_measure(result["after"]["accuracy_n"], result["after"]["agreement_n"])
     if difference[name] is None:
         return None
-    low, high = difference[f"{name}_interval"]
-    word, change = "improved" if low > 0 else "worse" if high < 0 else "within noise", _points(difference, name)
-    # From replies that are mostly malformed, one answer to everything would be a gain too.
+    word = word_for(difference[f"{name}_interval"], difference["beyond_format_interval"])
+    change = _points(difference, name)
+    if difference["beyond_format"] != difference[name]:
+        change += f", and beyond what the format alone would bring, by {_points(difference, 'beyond_format')}"
+    # Where options vary, training's commonest answer among those on offer may beat any one answer.
     commonest = yardstick and yardstick["rivals"].get("commonest")
-    if commonest and result["before"]["malformed_rate"] > 0.5:
-        change += f", to a lead on the commonest answer of {_points(commonest, 'lead')}"
-        word = FORMAT_ONLY if word == "improved" and commonest["lead_interval"][0] <= 0 else word
+    if word == "improved" and commonest and result["before"]["malformed_rate"] > 0.5:
+        word = word if commonest["lead_interval"][0] > 0 else FORMAT_ONLY
     return name, word, change
 
 
@@ -135,6 +139,10 @@ def evaluation_summary(result: Mapping[str, Any]) -> str:
     facts["order flips"] = rate_of(overall, "order_flips").strip("-")
     facts["pass@k"] = ", ".join(f"{k}: {share:.1%}" for k, share in overall["pass_at"].items())
     facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
+    failures = (f"{count} for {name.replace('/', ' ')}" for name, count in overall["unscored"].items())
+    facts["unscored, so failed"] = ", ".join(failures)
+    if result["settings"].get("judge") and overall["agreement_n"] < overall["n"]:
+        facts["no answer from the judge"] = str(overall["n"] - overall["agreement_n"])
     facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result.get("failed") else ""
     if "seconds_a_problem" in result:
         facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
@@ -168,7 +176,11 @@ def comparison_summary(result: Mapping[str, Any]) -> str:
     needed = result["needed"]
     lines += [BRACKETS, "", f"The noise floor is {floor}."]
     lines.append(f"Proving a gain of {100 * needed['gain']:g} points would take about {needed['problems']:,} problems.")
-    caveat = "" if result["measure"] == "accuracy" else " That is agreement with the judge, as there are no labels."
+    caveat = "" if result["measure"] == "accuracy" else " That is agreement with the judge, for want of labels."
+    if result["left_out"]:
+        caveat += f" Another {result['left_out']} problems have nothing to be marked by."
+    if result["unscored"]:
+        caveat += f" {result['unscored']} replies could not be scored, and none of them counts as a gain."
     for name, change in result["behaviours"].items():
         if name.startswith("violates/") and change["interval"][0] > 0:
             caveat += f" The share that {name.replace('/', ' ')} rose."

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from evaluation.outcomes import deciding_measure
 from evaluation.render.figures import figure, rate_of, shown
 
 RIVALS = {
@@ -22,14 +23,17 @@ def rivals_table(result: Mapping[str, Any]) -> list[list[str]]:
         rows.append([shown(task, 30) or "Beside its rivals", measure, "the student's lead"])
         rows.append(["  the student", rate_of(own["student"], "score"), ""])
         for name, rival in own["rivals"].items():
-            rows.append([f"  {RIVALS[name]}", rate_of(rival, "score"), figure(rival, "lead", "{:+.1f}", "{:+.1f}")])
+            where = f", on the {rival['score_n']} that it answered" if rival.get("unanswered") else ""
+            rows.append(
+                [f"  {RIVALS[name]}{where}", rate_of(rival, "score"), figure(rival, "lead", "{:+.1f}", "{:+.1f}")]
+            )
     return rows
 
 
 def stages_table(result: Mapping[str, Any]) -> list[list[str]]:
     rows = []
     for number, stage in enumerate(result.get("stages", ()), 1):
-        name = "accuracy" if stage["difference"]["accuracy"] is not None else "agreement"
+        name = deciding_measure(stage["after"]["accuracy_n"], stage["after"]["agreement_n"])
         if stage["difference"][name] is not None:
             gain = figure(stage["difference"], name, "{:+.1f}", "{:+.1f}")
             rates = (rate_of(stage[side], name) for side in ("before", "after"))

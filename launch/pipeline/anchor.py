@@ -143,11 +143,12 @@ class Anchor:
         elif "replies" in record["start"]:  # A verifier may read something that has changed since.
             record["start"]["rewards"], record["start"]["marks"] = self._scores(self._first_replies())
         start = record["start"]
-        both = zip(start["rewards"], rewards, start["marks"], marks, strict=True)
-        rows = np.array([row for row in both if None not in row])
-        if len(rows) < 2:
+        both = np.array([start["rewards"], rewards, start["marks"], marks], dtype=float)  # [4, N], NaN if unscored
+        if np.isfinite(both).all(axis=0).sum() < 2:
             raise SetupError("almost none of the development problems could be scored")
-        reward_then, reward_now, mark_then, mark_now = rows.T
+        # A reply that can no longer be scored gets 0. To leave it out would hide a model that breaks its verifier.
+        scored_then = np.isfinite(both[0]) & np.isfinite(both[2])
+        reward_then, reward_now, mark_then, mark_now = np.nan_to_num(both[:, scored_then])
         planned = math.ceil(trainer.state.max_steps / self._own.every)
         seen = look(reward_now - reward_then, mark_now - mark_then, planned, *self._youden)
         means = {"reward": fmean(reward_now), "anchor": fmean(mark_now)}

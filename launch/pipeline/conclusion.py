@@ -62,7 +62,9 @@ def _measure_rivals(run: Resources, after: Sequence[Outcome]) -> tuple[dict[str,
         rivals: dict[str, yardstick.Answers] = {"judge": [outcome.judged for outcome in outcomes]}
         if task.teacher.offsets:
             rivals["teacher"] = wait(_known_answers(run, task, asked, by_label=False))
-        rivals |= yardstick.cheap_answers(taught, asked)
+        steps = task.config.max_steps
+        seen = steps * task.config.prompts_per_step if steps > 0 else len(taught)
+        rivals |= yardstick.cheap_answers(taught, asked, seen)
         warnings += yardstick.never_given(taught, asked, outcomes)
 
         parts = defaultdict(list)

@@ -31,13 +31,14 @@ def select(run: Resources, task: RunTask, low: float, high: float) -> tuple[list
     for item, group, verdict in zip(items, groups, judged, strict=True):
         outcomes = [task.outcome(item, sample, verdict, policy) for sample in group.samples]
         measure = MEASURES["agreement" if item.label is None and task.judged else "accuracy"]
-        marks = [mark for mark in map(measure, outcomes) if mark is not None]
-        if not marks:
+        marks = list(map(measure, outcomes))
+        solved = fmean(map(bool, marks))  # A reply that could not be scored is no solution.
+        if all(mark is None for mark in marks):
             dropped["unscored"] += 1
-        elif low <= fmean(marks) <= high:
+        elif low <= solved <= high:
             kept.append(item)
         else:
-            dropped["too hard" if fmean(marks) < low else "too easy"] += 1
+            dropped["too hard" if solved < low else "too easy"] += 1
     for warning in _shortcuts(groups):
         run.processes.say(f"Warning: {warning}")
     account = ", ".join(f"{count} {cause}" for cause, count in dropped.items())

@@ -208,7 +208,8 @@ class PlainTask(RunTask):
         checks = super().marked(outcome, sample).checks
         right = checks.pop(self.reward.truth, outcome.right)
         reward = 0.0 if sample.violates else sample.reward and sample.reward / self.reward.plain_weight
-        return replace(outcome, right=right, reward=reward, checks=checks)
+        unscored = bool(self.reward.truth) and right is None
+        return replace(outcome, right=right, reward=reward, checks=checks, unscored=unscored)
 
 
 def _given(rows: Sequence[Any]) -> list[dict[str, Any]]:

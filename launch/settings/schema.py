@@ -128,7 +128,7 @@ class Settings(Table):
         config = replace(
             self.train, model=str(model), sft_steps=self.train.sft_steps if "sft_steps" in self.given else 0
         )
-        reward = self.reward.model_copy(update={"correct_bias": self.reward.corrects_bias("exact")})
+        reward = self.reward.model_copy(update={"correct_bias": self.reward.correct_bias is not False})
         return self.model_copy(update={"train": config, "reward": reward})
 
     def with_problems(self, train: Path) -> "Settings":

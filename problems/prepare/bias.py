@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 NEIGHBOURS = 10
+MARGIN = 2.0  # Standard errors by which the answers that offsets mend must outnumber those that they break
 MIN_GAIN = 0.05  # Nats of information, below which offsets that were found without labels are taken for noise
 MIN_KAPPA = 0.6  # How well neighbours must agree, beyond chance, for their agreement to be worth following
 PENALTY = 0.02  # Nats of information that an offset of 1 must earn
@@ -37,14 +38,15 @@ def to_stated_shares(logits: Array, shares: Array) -> Array:
     return offsets if distance(offsets) < distance(none) / 2 else none
 
 
-def to_labels(logits: Array, labels: Array) -> Array:
-    """Those that make the labels likeliest, drawn a little towards 0. They are 0 unless more answers come out right."""
+def to_labels(logits: Array, labels: Array, margin: float = MARGIN) -> Array:
+    """Those that make the labels likeliest, drawn a little towards 0. They are 0 unless they pass McNemar's test."""
     truth, offsets = np.eye(logits.shape[1])[labels], np.zeros(logits.shape[1])
     for _ in range(1000):
         gradient = (truth - _softmax(logits + offsets)).sum(axis=0) - 0.25 * offsets
         offsets += gradient / len(labels)
-    right_before, right_after = ((own.argmax(axis=1) == labels).sum() for own in (logits, logits + offsets))
-    return offsets if right_after > right_before else np.zeros_like(offsets)
+    was_right, is_right = logits.argmax(axis=1) == labels, (logits + offsets).argmax(axis=1) == labels
+    mended, broken = (is_right & ~was_right).sum(), (was_right & ~is_right).sum()
+    return offsets if mended - broken > margin * np.sqrt(mended + broken) else np.zeros_like(offsets)
 
 
 def to_neighbours(logits: Array, texts: Sequence[str]) -> Array:
@@ -52,6 +54,7 @@ def to_neighbours(logits: Array, texts: Sequence[str]) -> Array:
 
     A judge that folds one option into another loses that information, and one that splits a class at random gains
     none. So this assumes nothing about how common each option is. The offsets are 0 unless the evidence is strong.
+    But where the truth does not follow the wording, they move a right judge's answers to follow it.
     """
     count, neighbours = logits.shape[1], _nearest(texts)
     none = np.zeros(count)

@@ -77,7 +77,7 @@ class Check(Table):
 
 class RewardSettings(Table):
     teacher: Literal["judge", "labels", "both"] = "judge"  # With both, the judge answers where there is no label
-    correct_bias: bool | None = None  # The judge's. By default for exact groups, or if `shares` are given
+    correct_bias: bool | None = None  # The judge's. By default from `shares`, or on exact groups from labels
     shares: Literal["even"] | dict[str, Positive] | None = None  # How common each answer truly is
     imitation: Weight = 1.0
     malformed_penalty: Weight = 0.5  # How far below the worst valid reply a malformed one is, on imitation's scale
@@ -92,12 +92,28 @@ class RewardSettings(Table):
     verifiers: tuple[VerifierSettings, ...] = ()
     accuracy: str | None = None  # For plain rows, the verifier that says what is right; by default the first
 
+    _guesses_bias: bool = False  # Whether a judge may be corrected with neither labels nor shares to go by
+
     @property
     def imitates_judge(self) -> bool:
         return self.teacher != "labels"
 
+    @property
+    def guesses_bias(self) -> bool:
+        return self._guesses_bias
+
+    def guessing_bias(self) -> "RewardSettings":
+        guessing = self.model_copy()
+        guessing._guesses_bias = True
+        return guessing
+
+    def model_post_init(self, _: Any) -> None:
+        # A guess can spoil a right judge, so it takes the user's own word. A stage's copy of the default is not that.
+        self._guesses_bias = self.correct_bias is True
+
     def corrects_bias(self, objective: str) -> bool:
-        return bool(objective == "exact" or self.shares) if self.correct_bias is None else self.correct_bias
+        is_on = bool(objective == "exact" or self.shares) if self.correct_bias is None else self.correct_bias
+        return is_on and bool(self.shares or self.teacher == "both" or self.guesses_bias)
 
     def shares_of(self, question: Question) -> dict[str, float] | None:
         """Summing to 1, if they were stated for a question with these options."""

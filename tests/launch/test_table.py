@@ -71,7 +71,8 @@ def test_labels_make_a_student_that_answers_by_plain_greedy_decoding(train):
 
 
 def test_a_judges_bias_is_taken_out_and_reported(train, asked):
-    status, out, _ = train(*ASKING, "--label=team", "--judge=mock", steps=150, settings=["reward.teacher=judge"])
+    settings = ["reward.teacher=judge", "reward.correct_bias=true"]
+    status, out, _ = train(*ASKING, "--label=team", "--judge=mock", steps=150, settings=settings)
     result = read("runs/rows/eval.json")
     scores = {name: own["score"] for name, own in result["yardstick"][""]["rivals"].items()}
     assert status == 0 and "corrected by similar texts, which changed 108 of 216 answers" in out
@@ -85,6 +86,7 @@ def test_a_judges_bias_is_taken_out_and_reported(train, asked):
         (100, [], "labelled rows"),
         (0, ["reward.shares=even"], "stated shares"),
         (0, ["reward.correct_bias=false"], None),
+        (0, [], None),
     ],
 )
 def test_rows_with_and_without_labels_mix(labelled, settings, way, train, asked):
@@ -99,6 +101,23 @@ def test_rows_with_and_without_labels_mix(labelled, settings, way, train, asked)
     assert {number < labelled for number in targets} == {False, labelled > 0}
     for number, target in targets.items():
         assert target == 1 if number < labelled else 0.5 < target < 1 if way else target == pytest.approx(0.4)
+
+
+def test_a_run_from_when_the_default_was_to_guess_keeps_its_teacher(train, asked):
+    def ways():
+        assert train(*ASKING, "--label=team", "--judge=mock", settings=["reward.teacher=judge"])[0] == 0
+        return [report["by"] for report in read("runs/rows/eval.json")["judge"]["corrections"]]
+
+    assert ways() == ways() == []
+    Path("runs/rows/correction.json").unlink()
+    assert ways() == ways() == ["similar texts"]
+
+
+@pytest.mark.parametrize("given", [{}, {"reward.correct_bias": True}])
+def test_a_second_stage_guesses_only_if_the_first_does(given):
+    reward = load_settings("mopd", given).sampled_stage().reward
+    assert reward.correct_bias is True  # As stored runs have it in their identity
+    assert reward.corrects_bias("grpo") == reward.guesses_bias == bool(given)
 
 
 def test_the_model_is_the_one_that_did_best_on_the_development_rows(train, monkeypatch):

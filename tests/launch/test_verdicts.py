@@ -69,6 +69,14 @@ def test_a_verifier_that_reads_something_else_by_now_makes_no_gain(plain):
         )
 
 
+def test_replies_that_break_the_verifier_stay_in_the_count(plain):
+    Path("mine.py").write_text("def passes(_, __, turns):\n    return 1 / (int(turns[0]['content'][-1]) % 2)")
+    after = (result := launch.train("plain.toml"))["after"]
+    failures = after["unscored"]["accuracy"]
+    assert 0 < failures < 20 and (after["accuracy_n"], after["accuracy"]) == (20, (20 - failures) / 20)
+    assert f"{failures} after could not be scored" in result["verdict"]
+
+
 def test_an_edit_to_what_a_verifier_imports_is_refused_and_then_told(plain, grpo):
     Path("mine.py").write_text("import verdict_harness\ndef passes(*_):\n    return verdict_harness.check()")
     Path("verdict_harness.py").write_text("def check():\n    return False")

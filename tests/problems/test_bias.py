@@ -49,3 +49,12 @@ def test_texts_that_say_nothing_correct_nothing_and_false_shares_do_harm():
 def test_stated_shares_do_not_flatten_a_judge_that_only_votes(counts):
     logits = np.log(np.eye(len(counts)).repeat(counts, axis=0) + 1e-4)
     assert not bias.to_stated_shares(logits, np.full(len(counts), 1 / len(counts))).any()
+
+
+def test_a_few_labels_do_not_spoil_a_judge_that_is_nearly_always_right():
+    rng = np.random.default_rng(5)
+    labels = rng.choice(4, 2000, p=[0.6, 0.2, 0.1, 0.1])
+    logits = 0.5 * (2.6 * np.eye(4)[labels] + rng.normal(size=(2000, 4)))
+    for start in range(0, 600, 20):
+        offsets = bias.to_labels(logits[start : start + 20], labels[start : start + 20])
+        assert accuracy(logits + offsets, labels) >= accuracy(logits, labels) - 0.01
