@@ -1,8 +1,8 @@
 """How sure a student must be to answer by itself, so that it and its judge together agree with that judge often enough.
 
-A row counts against agreement only if the student answers it and differs. Raising the threshold can only remove such
-rows, so thresholds are tested from the highest down, each by an exact binomial test, until one fails. That spends the
-5% only once (fixed-sequence testing, as in Learn then Test, arXiv:2110.01052).
+A row counts against agreement only if the student answers it, and the judge differs or fails. Raising the threshold can
+only remove such rows, so thresholds are tested from the highest down, each by an exact binomial test, until one fails.
+That spends the 5% only once (fixed-sequence testing, as in Learn then Test, arXiv:2110.01052).
 """
 
 import math
@@ -16,12 +16,20 @@ def rows_needed(target: float) -> int:
     return math.ceil(math.log(RISK) / math.log(target))
 
 
-def threshold_for(sample: Sequence[tuple[float, bool]], target: float) -> float:
-    """From (the student's probability, does it agree). The student answers where it is above the result."""
+def threshold_for(sample: Sequence[tuple[float, bool | None]], target: float) -> float:
+    """From (the student's probability, does it agree), with None where the judge failed.
+
+    The student answers where it is above the result.
+    """
     from scipy.stats import binom
 
-    tolerated = int((binom.cdf(range(len(sample)), len(sample), 1 - target) <= RISK).sum()) - 1  # Disagreements
-    if tolerated < 0:
+    # Where the judge fails, a row has an answer only if the student gives one. Until then it is no evidence.
+    answered = sum(agrees is not None for _, agrees in sample)
+    if answered < rows_needed(target):
         return 1.0
-    differing = sorted((probability for probability, agrees in sample if not agrees), reverse=True)
-    return differing[tolerated] if tolerated < len(differing) else 0.0
+    doubtful = sorted((row for row in sample if not row[1]), key=lambda row: row[0], reverse=True)
+    for differing, (probability, agrees) in enumerate(doubtful, 1):
+        answered += agrees is None
+        if binom.cdf(differing, answered, 1 - target) > RISK:
+            return probability
+    return 0.0

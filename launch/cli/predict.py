@@ -21,11 +21,12 @@ def run_predict(args: Namespace) -> None:
     if found["too_long"]:
         print(f"Warning: {found['too_long']:,} answers are empty, as their rows are too long for the student.")
     if "cascade" in found:
-        print(*_cascade_summary(found["cascade"]), sep="\n")
+        print(*_cascade_summary(found["cascade"], str(args.table)), sep="\n")
 
 
-def _cascade_summary(found: dict[str, Any]) -> list[str]:
-    lines = thresholds_summary(found["thresholds"], found["target"], found["calibrated_on"])
+def _cascade_summary(found: dict[str, Any], table: str) -> list[str]:
+    source = None if found["calibrated_on"] == table else found["calibrated_on"]
+    lines = thresholds_summary(found["thresholds"], found["target"], source)
     lines.append(
         f"Escalated to the judge: {found['escalated']:.1%}. Net of the sample, it was spared {found['spared']:,}."
     )
@@ -36,10 +37,8 @@ def _cascade_summary(found: dict[str, Any]) -> list[str]:
     else:
         lines.append(f"Money saved against asking the judge about every row: about ${found['saved']:.4f}.")
     if found["judge_failed"]:
-        failed = f"the judge failed on {found['judge_failed']:,} unsure rows ({found['judge_error']})"
-        lines.append(
-            f"Warning: {failed}. They have the student's answer, outside the bound. Run it again with --force."
-        )
+        failed = f"{found['judge_failed']:,} answers are empty, as the student was unsure and the judge failed"
+        lines.append(f"Warning: {failed} ({found['judge_error']}). Run it again with --force to ask about those.")
     if found["escalated"]:
         lines.append(f"The judge's answers are in {found['escalated_to']}, ready for `grpo train`.")
     return lines

@@ -29,7 +29,7 @@ from launch.deploy.duty import states_in
 from launch.pipeline.start import tell
 from launch.student.card import Duty
 from launch.student.lineage import read_lineage
-from problems.io.files import distinct, holds_problems, read_problems
+from problems.io.files import holds_problems, read_problems
 from problems.io.importer import NAME
 from problems.label import likeliest_answer, probabilities_of_all
 from problems.record import Problem, ProblemError
@@ -63,19 +63,18 @@ class Cascade:
             tell(f"Asking the student and the judge about {len(states)} rows, to choose a threshold for {name!r}.")
             problems = [Problem(state=state, question=question) for state in states]
             judged = await probabilities_of_all(self.judge, problems)
-            if not any(judged):
+            if judged and not any(judged):
                 raise JudgeUnusable("the judge answered none of those rows")
-            # A row that the judge failed on counts as a disagreement, as it may have been one.
-            sample = [
-                (max(own.values()), bool(theirs) and likeliest(own) == likeliest(theirs or {})) if own else (0.0, True)
-                for own, theirs in zip(self.student.answers(problems), judged, strict=True)
-            ]
-            lowest = min(probability for probability, _ in sample)  # Of rows less sure than that, nothing is known.
+            sample = list(map(_compared, self.student.answers(problems), judged))
+            # Of rows less sure than any of these, nothing is known.
+            lowest = min((probability for probability, _ in sample), default=1.0)
             threshold = max(threshold_for(sample, target) * (1 + ROUNDING), lowest * (1 - ROUNDING))
             self.thresholds[name] = threshold = min(1.0, threshold)
             kept = [agrees for probability, agrees in sample if probability > threshold]
-            report[name] = {"threshold": threshold, "rows": len(sample), "escalated": 1 - len(kept) / len(sample)}
-            report[name]["agreement"] = 1 - kept.count(False) / len(sample)
+            rows, failed = len(sample), judged.count(None)
+            report[name] = {"threshold": threshold, "rows": rows, "judge_failed": failed}
+            report[name]["escalated"] = (rows - len(kept)) / max(1, rows)
+            report[name]["agreement"] = (rows - failed - kept.count(False)) / max(1, rows)
         return report
 
     def is_sure(self, name: str, probabilities: Probabilities | None) -> bool:
@@ -123,6 +122,14 @@ class Cascade:
             raise JudgeUnusable(f"this needs the judge, and the judge failed: {error}") from error
 
 
+def _compared(students: Probabilities | None, judges: Probabilities | None) -> tuple[float, bool | None]:
+    """The student's probability, and whether the two agree. A row that is too long for it is always escalated."""
+    probability = max(students.values()) if students else 0.0
+    if not judges:
+        return probability, None
+    return probability, not students or likeliest(students) == likeliest(judges)
+
+
 class Escalated:
     """A file of problems with the judge's answers as their labels. Each is added once."""
 
@@ -146,13 +153,23 @@ class Escalated:
 
 def calibration_states(path: Path, duty: Duty, target: float, encoding: str | None = None) -> list[State]:
     """A fixed random sample from a table or a file of problems."""
-    if holds_problems(path):
-        problems = distinct(read_problems(path))
-        # A row that was asked several questions is one row.
-        states: Iterable[State] = {as_text(problem.state): problem.state for problem in problems}.values()
-    else:
-        states = (state for _, state in states_in(path, duty.state, [], encoding) if state is not None)
-    size, rng, sample = max(SAMPLE, ROOM * rows_needed(target)), random.Random(0), list[State]()
+    if not holds_problems(path):
+        return drawn((state for _, state in states_in(path, duty.state, [], encoding)), sample_size(target))
+    states, times = {}, Counter[tuple[str, str]]()
+    for problem in read_problems(path):  # A row that was asked several questions is one row, and a repeat is another.
+        text = as_text(problem.state)
+        times[text, problem.question_id] += 1
+        states[text, times[text, problem.question_id]] = problem.state
+    return drawn(states.values(), sample_size(target))
+
+
+def sample_size(target: float) -> int:
+    return max(SAMPLE, ROOM * rows_needed(target))
+
+
+def drawn(rows: Iterable[State | None], size: int) -> list[State]:
+    """Each row that is not empty is as likely as any other, so a state that repeats weighs as it does in the table."""
+    states, rng, sample = (state for state in rows if state is not None), random.Random(0), list[State]()
     for count, state in enumerate(states, 1):  # Reservoir sampling, which never holds the table
         if count <= size:
             sample.append(state)
@@ -162,9 +179,14 @@ def calibration_states(path: Path, duty: Duty, target: float, encoding: str | No
 
 
 def unseen(states: list[State], model: str, duty: Duty) -> list[State]:
-    """On rows that it was trained on, a student agrees more than it will on others."""
+    """On rows that it was trained on, a student agrees more than on others. But one that repeats will come again."""
     lineage, question = read_lineage(model), next(iter(duty.questions.values()))
-    kept = [state for state in states if not lineage.has(Problem(state=state, question=question))]
+    times = Counter(map(as_text, states))
+    kept = [
+        state
+        for state in states
+        if times[as_text(state)] > 1 or not lineage.has(Problem(state=state, question=question))
+    ]
     if len(kept) < len(states):
         tell(f"Left {len(states) - len(kept)} rows out of the threshold's sample, as the student was trained on them.")
     return kept

@@ -36,12 +36,11 @@ class Labeller:
         if self._cascade:
             unsure = {key: distinct[key] for key, own in answers.items() if not self._cascade.is_sure(name, own[0])}
             judged = zip(unsure, wait(self._judges(name, list(unsure.values()))), strict=True)
-            answers |= {key: Answer(found, "judge") for key, found in judged if found}
+            # If the judge fails, the student's guess is no stand-in: the promised agreement would not cover it.
+            answers |= {key: Answer(found, "judge" if found else None) for key, found in judged}
 
         for key in filter(None, keys):
-            by = answers[key].by
-            self.counts[by or "too_long"] += 1
-            self.counts["judge_failed"] += key in unsure and by != "judge"
+            self.counts[answers[key].by or ("judge_failed" if key in unsure else "too_long")] += 1
             self.counts["distinct"] += self._store.is_new(key)
         return [answers[key] if key else Answer() for key in keys]
 

@@ -12,24 +12,24 @@ from pydantic import TypeAdapter, ValidationError
 
 from evaluation.threshold import rows_needed
 from grpo.errors import SetupError
-from grpo.run.files import replacing
 from judge.cache import CachedJudge
 from judge.meter import Meter, Usage
 from judge.settings import JudgeSettings
-from judge.types import Question, State, as_text
+from judge.types import Question, State
 from launch.deploy.cascade import (
-    SAMPLE,
     Cascade,
     Escalated,
     calibration_states,
     checked_target,
+    drawn,
     require_enough,
     run_of,
+    sample_size,
     unseen,
 )
 from launch.deploy.columns import Added, own_cells, survey
 from launch.deploy.duty import duty_as_asked, require_questions, states_in
-from launch.deploy.store import answers_at
+from launch.deploy.store import answers_at, discard_scratch, publishing, scratch_files, stamp_of
 from launch.pipeline.start import tell
 from launch.settings.load import Overrides, settings_from_flags
 from launch.student.card import Duty
@@ -40,7 +40,7 @@ from problems.io.questions import abridged
 from problems.io.writers import check_format, write_table
 
 CHUNK = 256  # Rows. More would batch a little better, and lose more to a kill.
-OWN_SAMPLE_FROM = 4 * SAMPLE  # Rows. From a smaller table, a sample would send the judge too much of it.
+SAMPLED_SHARE = 0.25  # Of a table, at most, unless the target needs more. The judge is paid for each such row.
 
 
 def predict(
@@ -67,6 +67,7 @@ def predict(
     duty = duty_as_asked(model, _checked(question), [state] if isinstance(state, str) else state)
     require_questions(duty, model)
     check_format(out)
+    stamp = stamp_of(out)
     check_output(out, [table], may_exist=force and not out.is_dir())
     tell(f"Reading {table}.")
     surveyed = survey(table, states_in(table, duty.state, notes, encoding))
@@ -74,10 +75,10 @@ def predict(
     types = added.types(surveyed.header)
     check_format(out, [*surveyed.header, *types])
     tell(*abridged(notes))
-    for own in (own for own in duty.questions.values() if own.type == "score"):
-        tell(f"The levels count from 0: {', '.join(f'{n} is {as_text(name)}' for n, name in own.options().items())}")
+    if surveyed.formulas and out.suffix.lower() in (".csv", ".tsv"):
+        tell(f"{surveyed.formulas:,} cells get an apostrophe in front, so that no spreadsheet runs them as formulas.")
 
-    work, spending = (out.with_name(f"{out.name}.{kind}") for kind in ("progress", "spend"))
+    work, spending = scratch_files(out)
     judge, meter = None, Meter(spending)
     earlier_cost = meter.total().cost  # Before an interruption
     if fallback:
@@ -85,6 +86,7 @@ def predict(
         kept = Path(escalated or out.with_suffix(".escalated.jsonl"))
         cache = Path(cache or (run_of(model) or out.parent) / "judge.jsonl")
         check_output(out, [source, cache])
+        check_output(cache, [work, spending])
         check_output(kept, [table, out, source, cache])
         flags = {"spec": fallback, "url": url, "cache": cache}
         judge = open_judge(settings_from_flags(JudgeSettings, flags, overrides), meter)
@@ -110,7 +112,7 @@ def predict(
         try:
             thresholds = wait(cascade.calibrate(sample, target)) if cascade else {}
             labeller, started = Labeller(student, duty.questions, store, cascade), time.perf_counter()
-            with replacing(out) as partial:
+            with publishing(out, stamp, store.key(work.name)) as partial:
                 write_table(
                     partial, out.suffix, [*surveyed.header, *types], labelled(labeller), arrow_types(table) | types
                 )
@@ -130,8 +132,7 @@ def predict(
         result["cascade"] = {"target": target, "calibrated_on": str(source), "thresholds": thresholds}
         result["cascade"] |= {"escalated_to": str(kept), "judge_error": labeller.judge_error}
         result["cascade"] |= _savings(counts, meter.total(), earlier_cost, judge)
-    for leftover in (work, spending):
-        leftover.unlink(missing_ok=True)
+    discard_scratch(spending, work)
     return result
 
 
@@ -146,21 +147,18 @@ def _calibration(
     given: str | Path | None, model: str, table: Path, rows: int, duty: Duty, target: float, encoding: str | None
 ) -> tuple[Path, list[State]]:
     """The file that the threshold is chosen on, and a sample of its states."""
-    held_out = run / "held-out.jsonl" if (run := run_of(model)) else None
-    if not given and rows < OWN_SAMPLE_FROM and held_out and held_out.is_file():
-        sample = calibration_states(held_out, duty, target)
-        if len(sample) >= rows_needed(target):
-            return held_out, sample
     source = Path(given or table)
-    sample = calibration_states(source, duty, target, encoding)
-    sample = sample if source == table else unseen(sample, model, duty)
+    if source.resolve() == table.resolve():  # If it has too few rows to prove anything, the judge answers them all.
+        size = max(rows_needed(target), min(sample_size(target), int(SAMPLED_SHARE * rows)))
+        return table, drawn((state for _, state in states_in(table, duty.state, [], encoding)), size)
+    sample = unseen(calibration_states(source, duty, target, encoding), model, duty)
     require_enough(sample, source, target)
     return source, sample
 
 
 def _savings(counts: Counter[str], usage: Usage, earlier_cost: float, judge: CachedJudge) -> dict[str, Any]:
     """Against asking the judge once about each distinct row, at the price of the answers that were just bought."""
-    answers, priced = counts["student"] + counts["judge"] + counts["too_long"], usage.requests > usage.unpriced
+    answers, priced = counts["student"] + counts["judge"] + counts["judge_failed"], usage.requests > usage.unpriced
     found: dict[str, Any] = {"escalated": (counts["judge"] + counts["judge_failed"]) / max(1, answers)}
     found |= {"judge_failed": counts["judge_failed"], "spared": max(0, counts["distinct"] - judge.asked)}
     saved = (

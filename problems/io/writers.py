@@ -2,10 +2,13 @@
 
 import csv
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from datetime import date, time, timedelta
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,8 @@ from problems.record import ProblemError
 
 Rows = Iterable[Sequence[Any]]
 MAX_SHEET_ROWS, MAX_SHEET_CELL = 1_048_575, 32_767  # Excel's limits, in rows below a header and in characters
+SHEET_DIGITS = 15  # Excel rounds a number that has more.
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _FORMULA = re.compile(r"\s*[-=+@].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?%?\s*")
 
@@ -56,19 +61,19 @@ def _json_lines(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
 
 def _workbook(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
     import openpyxl
-    from openpyxl.cell import cell as cells
+    from openpyxl.cell import WriteOnlyCell
 
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
 
     def cell(value: Any) -> Any:
-        fits = isinstance(value, cells.KNOWN_TYPES) and not isinstance(value, str | bytes)
-        if fits and not getattr(value, "tzinfo", None) and not (isinstance(value, int) and abs(value) >= 10**15):
+        if _fits_a_sheet(value):
             return value
-        if len(text := _text(value)) > MAX_SHEET_CELL or cells.ILLEGAL_CHARACTERS_RE.search(text):
+        if len(text := _text(value)) > MAX_SHEET_CELL or _NOT_XML.search(text):
             raise ProblemError(f"a workbook cannot hold the cell {text[:40]!r}. Write a .csv instead.")
-        made = cells.WriteOnlyCell(sheet, text)
-        made.data_type = "s"
+        made = WriteOnlyCell(sheet, text)
+        # openpyxl would write only 16 of a float's 17 digits.
+        made.data_type = "n" if isinstance(value, float) and math.isfinite(value) else "s"
         return made
 
     with closing(sheet):
@@ -78,6 +83,16 @@ def _workbook(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
                 raise ProblemError(f"a workbook holds at most {MAX_SHEET_ROWS:,} rows. Write a .csv instead.")
             sheet.append(list(map(cell, row)))
     book.save(path)
+
+
+def _fits_a_sheet(value: Any) -> bool:
+    """Whether a workbook has a type for it that loses nothing."""
+    if isinstance(value, int | Decimal):
+        return len(Decimal(value).as_tuple().digits) <= SHEET_DIGITS
+    if isinstance(value, date | time | timedelta):  # A sheet has milliseconds since 1900, in no time zone.
+        is_finer = re.search(r"\.\d{3}0*[1-9]", str(value))
+        return not is_finer and not getattr(value, "tzinfo", None) and getattr(value, "year", 1900) >= 1900
+    return value is None
 
 
 def _parquet(path: Path, header: Sequence[str], rows: Rows, types: Mapping[str, Any]) -> None:
@@ -94,7 +109,7 @@ def _parquet(path: Path, header: Sequence[str], rows: Rows, types: Mapping[str, 
 
 
 def _text(value: Any) -> str:
-    return as_text(as_json(value))
+    return f"{value:f}" if isinstance(value, Decimal) else as_text(as_json(value))
 
 
 _WRITERS: dict[str, Callable[..., None]] = {".csv": _separated(","), ".tsv": _separated("\t"), ".jsonl": _json_lines}

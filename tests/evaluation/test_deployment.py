@@ -32,6 +32,25 @@ def test_in_1000_calibrations_the_target_is_missed_at_most_5_times_in_100(studen
     assert misses <= 50 and np.mean(answered) > 0.005
 
 
+@pytest.mark.parametrize(("rows", "failing"), [(80, 0), (400, 0), (1500, 0.5)])
+def test_the_target_holds_on_the_answers_to_the_very_table_that_is_sampled(rows, failing):
+    rng = np.random.default_rng(0)
+    probability = rng.beta(5, 1, rows)
+    agrees = rng.random(rows) < probability
+    failed = probability < np.quantile(probability, failing)  # The judge fails where the student is least sure.
+    table, misses = list(zip(probability, np.where(failed, None, agrees), strict=True)), 0
+    for _ in range(200):
+        sure = probability > threshold_for([table[n] for n in rng.permutation(rows)[: max(59, rows // 4)]], 0.95)
+        misses += (sure & (failed | ~agrees)).sum() > 0.05 * (sure | ~failed).sum()
+    assert misses <= 10
+
+
+def test_a_row_that_the_judge_failed_on_is_no_evidence_of_agreement():
+    assert threshold_for([(0.9, True)] * 58 + [(0.1, None)] * 400, 0.95) == 1
+    assert threshold_for([(0.9, True)] * 60 + [(0.8, False)] + [(0.1, None)] * 400, 0.95) == 0.8
+    assert threshold_for([(0.9, True)] * 60 + [(0.8, None)], 0.95) == 0.8
+
+
 def test_the_threshold_is_the_lowest_that_the_binomial_test_allows():
     sample = [(n / 1000, n % 4 > 0) for n in range(1, 501)]
     differing = sum(p > threshold_for(sample, 0.95) and not agrees for p, agrees in sample)

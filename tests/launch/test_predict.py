@@ -5,8 +5,10 @@ import datetime
 import json
 import re
 import shutil
+import sqlite3
 import tracemalloc
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import openai
@@ -18,6 +20,8 @@ from pyarrow import parquet
 
 import launch
 from launch.deploy import predict as predicting
+from launch.deploy.cascade import calibration_states, unseen
+from launch.student.card import duty_of, read_card
 from launch.student.model import Student
 from problems import read_problems
 from tests import tiny
@@ -72,8 +76,9 @@ def test_every_row_comes_out_in_order_as_typed(run, grpo, computed):
         ("=1+1", "2 oooo", "@x"),
     ]
     write("in.csv", [("id", "Text", "answer"), *rows, ("long", "o" * 600, "")])
-    status, out, _ = grpo("predict", run, "in.csv", "--out=out.csv", "--probabilities")
+    status, out, err = grpo("predict", run, "in.csv", "--out=out.csv", "--probabilities")
     found = read("out.csv")
+    assert "2 cells get an apostrophe" in err
     assert status == 0 and "Empty rows: 2" in out and "1 answers are empty" in out and len(computed) == 3
     assert [tuple(row.values())[:3] for row in found[:5]] == [*rows[:4], ("'=1+1", "2 oooo", "'@x")]
     assert [row["answer_2"] for row in found] == ["b", "", "", "b", "a", ""]
@@ -148,12 +153,22 @@ def test_a_large_table_is_never_held(suffix, run):
         (["odd.csv", "--out=out.csv"], "no column 'text'"),
         (["in.csv", "--out=out.csv", "--agreement=0.9"], "go with --fallback"),
         (["in.csv", "--out=out.csv", "--fallback=mock", "--agreement=95"], "such as 0.95"),
-        (["in.csv", "--out=out.csv", "--fallback=mock", "--agreement=0.99"], "at least 299"),
+        (
+            [
+                "in.csv",
+                "--out=out.csv",
+                "--fallback=mock",
+                "--agreement=0.99",
+                "--calibration=odd.csv",
+                "--state=message",
+            ],
+            "at least 299",
+        ),
         (["in.csv", "--out=out.csv", "--question=Which?"], "together with --options"),
     ],
 )
 def test_a_mistake_exits_2_and_writes_nothing(flags, complaint, run, grpo):
-    write("in.csv", [("id", "text"), (1, "1 xxxx")])
+    write("in.csv", [("id", "text", "message"), (1, "1 xxxx", "2 oooo")])
     Path("bad.csv").write_text("id,text\n1,a\n2,b,c\n")
     Path("odd.csv").write_text("channel,message\nmail,a\ntext,b\nmail,c\n")
     status, _, err = grpo("predict", run, *flags)
@@ -248,11 +263,98 @@ def test_the_cascade_meets_its_target_and_its_answers_train_the_next_student(run
     assert json.loads(Path("next/model/student.json").read_text())["state"] == ["text"]
 
 
-def test_a_small_table_is_calibrated_on_the_runs_held_out_rows(run):
-    write("in.csv", [("text",), (read_problems(run / "held-out.jsonl")[0].state,)])
-    with service(paid_judge) as (url, _):
-        found = launch.predict(run, "in.csv", "out.csv", fallback="systemone:m", url=url, cache="cache")["cascade"]
-    assert found["calibrated_on"].endswith("held-out.jsonl") and read("out.csv")[0]["answered_by"] == "student"
+def cascaded(run, grpo, texts, judge):
+    """The labelled rows, the summary and the number of requests. `judge` gives None for a row that it fails on."""
+
+    async def reply(body, _):
+        if not (choice := judge(body["state"])):
+            return web.Response(status=400)
+        return {"model": "m", "answers": {"answer": {"type": "choice", "choice": choice}}}
+
+    write("in.csv", [("id", "text"), *enumerate(texts)])
+    with service(reply) as (url, bodies):
+        flags = "--out=out.csv", "--fallback=systemone:m", f"--url={url}", "--cache=cache"
+        status, out, err = grpo("predict", run, "in.csv", *flags)
+    assert status == 0, err
+    return read("out.csv"), out, len(bodies)
+
+
+@pytest.mark.parametrize(("rows", "repeats"), [(0, 1), (20, 4), (70, 30), (260, 40)])
+def test_the_target_is_met_on_a_small_table_in_which_the_student_is_sure_and_wrong(rows, repeats, run, grpo):
+    texts = [*map(message, range(400, 400 + rows)), *["7 xxxx"] * repeats, ""]
+    found, out, _ = cascaded(run, grpo, texts, lambda state: "a" if state == "7 xxxx" else judges(state))
+    assert [row["answer"] for row in found[rows:]] == ["a"] * repeats + [""] and "of the answers given" in out
+
+
+def test_a_small_table_on_which_the_student_is_right_still_spares_the_judge(run, grpo):
+    found, _, requests = cascaded(run, grpo, map(message, range(400, 700)), judges)
+    assert all(row["answer"] == judges(row["text"]) for row in found) and 75 <= requests < 150
+
+
+def test_a_table_of_empty_rows_needs_no_judge(run, grpo):
+    found, _, requests = cascaded(run, grpo, ["", " "], judges)
+    assert [row["answer"] for row in found] == ["", ""] and requests == 0
+
+
+def test_rows_that_the_judge_fails_on_are_shown_and_never_count_as_agreeing(run, grpo):
+    texts = [message(n) for n in range(50)]
+    found, out, _ = cascaded(run, grpo, texts, lambda state: None if state in texts[::5] else judges(state))
+    assert [row["answer"] for row in found] == [judges(text) if n % 5 else "" for n, text in enumerate(texts)]
+    assert "80.0% agreed. The judge failed on 10" in out and "10 answers are empty" in out and "too long" not in out
+
+
+def test_a_state_that_repeats_keeps_its_weight_in_a_calibration_file(run):
+    duty, held_out = duty_of(read_card(str(run))), read_problems(run / "held-out.jsonl")
+    trained = [message(n) for n in range(400) if message(n) not in {problem.state for problem in held_out}]
+    records = [{"state": state, "question": duty.questions["answer"].model_dump()} for state in trained[:40]]
+    Path("like.jsonl").write_text("".join(json.dumps(record) + "\n" for record in [*records, *records[:1] * 4]))
+    kept = unseen(calibration_states(Path("like.jsonl"), duty, 0.95), str(run), duty)
+    assert kept.count(trained[0]) == 5 and len(kept) < 20
+
+
+@pytest.mark.parametrize(("force", "before"), [(False, None), (True, None), (True, "older")])
+def test_what_is_written_at_out_meanwhile_is_kept_and_so_are_the_answers(force, before, run, computed, monkeypatch):
+    write("in.csv", [("text",), ("1 xxxx",)])
+    if before:
+        Path("out.tsv").write_text(before)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="something else wrote"):
+        patch.setattr(predicting, "own_cells", lambda *_: [Path("out.tsv").write_text("a day's work")])
+        launch.predict(run, "in.csv", "out.tsv", force=force)
+    assert Path("out.tsv").rename("mine").read_text() == "a day's work"
+    launch.predict(run, "in.csv", "out.tsv")
+    assert len(computed) == 1 and sorted(path.name for path in Path().iterdir()) == ["in.csv", "mine", "out.tsv"]
+
+
+def test_files_with_the_names_of_scratch_files_are_untouched(run):
+    write("out.csv.partial", [("text",), ("1 xxxx",)])
+    with closing(sqlite3.connect("out.csv.progress")) as database:
+        database.execute("CREATE TABLE answers (mine TEXT)")
+    Path("out.csv.2.spend").write_text("rent,900\n")
+    Path("out.csv.3.progress-journal").write_text("Dear diary")
+    Path("out.csv.4.progress").touch()
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    launch.predict(run, "out.csv.partial", "out.csv")
+    assert read("out.csv")[0]["answer"] == "b"
+    assert {path: path.read_bytes() for path in Path().iterdir() if path.name != "out.csv"} == before
+
+
+def test_a_resumed_job_clears_away_the_half_table_that_a_kill_left(run, monkeypatch):
+    write("in.csv", [("text",), ("1 xxxx",)])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        patch.setattr(predicting, "own_cells", lambda *_: interrupt())
+        launch.predict(run, "in.csv", "out.csv")
+    assert [folder.stat().st_mode & 0o777 for folder in Path().glob("*.partial")] == [0o700]
+    launch.predict(run, "in.csv", "out.csv")
+    assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.csv"]
+
+
+def test_force_keeps_a_private_file_private_and_a_link_a_link(run):
+    write("in.csv", [("text",), ("1 xxxx",)])
+    Path("private.csv").touch(0o600)
+    Path("out.csv").symlink_to("private.csv")
+    launch.predict(run, "in.csv", "out.csv", force=True)
+    assert read("private.csv")[0]["answer"] == "b" and Path("out.csv").stat().st_mode & 0o777 == 0o600
 
 
 def test_openais_client_gets_the_answers_of_predict(run):
