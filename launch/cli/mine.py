@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from grpo.errors import SetupError
 from launch.inputs.checks import stored_data
@@ -19,14 +20,14 @@ def run_select(args: Namespace) -> None:
         raise SetupError("--low and --high are shares from 0 to 1, and --low is the smaller")
     with _opened(args) as (run, task):
         kept, account = select(run, task, args.low, args.high)
-    write_problems(args.out, kept, overwrite=True)
+    write_problems(args.out, kept, args.force)
     print(f"{args.out}: kept {len(kept)} of {len(task.data.train)}; dropped {account}")
 
 
 def run_pairs(args: Namespace) -> None:
     with _opened(args) as (run, task):
         rows = pairs(run, task)
-    write_problems(args.out, rows, overwrite=True)
+    write_problems(args.out, rows, args.force)
     flat = len(task.data.train) - len(rows)
     print(f"{args.out}: {len(rows)} pairs; in {flat} groups no passing reply was better than another")
 
@@ -41,7 +42,8 @@ def _opened(args: Namespace) -> Iterator[tuple[Resources, RunTask]]:
     settings = load_settings(args.recipe, overrides)
     data = stored_data(settings)
     tell(*data.notes)
-    check_output(args.out, {path for path, _ in data.places.values()}, args.force)  # Before sampling, which is slow
+    inputs = {Path(args.recipe), *(path for path, _ in data.places.values())}
+    check_output(args.out, inputs, args.force)  # Before sampling, which is slow
     if not data.tasks[args.task].typed and not reward.plain_weight:
         raise SetupError("there is no reward to tell replies apart by. Give reward.verifiers.")
     with opened(settings, data) as run:

@@ -25,7 +25,7 @@ from problems.record import Problem, ProblemError, listing
 
 
 def run_import(args: Namespace) -> None:
-    check_output(args.out, [args.table])
+    check_output(args.out, [args.table, *(args.options_file or ())])
     names = "state", "options", "keep", "wrong_options", "family", "task", "seed", "encoding"
     flags = {name: getattr(args, name) for name in names} | {"rename": renames(args.rename)}
     hows = imports(args.question, args.label or (), args.kind or (), args.options_file or (), **flags)
@@ -52,6 +52,8 @@ def run_split(args: Namespace) -> None:
     notes: list[str] = []
     items = [item for _, item in read_items(args.file, notes, args.prompt)]
     paths = [(args.out or args.file.parent) / f"{args.file.stem}.{side}.jsonl" for side in ("train", "test")]
+    for path in paths:
+        check_output(path, [args.file])
     parts = split_problems(items, args.test_size, args.seed)
     with suppress(ProblemError):  # A split that was made by the first rule stays, as models have been trained on it.
         earlier = split_problems(items, args.test_size, args.seed, version=1) if paths[1].is_file() else parts

@@ -5,9 +5,7 @@ from typing import Any
 
 from judge.types import as_text
 from problems.io.files import holds_problems, read_labelled
-from problems.io.formats import as_json
 from problems.io.importer import state_of
-from problems.io.rows import folded
 from problems.io.table import read_table
 from problems.io.text import read_text
 from problems.record import Problem, ProblemError
@@ -36,9 +34,7 @@ def _example(problem: Problem) -> dict[str, Any]:
 def _rows(path: Path) -> list[dict[str, Any]]:
     examples = []
     for row in read_table(path, [], []):
-        cells = {
-            folded(name): as_json(value) for name, value in zip(row.names, row.values, strict=True) if name.strip()
-        }
+        cells = row.by_name()
         answer = cells.pop("answer", None) if "answer" in cells else cells.pop("label", None)
         if len(cells) != 1 or not as_text(answer).strip() or not (state := state_of(cells)):
             fault = (

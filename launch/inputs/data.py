@@ -8,6 +8,7 @@ from typing import Any
 from grpo.config import Config
 from grpo.run.files import read_json
 from grpo.sampling.tools import Tools
+from judge.types import as_text
 from launch.inputs.table import (
     DEVELOPMENT_SHARE,
     MAX_DEVELOPMENT,
@@ -16,11 +17,12 @@ from launch.inputs.table import (
     read_table_problems,
 )
 from launch.settings.schema import Settings, TableSettings, TaskSettings
+from launch.student.card import duty_of, read_card
 from launch.student.lineage import Lineage, read_lineage
 from problems.io import code
 from problems.io.files import Listed, distinct, holds_problems, repeats
 from problems.io.importer import Import, Imported
-from problems.io.rows import MissingColumn
+from problems.io.rows import MissingColumn, folded
 from problems.io.sources import read_items
 from problems.plain import Item, PlainRow
 from problems.prepare.split import overlaps, split_problems
@@ -83,7 +85,7 @@ def read_data(settings: Settings) -> Data:
     data = Data({}, [], {}, _starting_lineage(settings.train))
     development = settings.anchor.problems if settings.anchor else None
     for name, own in settings.all_tasks.items():
-        data.tasks[name] = _read_task(name, own, settings.table, development, data)
+        data.tasks[name] = _read_task(name, own, settings, development, data)
     return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs")))
 
 
@@ -113,10 +115,8 @@ def without_trained(items: list[Listed], lineage: Lineage, what: str, notes: lis
     return kept
 
 
-def _read_task(
-    name: str, own: TaskSettings, table: TableSettings | None, development: Path | None, data: Data
-) -> TaskData:
-    files, notes, places = own.problems, data.notes, data.places
+def _read_task(name: str, own: TaskSettings, settings: Settings, development: Path | None, data: Data) -> TaskData:
+    files, table, notes, places = own.problems, settings.table, data.notes, data.places
 
     def read(path: Path | None, templated: bool = True, shared: bool = False) -> list[Item]:
         if path is None:
@@ -130,7 +130,7 @@ def _read_task(
         return items
 
     if table and table.state and files.train:
-        train, held_out = _read_tables(files.train, files.eval, table, data)
+        train, held_out = _read_tables(files.train, files.eval, table, settings.train.model, data)
         held_out = held_out or read(files.eval)
     else:
         train, held_out = read(files.train), read(files.eval)
@@ -155,13 +155,16 @@ def _read_task(
     return TaskData(train, held_out, answers, pairs, chosen_by, rubric, tools)
 
 
-def _read_tables(train: Path, held_out: Path | None, table: TableSettings, data: Data) -> tuple[list[Item], list[Item]]:
+def _read_tables(
+    train: Path, held_out: Path | None, table: TableSettings, model: str, data: Data
+) -> tuple[list[Item], list[Item]]:
     def read(path: Path, hows: list[Import], like: Imported | None = None) -> Imported:
         found = read_table_problems(path, hows, table.skip_bad, data.notes, like)
         data.places.update({id(own): (path, line) for own, line in zip(found.problems, found.lines, strict=True)})
         return found
 
-    hows = table.imports()
+    taught = {folded(as_text(asked.instructions)): asked for asked in duty_of(read_card(model)).questions.values()}
+    hows = [replace(how, taught=taught.get(folded(how.question))) for how in table.imports()]
     try:
         first = read(train, hows)
     except MissingColumn as error:

@@ -4,9 +4,12 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -145,14 +148,24 @@ def write_together(files: Sequence[tuple[Path, Iterable[Item]]], overwrite: bool
                 raise ProblemError(f"{path} exists and holds something else. Choose another name, or pass --force.")
         for path, data in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists() and not path.is_file():  # A pipe or a device must be written to, not replaced.
-                path.write_bytes(data)
-                continue
-            partial = path.with_name(f"{path.name}.partial")
-            partial.write_bytes(data)
-            partial.replace(path)
+            _replace(path, data)
     except OSError as error:
         raise ProblemError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """All at once, and readable by nobody who could not read it before. A link stays a link."""
+    if path.exists() and not path.is_file():  # A pipe or a device must be written to, not replaced.
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    with TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+        (partial := Path(folder, target.name)).write_bytes(data)
+        if target.exists():
+            with suppress(PermissionError):
+                os.chown(partial, -1, target.stat().st_gid)
+            shutil.copymode(target, partial)
+        partial.replace(target)
 
 
 def explain(error: ValueError) -> str:

@@ -1,52 +1,123 @@
 """Tables that are not text, each read by its own library: Excel workbooks, Parquet, and Hugging Face data sets."""
 
-import math
+import json
 import re
 import warnings
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import iterparse
 
-from problems.io.rows import HEADER_WITHIN_ROWS, Row, has_columns, likeness, missing_column, places_of, refuse_if_data
+from problems.io.rows import (
+    HEADER_WITHIN_ROWS,
+    NoValue,
+    Row,
+    as_json,
+    has_columns,
+    likeness,
+    missing_column,
+    places_of,
+    refuse_if_data,
+)
+from problems.io.strict_json import MAX_ROW_CHARACTERS
 from problems.record import ProblemError
 
 HUB = "hf:"
 MAX_WORKBOOK_BYTES = 2**31  # Once unpacked
+LAST_SHEET_ROW = 2**20  # Excel's
+# A library unpacks a cell whole, so a huge one must be told by the sizes that the file declares.
+SMALL_PART_BYTES, MAX_COMPRESSION = 2**25, 200
 
 
-def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], strict: bool) -> Iterator[Row]:
-    """Those of the first sheet that has the columns. A formula gives the value that it had when it was saved."""
-    import openpyxl
+def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], every_row: bool) -> Iterator[Row]:
+    """Those of the first visible sheet that has the columns. A formula gives the value that it had when saved."""
+    from openpyxl.reader.excel import ExcelReader
 
-    with _reading(path), zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):  # Of styles
+    with _reading(path), closing((reader := ExcelReader(path, read_only=True)).archive) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
             raise ProblemError(f"{path} is over the limit of {MAX_WORKBOOK_BYTES // 2**30} GB unpacked. Split it up.")
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    with _reading(path), closing(book):
+        for member in archive.infolist():
+            _check_unpacked(path, member.file_size, MAX_COMPRESSION * member.compress_size)
+        with warnings.catch_warnings(action="ignore"):  # Of styles
+            reader.read()
+        sheets, strings = reader.wb.worksheets, list(_shared_strings(reader))
         tried: list[list[str]] = []
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some programs record the wrong size.
-            numbered = enumerate(sheet.iter_rows(values_only=True), 1)
-            for line, cells in islice(numbered, HEADER_WITHIN_ROWS):
-                tried.append(header := ["" if cell is None else str(cell) for cell in cells])
+        for sheet in (sheet for sheet in sheets if sheet.sheet_state == "visible"):
+            records, first = _sheet_records(sheet, strings), len(tried)
+            for line, cells in islice(records, HEADER_WITHIN_ROWS):
+                header = ["" if cell is None else str(cell) for cell in cells]
                 if any(header) and has_columns(header, columns):
-                    refuse_if_data(path, columns, header, tried[-line:-1] if strict else [])
-                    notes += [f"{path}: read the sheet {sheet.title!r}."] * (len(book.worksheets) > 1)
-                    yield from _rows(path, line, header, _without_blank_end(numbered), columns)
+                    refuse_if_data(path, columns, header, tried[first:], every_row)
+                    if len(sheets) > 1 or (every_row and line > 1):
+                        notes.append(f"{path}: read the sheet {sheet.title!r}, from its header in row {line}.")
+                    yield from _rows(path, line, header, records, columns)
                     return
-        raise missing_column(path, columns, max(tried, key=lambda own: likeness(own, columns), default=[]))
+                tried.append(header)
+        raise missing_column(path, columns, max(tried, key=lambda cells: likeness(cells, columns), default=[]))
 
 
-def parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
+def _shared_strings(reader: Any) -> Iterator[str]:
+    """openpyxl's own have lost the escape that tells a typed "_x000D_" from a carriage return."""
+    from openpyxl.cell.text import Text
+    from openpyxl.xml.constants import SHARED_STRINGS
+
+    if part := reader.package.find(SHARED_STRINGS):
+        for _, element in iterparse(reader.archive.open(part.PartName[1:])):
+            if element.tag.endswith("}si"):
+                yield Text.from_tree(element).content
+                element.clear()
+
+
+def _sheet_records(sheet: Any, strings: list[str]) -> Iterator[tuple[int, list[Any]]]:
+    """Down to the last filled row, as a sheet goes on for as long as its cells have a colour."""
+    from openpyxl.utils.escape import unescape
+    from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+
+    class Parser(WorkSheetParser):  # `iter_rows` gives a formula that was never computed as an empty cell.
+        def parse_cell(self, element: Any) -> tuple[int, Any]:
+            cell = super().parse_cell(element)
+            value, formula = cell["value"], element.find(FORMULA_TAG)
+            if value is None and formula is not None and cell["data_type"] != "str":
+                value = NoValue(f"={formula.text or ''}")
+            elif value and cell["data_type"] == "e":
+                value = NoValue(value)
+            elif isinstance(value, str) and "_x" in value:  # An emoji is escaped in two halves.
+                value = unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+                value = re.sub(r"\r\n?", "\n", value)
+            return cell["column"], value
+
+    book, next_line = sheet.parent, 1
+    with sheet._get_source() as source:
+        for line, cells in Parser(
+            source, strings, True, book.epoch, book._date_formats, book._timedelta_formats
+        ).parse():
+            if filled := {column: value for column, value in cells if value is not None}:
+                if line > LAST_SHEET_ROW:
+                    raise ValueError(f"it has a cell in row {line:,}, and a sheet ends at row {LAST_SHEET_ROW:,}")
+                yield from ((blank, []) for blank in range(next_line, line))
+                yield line, [filled.get(column) for column in range(1, max(filled) + 1)]
+                next_line = line + 1
+
+
+def parquet_rows(path: Path, columns: Sequence[str], every_row: bool) -> Iterator[Row]:
+    """With `every_row`, the values stay as they are stored, so that they can be written again in the same types."""
     from pyarrow import parquet
 
     with _reading(path), parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        batches = (zip(*(own.to_pylist() for own in batch), strict=True) for batch in file.iter_batches(1024))
-        records = (record for batch in batches for record in batch)
-        yield from _rows(path, 0, file.schema_arrow.names, enumerate(records, 1), columns)
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            for chunk in map(group.column, range(group.num_columns)):
+                most = min(MAX_COMPRESSION * chunk.total_compressed_size, 4 * MAX_ROW_CHARACTERS * group.num_rows)
+                _check_unpacked(path, chunk.total_uncompressed_size, most)
+        header, described = file.schema_arrow.names, (file.schema_arrow.metadata or {}).get(b"huggingface", "{}")
+        features = json.loads(described).get("info", {}).get("features") or {}
+        batches = (zip(*(column.to_pylist() for column in batch), strict=True) for batch in file.iter_batches(64))
+        stored, again = tee(record for batch in batches for record in batch)
+        named = (list(map(_with_class_names, record, map(features.get, header))) for record in again)
+        for row, values in zip(_rows(path, 0, header, enumerate(named, 1), columns), stored, strict=True):
+            yield replace(row, values=values) if every_row else row
 
 
 def arrow_types(path: Path) -> dict[str, Any]:
@@ -59,19 +130,25 @@ def arrow_types(path: Path) -> dict[str, Any]:
 
 
 def data_set_rows(source: Path, columns: Sequence[str]) -> Iterator[Row]:
-    """A class label comes as its name, and not as its number."""
-
-    def named(value: Any, feature: Any) -> Any:
-        if isinstance(value, list) and hasattr(feature, "feature"):
-            return [named(item, feature.feature) for item in value]
-        if hasattr(feature, "int2str") and value is not None:
-            return feature.int2str(value) if value >= 0 else None
-        return value
-
     rows = load_data_set(str(source))
-    records = ([named(value, rows.features[name]) for name, value in row.items()] for row in rows)
+    features = rows.features.to_dict()
+    records = (list(_with_class_names(row, features).values()) for row in rows)
     with _reading(source):
         yield from _rows(source, 0, rows.column_names, enumerate(records, 1), columns)
+
+
+def _with_class_names(value: Any, feature: Any) -> Any:
+    """`feature` is Hugging Face's description of the value, in which a class has a name and -1 is no label."""
+    if not feature or value is None:
+        return value
+    if isinstance(value, list):
+        inner = feature[0] if isinstance(feature, list) else feature.get("feature")
+        return [_with_class_names(item, inner) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_class_names(item, feature.get(key)) for key, item in value.items()}
+    if isinstance(value, int) and feature.get("_type") == "ClassLabel":
+        return feature["names"][value] if value >= 0 else None
+    return value
 
 
 def load_data_set(source: str) -> Any:
@@ -97,15 +174,10 @@ def load_data_set(source: str) -> Any:
         return datasets.load_dataset(name, config, split=split)  # A slice, such as train[:100]
 
 
-def as_json(value: Any) -> Any:
-    """A cell as JSON can hold it: a date or a decimal becomes text, and NaN an empty cell."""
-    if isinstance(value, list | tuple):
-        return list(map(as_json, value))
-    if isinstance(value, dict):
-        return {str(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
-    return value if isinstance(value, str | int | None) else str(value)
+def _check_unpacked(path: Path, size: int, most: int) -> None:
+    if size > max(SMALL_PART_BYTES, most):
+        cause = f"A cell may have at most {MAX_ROW_CHARACTERS:,} characters."
+        raise ProblemError(f"{path}: one part of it would unpack to {size // 2**20:,} MB. {cause}")
 
 
 def _rows(
@@ -118,18 +190,6 @@ def _rows(
             values.pop()
         names = header if len(values) == len(header) else [*header, *[""] * (len(values) - len(header))]
         yield Row(line, {name: as_json(values[place]) for name, place in places.items()}, None, names, values)
-
-
-def _without_blank_end(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """A sheet goes on for as long as its cells have a colour."""
-    first_blank = None
-    for line, cells in records:
-        if any(cell is not None for cell in cells):
-            yield from ((blank, ()) for blank in range(first_blank or line, line))
-            yield line, cells
-            first_blank = None
-        else:
-            first_blank = first_blank or line
 
 
 @contextmanager

@@ -44,6 +44,7 @@ class Import:
     encoding: str | None = None
     descriptions: Mapping[str, str] = field(default_factory=dict)  # By option
     name: str | None = None  # The question's, where there are several
+    taught: Question | None = None  # This question, as it was put to the student that training goes on from
 
 
 @dataclass
@@ -65,6 +66,7 @@ def import_rows(path: Path, rows: list[Row], how: Import, like: Imported | None 
         _check_names(path, rows, how)
     labelled = _select_labels(rows, how, result.notes)
     labels = [label for _, label in labelled if label]
+    is_listed, how = bool(how.options), _as_taught(how, labels)
     answers = split_names(how.options, labels) or _spellings(labels)
     kind = how.kind or ("decision" if is_yes_or_no(answers) else "choice")
     if not labelled:
@@ -78,7 +80,7 @@ def import_rows(path: Path, rows: list[Row], how: Import, like: Imported | None 
         raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], *cause])) from None
     if kind == "score":
         result.notes.append(f"The levels count from 0: {', '.join(f'{n} is {name}' for n, name in enumerate(answers))}")
-    elif kind == "choice" and not how.options:
+    elif kind == "choice" and not is_listed:
         result.notes += (f"{path}, {note}" for note in _odd_labels(labelled))
 
     result.kind, result.options = kind, answers
@@ -115,6 +117,22 @@ def state_of(cells: Mapping[str, Any]) -> State | None:
         return None
     state = tidied if len(tidied) > 1 else next(iter(tidied.values()))
     return state if isinstance(state, str | dict | list) else as_text(state)
+
+
+def _as_taught(how: Import, labels: list[str]) -> Import:
+    """A student keeps the options that its next table happens to lack, unless the user has chosen others."""
+    if not how.taught or how.kind not in (None, how.taught.type) or how.taught.type == "decision" or how.keep:
+        return how
+    described = {name: as_text(text) for name, text in how.taught.options().items()}
+    if how.taught.type == "score":
+        described = dict(level.partition(": ")[::2] for level in described.values())
+    renamed = set(map(folded, how.rename)) - set(map(folded, how.rename.values()))
+    known = [name for name in described if folded(name) not in renamed]
+    new = [label for label in _spellings(labels) if folded(label) not in map(folded, known)]
+    options = split_names(how.options, labels) or known + new
+    if how.taught.type == "score" and new and not how.options:
+        raise ProblemError(f"the student has no level {new[0]!r}. List all the levels, lowest first, with --options.")
+    return replace(how, kind=how.taught.type, options=options, descriptions=how.descriptions or described)
 
 
 def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, result: Imported) -> None:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from judge.types import as_text
-from problems.io.formats import as_json
 from problems.io.rows import folded
 from problems.io.strict_json import decode_json
 from problems.io.table import SUFFIXES, read_table
@@ -51,9 +50,7 @@ def _from_table(path: Path) -> list[tuple[Any, Any]]:
     for row in read_table(path, [], []):
         if row.fault:
             raise ProblemError(f"{path}, line {row.line}: {row.fault}")
-        cells = {
-            folded(name): as_json(value) for name, value in zip(row.names, row.values, strict=True) if name.strip()
-        }
+        cells = row.by_name()
         meanings = [cells.pop(heading) for heading in DESCRIPTIONS if heading in cells]
         names = [cells[heading] for heading in NAMES if heading in cells]
         # Two of these make it clear that the first row is a header, and which column is which.

@@ -21,6 +21,7 @@ from problems.record import ProblemError, listing
 MAX_QUESTIONS = 64  # Tags included
 MAX_LIST_CHARACTERS = 10_000
 SHOWN_NOTES = 3
+MARKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 def imports(
@@ -95,7 +96,9 @@ def _import_tags(path: Path, rows: list[Row], how: Import, like: Imported | None
         raise ProblemError("--keep and --wrong-options are not for tags. Choose among them with --options.")
     rename = {folded(old): new.strip() for old, new in how.rename.items()}
     lists = [_tags(row.cells.get(how.label or "")) for row in rows]
-    lists = [own and [rename.get(folded(tag), tag) for tag in own] for own in lists]
+    if _are_vectors(lists):
+        lists = _marked_tags(path, rows, lists, like.options if like else split_names(how.options, []))
+    lists = [listed and [rename.get(folded(tag), tag) for tag in listed] for listed in lists]
     found = {folded(tag): tag for tag in sorted(tag for own in lists for tag in own or ())}
     tags = like.options if like else split_names(how.options, [*found]) or [found[key] for key in sorted(found)]
     if not 0 < len(tags) <= MAX_QUESTIONS:
@@ -116,6 +119,25 @@ def _import_tags(path: Path, rows: list[Row], how: Import, like: Imported | None
     return replace(_joined(parts, notes), kind="tags", options=list(tags))
 
 
+def _are_vectors(lists: list[list[str] | None]) -> bool:
+    """Whether each list has a place for every tag, as [0, 1, 0] has. A list of the tags' numbers repeats none."""
+    filled = [listed for listed in lists if listed]
+    if not all(re.fullmatch(r"true|false|1(\.0*)?|0(\.\d*)?", mark.lower()) for marks in filled for mark in marks):
+        return False
+    lengths = set(map(len, filled))
+    return (len(lengths) == 1 and lengths != {1}) or any(len(set(marks)) < len(marks) for marks in filled)
+
+
+def _marked_tags(path: Path, rows: list[Row], lists: list[list[str] | None], tags: list[str]) -> list[list[str] | None]:
+    for row, marks in zip(rows, lists, strict=True):
+        if marks and not all(mark.lower() in MARKS for mark in marks):
+            raise ProblemError(f"{path}, line {row.line}: each place of the label must be 0 or 1, not {listing(marks)}")
+        if marks and len(marks) != len(tags):
+            advice = f"Name the tag of each place, in order, with --options, which now has {len(tags)}."
+            raise ProblemError(f"{path}, line {row.line}: the label is a 0 or 1 in {len(marks)} places. {advice}")
+    return [marks and [tag for tag, mark in zip(tags, marks, strict=True) if MARKS[mark.lower()]] for marks in lists]
+
+
 def _about_tag(how: Import, tag: str) -> str:
     meaning = f" ({own})" if (own := how.descriptions.get(tag)) else ""
     if "{tag}" in how.question:
@@ -132,7 +154,10 @@ def _as_list(cell: Any) -> list[Any] | None:
     """As JSON and Parquet hold one, or as JSON, pandas and NumPy write one in a CSV."""
     if isinstance(cell, str) and cell.strip().startswith("[") and len(cell) <= MAX_LIST_CHARACTERS:
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            cell = ast.literal_eval(re.sub(r"'\s+'", "', '", cell.strip()))
+            spaced = re.sub(r"'\s+'", "', '", cell.strip())
+            if "'" not in spaced and '"' not in spaced:  # Numbers or booleans
+                spaced = re.sub(r"(?<=[\w.])\s+(?=\w)", ", ", spaced).title()
+            cell = ast.literal_eval(spaced)
     return cell if isinstance(cell, list) else None
 
 

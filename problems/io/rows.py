@@ -1,5 +1,6 @@
 """A table's row, whatever kind of file it came from, and finding the wanted columns by their names."""
 
+import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ class MissingColumn(ProblemError):
     column = ""
 
 
+class NoValue(str):
+    """What a workbook's cell holds in place of a value: an error such as #N/A, or a formula that was never computed."""
+
+
 @dataclass(frozen=True)
 class Row:
     line: int  # Where it starts
@@ -22,6 +27,22 @@ class Row:
     fault: str | None = None
     names: Sequence[str] = ()  # Of every column, as typed
     values: Sequence[Any] = ()  # One for each of those
+
+    def by_name(self) -> dict[str, Any]:
+        """Every column that has a name, under that name in lower case."""
+        named = [(name, value) for name, value in zip(self.names, self.values, strict=True) if name.strip()]
+        return {folded(name): None if isinstance(value, NoValue) else as_json(value) for name, value in named}
+
+
+def as_json(value: Any) -> Any:
+    """A cell as JSON can hold it: a date or a decimal becomes text, and NaN an empty cell."""
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, dict):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+    return value if isinstance(value, str | int | None) else str(value)
 
 
 def folded(text: str) -> str:
@@ -46,10 +67,15 @@ def places_of(path: Path, line: int, header: Sequence[str], columns: Sequence[st
     return places
 
 
-def refuse_if_data(path: Path, columns: Sequence[str], header: Sequence[str], above: Sequence[Sequence[str]]) -> None:
-    """Below a row that is as full, it is no header, but a row that happens to hold a column's name."""
-    for earlier in above:
-        if sum(map(bool, earlier)) >= max(2, sum(map(bool, header))):
+def refuse_if_data(
+    path: Path, columns: Sequence[str], header: Sequence[str], above: Sequence[Sequence[str]], strict: bool
+) -> None:
+    """What seems a header below a title may be a row that holds a column's name, and the rows above would be lost."""
+    names, above = [cell.strip() for cell in header if cell.strip()], [cells for cells in above if any(cells)]
+    if len(names) == 1 and above and (len(above) > 1 or names != list(columns)):
+        raise missing_column(path, columns, above[0])
+    for earlier in above if strict else ():
+        if sum(map(bool, earlier)) >= max(2, len(names)):
             raise missing_column(path, columns, earlier)
 
 

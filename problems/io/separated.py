@@ -29,6 +29,8 @@ def separated_rows(
     (separator, header_line, header), lines = _find_header(path, lines, columns, every_row)
     names, places = list(map(folded, header)), places_of(path, header_line, header, columns)
     width = len(header) if every_row else max(place for place, name in enumerate(names) if name) + 1
+    if every_row and header_line > 1:
+        notes.append(f"{path}: the header is line {header_line}, and what is above it was left out.")
     blank_lines: list[int] = []
     header_text = ""
     for line, cells, text in _records(lines, separator, keep_spaces=every_row):
@@ -39,7 +41,7 @@ def separated_rows(
             yield Row(line, {}, cells)
         elif not cells:  # In a table of one column, a blank line is an empty row, unless it ends the file.
             blank_lines += [line] * (width == 1)
-        elif [folded(cell) for cell in cells[:width]] == names[:width] and (width > 1 or not every_row):
+        elif [folded(cell) for cell in cells[:width]] == names[:width] and width > 1 and not every_row:
             notes.append(f"{path}, line {line}: skipped a repeat of the header")
         elif not _is_blank(cells[width:]):
             fault = f"has {len(cells)} cells and the header {width}. Put quotes around text with {separator!r} in it."
@@ -94,8 +96,7 @@ def _find_header(
         above = [
             own[2] for own in candidates if own[0] == separator and own[1] < line and f"{separator} " not in own[3]
         ]
-        if strict:
-            refuse_if_data(path, columns, cells, above)
+        refuse_if_data(path, columns, cells, above, strict)
         # With one column, a comma is part of the text.
         return (separator if len(cells) > 1 else "\t", line, cells), again
     nearest = max(candidates, key=lambda entry: (likeness(entry[2], columns), -entry[1]), default=("", 0, [], ""))

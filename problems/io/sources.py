@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from problems.io.files import read_records, validate_rows
-from problems.io.formats import HUB, as_json, load_data_set
-from problems.io.rows import Row, folded
+from problems.io.formats import HUB, load_data_set
+from problems.io.rows import Row
 from problems.io.table import read_table
 from problems.plain import Item, PlainRow, placeholders
 from problems.record import Problem, ProblemError
@@ -35,7 +35,7 @@ def read_items(
         raise ProblemError(f"the prompt template {template!r} has no {{column}}, so every prompt would be the same")
     if str(source).startswith(HUB):
         found = validate_rows(source, _hub_rows(str(source)), make, notes)
-    elif template and source.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+    elif template and source.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet"):
         rows = read_table(source, placeholders(template), notes if notes is not None else [])
         found = validate_rows(source, ((row.line, _columns(row)) for row in rows), make, notes)
     else:
@@ -53,5 +53,4 @@ def _hub_rows(source: str) -> Iterator[tuple[int, Any]]:
 
 def _columns(row: Row) -> dict[str, Any] | ValueError:
     """The template's columns under its own names, and the others under theirs in lower case."""
-    others = {folded(name): as_json(value) for name, value in zip(row.names, row.values, strict=True) if name.strip()}
-    return ValueError(row.fault) if row.fault else others | row.cells
+    return ValueError(row.fault) if row.fault else row.by_name() | row.cells

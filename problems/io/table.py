@@ -6,13 +6,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from judge.types import as_text
 from problems.io.formats import HUB, data_set_rows, parquet_rows, workbook_rows
-from problems.io.rows import Row, folded, missing_column
+from problems.io.rows import NoValue, Row, folded, missing_column
 from problems.io.separated import separated_rows
-from problems.io.strict_json import json_rows
-from problems.io.text import is_large, read_lines
+from problems.io.strict_json import MAX_ROW_CHARACTERS, json_rows
+from problems.io.text import file_size, read_lines
 from problems.record import ProblemError
 
+STREAMED_BYTES = 2**20  # Larger JSON Lines are parsed a line at a time.
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", *JSON_SUFFIXES)
 
@@ -28,12 +30,22 @@ def read_table(
     if is_data_set(path):
         rows = data_set_rows(path, columns)
     elif path.suffix.lower() == ".parquet":
-        rows = parquet_rows(path, columns)
+        rows = parquet_rows(path, columns, every_row)
     elif path.suffix.lower() in (".xlsx", ".xlsm"):
-        rows = workbook_rows(path, columns, notes, strict=every_row)
+        rows = workbook_rows(path, columns, notes, every_row)
     else:
-        return _text_rows(path, columns, notes, encoding, every_row)
-    return (row for row in rows if every_row or any(value not in (None, "") for value in row.values))
+        return map(_checked, _text_rows(path, columns, notes, encoding, every_row))
+    return (_checked(row) for row in rows if every_row or any(value not in (None, "") for value in row.values))
+
+
+def _checked(row: Row) -> Row:
+    for name, cell in row.cells.items():
+        if isinstance(cell, NoValue):
+            advice = "Open the workbook and save it, to compute that." if cell.startswith("=") else "That is an error."
+            return Row(row.line, {}, f"the column {name!r} has {cell[:40]} and no value. {advice}")
+    if sum(len(as_text(cell)) for cell in row.cells.values()) > MAX_ROW_CHARACTERS:
+        return Row(row.line, {}, f"longer than {MAX_ROW_CHARACTERS:,} characters")
+    return row
 
 
 def _text_rows(
@@ -48,7 +60,11 @@ def _text_rows(
         raise ProblemError(f"{path} is empty")
     if not re.match(r'\s*(\[\s*)?\{\s*"', start) and path.suffix.lower() not in JSON_SUFFIXES:
         return separated_rows(path, chain(opening, lines), columns, notes, every_row)
-    if is_large(path) and start.lstrip().startswith("{") and isinstance(next(json_rows(start))[1], dict):
+    if (
+        file_size(path) > STREAMED_BYTES
+        and start.lstrip().startswith("{")
+        and isinstance(next(json_rows(start))[1], dict)
+    ):
         by_line = enumerate(chain(opening, lines), 1)
         return _json_table(path, ((line, value) for line, text in by_line for _, value in json_rows(text)), columns)
     return _json_table(path, _as_records(json_rows("".join(chain(opening, lines)))), columns)

@@ -62,7 +62,7 @@ def test_an_encoding_can_be_named_and_a_guess_or_a_mixture_is_never_silent(impor
     late = "text,team\n" + "".join(f"Row {n},a\n" for n in range(30_000)) + "café,b\n"
     assert imported(late.encode("cp1252"), keep=["b"], options=["a", "b"]).problems[0].state == "café"
     for data, how, words in (
-        (CLEAN.encode() + "Thé,billing\n".encode("cp1252"), {}, "line 6: not valid UTF-8"),
+        (CLEAN.encode() + "Thé,billing\n".encode("cp1252"), {}, "not all UTF-8"),
         (russian, {"encoding": "utf-8"}, "line 2: not valid UTF-8"),
         (russian, {"encoding": "klingon"}, "no encoding 'klingon'"),
     ):
@@ -130,7 +130,7 @@ def test_several_columns_make_a_json_state_and_labels_are_optional(imported):
         ("text,team\n", {}, "no rows"),
         ("", {}, "empty"),
         (b"PK\x03\x04", {}, "workbook"),
-        (CLEAN.encode() + b"caf\xe9,billing\n", {}, "line 6: not valid UTF-8"),
+        (CLEAN.encode() + b"caf\xe9,billing\n", {}, "not all UTF-8"),
     ],
 )
 def test_what_cannot_be_imported_says_why(imported, data, how, words):

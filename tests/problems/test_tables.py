@@ -61,10 +61,9 @@ def test_a_damaged_file_is_named(name, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_a_large_file_reads_by_lines_as_it_does_whole(encoding, tmp_path, monkeypatch):
+def test_an_accent_far_down_a_file_is_read(encoding, tmp_path):
     (tmp_path / "t").write_bytes(("plain,words\r\n" * 10_000 + "café,“crème brûlée”\r\n").encode(encoding))
-    monkeypatch.setattr(text, "SAMPLE_BYTES", 100_000)
-    assert "".join(text.read_lines(tmp_path / "t")) == text.read_text(tmp_path / "t")
+    assert text.read_text(tmp_path / "t") == "plain,words\n" * 10_000 + "café,“crème brûlée”\n"
 
 
 def test_each_label_goes_with_its_question(tmp_path):

@@ -1,0 +1,190 @@
+"""What a file says about its own cells, its encoding and its size; and that writing problems harms no other file."""
+
+import json
+import zipfile
+from dataclasses import replace
+
+import datasets
+import openpyxl
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from launch.inputs.data import read_data
+from launch.settings.load import load_settings
+from problems import Problem, ProblemError, read_problems, write_problems
+from problems.io.importer import Import, make_question
+from problems.io.questions import import_table
+from problems.io.sources import read_items
+from problems.io.table import read_table
+from problems.io.text import read_text
+
+HOW = Import(state=["body"], question="Which?", label="topic")
+ENGLISH = "My parcel is two weeks late and nobody answers the phone\n"
+
+
+def pairs(found):
+    return [(problem.state, problem.label) for problem in found.problems]
+
+
+def workbook(path, rows, edit=lambda xml: xml, strings=()):
+    """`edit` changes the sheet's XML, and `strings` are shared as Excel shares them."""
+    book = openpyxl.Workbook()
+    for row in [("body", "topic", "total"), *rows]:
+        book.active.append(row)
+    book.save(path)
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    parts["xl/worksheets/sheet1.xml"] = edit(parts["xl/worksheets/sheet1.xml"])
+    items = "".join(f"<si><t>{text}</t></si>" for text in strings)
+    parts["xl/sharedStrings.xml"] = f'<sst xmlns="{openpyxl.xml.constants.SHEET_MAIN_NS}">{items}</sst>'
+    listed = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{openpyxl.xml.constants.SHARED_STRINGS}"/>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace("</Types>", f"{listed}</Types>")
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in parts.items():
+            archive.writestr(name, text)
+    return path
+
+
+def appending(row):
+    return lambda xml: xml.replace("</sheetData>", f"{row}</sheetData>")
+
+
+def test_a_workbooks_escapes_are_undone_once(tmp_path):
+    shared = appending('<row r="3"><c r="A3" t="s"><v>0</v></c></row>')
+    path = workbook(tmp_path / "t.xlsx", [["a_x0009_b _xD83D__xDE00_"]], shared, ["a_x000D_\nb _x005F_x000D_"])
+    assert [row.cells["body"] for row in read_table(path, ["body"], [])] == ["a\tb 😀", "a\nb _x000D_"]
+
+
+def test_an_error_or_an_uncomputed_formula_is_never_a_text_a_label_or_a_reference(tmp_path):
+    rows = [("a", "x", "#REF!"), ("b", "y", "=1+1"), ("#DIV/0!", "x"), ("c", "#NAME?"), ("d", "=B2")]
+    saved = '<row r="7"><c r="A7" t="str"><f>A2</f><v>#N/A</v></c><c r="B7" t="str"><f>""</f><v/></c></row>'
+    found = import_table(workbook(tmp_path / "t.xlsx", rows, appending(saved)), [HOW])
+    assert pairs(found) == [("a", "x"), ("b", "y"), ("#N/A", None)]
+    assert all(words in fault for words, fault in zip(["#DIV/0!", "#NAME?", "=B2"], found.faults, strict=True))
+    path = workbook(tmp_path / "t.xlsx", rows[:2])
+    assert [row.values[2] for row in read_table(path, ["body"], [], every_row=True)] == ["#REF!", "=1+1"]
+    assert [item.columns["total"] for _, item in read_items(path, template="{body}")] == [None, None]
+
+
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_hidden_sheet_is_not_read_even_if_no_other_has_the_columns(state, tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "t.xlsx", [("a", "x"), ("b", "y")]))
+    book.create_sheet("Shown").append(["subject", "owner"])
+    book.worksheets[0].sheet_state, book.active = state, 1
+    book.save(path)
+    with pytest.raises(ProblemError, match="subject, owner"):
+        import_table(path, [HOW])
+
+
+def test_a_cell_far_below_the_last_row_or_a_huge_one_is_refused(tmp_path):
+    far = appending('<row r="2000000000"><c r="A2000000000"><v>1</v></c></row>')
+    with pytest.raises(ProblemError, match="row 2,000,000,000"):
+        list(read_table(workbook(tmp_path / "t.xlsx", [], far), ["body"], [], every_row=True))
+    parquet.write_table(pyarrow.table({"body": ["x" * 2**26]}), tmp_path / "t.parquet")
+    for path in (workbook(tmp_path / "t.xlsx", [], strings=["x" * 2**26]), tmp_path / "t.parquet"):
+        with pytest.raises(ProblemError, match="would unpack to 64 MB"):
+            list(read_table(path, ["body"], []))
+    parquet.write_table(pyarrow.table({"body": [["x" * 600_000] * 2, ["y"]]}), tmp_path / "t.parquet")
+    faults = [row.fault for row in read_table(tmp_path / "t.parquet", ["body"], [])]
+    assert faults == ["longer than 1,000,000 characters", None]
+
+
+def test_a_parquet_files_classes_come_as_their_names(tmp_path):
+    classes = datasets.ClassLabel(names=["world", "sport"])
+    features = datasets.Features(body=datasets.Value("string"), topic=classes, tags=datasets.List(classes))
+    columns = {"body": ["a", "b", "c"], "topic": [1, 0, -1], "tags": [[0, 1], [1], []]}
+    datasets.Dataset.from_dict(columns, features).to_parquet(path := tmp_path / "t.parquet")
+    assert pairs(import_table(path, [HOW])) == [("a", "sport"), ("b", "world"), ("c", None)]
+    assert import_table(path, [replace(HOW, label="tags")]).options == ["sport", "world"]
+    assert [row.values[1] for row in read_table(path, ["body"], [], every_row=True)] == [1, 0, -1]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ([True, False], [False, True]),
+        ([1.0, 0.0], [0.0, 1.0]),
+        ("[1 0]", "[0 1]"),
+        ("[1. 0.]", "[0. 1.]"),
+        ("[true, false]", "[False  True]"),
+    ],
+)
+def test_a_label_with_a_place_for_each_tag_needs_their_names(cells, tmp_path):
+    path = tmp_path / "t.json"
+    path.write_text(json.dumps([{"body": f"t{n}", "topic": cell} for n, cell in enumerate(cells)]))
+    found = import_table(path, [replace(HOW, options=["war", "art"])])
+    assert [problem.meta["question_name"] for problem in found.problems if problem.label] == ["war", "art"]
+    for options in ([], ["war", "art", "law"]):
+        with pytest.raises(ProblemError, match="in 2 places"):
+            import_table(path, [replace(HOW, options=options)])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1250", "Moja paczka się spóźnia, proszę o pomoc, błagam"),
+        ("cp1254", "Kargom hâlâ gelmedi, yardım eder misiniz? Teşekkürler"),  # noqa: RUF001
+        ("cp1255", "החבילה שלי מאחרת"),
+        ("cp932", "荷物がまだ届きません"),
+        ("cp949", "택배가 아직 안 왔어요"),
+        ("koi8-r", "Моя посылка опаздывает"),
+    ],
+)
+def test_a_code_page_is_read_rightly_or_refused_and_never_garbled(encoding, line, tmp_path):
+    (path := tmp_path / "t.txt").write_bytes(f"{line}\n".encode(encoding) * 20)
+    assert read_text(path) == f"{line}\n" * 20
+    path.write_bytes((ENGLISH * 1000 + line).encode(encoding))
+    with pytest.raises(ProblemError, match="--encoding"):
+        read_text(path)
+    assert read_text(path, encoding=encoding) == ENGLISH * 1000 + line
+
+
+@pytest.mark.parametrize(
+    "line", ["José", "È già così", "£5, 20 € …………", "Não, informações", "«\xa0Où\xa0?\xa0»", "naïve"]
+)
+@pytest.mark.parametrize("above", ["", ENGLISH * 1000], ids=["alone", "late"])
+def test_a_few_western_letters_stay_western(line, above, tmp_path):
+    (tmp_path / "t.txt").write_bytes((above + line + "\n").encode("cp1252"))
+    assert read_text(tmp_path / "t.txt") == above + line + "\n"
+
+
+def test_a_row_that_spells_a_columns_name_is_a_row(tmp_path):
+    (path := tmp_path / "t.csv").write_text("body,topic\na,x\nBody,Topic\n")
+    assert [row.values for row in read_table(path, ["body"], [], every_row=True)] == [["a", "x"], ["Body", "Topic"]]
+    path.write_text("body\na\nBODY\n")
+    assert [row.values for row in read_table(path, ["body"], [])] == [["a"], ["BODY"]]
+    for rows in ("note\nBody\nb\n", "note\na\nbody\nb\n"):
+        path.write_text(rows)
+        with pytest.raises(ProblemError, match="Its columns: note"):
+            list(read_table(path, ["body"], []))
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels", "given", "criteria", "read"),
+    [
+        ("choice", "HIGH new", {}, {"low": "Can wait", "mid": None, "high": None, "new": None}, {"high", "new"}),
+        ("choice", "mid high", {"table.options": ["mid", "high"]}, {"mid": None, "high": None}, {"mid", "high"}),
+        ("score", "mid high", {}, ["low: Can wait", "mid", "high"], {1, 2}),
+    ],
+)
+def test_a_student_keeps_the_options_that_its_next_table_lacks(kind, labels, given, criteria, read, tmp_path):
+    taught = make_question(kind, "Which?", ["low", "mid", "high"], {"low": "Can wait"})
+    (tmp_path / "student.json").write_text(json.dumps({"version": 1, "questions": {"answer": taught.model_dump()}}))
+    rows = "".join(f"row {n},{label}\n" for n, label in enumerate(labels.split() * 10))
+    (tmp_path / "t.csv").write_text(f"body,topic\n{rows}")
+    flags = {"table.state": "body", "table.label": "topic", "table.question": "Which?", "train.model": str(tmp_path)}
+    train = read_data(load_settings(str(tmp_path / "t.csv"), flags | given, str(tmp_path / "run"))).pooled("train")
+    assert train[0].question.criteria == criteria and {problem.label for problem in train} == read
+
+
+def test_writing_problems_keeps_permissions_links_and_neighbours(tmp_path):
+    for name in ("private.jsonl", "private.jsonl.partial", "link.jsonl.partial"):
+        (tmp_path / name).write_text("mine")
+    (tmp_path / "private.jsonl").chmod(0o600)
+    (tmp_path / "link.jsonl").symlink_to("private.jsonl")
+    problems = [Problem(state="a", question=make_question("decision", "Late?", [], {}))]
+    write_problems(tmp_path / "link.jsonl", problems, overwrite=True)
+    assert read_problems(tmp_path / "private.jsonl") == problems and (tmp_path / "link.jsonl").is_symlink()
+    assert (tmp_path / "private.jsonl").stat().st_mode & 0o777 == 0o600
+    assert [path.read_text() for path in tmp_path.glob("*partial*")] == ["mine", "mine"]
