@@ -5,10 +5,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+from judge.types import Questions, State, as_text
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 BATCH_ROWS = 16
+LONG_REQUEST = 20_000  # Characters
+
+
+async def without_stalling(work: Callable[[], Result], state: State, questions: Questions) -> Result:
+    """Work on a long request goes to a thread. Short ones stay in order, so that their batches are repeatable."""
+    length = len(as_text(state)) + sum(len(question.model_dump_json()) for question in questions.values())
+    return await asyncio.to_thread(work) if length > LONG_REQUEST else work()
 
 
 class Batcher(Generic[Item, Result]):

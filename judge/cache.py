@@ -5,10 +5,13 @@ import hashlib
 import json
 import logging
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from judge.batcher import without_stalling
 from judge.log import Log
 from judge.types import Decision, Judge, JudgeDown, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
 
@@ -32,8 +35,18 @@ def request_key(judge: str, state: State, questions: Questions) -> str:
 
 
 class CachedJudge:
-    def __init__(self, judge: Judge | None, path: Path | None, max_failure_rate: float = 1.0) -> None:
-        """Without a path, answers are remembered only while this object lives."""
+    def __init__(
+        self,
+        judge: Judge | None,
+        path: Path | None,
+        max_failure_rate: float = 1.0,
+        check: Callable[[State, Questions], None] | None = None,
+    ) -> None:
+        """Without a path, answers are remembered only while this object lives.
+
+        `check` raises JudgeError for a request that the judge cannot read. An answer on file to one is not used.
+        """
+        self._check = check
         self.name, self.remote = (judge.name, judge.remote) if judge else ("replay", False)
         self.models: list[str] = []  # The versions whose answers have been used, in order
         self.bought = 0  # Answers that were not on file
@@ -84,7 +97,7 @@ class CachedJudge:
     def recall(self, state: State, questions: Questions) -> Verdict | None:
         """The answer on file, if there is one. Nothing is asked."""
         with suppress(JudgeError):
-            return self._stored(request_key(self.name, state, questions), questions)
+            return self._stored(request_key(self.name, state, questions), state, questions)
         return None
 
     def forget_failures(self) -> None:
@@ -111,7 +124,7 @@ class CachedJudge:
             del self._asked[key]
 
     async def _answer(self, key: str, state: State, questions: Questions) -> Verdict:
-        verdict = self._stored(key, questions) or await self._ask_live(key, state, questions)
+        verdict = self._stored(key, state, questions) or await self._ask_live(key, state, questions)
         self._answered = state, questions
         if verdict.model not in self.models:
             if self.models:
@@ -125,9 +138,11 @@ class CachedJudge:
         if self._stopped:
             raise self._stopped
         try:
+            if self._check:
+                await without_stalling(partial(self._check, state, questions), state, questions)
             verdict = await self._ask_unless_down(self._judge, state, questions)
         except JudgeError as error:
-            self._store(key, {"error": str(error)})
+            self._store(key, {"error": str(error)} | ({"voids_answer": True} if key in self._offsets else {}))
             self._failures[self._windows[key]] += 1
             failed = self._failures[self._windows[key]]
             if self._max_failure_rate < 1 and failed >= self._max_failure_rate * FAILURE_WINDOW:
@@ -165,7 +180,7 @@ class CachedJudge:
             except OSError as error:
                 raise JudgeUnusable(f"cannot write the judge's cache {self._log.path}: {error.strerror}") from error
 
-    def _stored(self, key: str, questions: Questions) -> Verdict | None:
+    def _stored(self, key: str, state: State, questions: Questions) -> Verdict | None:
         if key not in self._offsets:
             self._refresh()  # Another process may have asked since.
         if self._log is None or key not in self._offsets:
@@ -173,6 +188,11 @@ class CachedJudge:
         record = self._log.read_at(self._offsets[key])
         if "error" in record:
             raise JudgeError(record["error"])
+        try:
+            if self._check:
+                self._check(state, questions)
+        except JudgeError:
+            return None
         if key in self._once_failed:
             self._once_failed.clear()  # Once is enough.
             logger.warning("Warning: this replay uses an answer that failed in an earlier run, so it may differ.")
@@ -198,8 +218,10 @@ class CachedJudge:
                 if version > VERSION:
                     raise JudgeUnusable(f"{self._log.path} was written by a newer typed-grpo. Upgrade to open it.")
                 self._recorded_judges.add(str(record.get("judge")))
-                # A live judge is asked again where it once failed. In a replay, a failure never hides an answer.
+                # A live judge is asked again where it once failed. In a replay, a mere failure hides no answer.
                 replaying, failed = self._judge is None, "error" in record
+                if replaying and record.get("voids_answer"):
+                    self._offsets.pop(key, None)
                 if replaying and key in self._offsets and failed != ("error" in self._log.read_at(self._offsets[key])):
                     self._once_failed.add(key)
                 if not failed or (replaying and key not in self._offsets):

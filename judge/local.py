@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import unicodedata
 import warnings
 from contextlib import suppress
 from functools import cached_property
@@ -15,13 +16,25 @@ from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import cached_file, logging
 
-from judge.batcher import Batcher
+from judge.batcher import Batcher, without_stalling
 from judge.heats import in_heats
-from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, rotations
-from judge.types import JudgeError, JudgeUnusable, Probabilities, Question, Questions, State, Verdict, all_of, validated
+from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
+from judge.types import (
+    JudgeError,
+    JudgeUnusable,
+    Probabilities,
+    Question,
+    Questions,
+    State,
+    Verdict,
+    all_of,
+    as_text,
+    validated,
+)
 
 # With less of the next token's probability than this, the letters' order says nothing of what the model would answer.
 MIN_LETTER_MASS = 1e-3
+MAX_LOST_LETTERS = 0.05  # The share of a text's letters. A name with a rare accent leaves it readable.
 CPU = torch.device("cpu")
 
 
@@ -56,20 +69,38 @@ class LocalJudge:
     async def ask(self, state: State, questions: Questions) -> Verdict:
         lengths: list[int] = []
 
+        def check() -> None:
+            for question in questions.values():  # So that a text that is too long is not encoded for every heat
+                self._encode(lettered_prompt(state, question, []))
+            self.check_readable(state, questions)
+
         async def by_letters(question: Question) -> Probabilities:
             orders = rotations(question, self._orders)
-            rows = [self._encode(lettered_prompt(state, question, order)) for order in orders]
+            prompts = (lettered_prompt(state, question, order) for order in orders)
+            rows = await without_stalling(lambda: list(map(self._encode, prompts)), state, {"heat": question})
             lengths.extend(map(len, rows))
             logits = await all_of(map(self._batcher.submit, rows))
             if (mass := max(own[: len(orders[0])].exp().sum().item() for own in logits)) < MIN_LETTER_MASS:
                 raise JudgeError(f"the model would not answer with a letter: they have a probability of {mass:.1g}")
             return average(orders, [own[: len(orders[0])].softmax(0).tolist() for own in logits])
 
+        await without_stalling(check, state, questions)
         found = await all_of(in_heats(question, len(self._letter_ids), by_letters) for question in questions.values())
         return Verdict(validated(questions, dict(zip(questions, found, strict=True))), self._version, sum(lengths))
 
     async def close(self) -> None:
         vars(self).pop("_model", None)
+
+    def check_readable(self, state: State, questions: Questions) -> None:
+        """Raises JudgeError if the tokenizer would lose what the state, a question or an option says."""
+        texts = [as_text(state)]
+        for question in questions.values():
+            texts += [as_text(question.instructions), *(option_text(question, key) for key in question.options())]
+        encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        for text, ids in zip(texts, encoded, strict=True):
+            if lost := _unreadable(text, self._tokenizer.decode(ids)):
+                advice = "Use a judge that knows this script"
+                raise JudgeError(f"this judge cannot read {lost[:20]!r}, for which it has no tokens. {advice}")
 
     def _spellings(self, letter: str) -> list[int]:
         """The single tokens that spell a letter, with or without a space before it."""
@@ -124,6 +155,19 @@ class LocalJudge:
         spelt = logits.log_softmax(1)[:, [id_ for spellings in self._letter_ids for id_ in spellings]].cpu()
         by_letter = [letter.logsumexp(1) for letter in spelt.split([*map(len, self._letter_ids)], dim=1)]  # Each [B]
         return list(torch.stack(by_letter, dim=1))
+
+
+def _unreadable(text: str, decoded: str) -> str:
+    """The characters that tokenizing lost, unless the text can do without them, as without a brace, an emoji or a π."""
+    text, decoded = (unicodedata.normalize("NFKC", form).lower() for form in (text, decoded))
+    missing = set(text) - set(decoded)
+    lost = [character for character in text if character in missing and not character.isspace()]
+    lost_letters, letters = list(filter(str.isalnum, lost)), sum(map(str.isalnum, text))
+    if len(lost_letters) == letters:
+        return "".join(lost)
+    other_script = [letter for letter in lost_letters if "LATIN" not in unicodedata.name(letter, "")]
+    too_many = len(other_script) > 1 or len(lost_letters) > max(2, MAX_LOST_LETTERS * letters)
+    return "".join(lost_letters) if too_many else ""
 
 
 def _context(config: Any) -> int | None:

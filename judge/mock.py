@@ -3,6 +3,7 @@
 import json
 import random
 
+from judge.batcher import without_stalling
 from judge.types import Question, Questions, State, Verdict
 
 
@@ -11,7 +12,10 @@ class MockJudge:
     remote = False
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
-        return Verdict({name: _answer(state, question) for name, question in questions.items()}, "mock")
+        def verdict() -> Verdict:
+            return Verdict({name: _answer(state, question) for name, question in questions.items()}, "mock")
+
+        return await without_stalling(verdict, state, questions)
 
     async def close(self) -> None:
         pass

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from judge.briefed import BriefedJudge
+from judge.briefed import BriefedJudge, briefing
 from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.mock import MockJudge
 from judge.settings import OPENROUTER, TYPESAFE, JudgeSettings
-from judge.types import Judge, JudgeUnusable
+from judge.types import Judge, JudgeError, JudgeUnusable
 
 
 def default_url(spec: str) -> str | None:
@@ -27,12 +27,18 @@ def open_judge(
     if kind == "replay":
         return CachedJudge.replaying(settings.cache, model)
     judge: Judge
+    check = None
     url = settings.url or default_url(settings.spec) or ""
     # Imported only when chosen: torch takes seconds to load.
     if kind == "local":
         from judge.local import LocalJudge
 
-        judge = LocalJudge(model, settings.orders)
+        judge = local = LocalJudge(model, settings.orders)
+        check = local.check_readable
+        try:
+            check(briefing(settings.guidelines, settings.examples), {})
+        except JudgeError as error:
+            raise JudgeUnusable(f"in the guidelines or examples, {error}") from error
     elif kind == "student":
         if not open_student:  # Reading one takes the trainer's code, which this package does not depend on.
             raise JudgeUnusable(f"open {settings.spec} with launch.open_judge")
@@ -51,4 +57,4 @@ def open_judge(
         judge = MockJudge()
     if settings.guidelines or settings.examples:
         judge = BriefedJudge(judge, settings.guidelines, settings.examples)
-    return CachedJudge(judge, settings.cache, settings.max_failure_rate)
+    return CachedJudge(judge, settings.cache, settings.max_failure_rate, check)

@@ -1,5 +1,7 @@
 """What the server's routes have in common: the limits on a request, and on how many may wait."""
 
+import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +16,8 @@ from judge.types import Judge, JudgeError, JudgeUnusable, Questions, State, Verd
 MAX_BODY_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_WAITING = 1024  # Requests; past this the server says that it is busy rather than queue without end
+QUESTIONS_A_TURN = 4  # Then other requests have theirs.
+PATIENCE = 60.0  # Seconds for a body to arrive, and at a stop, for the answers that are under way
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -47,11 +51,26 @@ class Desk:
             raise Rejected(429, "Too many requests are waiting.")
         self._waiting += 1
         try:
-            return await self.judge.ask(state, questions)
+            return await self._in_turns(state, questions)
         except (JudgeError, JudgeUnusable) as error:
             raise Rejected(400 if isinstance(error, JudgeError) else 503, str(error)) from error
         finally:
             self._waiting -= 1
+
+    async def finish(self, _: web.Application) -> None:
+        """A stop waits for the requests that are being answered, and for none that is only half sent."""
+        deadline = time.monotonic() + PATIENCE
+        while self._waiting and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
+    async def _in_turns(self, state: State, questions: Questions) -> Verdict:
+        asked, parts = list(questions.items()), []
+        for start in range(0, len(asked), QUESTIONS_A_TURN):
+            parts.append(await self.judge.ask(state, dict(asked[start : start + QUESTIONS_A_TURN])))
+            await asyncio.sleep(0)  # A judge need not have yielded.
+        answers = {name: answer for part in parts for name, answer in part.answers.items()}
+        answered_by = {name: who for part in parts for name, who in part.answered_by.items()}
+        return Verdict(answers, parts[0].model, sum(part.input_tokens for part in parts), answered_by)
 
 
 async def read_body(request: web.Request, form: type[Body]) -> Body:
@@ -59,17 +78,20 @@ async def read_body(request: web.Request, form: type[Body]) -> Body:
     if request.content_type != "application/json":
         raise Rejected(415, "Send Content-Type: application/json.")
     try:
-        body = orjson.loads(await request.read())
+        body = orjson.loads(await asyncio.wait_for(request.read(), PATIENCE))
         if _too_deep(body, MAX_DEPTH):
             raise Rejected(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
         return form.model_validate(body)
+    except TimeoutError:
+        raise Rejected(408, f"The body did not arrive within {PATIENCE:g} s.") from None
     except web.HTTPRequestEntityTooLarge:
         raise Rejected(413, f"The body is over {MAX_BODY_BYTES} bytes.") from None
     except (orjson.JSONDecodeError, HttpProcessingError, web.RequestPayloadError) as error:
         raise Rejected(400, f"The body is not valid JSON: {error}") from error
     except ValidationError as error:
         faults = [{"loc": ["body", *e["loc"]], "msg": e["msg"], "type": e["type"]} for e in error.errors()[:20]]
-        raise Rejected(422, f"{'.'.join(map(str, faults[0]['loc']))}: {faults[0]['msg']}", faults) from error
+        cause = "This server does not support it" if faults[0]["type"] == "extra_forbidden" else faults[0]["msg"]
+        raise Rejected(422, f"{'.'.join(map(str, faults[0]['loc']))}: {cause}", faults) from error
 
 
 def reply(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

@@ -5,8 +5,9 @@ import hashlib
 import math
 import os
 import random
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -55,11 +56,28 @@ class _Busy(JudgeError):
         self.wait, self.everyone = wait, everyone
 
 
+def key_variable(host: str) -> str:
+    """The environment variable with this host's key. A dash is spelt __, so that a.b and a-b do not share one."""
+    if host in KEY_VARIABLES:
+        return KEY_VARIABLES[host]
+    named = f"{OWN_KEY_VARIABLE}_{re.sub('[^A-Z0-9]', '_', host.upper().replace('-', '__'))}"
+    return OWN_KEY_VARIABLE if os.environ.get(OWN_KEY_VARIABLE, "").strip() and named not in os.environ else named
+
+
+def key_variables(urls: Iterable[str]) -> list[str]:
+    """For services that are used together. A key that names no host cannot be meant for two."""
+    variables = {host: key_variable(host) for host in (urlsplit(url).hostname or "" for url in urls)}
+    if len(hosts := [host for host, name in variables.items() if name == OWN_KEY_VARIABLE]) > 1:
+        advice = f"Unset it, and give each host's key in a variable such as {OWN_KEY_VARIABLE}_API_EXAMPLE_COM."
+        raise JudgeUnusable(f"the key in {OWN_KEY_VARIABLE} would go to {' and '.join(hosts)}. {advice}")
+    return list(variables.values())
+
+
 class Service:
     def __init__(self, url: str, settings: ServiceSettings, meter: Meter) -> None:
         self.url, self.host = url, urlsplit(url).hostname or ""
         self._settings, self._bill = settings, Bill(self.host, settings, meter)
-        self._variable = KEY_VARIABLES.get(self.host, OWN_KEY_VARIABLE)
+        self._variable = key_variable(self.host)
         self._key = os.environ.get(self._variable, "").strip()
         if self.host in KEY_VARIABLES and not self._key:
             raise JudgeUnusable(f"{self.host} needs a key. Set the environment variable {self._variable}.")
@@ -127,8 +145,9 @@ class Service:
                 reply = orjson.loads(content)
             except orjson.JSONDecodeError:
                 reply = None
-            if status == 200 and isinstance(reply, dict) and (reply.get("usage") or not _error_in(reply)):
-                self._bill.add(reply.get("usage"), time.monotonic() - started, len(data))
+            usage = reply.get("usage") if isinstance(reply, dict) else None
+            if usage or (status == 200 and not _error_in(reply)):
+                self._bill.add(usage, time.monotonic() - started, len(data))
             return self._accept(status, headers, reply, content)
         finally:
             self._bytes_in_flight -= len(data)
@@ -150,26 +169,29 @@ class Service:
 
     async def _exchange(self, route: str, data: bytes) -> tuple[int, Mapping[str, str], bytes]:
         if self._session is None:
-            headers = {"Content-Type": "application/json", "User-Agent": "typed-grpo"}
             self._session = aiohttp.ClientSession(
-                headers=headers | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+                headers={"Content-Type": "application/json", "User-Agent": "typed-grpo"},
                 timeout=aiohttp.ClientTimeout(total=self._settings.timeout),
                 connector=aiohttp.TCPConnector(limit=0),
                 proxy=_proxy(self.url),
             )
+        # A proxy is sent the session's headers in the clear, and a redirect could lead the key to another host.
+        url, headers = f"{self.url}/{route}", {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
-            # A redirect could lead the key to another host.
-            async with self._session.post(f"{self.url}/{route}", data=data, allow_redirects=False) as response:
+            async with self._session.post(url, data=data, headers=headers, allow_redirects=False) as response:
                 content = bytearray()
                 async for chunk in response.content.iter_any():
                     content += chunk
                     if len(content) > MAX_REPLY_BYTES:
+                        self._bill.estimate(len(data))
                         raise JudgeError(f"the reply is over {MAX_REPLY_BYTES // 2**20} MB")
                 return response.status, response.headers, bytes(content)
         except TimeoutError:
-            self._bill.timed_out(len(data))
+            self._bill.estimate(len(data))
             raise _Busy(f"no reply from {self.url} within {self._settings.timeout:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
+            if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError):  # It was sent.
+                self._bill.estimate(len(data))
             raise _Busy(f"the connection to {self.url} failed: {type(error).__name__}") from None
 
     def _accept(self, status: int, headers: Mapping[str, str], reply: Any, content: bytes) -> dict[str, Any]:

@@ -27,7 +27,8 @@ from launch.student.specs import open_judge
 
 
 def run_serve(args: Namespace) -> None:
-    key = os.environ.get(OWN_KEY_VARIABLE, "").strip()
+    # Here it is the key of our clients. Taken out of the environment, it cannot be sent to the judge's host.
+    key = os.environ.pop(OWN_KEY_VARIABLE, "").strip()
     if not key and not is_loopback(args.host):
         raise SetupError(f"other machines can reach --host {args.host!r}, so set a key in {OWN_KEY_VARIABLE} first")
     if not 0 <= args.port < 2**16:
@@ -65,7 +66,7 @@ async def _open_and_serve(model: str, duty: Duty, target: float, args: Namespace
             await served.ask(
                 "Ready.", {"first": Decision(instructions="Ready?")}
             )  # Weights load now, for nobody waits.
-        app = make_app(served, key, duty.questions, partial(state_in_message, duty.state))
+        app = make_app(served, key, duty.questions, partial(state_in_message, duty.state), args.host)
         try:
             await _serve(app, served.name, args.host, args.port)
         finally:
@@ -77,7 +78,8 @@ async def _open_and_serve(model: str, duty: Duty, target: float, args: Namespace
 
 
 async def _serve(app: web.Application, name: str, host: str, port: int) -> None:
-    runner, stop = web.AppRunner(app, handler_cancellation=True), asyncio.Event()
+    # The timeout runs once the app has finished its answers, so it cuts off only clients that are slow.
+    runner, stop = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.5), asyncio.Event()
     await runner.setup()
     try:
         try:

@@ -1,15 +1,20 @@
 import asyncio
 import math
 import re
+import string
 
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 
-from judge import Choice, Decision, JudgeError, JudgeUnusable, Score, local
+from judge import Choice, Decision, JudgeError, JudgeSettings, JudgeUnusable, Score, local, open_judge
+from judge.cache import request_key
 from judge.letters import lettered_prompt
 from judge.local import LocalJudge
+from judge.log import Log
 from tests import families, tiny
+from tests.services import outcomes
 
 TEAM = Choice(instructions="Which team?", criteria={"billing": None, "shipping": "Deliveries", "other": None})
 QUESTIONS = {"team": TEAM, "urgent": Decision(instructions="Urgent?"), "mood": Score(criteria=["calm", "cross"])}
@@ -115,3 +120,53 @@ def test_it_loads_on_the_gpu_of_the_thread_that_made_it(model_folder, monkeypatc
         judge = LocalJudge(model_folder("t5"))
     ask(judge, "Hi")
     assert devices == [torch.device("cuda", 3)]
+
+
+@pytest.fixture(scope="module", params=["<unk>", None], ids=["unknown token", "dropped"])
+def ascii_only(request, tmp_path_factory):
+    """A model whose tokenizer has only ASCII, without braces."""
+    folder = tiny.save_model(tmp_path_factory.mktemp("ascii"), "t5")
+    vocab = {token: id_ for id_, token in enumerate(["<pad>", "<unk>", *sorted(set(string.printable) - set("{}"))])}
+    core = Tokenizer(models.BPE(vocab, [], unk_token=request.param))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, unk_token=request.param).save_pretrained(folder)
+    return folder
+
+
+def test_only_the_rows_that_it_cannot_read_get_an_error(ascii_only):
+    unreadable = [
+        "Το δέμα άργησε",
+        {"text": "पार्सल"},
+        "Order 1234, from the web shop. " * 5 + "未着",
+        "😡",
+        "Tôi bị trừ tiền",
+    ]
+    readable = ["Late again 😡", {"text": "Late"}, "José Muñoz", "A 5 μm crack", ""]
+    found = outcomes(unreadable + readable, {"team": TEAM}, spec=f"local:{ascii_only}")
+    assert ["cannot read" in str(outcome) for outcome in found] == [True] * 5 + [False] * 5
+    assert all(outcome.answers for outcome in found[5:])
+
+
+@pytest.mark.parametrize(
+    "question",
+    [Choice(criteria={"👍": None, "👎": None}), Decision(instructions="Срочно?"), Score(criteria=["낮음", "high"])],
+)
+def test_it_must_read_the_question_and_the_options_too(question, ascii_only):
+    with pytest.raises(JudgeError, match="cannot read"):
+        ask(LocalJudge(ascii_only), "Hi", questions={"q": question})
+
+
+def test_guidelines_that_it_cannot_read_are_refused_at_once(ascii_only):
+    with pytest.raises(JudgeUnusable, match="guidelines"):
+        open_judge(JudgeSettings(spec=f"local:{ascii_only}", guidelines="החזרים לחיוב"))
+
+
+def test_a_cached_answer_to_a_row_that_it_cannot_read_is_void(ascii_only, tmp_path):
+    settings, questions = {"spec": f"local:{ascii_only}", "cache": tmp_path / "cache"}, {"team": TEAM}
+    name, answers = LocalJudge(ascii_only).name, {"team": {"billing": 1.0, "shipping": 0.0, "other": 0.0}}
+    for state in ("Late", "พัสดุ"):
+        record = {"version": 1, "key": request_key(name, state, questions), "judge": name, "answers": answers}
+        Log(settings["cache"]).append(record)
+    assert open_judge(JudgeSettings(**settings)).recall("พัสดุ", questions) is None
+    for spec in (settings["spec"], "replay"):
+        kept, void = outcomes(["Late", "พัสดุ"], questions, **settings | {"spec": spec})
+        assert kept.answers == answers and isinstance(void, JudgeError) and "cannot read" in str(void)

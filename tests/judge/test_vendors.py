@@ -143,3 +143,33 @@ def test_running_out_of_money_stops_everything_at_once(status, message, code, as
 def test_a_refusal_is_sent_once_and_keeps_its_reason(choice, reason, ask):
     (error,), bodies = ask(lambda _: {"choices": [choice]})
     assert isinstance(error, JudgeError) and reason in str(error) and len(bodies) == 1
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"prompt_tokens": 30, "completion_tokens": 4, "total_tokens": 730},
+        {"prompt_tokens": 30, "total_tokens": 730},
+        {"prompt_tokens": 30, "completion_tokens": 4, "completion_tokens_details": {"reasoning_tokens": 696}},
+        {"prompt_tokens": 30, "completion_tokens": 700, "completion_tokens_details": {"reasoning_tokens": 696}},
+        {"prompt_tokens": 30, "completion_tokens": 4, "reasoning_tokens": 696},
+        {"input_tokens": 5, "cache_read_input_tokens": 15, "cache_creation_input_tokens": 10, "output_tokens": 700},
+    ],
+)
+@pytest.mark.parametrize("status", [200, 400])
+def test_each_billed_token_is_counted_once(usage, status, ask):
+    meter = Meter()
+    ask(
+        lambda _: web.json_response(ANSWER | {"usage": usage}, status=status),
+        meter=meter,
+        input_price=1,
+        output_price=10,
+    )
+    assert (meter.total().input_tokens, meter.total().output_tokens) == (30, 700)
+    assert meter.total().cost == pytest.approx(7030 / 1e6)
+
+
+def test_the_cap_counts_replies_that_come_with_no_usage(ask):
+    usages = iter([{"cost": 0.01}, None, None] * 10)
+    results, bodies = ask(lambda _: ANSWER | {"usage": next(usages)}, "abcdefghijklmnop", max_cost=0.045)
+    assert len(bodies) == 5 and "reaches the cap" in str(results[-1])

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import re
 import urllib.error
 import urllib.request
 
@@ -11,6 +13,7 @@ from judge import Decision
 from judge.mock import MockJudge
 from judge.remote.desk import MAX_BODY_BYTES
 from judge.remote.server import make_app
+from launch.cli import serve
 from problems import read_problems, student_prompt
 from tests import tiny
 from tests.services import grpo_serve, outcomes, service, serving, systemone
@@ -119,3 +122,54 @@ def test_the_chat_route_needs_the_key_and_a_question():
         with serving(app) as url, pytest.raises(error):
             client = openai.OpenAI(base_url=url, api_key=key)
             client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi."}])
+
+
+def test_the_servers_key_is_not_sent_to_its_judge(student, task, grpo, monkeypatch):
+    seen = []
+
+    async def answer(body, request):
+        seen.append(request.headers.get("Authorization"))
+        return await systemone(body)
+
+    async def open_cascade(model, duty, judge, *_):
+        await judge.ask("Hi", {"late": Decision(instructions="Late?")})
+        return MockJudge()
+
+    monkeypatch.setattr(serve, "open_cascade", open_cascade)
+    monkeypatch.setattr(serve, "_serve", lambda *_: asyncio.sleep(0))
+    with service(answer) as (url, _):
+        for variable in ("GRPO_API_KEY", "GRPO_API_KEY_127_0_0_1"):
+            monkeypatch.setenv("GRPO_API_KEY", "for-clients")
+            monkeypatch.setenv(variable, "a-key")
+            assert grpo("serve", str(student), "--fallback=systemone:m", f"--url={url}", f"--cache={variable}")[0] == 0
+    assert seen == [None, "Bearer a-key"]
+
+
+def test_a_stop_finishes_the_answers_under_way_and_drops_what_is_half_sent(capsys):
+    head = b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 14\r\n\r\n"
+    asked = asyncio.Event()
+
+    class Slow(MockJudge):
+        async def ask(self, state, questions):
+            asked.set()
+            await asyncio.sleep(1.2)  # Longer than a slow client is given
+            return await super().ask(state, questions)
+
+    async def run():
+        app = make_app(Slow(), questions={"late": Decision(instructions="Late?")})
+        server = asyncio.create_task(serve._serve(app, "slow", "127.0.0.1", 0))
+        while not (found := re.search(r":(\d+)/v1", capsys.readouterr().err)):
+            await asyncio.sleep(0.01)
+        streams = [await asyncio.open_connection("127.0.0.1", int(found[1])) for _ in range(3)]
+        for (_, writer), sent in zip(streams, (head[:30], head + b'{"sta', head + b'{"state": "a"}'), strict=True):
+            writer.write(sent)
+        await asked.wait()
+        server.cancel()
+        replies = [await reader.read() for reader, _ in streams]
+        await asyncio.wait([server])
+        for _, writer in streams:
+            writer.close()
+        return replies
+
+    # Had it waited for the body, the second would have got a 408.
+    assert [reply[:12] for reply in asyncio.run(run())] == [b"", b"", b"HTTP/1.1 200"]
