@@ -14,7 +14,7 @@ from grpo.errors import SetupError
 from judge.briefed import briefing
 from judge.letters import LETTERS, lettered_prompt, rotations
 from judge.remote.chat import ballot
-from judge.remote.transport import KEY_VARIABLES, OWN_KEY_VARIABLE
+from judge.remote.transport import KEY_VARIABLES, key_variables
 from judge.remote.wire import write_question
 from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
 from judge.specs import default_url
@@ -43,9 +43,7 @@ def addresses(settings: Settings) -> list[str]:
 
 def keys(settings: Settings) -> list[str]:
     """The variables that the run reads. A server of the user's own needs one only if one is set."""
-    hosts = [urlsplit(url).hostname or "" for url in addresses(settings)]
-    names = dict.fromkeys(KEY_VARIABLES.get(host, OWN_KEY_VARIABLE) for host in hosts)
-    return [name for name in names if name != OWN_KEY_VARIABLE or is_set(name)]
+    return [name for name in key_variables(addresses(settings)) if name in KEY_VARIABLES.values() or is_set(name)]
 
 
 def is_set(variable: str) -> bool:

@@ -17,7 +17,7 @@ from grpo.model.load import load_policy, load_text
 from grpo.model.processes import Processes
 from grpo.records import Group, Sample
 from grpo.sampling.decoder import Decoder, SamplingOptions
-from judge.batcher import Batcher
+from judge.batcher import Batcher, without_stalling
 from judge.local import revision
 from judge.thinking import separated
 from judge.types import JudgeError, Probabilities, Questions, State, Verdict, all_of, as_text, validated
@@ -57,11 +57,18 @@ class Student(Examinee):
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         problems = [Problem.model_construct(state=state, question=question) for question in questions.values()]
-        tokens = sum(len(self.policy.text.encode(self.wording.prompt(problem))) for problem in problems)
+        tokens = await without_stalling(lambda: sum(map(self._prompt_tokens, problems)), state, questions)
         answers = await all_of(map(self._batcher.submit, problems))
         if None in answers:
             raise JudgeError(f"the request has {tokens} tokens; this model reads at most {self.policy.text.context}")
         return Verdict(validated(questions, dict(zip(questions, answers, strict=True))), self.name, tokens)
+
+    def _prompt_tokens(self, problem: Problem) -> int:
+        """A prompt that is too long is refused here, before it can hold up other requests in the batcher."""
+        tokens, context = len(self.policy.text.encode(self.wording.prompt(problem))), self.policy.text.context
+        if context and tokens > context:
+            raise JudgeError(f"the request has {tokens} tokens; this model reads at most {context}")
+        return tokens
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         prompts = [self.wording.prompt(problem, reverse=reverse) for problem in problems]
