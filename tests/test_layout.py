@@ -16,7 +16,7 @@ MAY_IMPORT = {
 # Inside a folder, from the top down. A part imports only those on lower lines.
 LAYERS = {
     "grpo": [
-        "as_trl",
+        "as_trl minimal",
         "api",
         "run",
         "objectives",
