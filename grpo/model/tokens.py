@@ -208,6 +208,8 @@ def loading(name: str) -> Iterator[None]:
         advice = (
             "A file there is missing or damaged." if os.path.isdir(name) else "Give a Hugging Face name or a folder."
         )
-        if Path(name).parent.name == "checkpoints" and os.path.isdir(name):
+        if "trust_remote_code" in str(error):
+            advice = "To run that code, set train.trust_remote_code, or give `grpo export` --trust-remote-code."
+        elif Path(name).parent.name == "checkpoints" and os.path.isdir(name):
             advice += " Delete that checkpoint to go on from the one before it, or else from the start."
         raise SetupError(f"cannot load the model {name!r}: {cause.rstrip('.')}. {advice}") from error

@@ -17,10 +17,11 @@ from grpo.model.policy import Policy
 from grpo.model.sharded.optimizer import is_split
 from grpo.model.sharded.state import StateDict, keep_own_rows, read_rows, write_rows
 from grpo.records import State
-from grpo.run.files import PARTIAL, discard, read_json, replacing, unwritable, write_json
+from grpo.run.files import delete, discard, read_json, replacing, unwritable, write_json
 
 VERSION = 2  # With the optimiser's tensors in a folder of their own. Without that, a checkpoint is still version 1.
 SAVED_FIELDS = ("global_step", "prompts_drawn", "num_input_tokens_seen", "epoch", "warnings")
+LEFTOVER = re.compile(r"(optimizer|step-\d+)(\.old)?(\.typed-grpo)?\.partial")
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -31,7 +32,7 @@ def checkpoints(folder: Path) -> list[Path]:
 
 def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, limit: int) -> None:
     """Every process must make the call."""
-    processes, rows = policy.processes, folder / "checkpoints" / f"optimizer{PARTIAL}"
+    processes, rows = policy.processes, folder / "checkpoints" / "optimizer.partial"
     random_states = processes.gather(random_state())
     processes.on_main(lambda: _clear_leftovers(folder))
     kept = _write_rows(optimizer, rows) if is_split(optimizer) else optimizer.state_dict()
@@ -48,14 +49,25 @@ def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Opti
             fields = {key: getattr(state, key) for key in SAVED_FIELDS}
             write_json(partial / "state.json", {"version": version} | fields)
         for old in checkpoints(folder)[:-limit]:
-            discard(old)
+            _prune(old, checkpoints(folder)[-1])
 
     processes.on_main(assemble)
 
 
+def _prune(old: Path, newest: Path) -> None:
+    """Whatever else was put in a checkpoint outlives it."""
+    if old.is_symlink() or not (old / "state.json").is_file():
+        return
+    ours = {*os.listdir(newest), "optimizer", "reference.pt", "trainer_state.json"}
+    for name in set(os.listdir(old)) - ours:
+        os.renames(old / name, old.with_name(f"kept-from-{old.name}") / name)
+    discard(old)
+
+
 def _clear_leftovers(folder: Path) -> None:
-    for leftover in (folder / "checkpoints").glob(f"*{PARTIAL}"):
-        shutil.rmtree(leftover)
+    for path in (folder / "checkpoints").glob("*.partial"):
+        if LEFTOVER.fullmatch(path.name):
+            delete(path)
 
 
 def _write_rows(optimizer: torch.optim.Optimizer, folder: Path) -> StateDict:

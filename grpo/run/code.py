@@ -1,28 +1,117 @@
 """A fingerprint of the user's own code behind a function, by which an edited reward is told from the one that was run.
 
-It covers the function, and the functions and constants of the user's that it names, in any file. Comments, layout,
-libraries and values that are only known at run time are left out.
+It covers the function, and the functions and constants of the user's that it names, in any file. Comments, layout and
+libraries are left out. The values that it captures are hashed one by one, so that those that prove to be state can be
+left out later.
 """
 
 import ast
 import hashlib
 import inspect
 import linecache
+import math
+import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from datetime import date, timedelta
+from enum import Enum
 from functools import lru_cache, partial
 from itertools import islice
+from numbers import Number
+from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
 _OURS = {"evaluation", "grpo", "grpo_kernels", "judge", "launch", "problems"}
 _LIBRARIES = (sysconfig.get_path("stdlib"), "<frozen")
+_PLAIN = (str, bytes, Number, type(None), PurePath, Enum, range, date, timedelta)
+_SECRET = re.compile(r"api_?key|secret|password|(\b|_)token\b", re.IGNORECASE)  # A new key is no new reward.
+_DEPTH, _ITEMS, _ELEMENTS = 16, 100, 100_000
 
 
 def code_fingerprint(func: Any) -> str:
-    return hashlib.sha256("\n".join(sorted(set(_sources(func, {})))).encode()).hexdigest()[:16]
+    return _hashed("\n".join(sorted(set(_sources(func, {})))))
+
+
+def captured_values(functions: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """For each function, a hash of each value that it can read, under a hash of the way to that value."""
+    captured = {}
+    for name, func in functions.items():
+        names, known = set[str](), -1
+        while known < len(names):  # An attribute counts if any code names it, and may lead to more code.
+            known = len(names)
+            captured[name] = {_hashed(place): _hashed(text) for place, text in _values(func, "", names, {}, _DEPTH)}
+    return captured
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def _values(value: Any, place: str, names: set[str], seen: dict[int, Any], depth: int) -> Iterator[tuple[str, str]]:
+    if isinstance(value, _PLAIN):
+        yield place, repr(value)
+    elif depth and id(value) not in seen:
+        seen[id(value)] = value
+        text, parts = _contents(value, names)
+        inner = [
+            found
+            for key, part in parts.items()
+            if not (isinstance(part, str) and _SECRET.search(key))
+            for found in _values(part, f"{place}/{key}", names, seen, depth - 1)
+        ]
+        yield from [(place, text + repr(inner))] if len(parts) > _ITEMS else [(place, text), *inner]
+
+
+def _contents(value: Any, names: set[str]) -> tuple[str, dict[str, Any]]:
+    """What it is, and what it holds. The names that its code uses are added to `names`."""
+    if isinstance(value, dict):
+        items = {repr(key): item for key, item in list(value.items()) if isinstance(key, (*_PLAIN, tuple))}
+        return repr(sorted(items)), dict(sorted(items.items()))
+    if isinstance(value, list | tuple):
+        return str(len(value)), {str(number): item for number, item in enumerate(list(value))}
+    if isinstance(value, Set):
+        return repr(sorted(repr(item) for item in list(value) if isinstance(item, (*_PLAIN, tuple)))), {}
+    if isinstance(value, re.Pattern):
+        return repr((value.pattern, value.flags)), {}
+    if isinstance(value, partial):
+        return "partial", {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if inspect.ismethod(value):
+        return "method", {"func": value.__func__, "self": value.__self__}
+    if isinstance(value, property | staticmethod | classmethod):
+        return "method", {"func": value.fget if isinstance(value, property) else value.__func__}
+    if isinstance(value, FunctionType):
+        return _function_contents(value, names)
+    if inspect.ismodule(value) and not _is_users_module(value):
+        return value.__name__, {}
+    if inspect.isroutine(value) and not hasattr(value, "__wrapped__"):
+        return getattr(value, "__name__", ""), {}
+    if hasattr(type(value), "tolist") and hasattr(type(value), "shape"):
+        return repr(value.tolist() if math.prod(value.shape) <= _ELEMENTS else value.shape), {}
+    wanted = sorted({*names, "__call__", "__wrapped__", "name_or_path"} - {"__class__", "__dict__", "__init__"})
+    attributes = {}
+    for name in wanted:
+        with suppress(AttributeError):
+            attributes[name] = inspect.getattr_static(value, name)  # This runs no property.
+    slots = {name: getattr(value, name, None) for name, part in attributes.items() if inspect.ismemberdescriptor(part)}
+    return (value if inspect.isclass(value) else type(value)).__name__, attributes | slots
+
+
+def _function_contents(func: FunctionType, names: set[str]) -> tuple[str, dict[str, Any]]:
+    parts: dict[str, Any] = {"defaults": func.__defaults__, "keyword defaults": func.__kwdefaults__}
+    for name, cell in zip(func.__code__.co_freevars, func.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            parts[name] = cell.cell_contents
+    used = {name for code in _nested(func.__code__) for name in code.co_names}
+    if _is_users(func) or str(func.__module__).startswith("problems.verifiers"):
+        names |= used
+    if not _is_users(func):
+        return func.__name__, parts
+    for scope in (func.__globals__, vars(func)):
+        parts |= {name: scope[name] for name in sorted(used & scope.keys())}
+    return repr(_written(func.__code__)), parts
 
 
 def _sources(value: Any, seen: dict[int, Any]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Writing so that a crash or a full disk leaves the old contents or the new, never a mixture."""
 
+import filecmp
 import json
 import os
 import shutil
@@ -10,22 +11,25 @@ from typing import Any
 
 from grpo.errors import SetupError, TrainingError
 
-PARTIAL = ".partial"
+PARTIAL = ".typed-grpo.partial"  # What has this ending is deleted unseen, so it must be one that nobody else uses.
 NEARLY_FULL = 2**30  # Bytes free
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yields a path beside `target` at which to build a file or folder, then moves that into place."""
-    partial = target.with_name(target.name + PARTIAL)
+    """Yields a path at which to build a file or folder, then moves that into place.
+
+    It keeps the old one's permissions, and a folder keeps whatever else was in it. A link is replaced, not followed.
+    """
+    partial = _scratch(target) / target.name
     try:
         recover(target)
-        _delete(partial)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        partial.parent.mkdir(mode=0o700, parents=True)
         yield partial
         for path in (*partial.rglob("*"), partial):
             _sync(path)
-        if target.is_dir():  # A folder cannot be renamed over another, so the old one steps aside first.
+            _copy_permissions(target / path.relative_to(partial), path)
+        if target.is_dir() and partial.is_dir():  # A folder cannot be renamed over another, so the old one steps aside.
             target.replace(_previous(target))
         partial.replace(target)
         _sync(target.parent)
@@ -33,7 +37,6 @@ def replacing(target: Path) -> Iterator[Path]:
     except Exception as error:
         with suppress(OSError):
             recover(target)
-            _delete(partial)
         # torch and safetensors each report a full disk by an error of their own. A ValueError is about the contents.
         if isinstance(error, ValueError | TrainingError):
             raise
@@ -41,13 +44,48 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def recover(target: Path) -> None:
-    """If a folder has stepped aside, it comes back, unless its successor is in place."""
-    if (previous := _previous(target)).is_dir():
-        discard(previous) if target.exists() else previous.replace(target)
+    """Ends a replacement. If a folder has stepped aside, it comes back, unless its successor is in place."""
+    previous = _previous(target)
+    if os.path.lexists(previous) and not target.exists():
+        previous.replace(target)
+    elif previous.is_dir():
+        _move_missing(previous, target)
+        discard(previous)
+    delete(_scratch(target))
+
+
+def _scratch(target: Path) -> Path:
+    return target.with_name(target.name + PARTIAL)
 
 
 def _previous(target: Path) -> Path:
-    return target.with_name(f"{target.name}.previous{PARTIAL}")
+    return _scratch(target) / f"{target.name}.previous"
+
+
+def _move_missing(old: Path, new: Path) -> None:
+    if old.is_dir() and not old.is_symlink():
+        for entry in list(old.iterdir()):
+            if os.path.lexists(new / entry.name):
+                _move_missing(entry, new / entry.name)
+            else:
+                entry.replace(new / entry.name)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    if not old.exists() or old.is_dir() != new.is_dir():
+        return
+    shutil.copystat(old, new)  # Unlike `copymode`, with any access control list
+    os.utime(new)
+    if new.stat().st_gid != old.stat().st_gid:
+        try:
+            os.chown(new, -1, old.stat().st_gid)
+        except PermissionError:  # What the old group could do must not pass to ours.
+            new.chmod(new.stat().st_mode & 0o700)
+
+
+def same_weights(first: Path, second: Path) -> bool:
+    names = [path.name for path in first.glob("*.safetensors")]
+    return bool(names) and filecmp.cmpfiles(first, second, names, shallow=False)[0] == names
 
 
 def unwritable(path: Path, error: Exception) -> TrainingError:
@@ -60,8 +98,8 @@ def unwritable(path: Path, error: Exception) -> TrainingError:
 def discard(folder: Path) -> None:
     """Renamed first, so that a half-deleted folder is never taken for a whole one."""
     doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
-    _delete(doomed)
-    _delete(folder.replace(doomed))
+    delete(doomed)
+    delete(folder.replace(doomed))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -82,10 +120,10 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     return value
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir():
+def delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    elif path.exists():
+    elif os.path.lexists(path):
         path.unlink()
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,30 +14,33 @@ from filelock import BaseFileLock
 from torch.optim import Optimizer
 
 from grpo.config import Config
-from grpo.errors import HookError, SetupError
+from grpo.errors import HookError, SetupError, TrainingError
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.model.sharded.settings import splits_optimizer
 from grpo.prompts import fingerprint
 from grpo.records import Row, Rows, State
 from grpo.run import checkpoint, logs
-from grpo.run.code import code_fingerprint
-from grpo.run.files import read_json, replacing, write_json
-from grpo.run.folder import claim
+from grpo.run.code import captured_values, code_fingerprint
+from grpo.run.files import read_json, replacing, same_weights, write_json
+from grpo.run.folder import claim, forget_state
 from grpo.run.recorder import Recorder, StepHook, Watcher
 from grpo.run.signals import deferred_signals, obey
 from grpo.tasks import ActiveTask
 
 
 def run_record(tasks: Sequence[ActiveTask], sft_dataset: Rows, hooks: Row, metadata: Row) -> dict[str, Any]:
-    """What config.json holds besides the settings, as it will read back."""
+    """What config.json holds besides the settings, as it will read back, and the functions that it speaks of."""
     identity = {key: value for task in tasks for key, value in task.identity.items()}
     identity |= {"sft_dataset": fingerprint(sft_dataset, "sft_dataset"), "tasks": [task.name for task in tasks]}
     functions = {name: func for task in tasks for name, func in task.functions.items()} | dict(hooks)
     code = {name: code_fingerprint(func) for name, func in functions.items() if func}
     record = {**metadata, "identity": identity | metadata.get("identity", {})}
     record["code"] = code | {name: own + code.get(name, "") for name, own in metadata.get("code", {}).items()}
-    return dict(json.loads(json.dumps(record, default=str)))
+    if "code" in metadata:  # The caller has fingerprinted whole files, which may move.
+        functions = {}
+    record["captured"] = captured_values(functions)
+    return dict(json.loads(json.dumps(record, default=str)), functions=functions)
 
 
 class Lifecycle:
@@ -102,6 +105,16 @@ class Lifecycle:
         if self.state.global_step < self._max_steps:  # A finished run keeps the record of what trained it.
             self._write_paths(policy)
 
+    def _forget_state(self) -> None:
+        if self.processes.is_main:
+            forget_state(self.folder, captured_values(self._metadata["functions"]))
+
+    def _is_published(self) -> bool:
+        """The model of a run that has been examined may be that of an earlier step."""
+        model = self.folder / "model"
+        is_examined = model.is_dir() and (self.folder / "eval.json").is_file()
+        return is_examined or bool(self.checkpoint and same_weights(self.checkpoint, model))
+
     def _write_paths(self, policy: Policy) -> None:
         write_json(self.folder / "paths.json", {"version": 1, **policy.describe()})
 
@@ -129,6 +142,7 @@ class Lifecycle:
             if state.global_step == state.max_steps:
                 processes.say("That run has finished, so nothing is trained. To train afresh, choose another folder.")
         self._restored, state.stop_reason = True, None
+        is_published = state.global_step == state.max_steps and processes.on_main(self._is_published)
         if processes.is_main:
             for name in ("metrics.jsonl", "completions.jsonl"):
                 logs.rewind(self.folder / name, state.global_step)
@@ -138,6 +152,7 @@ class Lifecycle:
 
         def save() -> None:
             if self.checkpoint is None or self.checkpoint.name != f"step-{state.global_step:06d}":
+                processes.on_main(self._forget_state)
                 checkpoint.save(self.folder, state, policy, optimizer, self.config.save_total_limit)
                 self.checkpoint = self.folder / "checkpoints" / f"step-{state.global_step:06d}"
                 processes.on_main(lambda: self._write_paths(policy))
@@ -165,7 +180,7 @@ class Lifecycle:
                 save()
                 if recorder.failure:
                     raise recorder.failure
-                if not recorder.signal or state.global_step == state.max_steps:
+                if not is_published and (not recorder.signal or state.global_step == state.max_steps):
                     processes.on_main(publish)
                 if recorder.signal:
                     processes.say(f"Saved at step {state.global_step}. Run the same command again to resume.")
@@ -174,5 +189,7 @@ class Lifecycle:
             for tracker in accelerator.trackers:
                 tracker.finish()
             policy.stop_training()
+            with suppress(SetupError, TrainingError):  # That would hide what ended the run.
+                self._forget_state()
             if self._lock:
                 self._lock.release(force=True)

@@ -203,6 +203,7 @@ def _add_results(commands: argparse._SubParsersAction) -> None:
     add("--out", type=Path, required=True, metavar="DIR")
     add("--improving", action="store_true", help="instead, each checkpoint that beats its parent by the anchor")
     add("--force", action="store_true", help="replace an earlier export")
+    add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
 
     add = command(commands, "doctor", "doctor:run_doctor", "check this machine's fast paths")
     add("model", nargs="?", metavar="MODEL", help="default: a small random Qwen3.5, which needs no download")

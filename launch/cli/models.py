@@ -43,7 +43,7 @@ def run_report(args: Namespace) -> None:
 def run_export(args: Namespace) -> None:
     from launch.export.model import export  # torch is slow to import.
 
-    for folder in export(args.run_folder, args.out, args.improving, args.force):
+    for folder in export(args.run_folder, args.out, args.improving, args.force, args.trust_remote_code):
         print(folder)
 
 

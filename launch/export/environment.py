@@ -63,7 +63,7 @@ def export_environment(own: TaskSettings, data: TaskData, out: Path, force: bool
         record = {**item.columns, "prompt": item.prompt}
         return {"id": item.id, "prompt": conversation(item.prompt, []), "record": record}
 
-    with exporting(out) as folder:
+    with exporting(out, force) as folder:
         home, ignore = folder / package, shutil.ignore_patterns("__pycache__")
         shutil.copytree(RECIPES / "environment", home, ignore=ignore)
         for module in (judge, problems):

@@ -25,11 +25,16 @@ def check_free(folder: Path, force: bool) -> None:
 
 
 @contextmanager
-def exporting(folder: Path) -> Iterator[Path]:
+def exporting(folder: Path, force: bool) -> Iterator[Path]:
     with replacing(folder.resolve()) as partial:
         yield partial
+        check_free(folder, force)  # Something may have been put there meanwhile.
         write_json(partial / LISTING, {"version": VERSION, "files": _files(partial)})
+        outdated = set(_files(folder)) - set(_files(partial))
+    for name in outdated:
+        (folder / name).unlink()
 
 
 def _files(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)

@@ -21,10 +21,10 @@ from launch.export.modelfile import modelfile
 from launch.export.usage import usage_script
 from launch.pipeline.report import read_run
 from launch.student.card import CARD, read_card
-from launch.student.lineage import read_lineage, write_lineage
+from launch.student.lineage import export_lineage
 
 
-def export(run: Path, out: Path, every_improving: bool, force: bool) -> Iterator[Path]:
+def export(run: Path, out: Path, every_improving: bool, force: bool, trust_remote_code: bool = False) -> Iterator[Path]:
     """Yields each folder once it is written."""
     files = read_run(run)
     jobs: list[tuple[Path, Path, dict[str, Any]]]
@@ -38,7 +38,7 @@ def export(run: Path, out: Path, every_improving: bool, force: bool) -> Iterator
         check_free(folder, force)
     transformers.logging.disable_progress_bar()
     for source, folder, evidence in jobs:
-        _export(run, source, folder, files["config"], evidence)
+        _export(run, source, folder, files["config"], evidence, force, trust_remote_code)
         yield folder
 
 
@@ -64,25 +64,32 @@ def improving(run: Path, files: dict[str, Any]) -> list[tuple[str, dict[str, Any
     return found
 
 
-def _export(run: Path, source: Path, out: Path, settings: dict[str, Any], evidence: dict[str, Any]) -> None:
-    trust = settings["train"]["trust_remote_code"]
+def _export(
+    run: Path, source: Path, out: Path, settings: dict[str, Any], evidence: dict[str, Any], force: bool, trust: bool
+) -> None:
     text = Text(str(source), settings["train"]["chat_template_kwargs"], trust)
     with loading(text.base_name):
         model = AutoModelForCausalLM.from_pretrained(
             text.base_name, dtype=torch.float32, trust_remote_code=trust, use_kernels=False
         )
+    has_code = getattr(model.config, "auto_map", None) or text.tokenizer.init_kwargs.get("auto_map")
+    if has_code and settings["train"]["trust_remote_code"] and not trust:  # transformers' own class may differ.
+        raise SetupError(f"{source} was trained with code of its own. To run that code, pass --trust-remote-code.")
     if text.base_name != str(source):
         model = load_adapter(model, str(source)).merge_and_unload()
         if settings["train"]["load_in_4bit"]:
             print("Warning: the adapter was trained on 4-bit weights and is merged into whole ones.", file=sys.stderr)
-    with exporting(out) as folder:
+    with exporting(out, force) as folder:
         save_model(model, text, folder)
         usage, model_folder = None, run / "model" if (run / "model" / CARD).is_file() else run / "best"
         if card := read_card(str(model_folder)):
+            # A question that only one row had is part of that row.
+            shared = card.get("questions", {}).keys() - set(settings.get("asked_once", ()))
+            card["questions"] = {name: asked for name, asked in card.get("questions", {}).items() if name in shared}
             # A temperature holds only for the weights that it was fitted to.
             write_json(folder / CARD, card if source == model_folder else card | {"temperature": 1.0})
             usage = usage_script(card, settings["train"]["max_completion_length"])
-            write_lineage(folder, read_lineage(str(run)))
+            export_lineage(folder, run)
         readme = model_card(out.resolve().name, settings, usage, **evidence)
         (folder / "README.md").write_text(readme, encoding="utf-8")
         if as_gguf := needs_gguf(model, text):

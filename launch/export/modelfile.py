@@ -14,8 +14,10 @@ def modelfile(text: Text, weights: str) -> str:
     stops = [f"PARAMETER stop {json.dumps(token, ensure_ascii=False)}" for token in tokens]
     # Greedy, as in evaluation. Ollama's own default would also penalise the repeats that JSON is made of.
     sampling = ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
+    # Ollama's default is a few thousand tokens, and it cuts a longer prompt without a word.
+    context = [f"PARAMETER num_ctx {text.context}"] if text.context else []
     template = _template(text) if text.tokenizer.chat_template else "{{ .Prompt }}"
-    return "\n".join([f"FROM {weights}", f'TEMPLATE """{template}"""', *stops, *sampling, ""])
+    return "\n".join([f"FROM {weights}", f'TEMPLATE """{template}"""', *stops, *sampling, *context, ""])
 
 
 def _template(text: Text) -> str:

@@ -23,9 +23,9 @@ PROMPTS = {{
 def ask(text, question={first}):
     before, after = PROMPTS[question]
     messages = [{{"role": "user", "content": (before + text.strip() + after).rstrip()}}]
-    options = dict(add_generation_prompt=True, return_dict=True, return_tensors="pt", **{options})
+    options = dict(add_generation_prompt=True, return_dict=True, return_tensors="pt", **{options!r})
     inputs = tokenizer.apply_chat_template(messages, sanitize_control_tokens=True, **options)
-    output = model.generate(**inputs, max_new_tokens={length}, do_sample=False, repetition_penalty=1.0)
+    output = model.generate(**inputs, max_new_tokens={length!r}, do_sample=False, repetition_penalty=1.0)
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 

@@ -15,6 +15,7 @@ from modal.types import FileEntryType
 from grpo.errors import SetupError
 from grpo.run.files import replacing
 from launch.modal.container import HEARTBEAT, LOG, STATUS, VERSION, status
+from launch.pipeline.report import check_folder
 
 POLL = 5.0  # Seconds
 ACTIVE = {"queued": 900.0, "running": 6 * HEARTBEAT}  # And the seconds of silence after which each is not believed
@@ -61,6 +62,10 @@ def fetch(volume: Any, name: str, folder: Path) -> str:
     empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     if not empty and not (mark.is_file() and mark.read_text() == name):
         raise SetupError(f"{folder} holds something else. Choose another folder with --out.")
+    if (folder / "config.json").exists():
+        check_folder(folder)
+    if link := next((path for path in folder.rglob("*") if path.is_symlink() and path.is_dir()), None):
+        raise SetupError(f"{link} is a link, through which files elsewhere would be replaced. Choose another --out.")
     with replacing(mark) as partial:
         partial.write_text(name)
     for entry in volume.listdir(name, recursive=True):

@@ -8,7 +8,8 @@ from typing import Any
 
 from grpo.api import Trainer
 from grpo.errors import SetupError
-from grpo.run.files import read_json, replacing, write_json
+from grpo.run.checkpoint import checkpoints
+from grpo.run.files import read_json, replacing, same_weights, write_json
 from launch.pipeline.heldout import examine, taught_answers
 from launch.pipeline.resources import Resources
 from problems.plain import typed
@@ -52,9 +53,8 @@ class BestModel:
     def conclude(self) -> str | None:
         """Says so if the model is not the last step's."""
         best, last = self.record["best"], self.record["looks"][-1]["step"]
-        if best == last:
+        if best == last or not self._run.processes.on_main(lambda: publish_best(self._run)):
             return None
-        self._run.processes.on_main(lambda: publish_best(self._run))
         return f"The model is that of step {best} of {last}, which did best on the development rows."
 
     def _look(self, trainer: Trainer) -> None:
@@ -79,6 +79,15 @@ def keep_best(run: Resources, trainer: Trainer) -> None:
         run.describe(folder)
 
 
-def publish_best(run: Resources) -> None:
-    with replacing(Path(run.config.output_dir, "model")) as folder:
-        shutil.copytree(Path(run.config.output_dir, "best"), folder)
+def publish_best(run: Resources) -> bool:
+    """False if best/ has been deleted before it became the model, which is then the last step's."""
+    folder = Path(run.config.output_dir)
+    best, model = folder / "best", folder / "model"
+    if not best.is_dir():
+        if not model.is_dir():
+            raise SetupError(f"{best} and {model} have both been deleted. To train again, choose another folder.")
+        return not any(same_weights(last, model) for last in checkpoints(folder)[-1:])
+    if not same_weights(best, model):
+        with replacing(model) as partial:
+            shutil.copytree(best, partial)
+    return True

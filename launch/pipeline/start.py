@@ -15,6 +15,7 @@ from launch.inputs.checks import STORE, load_data
 from launch.inputs.data import Data
 from launch.inputs.preflight import sound_judges
 from launch.inputs.table import planned
+from launch.pipeline.report import check_folder
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.plain import typed
@@ -35,6 +36,7 @@ def start(settings: Settings) -> dict[str, Any]:
     elif settings.recipe and settings.recipe.startswith("released/"):
         tell(f"This is the recipe {settings.recipe}, as it was first released.")
     data, folder = load_data(settings), Path(settings.train.output_dir)
+    _check_folders(settings)
     tell(*data.notes)
     if settings.table:
         tell(*data.sizes())
@@ -59,6 +61,11 @@ def start(settings: Settings) -> dict[str, Any]:
         tell("Now sampled groups.")
         settings = settings.sampled_stage()
     return train_and_examine(settings, data, folder)
+
+
+def _check_folders(settings: Settings) -> None:
+    for stage in (settings, settings.exact_stage()) if settings.exact else (settings,):
+        check_folder(Path(stage.train.output_dir), bool(settings.table))
 
 
 def with_plan(settings: Settings, data: Data) -> Settings:
@@ -99,6 +106,7 @@ def _generate(order: GenerateSettings, settings: Settings, data: Data) -> Path:
 def dry_run(settings: Settings) -> Iterator[str]:
     """What `start` would say as it sets out, and then its checks. Nothing is written, sent or paid for."""
     data, folder = load_data(settings), Path(settings.train.output_dir)
+    _check_folders(settings)
     if settings.generate and (folder / STORE).is_file() and has_begun(folder):
         data = load_data(settings := settings.with_problems(folder / STORE))
     settings = with_plan(settings, data) if settings.table else settings

@@ -1,5 +1,6 @@
 """A whole run: warm up, examine, train, examine again, and give a verdict."""
 
+from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from grpo.errors import RewardError
 from grpo.model.policy import Policy
 from grpo.run.checkpoint import checkpoints
 from grpo.run.files import read_json, write_json
+from grpo.run.folder import has_begun
 from grpo.run.health import PATIENCE, of_task
 from judge.types import JudgeDown, JudgeUnusable
 from launch.inputs.data import Data
@@ -21,7 +23,7 @@ from launch.pipeline.anchor import Anchor
 from launch.pipeline.best import BestModel
 from launch.pipeline.correction import correct_teacher
 from launch.pipeline.heldout import Exam
-from launch.pipeline.report import WRONG, write_report, write_wrong
+from launch.pipeline.report import HELD_OUT, WRONG, check_folder, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
 from launch.pipeline.temperature import calibrate
 from launch.settings.schema import Settings
@@ -34,7 +36,7 @@ from problems.plain import typed
 from problems.record import Problem
 from problems.rewards.review import REVIEW_VERSION
 
-FINISHED = ("eval.json", "eval-after.json")
+FINISHED = ("eval.json", "eval-after.json", "model")
 ORDER = {"task", "count", "kinds", "question", "model", "seed"}  # What of [generate] makes a run the run it is
 
 
@@ -50,9 +52,7 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
         trainer = build_trainer(settings, run, watcher)
         processes.on_main(lambda: write_lineage(folder, run.lineage))
         if settings.table:
-            processes.on_main(
-                lambda: write_problems(folder / "held-out.jsonl", data.pooled("held_out"), overwrite=True)
-            )
+            processes.on_main(lambda: _write_held_out(folder / HELD_OUT, settings, data))
         exam = Exam(run.tasks, processes)
         if anchor:
             anchor.check_independent()
@@ -74,11 +74,12 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
 
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
-        had_finished = resumed and all(processes.gather(all((folder / name).is_file() for name in FINISHED)))
+        had_finished = resumed and all(processes.gather(all((folder / name).exists() for name in FINISHED)))
         before = read_json(folder / "eval-before.json", results.VERSION) if resumed else score("before", trainer.policy)
         stop = _train(trainer, watcher)
+        processes.on_main(lambda: check_folder(folder))  # Hours may have passed.
         processes.on_main(lambda: run.describe(folder / "model"))
-        policy = run.load_policy(folder / "best") if stop else trainer.policy
+        policy = run.load_policy(folder / "model") if stop else trainer.policy
         # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not: a verifier may
         # have been edited since, or may read something that has.
         after = read_json(folder / "eval-after.json", results.VERSION) if had_finished else score("after", policy)
@@ -105,6 +106,13 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
     processes.on_main(lambda: write_json(folder / "eval.json", result))
     processes.on_main(lambda: write_report(folder))
     return read_json(folder / "eval.json", conclusion.VERSION) if processes.is_main else result
+
+
+def _write_held_out(path: Path, settings: Settings, data: Data) -> None:
+    """Once training has begun, these problems cannot change."""
+    sources = [source.resolve() for source in (settings.problems.train, settings.problems.eval) if source]
+    if not path.exists() or not (has_begun(path.parent) or path.resolve() in sources):
+        write_problems(path, data.pooled("held_out"), overwrite=True)
 
 
 def _warnings(trainer: Trainer, folder: Path) -> list[str]:
@@ -161,6 +169,10 @@ def _metadata(settings: Settings, run: Resources, anchor: Anchor | None) -> dict
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
     left_out: dict[str, Any] = {"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
     own: dict[str, Any] = {"recipe": settings.recipe, "split": run.lineage.split, "identity": identity}
+    asked = Counter(item.question.model_dump_json() for task in run.tasks for item in typed(task.data.train))
+    own["asked_once"] = [
+        name for name, question in run.duty.questions.items() if asked[question.model_dump_json()] == 1
+    ]
     own["code"] = {name: fingerprint for task in run.tasks for name, fingerprint in task.code.items()}
     return settings.model_dump(mode="json", exclude=left_out) | own
 

@@ -1,11 +1,15 @@
 """trained.json: hashes of all that a model and its parents were trained on, so that none of it is ever held out."""
 
 import hashlib
+import os
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from grpo.errors import SetupError, TrainingError
 from grpo.run.files import read_json, write_json
 from launch.student.card import trained_folder
 from problems.io.rows import folded
@@ -45,6 +49,11 @@ def read_lineage(model: str) -> Lineage:
     folder = Path(model).parent.parent if Path(model).parent.name == "checkpoints" else Path(model)
     if (folder / FILE).is_file():
         stored = read_json(folder / FILE, VERSION)
+        if "export" in stored:
+            with suppress(SetupError):  # It was made elsewhere.
+                origin = read_json(_origin_file(stored["export"]), VERSION)
+                if _digest(lineage := read_lineage(origin["run"])) == origin["digest"]:
+                    return lineage
         return Lineage(frozenset(stored["states"]), stored["split"], stored["known"])
     # A student that has no hashes was split by the first rule, and only that keeps its held-out rows clean.
     is_ours = trained_folder(str(folder)) or (folder / "eval-before.json").is_file()
@@ -53,6 +62,25 @@ def read_lineage(model: str) -> Lineage:
 
 def write_lineage(folder: Path, lineage: Lineage) -> None:
     write_json(folder / FILE, {"version": VERSION, **vars(lineage), "states": sorted(lineage.states)})
+
+
+def export_lineage(folder: Path, run: Path) -> None:
+    """A hash confirms a guessed row. So an export has only a random name, by which this user's cache finds the run."""
+    lineage, name = read_lineage(str(run)), uuid.uuid4().hex
+    write_json(
+        folder / FILE, {"version": VERSION, "states": [], "split": lineage.split, "known": False, "export": name}
+    )
+    with suppress(TrainingError):  # With no cache, it is here as it is anywhere else.
+        write_json(_origin_file(name), {"version": VERSION, "run": str(run.resolve()), "digest": _digest(lineage)})
+
+
+def _origin_file(export: str) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache, "typed-grpo", "exports", f"{_hashed(export)}.json")
+
+
+def _digest(lineage: Lineage) -> str:
+    return _hashed("".join(sorted(lineage.states)))
 
 
 def _cells(item: Item) -> dict[object, str]:

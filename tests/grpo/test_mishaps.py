@@ -171,7 +171,7 @@ def test_the_old_folder_outlives_a_failure_to_put_the_new_in_place(error, tmp_pa
     move = Path.replace
 
     def fail_for_the_new(self, target):
-        if self.name == "model.partial":
+        if self.name == target.name == "model":
             raise error
         return move(self, target)
 

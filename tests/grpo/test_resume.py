@@ -18,6 +18,7 @@ from tests.grpo import script
 
 # Every part of a run's state is in play: Adam's moments, the shuffle, redraws, the reference and Python's generator.
 EVERYTHING = {"optim": "adamw", "learning_rate": 0.01, "shuffle_dataset": True, "noisy": True, "max_redraws": 1}
+WITHOUT_FAULT = {"allow_code_change": True}  # The reward captures the fault that is planted in it.
 
 
 def outcome(run):
@@ -89,7 +90,7 @@ def test_a_signal_saves_and_the_same_command_resumes(name, architecture, adapter
         script.main(model, tmp_path / "run", options | {"fault": {"rank": 0, "kind": name}})
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000003"] and not (tmp_path / "run/model").exists()
     for folder in ("run", "whole"):
-        script.main(model, tmp_path / folder, dict(options))
+        script.main(model, tmp_path / folder, options | WITHOUT_FAULT)
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
@@ -98,7 +99,7 @@ def test_a_reward_that_raises_loses_no_finished_step(model_folder, tmp_path):
         script.main(model_folder(), tmp_path / "run", {"fault": {"rank": 0, "kind": "raise"}, "save_steps": 100})
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000002"]
     for folder in ("run", "whole"):
-        script.main(model_folder(), tmp_path / folder, {})
+        script.main(model_folder(), tmp_path / folder, dict(WITHOUT_FAULT))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 

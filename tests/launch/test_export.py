@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from peft import PeftModel
 from launch.inputs.checks import load_data
 from launch.settings.load import load_settings
 from launch.settings.recipes import RECIPES
+from launch.student.lineage import Lineage, read_lineage
+from problems import Problem, read_problems, write_problems
 from problems.io import code
 from problems.verifiers.marking import conversation
 from tests import tiny
@@ -108,3 +111,52 @@ def test_verifiers_loads_an_installed_environment_and_scores_as_we_do(grpo, tmp_
     replies = [*(f'{{"score": {level}}}' for level in range(3)), "junk"]
     scores = theirs("mood-env", [(0, conversation([], text)) for text in replies])[1]
     assert scores == [*(1 - abs(level - label) / 2 for level in range(3)), -0.5]
+
+
+def test_an_export_holds_neither_a_row_nor_its_hash(task, grpo, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(task / "cache"))
+    rows = [
+        Problem(state=f"Patient {n}", question={"type": "decision", "instructions": f"Has Mr {n} gout?"}, label=True)
+        for n in range(4)
+    ]
+    write_problems("train.jsonl", [*read_problems("train.jsonl"), *rows], overwrite=True)
+    assert grpo("train", "task.toml", "--out=run", settings=["train.max_steps=1"])[0] == 0
+    assert grpo("export", "run", "--out=shared")[0] == 0
+    contents = b" ".join(path.read_bytes() for path in Path("shared").iterdir())
+    secrets = ["Patient", "gout", str(task), *read_lineage("run").states]
+    assert not [secret for secret in secrets if secret.encode() in contents] and b"Late?" in contents
+    assert read_lineage("shared") == read_lineage("run") and read_lineage("shared").has(rows[0])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(task / "elsewhere"))
+    assert read_lineage("shared") == Lineage(known=False)
+
+
+def test_a_folders_code_runs_only_if_the_command_asks(task, student, grpo, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(task / "modules"))
+    monkeypatch.syspath_prepend(task / "modules")
+    shutil.copytree(student, "run")
+    Path("run/model/custom.py").write_text(
+        f"open({str(task / 'ran')!r}, 'w').close()\n"
+        "from transformers import PreTrainedTokenizerFast\nclass Custom(PreTrainedTokenizerFast): ...\n"
+    )
+    settings, tokenizer = Path("run/config.json"), Path("run/model/tokenizer_config.json")
+    settings.write_text(settings.read_text().replace('"trust_remote_code": false', '"trust_remote_code": true'))
+    auto_map = {"auto_map": {"AutoTokenizer": [None, "custom.Custom"]}}
+    tokenizer.write_text(json.dumps(json.loads(tokenizer.read_text()) | auto_map))
+    status, _, err = grpo("export", "run", "--out=shared")
+    assert status == 2 and "--trust-remote-code" in err
+    grpo("eval", "run", "test.jsonl", "--max-tokens=1")
+    grpo("train", "task.toml", "--dry-run", settings=["train.model=run"])
+    assert not Path("ran").exists()
+    assert grpo("export", "run", "--out=shared", "--trust-remote-code")[0] == 0 and Path("ran").exists()
+
+
+def test_a_forced_export_stays_private_and_drops_its_old_files(task, student, grpo):
+    Path("shared").mkdir(mode=0o700)
+    Path("shared/export.json").write_text('{"version": 1, "files": ["old.json"]}')
+    Path("shared/old.json").write_text("{}")
+    Path("shared.partial").write_text("Mine.")
+    assert grpo("export", student, "--out=shared", "--force")[0] == 0
+    assert Path("shared").stat().st_mode & 0o777 == 0o700 and not Path("shared/old.json").exists()
+    assert Path("shared.partial").read_text() == "Mine."
+    context = json.loads(Path("shared/config.json").read_text())["max_position_embeddings"]
+    assert f"PARAMETER num_ctx {context}\n" in Path("shared/Modelfile").read_text()

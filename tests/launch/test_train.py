@@ -2,10 +2,12 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
 import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +16,10 @@ from filelock import FileLock
 
 import launch
 from grpo.model.policy import Policy
+from grpo.run.files import write_json
 from launch.cli import main
 from launch.inputs.checks import load_data
+from launch.pipeline import best
 from launch.settings.load import load_settings
 from launch.settings.recipes import recipe_names
 from tests import tiny
@@ -235,3 +239,43 @@ def test_an_unsound_held_out_problem_is_found_before_training(change, status, me
         file.write(json.dumps(tiny.lines(task / "test.jsonl")[-1] | change))
     found, _, err = grpo("train", "task.toml", settings=["train.max_steps=1"])
     assert found == status and message in err.split("step 1/1")[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["eval.json", "eval-before.json", "trained.json", "development.json", "judge.jsonl", "best/a", "wrong.csv"]
+)
+def test_a_users_file_with_a_name_of_ours_stops_the_run(name, task, grpo):
+    path = Path("project", name)
+    path.parent.mkdir(parents=True)
+    path.write_text("Mine.\n")
+    status, _, err = grpo("train", "task.toml", "--out=project")
+    assert status == 2 and "not written by typed-grpo" in err
+    assert path.read_text() == "Mine.\n" and len(list(Path("project").iterdir())) == 1
+
+
+def test_a_report_of_the_users_is_kept_in_a_finished_run(task, student, grpo):
+    shutil.copytree(student, "run")
+    Path("run/report.html").write_text("<p>Mine.</p>")
+    assert grpo("report", "run")[0] == 2 and Path("run/report.html").read_text() == "<p>Mine.</p>"
+
+
+def test_an_earlier_steps_model_outlives_its_copy_and_is_never_claimed_falsely(task, grpo, monkeypatch):
+    def look(self, trainer):
+        if not self.record["looks"]:
+            self.record["best"] = trainer.state.global_step
+            best.keep_best(self._run, trainer)
+        self.record["looks"].append({"step": trainer.state.global_step, "score": 1.0, "n": 1})
+        write_json(self._path, self.record)
+
+    monkeypatch.setattr(best.BestModel, "_look", look)
+    Path("rows.csv").write_text("text,team\n" + "".join(f"Case {n},{'ab'[n % 2]}\n" for n in range(300)))
+    model = f"--set=train.model={load_settings('task.toml').train.model}"
+    command = "train", "rows.csv", "--state=text", "--question=?", "--label=team", "--out=run", model
+    settings, weights = ["train.max_steps=2"], Path("run/model/model.safetensors")
+    assert "that of step 1" in grpo(*command, settings=settings)[1]
+    kept = weights.read_bytes()
+    shutil.rmtree("run/best")
+    assert "that of step 1" in grpo(*command, settings=settings)[1] and weights.read_bytes() == kept
+    shutil.rmtree("run/model")
+    status, out, _ = grpo(*command, settings=settings)
+    assert status == 0 and "that of step 1" not in out and weights.read_bytes() != kept

@@ -1,7 +1,8 @@
 """A split optimiser's state on disk, through `torch.distributed.checkpoint`. Any number of processes can read it."""
 
+import pickle
 import warnings
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -14,6 +15,38 @@ from grpo.model.sharded.rows import as_split, own_rows
 from grpo.model.sharded.turns import contact
 
 StateDict = dict[str, Any]  # An optimiser's
+# All that an index of tensors is made of. With `BytesStorageMetadata`, torch would unpickle the entry itself.
+_INDEX = {
+    "torch": {"Size", "float32", "float64", "float16", "bfloat16"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib":  # Where it was saved
+            return PurePath
+        if name not in _INDEX.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} has no place in a checkpoint's index")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """torch's own runs whatever code the index names."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        with Path(self.path, ".metadata").open("rb") as file:
+            return _IndexUnpickler(file).load()
 
 
 def write_rows(optimizer: Optimizer, folder: Path) -> StateDict:
@@ -37,12 +70,12 @@ def read_rows(optimizer: Optimizer, folder: Path, rest: StateDict) -> None:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     heights, wanted = _heights(optimizer) if is_split(optimizer) else None, dict[str, Tensor]()
     try:
-        for name in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata:
+        for name in _Reader(folder).read_metadata().state_dict_metadata:
             number, key = name.split(".")
             own = rest["state"][int(number)][key] = torch.empty_like(weights[int(number)])
             wanted[name] = as_split(own, heights[int(number)]) if heights else torch.atleast_1d(own)
         with warnings.catch_warnings(action="ignore"):  # That it is on its own, as it was told to be
-            dcp.load(wanted, checkpoint_id=folder, no_dist=True)
+            dcp.load(wanted, storage_reader=_Reader(folder), no_dist=True)
     except dcp.CheckpointException as error:
         raise OSError(_first_cause(error)) from error
 
