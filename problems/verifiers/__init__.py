@@ -13,8 +13,8 @@ from judge.types import as_text
 from problems.io.rows import folded
 from problems.io.strict_json import decode_json
 from problems.record import first_fault
-from problems.verifiers.answers import Boxed, stated, unfenced, unwrapped
-from problems.verifiers.expressions import closing_maths, expression, wording
+from problems.verifiers.answers import Statement, stated, unfenced, unwrapped
+from problems.verifiers.expressions import Value, final_value, is_unworked, latex, units, wording
 from problems.verifiers.marking import Mark, Trajectory, Verifier, tool_calls
 from problems.verifiers.maths_worker import compare
 
@@ -28,9 +28,9 @@ def final_answer() -> Verifier:
     """The reply's last stated answer is the reference. One that states none fails."""
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
-        if (answer := _typed_answer(unfenced(text)) or stated(text, by_remark=True)) is None:
+        if (statement := _typed_answer(unfenced(text)) or stated(text, by_remark=True)) is None:
             return Mark(0, "it states no final answer")
-        return _same(answer, [stated(as_text(own)) or own for own in _listed(reference)])
+        return _same(statement.answer, [_stated_or_whole(as_text(truth)).answer for truth in _listed(reference)])
 
     return _of_answer(check, "final_answer", needs_reference=True)
 
@@ -49,20 +49,28 @@ def regex(pattern: re.Pattern[str]) -> Verifier:
 def maths(seconds: PositiveFloat = 2.0) -> Verifier:
     """The reply's final answer equals the reference's as mathematics, which math-verify decides."""
 
-    def check(text: str, reference: Any, _: Trajectory) -> Mark:
+    def check(text: str, reference: Any, trajectory: Trajectory) -> Mark:
         given = format(Decimal(repr(reference)), "f") if isinstance(reference, float) else as_text(reference)
-        answer = _typed_answer(unfenced(text)) or stated(text)
-        if words := wording(stated(given) or given):
-            return _unless(wording(answer or text) != words and f"its answer is not {words!r}")
-        if not (gold := _reference_maths(given.strip())):
+        said = _typed_answer(unfenced(text)) or stated(text)
+        if words := wording(_stated_or_whole(given).answer):
+            return _unless(wording(said.answer if said else text) != words and f"its answer is not {words!r}")
+        if not (expected := _reference_value(given.strip())):
             return Mark(None, f"the reference {given[:80]!r} has no answer that can be read")
-        if answer and wording(answer) and not isinstance(answer, Boxed):  # As in "the answer is an integer"
-            earlier = stated(text[: text.rfind(answer)])
-            answer = earlier if isinstance(earlier, Boxed) else answer
-        is_number, answer = bool(re.fullmatch(r"-?[\d.,/]+", gold)), answer or closing_maths(text)
-        if not (found := answer and expression(answer, isinstance(answer, Boxed), is_number)):
+        if said and wording(said.answer) and not said.boxed:  # As in "the answer is an integer"
+            earlier = stated(text[: text.rfind(said.answer)])
+            said = earlier if earlier and earlier.boxed else said
+        gold, gold_units = latex(expected, for_a_number=False), units(expected)
+        if not (found := final_value(text, said, keeps_factorial="!" in gold)):
             return Mark(0, "it gives no single answer")
-        return Mark(*compare(gold, found, seconds))
+        if gold_units and (glued := re.fullmatch(r"([-\d.,]+)([a-zA-Z])", found.maths)):  # Then 5m is no product.
+            found = Value(glued[1], after=f" {glued[2]}{found.after}")
+        if gold_units and units(found) not in (gold_units, [], ["°"] * ("°" in gold_units)):
+            return Mark(0, "its answer is in another unit")
+        answer = latex(found, for_a_number=bool(re.fullmatch(r"-?[\d./]+%?|-?\\frac[{}\d]+", gold)))
+        question = " ".join(str(turn.get("content")) for turn in trajectory if turn.get("role") == "user")
+        if is_unworked(gold, answer, question):
+            return Mark(0, f"{answer[:80]} is not worked out")
+        return Mark(*compare(gold, answer, seconds))
 
     return _of_answer(check, "maths", needs_reference=True)
 
@@ -174,11 +182,14 @@ def _of_answer(check: Callable[[str, Any, Trajectory], Mark], name: str, needs_r
     return Verifier(after_thinking, name, needs_reference=needs_reference)
 
 
-def _reference_maths(given: str) -> str | None:
-    if said := stated(given):
-        return expression(said, isinstance(said, Boxed))
-    is_a_solution = re.match(r"[A-Z][a-z]+ [a-z]", given)
-    return expression(closing_maths(given) or "") if is_a_solution else expression(given, is_latex=True)
+def _stated_or_whole(reference: str) -> Statement:
+    return stated(reference) or Statement(reference, boxed=True)
+
+
+def _reference_value(given: str) -> Value | None:
+    if re.match(r"[A-Z][a-z]+ [a-z]", given) and not stated(given):  # A solution
+        return final_value(given, None)
+    return final_value(given, _stated_or_whole(given))
 
 
 def _unlike(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
@@ -206,10 +217,11 @@ def _mentions(text: str, term: str) -> bool:
     return bool(re.search(rf"(?<![a-z0-9])(?<!\d\.(?=\d)){re.escape(term)}(?![a-z0-9]|(?<=\d)\.\d)", text))
 
 
-def _typed_answer(text: str) -> str | None:
+def _typed_answer(text: str) -> Statement | None:
     try:
         value, _ = decode_json(text)
-        return next(as_text(value[key]) for key in ("choice", "decision", "score", "answer") if key in value)
+        keys = "choice", "decision", "score", "answer"
+        return next(Statement(as_text(value[key])) for key in keys if key in value)
     except (ValueError, TypeError, StopIteration):
         return None
 

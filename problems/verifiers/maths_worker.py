@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from decimal import Decimal
 from functools import cache
 from typing import Any
 
@@ -51,12 +52,18 @@ def _worker() -> "subprocess.Popen[str]":
     return worker
 
 
-def _decimals(latex: str) -> int:
-    """The library compares six places, at which all small numbers are equal. The digits that are written count."""
+def _zeros(maths: Any) -> int:
+    """After the point, in its smallest number. To the library's six places, all small numbers are equal."""
+    if getattr(maths, "is_number", False) and (size := abs(maths.doit().evalf())).is_Float:
+        return max(0, -Decimal(str(size)).adjusted() - 1)
+    return max(map(_zeros, getattr(maths, "args", ())), default=0)
+
+
+def _precision(latex: str, zeros: int) -> dict[str, int]:
+    """The digits that are written count, and three at least."""
     decimals = re.findall(r"\.(0*)(\d*)", latex)
-    places = max((len(zeros) + min(SIGNIFICANT, len(digits)) for zeros, digits in decimals), default=0)
-    smaller = max((int(power) for power in re.findall(r"10\^\{-(\d{1,3})\}", latex)), default=0)
-    return max(6, places + smaller)
+    places = max((len(leading) + min(SIGNIFICANT, len(digits)) for leading, digits in decimals), default=0)
+    return {"float_rounding": max(6, places, zeros + 3), "numeric_precision": zeros + 200}
 
 
 def _serve() -> None:
@@ -76,10 +83,11 @@ def _serve() -> None:
         gold, reply, seconds = json.loads(line)
         faulthandler.dump_traceback_later(seconds, exit=True)  # A watchdog that needs no help from the interpreter
         expected, found = read(gold), read(reply)
+        precision = _precision(f"{gold} {reply}", max(map(_zeros, expected + found), default=0))
         score: float | None = 0.0
         if not expected:
             score, reason = None, f"the reference {gold[:80]!r} has no answer that can be read"
-        elif verify(expected, found, float_rounding=_decimals(f"{gold} {reply}"), timeout_seconds=None):
+        elif verify(expected, found, timeout_seconds=None, **precision):
             score, reason = 1.0, ""
         else:
             reason = f"{str(found[-1])[:80]} is not {gold[:80]}" if found else "it has no answer that can be read"

@@ -1,4 +1,5 @@
 """Finding and comparing answers, in the ways that models really write them."""
+# ruff: noqa: RUF001
 
 import random
 import re
@@ -118,8 +119,9 @@ MATHS = {  # A reference, then its right replies and its wrong ones
         ],
     ),
     "She has 2 + 4 = 6 eggs.": (
-        [r"\boxed{2(3)}", "\\boxed{6}\nThe answer is an integer.", "Answer: 6 months"],
+        ["\\boxed{6}\nThe answer is an integer.", "Answer: 6 months"],
         [
+            r"\boxed{2(3)}",
             r"\boxed{2(4)}",
             "Answer: 6 dozen",
             "Answer: 6 times pi",
@@ -129,6 +131,71 @@ MATHS = {  # A reference, then its right replies and its wrong ones
     ),
     "x = 2": (["Answer: 2", r"\boxed{x=2}"], ["Answer: x = 2 or x = 5", r"\boxed{y=2}"]),
 }
+
+WHOLE_ANSWERS = {  # As above, with " | " between replies
+    # Small values
+    r"\frac{1}{3^{70}}": (r"\boxed{3^{-70}}", r"\boxed{3^{-71}} | Answer: 0 | Answer: 0.0"),
+    "e^{-900}": (r"\boxed{\frac{1}{e^{900}}}", r"\boxed{e^{-901}}"),
+    r"(1, \frac{x}{30!})": (r"\boxed{(1, x/30!)}", r"\boxed{(1, \frac{x}{31!})}"),
+    "1+2^{-90}": (r"\boxed{2^{-90}+1}", r"\boxed{1+2^{-91}}"),
+    "1.6e-19": (r"\boxed{16 \times 10^{-20}} | Answer: 1.6 × 10⁻¹⁹ C", r"\boxed{1.7 \times 10^{-19}}"),
+    # Equations in a sentence
+    "y = 3x - 4": ("So the tangent is y = 3x - 4. | La recta es $y = 3x - 4$.", "So the tangent is z = 3x - 4."),
+    "a^2 - b^2 = 1": ("Thus we get a^2 - b^2 = 1 as required.", "Thus we get a^2 + b^2 = 1. | So it is 1."),
+    "x >= 7": ("So we need x >= 7.", "So we need x <= 7."),
+    # What touches a box
+    "7": (
+        r"So $3 + 4 = \boxed{7}$. | * \boxed{7} | **\boxed{7}** | $\boxed{7}$! | \$\boxed{7} | It is (\boxed{7})."
+        r" | The least is $\boxed{7}$ when $x = 2$. | $x \approx \boxed{7}$ | \boxed{7}\text{ cm}^2 | $ \boxed{7} $"
+        r" | \begin{align*} x &= 3 + 4 \\ &= \boxed{7} \end{align*} | For n = 2, $\boxed{7}$ | 答案是$\boxed{7}$。",
+        r"$2\boxed{7}$ | $\sqrt{\boxed{7}}$ | $\boxed{7} + 1$ | \boxed{7}/2 | $\boxed{7}\pi$ | $10^{\boxed{7}}$"
+        r" | $\boxed{7}!$ | \boxed{7} million | It is not \boxed{7}. | $x > \boxed{7}$ | So x = 2 or x = 7."
+        " | \\[\n- \\boxed{7}\n\\] | minus \\boxed{7}",
+    ),
+    r"\frac{2}{7}": (r"$\frac{2}{\boxed{7}}$ | Answer: 4/14", r"Answer: 1/7 + 1/7 | $-\boxed{\frac{2}{7}}$"),
+    r"2 \cdot 3": (r"\boxed{2(3)} | Answer: 6", r"\boxed{2(4)}"),
+    # Units
+    "12 m": (
+        r"Answer: 12 | Answer: 12m | Answer: 12 metres | \boxed{12} meters | Ответ: 12 метров",
+        r"Answer: 12 cm | Answer: 12 m/s | Answer: 12 m² | \boxed{12} feet | Answer: $12 | Answer: 12 furlongs",
+    ),
+    "3 days": ("Antwort: 3 Tage | It takes 3 days in all. | Answer: 3 in total", "Answer: 3 weeks | Antwort: 3 Stunden"),
+    "€40": ("Answer: 40 euros | Answer: 40 € | Answer: 40 | Answer: €40 a day", r"Answer: $40 | \boxed{\$40}"),
+    "60 km/h": ("Answer: 60 kilometers per hour | Answer: 60", "Answer: 60 mph | Answer: 60 km"),
+    r"9\text{ cm}^2": ("Answer: 9 square centimetres | Answer: 9 cm²", r"\boxed{9\text{ cm}^3} | Answer: 9 cm"),
+    "20°C": ("Answer: 20 degrees Celsius | Answer: 20 degrees | Answer: 20", "Answer: 20 °F"),
+    "4 apples": ("Answer: 4 | Answer: 4 Apples.", "Answer: 4 oranges"),
+    # Exclamation marks
+    "24": (
+        r"Answer: 24!! | So she has 24! | Answer: 24! Well done. | 答案是24！ | Answer: $4!$ | Answer: 4! = 24 | 24!",
+        "Answer: 4! | Answer: $24!$",
+    ),
+    "n!": ("Answer: n!", "Answer: n"),
+    # Calculations, denials, bounds and second thoughts, and other languages
+    "64": (
+        "Answer: 8 * 8 = 64 | Answer: 64, not 60 | Answer: 64\nWait, let me check: 8 * 8 = 64. | La respuesta es 64."
+        " | Die Antwort ist 64 Äpfel. | Elle a donc 64 œufs. | Итого получается 64 яблока. | 所以她有64个苹果。"
+        " | 答えは６４です。 | 정답은 64입니다. | उत्तर ६४ है। | الجواب هو ٦٤ | Svaret er 64. | Vastaus on 64. | Wynik to 64."
+        " | Answer: 60\nRéponse : 64 | Antwort: 64, weil 8 Reihen je 8 haben. | Η απάντηση είναι 64. | Il totale è 64."
+        " | So she has 64 because each of 8 rows has 8.",
+        r"Answer: 8 × 8 | \boxed{2^6} | Answer: 70 - 6 | \boxed{\sqrt{4096}} | Answer: 128/2 | So it is 60 + 4."
+        " | Answer: 64 is not right | Answer: 64 (wrong) | Answer: 64\nOr perhaps 65. | Answer: 64; 65 is fine too"
+        r" | \boxed{64}. Sorry, I mean 46. | Answer: no more than 64 | Answer: 64. That is incorrect."
+        " | Antwort: 64 oder 65 | Es sind 63 oder 64. | Es ist nicht 64. | La respuesta no es 64. | 答案不是64。"
+        " | Answer: 64 eller 65 | Réponse : au moins 64 | Ответ: не более 64 | 答案是64万 | Antwort: 64 Millionen"
+        " | 答えは64ではない。 | Antwort: 64 ist falsch | 答案是63或64 | Es sind minus 64 Grad.",
+    ),
+    "2.5": ("Die Antwort ist 2,5. | Answer: 2½", "Antwort: 2,6 | Answer: 2, 5"),
+    "1100000": ("Answer: 1.1 million | 答案是110万 | Antwort: 1.100.000 | Réponse : 1,1 million", "Answer: 1.1"),
+}
+MATHS |= {truth: tuple(replies.split(" | ") for replies in sides) for truth, sides in WHOLE_ANSWERS.items()}
+
+
+def test_the_question_copied_out_is_no_answer():
+    for calculation in ("6!", r"\frac{1440}{2}"):
+        question = [{"role": "user", "content": f"Work out ${calculation}$."}]
+        marks = [v.maths()(rf"\boxed{{{answer}}}", "720", question).passed for answer in (calculation, "720")]
+        assert marks == [False, True]
 
 
 @pytest.mark.parametrize("reference", MATHS)
