@@ -18,9 +18,8 @@ from judge.types import key_of
 from launch.pipeline.correction import LEAST
 from launch.settings.recipes import RECIPES
 from problems import Problem, read_problems
-from problems.label import probabilities_of_all
+from problems.label import FLOOR, probabilities_of_all
 from problems.prepare import bias
-from problems.rewards.teacher import FLOOR
 
 CONTENT_FREE = ("N/A", "[MASK]", "...")  # After arXiv:2102.09690
 # These played no part in choosing the thresholds of `bias.to_neighbours`.

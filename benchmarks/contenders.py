@@ -55,7 +55,7 @@ def count_operations(model, clock) -> None:
     after(graphs.Replay, "__call__", lambda _, inputs: add(body, sum(ids.numel() for ids in inputs[::5])))
     clock.watch(passes.Passes, "prefill", "prefill")
     clock.watch(decode, "prefill", "prefill")
-    clock.watch(prefix.Recall, "__call__", "prefill")
+    clock.watch(prefix.PrefixCache, "__call__", "prefill")
     after(score, "token_logprobs", lambda hidden, *_: add(head, len(hidden)))
 
 

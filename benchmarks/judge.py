@@ -17,8 +17,8 @@ import orjson
 
 from judge import Choice, JudgeSettings, Verdict, open_judge
 from judge.meter import Meter
-from judge.mock import MockJudge
 from judge.remote.server import make_app
+from judge.specs import MockJudge
 from tests.services import outcomes, serving
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -87,9 +87,9 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     from benchmarks.clock import Clock, Finished, after
     from grpo.rewards import Rewards
     from grpo.run.recorder import Recorder
-    from launch.inputs.checks import load_data
     from launch.pipeline.resources import opened
     from launch.pipeline.train import build_trainer
+    from launch.prepare.checks import load_data
     from launch.settings.load import load_settings
 
     settings = load_settings(

@@ -11,7 +11,7 @@ from benchmarks.clock import CUDA, peak_bytes
 from benchmarks.step import elsewhere, prepare
 from benchmarks.workloads import Workload, checksum, rows
 from grpo import Config, Trainer
-from grpo.model.load import load_text, outline
+from grpo.model.load import load_text, meta_model
 from grpo.model.memory import Work, estimate, total
 
 PROMPT, HELD_OUT = 150, 64  # Tokens and prompts
@@ -34,7 +34,7 @@ def measure(config: Config, card: float | None) -> tuple[float, float]:
     trainer.train()
     trainer.generate([row["prompt"] for row in data])
     work = Work(config.prompts_per_step, PROMPT, config.num_generations, config.max_completion_length, True, HELD_OUT)
-    parts = estimate(outline(config, text), config, [work], "cuda" if CUDA else "cpu", config.beta > 0)
+    parts = estimate(meta_model(config, text), config, [work], "cuda" if CUDA else "cpu", config.beta > 0)
     return total(parts), peak_bytes() + (outside_the_pool() if CUDA else 0)
 
 

@@ -10,8 +10,7 @@ from benchmarks.clock import CUDA
 from benchmarks.workloads import PROBLEMS, Workload, checksum, requests, tools
 from grpo import Config, Trainer
 from problems import student_prompt
-from problems.demonstrations import format_rows
-from problems.prompt import Wording
+from problems.prompt import PromptFormat, format_rows
 
 COMMON = {"tie_word_embeddings": True, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
 RANDOM = {
@@ -88,7 +87,7 @@ def save_warmed_up(model: str, folder: str, workload: Workload, from_scratch: bo
         if "tool_call" not in tokenizer.chat_template:  # TRL needs a template whose calls it can read.
             tokenizer.chat_template = (files("trl") / "chat_templates" / "qwen2_5.jinja").read_text(encoding="utf-8")
     else:
-        rows, settings = format_rows(PROBLEMS, 42, Wording()), {}
+        rows, settings = format_rows(PROBLEMS, 42, PromptFormat()), {}
     settings |= {"sft_steps": 60, "sft_learning_rate": 3e-4} if from_scratch else {}
     config = Config(model=model, output_dir=f"{folder}-run", max_completion_length=workload.new_tokens, **settings)
     trainer = Trainer(config, rows, checksum, tools=tools(workload), sft_dataset=rows, processing_class=tokenizer)

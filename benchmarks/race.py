@@ -17,7 +17,7 @@ from statistics import fmean
 
 from benchmarks.clock import CUDA, Finished
 from judge import open_judge
-from launch.inputs.checks import load_data
+from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from problems.label import answers_to_all
 from problems.prompt import reply_text
@@ -109,7 +109,7 @@ def trl_grpo(run, referee, rate) -> None:
 
     from grpo import Trainer
     from launch.pipeline.resources import wait
-    from problems.demonstrations import format_rows
+    from problems.prompt import format_rows
 
     (task,), config, size = run.tasks, run.config, 8
     rows, formats = list(map(task.row, task.data.train)), format_rows(task.data.train, config.seed, task.wording)

@@ -26,7 +26,7 @@ def paired_interval(
     by_row = defaultdict(list)
     for row, old, new in zip(rows or range(len(before)), before, after, strict=True):
         by_row[row].append(new - old)
-    clusters = [(sum(changes), len(changes)) for changes in by_row.values()]
+    clusters: list[tuple[float, float]] = [(sum(changes), len(changes)) for changes in by_row.values()]
     largest = max(1, *(abs(change) for change, _ in clusters))
     clusters += [(largest, largest), (-largest, largest)]
     n = sum(size for _, size in clusters)

@@ -22,8 +22,8 @@ from grpo.model.load import check_model, check_weights, load_policy, policy_of
 from grpo.model.optimizer import check_optimizer, make_optimizer
 from grpo.model.processes import Processes
 from grpo.model.reward_model import as_functions
-from grpo.model.sharded.settings import check_sampling, check_sharding, splits_model
-from grpo.model.tokens import Text
+from grpo.model.sharded import check_sampling, check_sharding, splits_model
+from grpo.model.tokens import Tokenization
 from grpo.objectives import objective_for, objectives_for
 from grpo.objectives.custom import AdvantageFunc, Hooks, LossFunc
 from grpo.prompts import is_stream
@@ -92,7 +92,9 @@ class Trainer:
         objectives = objectives_for(configs, self._hooks)
 
         self._config, self._processes = config, Processes(config.ddp_timeout, config.report_to, config.output_dir)
-        self._text = Text(config.model, config.chat_template_kwargs, config.trust_remote_code, processing_class, model)
+        self._text = Tokenization(
+            config.model, config.chat_template_kwargs, config.trust_remote_code, processing_class, model
+        )
         self._tasks = [self._activate(*pair) for pair in zip(self._given, objectives, strict=True)]
         if not (config.use_vllm or rollout_func):
             check_sampling(config, [task.name for task in self._tasks if task.sampler.draws])

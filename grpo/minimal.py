@@ -59,7 +59,8 @@ class Group(NamedTuple):
 def sample(policy: Any, prompt: Tensor, stop_ids: Tensor) -> Group:
     """From the policy's own distribution. With top-k or a penalty, the loss would be about another policy."""
     tokens, cache = prompt.expand(GROUP_SIZE, -1), None
-    replies, mask, running = [], [], torch.ones(GROUP_SIZE, 1, dtype=torch.bool, device=prompt.device)
+    replies: list[Tensor] = []
+    mask, running = [], torch.ones(GROUP_SIZE, 1, dtype=torch.bool, device=prompt.device)
     while running.any() and len(replies) < MAX_TOKENS:
         output = policy(input_ids=tokens, cache=cache, use_cache=True, logits_to_keep=1)
         tokens, cache = torch.multinomial(output.logits[:, -1].softmax(-1), 1), output.cache  # [G, 1]
@@ -143,7 +144,7 @@ def update(
     with torch.no_grad():
         fixed = [(token_logprobs(policy, group), token_logprobs(reference, group)) for group in groups]
     # The loss is a mean over all processes' tokens. Accelerate averages their gradients, so each divides by its share.
-    tokens = accelerator.reduce(sum(group.mask.sum() for group in groups).float(), "mean")
+    tokens = accelerator.reduce(torch.stack([group.mask.sum() for group in groups]).sum().float(), "mean")
     for _ in range(UPDATES_PER_STEP):
         optimizer.zero_grad()
         for group, reward, (old_logprobs, ref_logprobs) in zip(groups, rewards, fixed, strict=True):

@@ -1,8 +1,10 @@
 """A question as a lettered list, so that one token's probabilities answer it."""
 
+import math
+from collections.abc import Awaitable, Callable
 from string import ascii_uppercase
 
-from judge.types import Decision, JudgeError, Probabilities, Question, State, as_text
+from judge.types import Decision, JudgeError, Probabilities, Question, State, all_of, as_text, likeliest
 
 PROMPT_VERSION = 1
 LETTERS = ascii_uppercase
@@ -36,3 +38,32 @@ def average(orders: list[list[str]], readings: list[list[float]]) -> Probabiliti
     """The mean over the orders, which takes out a liking for a place or a letter."""
     tables = [dict(zip(order, reading, strict=True)) for order, reading in zip(orders, readings, strict=True)]
     return {key: sum(table[key] for table in tables) / len(tables) for key in orders[0]}
+
+
+# A choice with more options than a judge has letters for, put to it in heats and then a final.
+
+HEAT = 16  # Options. So many heats of so many hold the 255 that a choice may have.
+
+
+async def ask_in_rounds(
+    question: Question, letters: int, ask: Callable[[Question], Awaitable[Probabilities]]
+) -> Probabilities:
+    """An option keeps its odds against the winner of its heat, and the winners keep theirs from the final."""
+    options = question.options()
+    if len(options) <= letters:
+        return await ask(question)
+
+    async def among(keys: list[str]) -> Probabilities:
+        return await ask_in_rounds(
+            question.model_copy(update={"criteria": {key: options[key] for key in keys}}), letters, ask
+        )
+
+    count = math.ceil(len(options) / min(HEAT, letters))
+    heats = await all_of(among(list(options)[start::count]) for start in range(count))
+    winners = list(map(likeliest, heats))
+    final = await among(winners)
+    weights: Probabilities = {}
+    for heat, winner in zip(heats, winners, strict=True):
+        weights |= {key: final[winner] * p / heat[winner] for key, p in heat.items()}
+    total = math.fsum(weights.values())
+    return {key: weights[key] / total for key in options}

@@ -17,8 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.utils import cached_file, logging
 
 from judge.batcher import Batcher, without_stalling
-from judge.heats import in_heats
-from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
+from judge.letters import LETTERS, PROMPT_VERSION, ask_in_rounds, average, lettered_prompt, option_text, rotations
 from judge.types import (
     JudgeError,
     JudgeUnusable,
@@ -85,7 +84,9 @@ class LocalJudge:
             return average(orders, [own[: len(orders[0])].softmax(0).tolist() for own in logits])
 
         await without_stalling(check, state, questions)
-        found = await all_of(in_heats(question, len(self._letter_ids), by_letters) for question in questions.values())
+        found = await all_of(
+            ask_in_rounds(question, len(self._letter_ids), by_letters) for question in questions.values()
+        )
         return Verdict(validated(questions, dict(zip(questions, found, strict=True))), self._version, sum(lengths))
 
     async def close(self) -> None:

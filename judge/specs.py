@@ -1,13 +1,64 @@
 """From a judge's settings to the judge."""
 
-from collections.abc import Callable
+import hashlib
+import json
+import random
+from collections.abc import Callable, Sequence
 
-from judge.briefed import BriefedJudge, briefing
+from judge.batcher import without_stalling
 from judge.cache import CachedJudge
 from judge.meter import Meter
-from judge.mock import MockJudge
-from judge.settings import OPENROUTER, TYPESAFE, JudgeSettings
-from judge.types import Judge, JudgeError, JudgeUnusable
+from judge.settings import OPENROUTER, TYPESAFE, Example, JudgeSettings
+from judge.types import Judge, JudgeError, JudgeUnusable, Question, Questions, State, Verdict, as_text
+
+# Any judge, shown the user's guidelines and examples ahead of each state.
+
+
+class GuidedJudge:
+    def __init__(self, judge: Judge, guidelines: str, examples: Sequence[Example]) -> None:
+        self._judge, self._brief, self.remote = judge, briefing(guidelines, examples), judge.remote
+        self.name = f"{judge.name} brief={hashlib.sha256(self._brief.encode()).hexdigest()[:8]}"
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        if isinstance(state, dict) and "brief" not in state:  # Questions may refer to its keys.
+            return await self._judge.ask({"brief": self._brief, **state}, questions)
+        return await self._judge.ask(f"{self._brief}\n\nNow the text to judge:\n{as_text(state)}", questions)
+
+    async def close(self) -> None:
+        await self._judge.close()
+
+
+def briefing(guidelines: str, examples: Sequence[Example]) -> str:
+    return "\n\n".join([f"Guidelines:\n{guidelines}"] * bool(guidelines) + list(map(_shown, examples)))
+
+
+def _shown(example: Example) -> str:
+    answer = ("Yes" if example.answer else "No") if isinstance(example.answer, bool) else example.answer
+    asked = [example.question] if example.question else []
+    return "\n".join([f"Example: {as_text(example.state)}", *asked, f"Its answer: {answer}"])
+
+
+# `mock`: arbitrary answers that never change, for dry runs. Training on them shows nothing about learning.
+
+
+class MockJudge:
+    name = "mock"
+    remote = False
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        def verdict() -> Verdict:
+            return Verdict({name: _answer(state, question) for name, question in questions.items()}, "mock")
+
+        return await without_stalling(verdict, state, questions)
+
+    async def close(self) -> None:
+        pass
+
+
+def _answer(state: State, question: Question) -> dict[str, float]:
+    seed = json.dumps([state, question.instructions], sort_keys=True)
+    weights = {key: random.Random(f"{seed} {key}").random() ** 4 + 1e-6 for key in question.options()}
+    return {key: weight / sum(weights.values()) for key, weight in weights.items()}
 
 
 def default_url(spec: str) -> str | None:
@@ -56,5 +107,5 @@ def open_judge(
     else:
         judge = MockJudge()
     if settings.guidelines or settings.examples:
-        judge = BriefedJudge(judge, settings.guidelines, settings.examples)
+        judge = GuidedJudge(judge, settings.guidelines, settings.examples)
     return CachedJudge(judge, settings.cache, settings.max_failure_rate, check)

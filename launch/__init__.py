@@ -1,4 +1,4 @@
-"""Wires a run together. `train`, `evaluate` and `predict` are what those commands do: see docs/pipeline.md."""
+"""Wires a run together. `train`, `evaluate` and `predict` are what those commands do: see docs/python.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from launch.deploy.predict import predict
     from launch.pipeline.evaluate import evaluate
     from launch.pipeline.start import train
-    from launch.student.specs import open_judge
+    from launch.student import open_judge
 
 __all__ = ["evaluate", "open_judge", "predict", "train"]
 
 _HOMES = {"evaluate": "pipeline.evaluate", "train": "pipeline.start"}
-_HOMES |= {"predict": "deploy.predict", "open_judge": "student.specs"}
+_HOMES |= {"predict": "deploy.predict", "open_judge": "student"}
 
 
 def __getattr__(name: str) -> Any:

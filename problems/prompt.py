@@ -4,9 +4,10 @@ import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from judge.types import Question, Value, as_text
-from problems.record import Problem, by_question
+from problems.record import Problem, answers_to, by_question
 
 LATEST_VERSION = 2
 MAX_LISTED = 20  # Options of a fixed question. A longer list would cost more than the message, and can be learnt.
@@ -20,7 +21,7 @@ _PLACEHOLDERS = {
 
 
 @dataclass(frozen=True)
-class Wording:
+class PromptFormat:
     """How one student is asked."""
 
     version: int = 1
@@ -45,7 +46,7 @@ def student_prompt(
     problem: Problem, seed: int = 0, fields: Sequence[str] = (), reverse: bool = False
 ) -> list[dict[str, str]]:
     """Chat messages in version 1. A choice's options are shuffled by the seed and the problem's id."""
-    return Wording(1, fields).prompt(problem, seed, reverse)
+    return PromptFormat(1, fields).prompt(problem, seed, reverse)
 
 
 def long_fixed_questions(problems: Sequence[Problem]) -> list[Question]:
@@ -70,3 +71,38 @@ def _options(question: Question, reverse: bool, shuffled_by: str | None = None) 
     if any(text or "," in key for key, text in options):
         return [heading, *(f"- {key}: {text}" if text else f"- {key}" for key, text in options)]
     return [] if question.type == "decision" else [f"{heading} {', '.join(key for key, _ in options)}"]
+
+
+# Typed problems with replies written out: as demonstrations for supervised steps, or as an exact group.
+
+QUOTED_WORDS = 6
+
+
+def format_rows(problems: Sequence[Problem], seed: int, wording: PromptFormat) -> list[dict[str, Any]]:
+    """For the warm-up: every option as a target, which teaches the format and nothing about the answer."""
+    return [_demonstration(problem, answers_to(problem.question), seed, wording) for problem in problems]
+
+
+def answer_rows(problems: Sequence[Problem], seed: int, wording: PromptFormat) -> list[dict[str, Any]]:
+    """For a warm-up on given answers: each problem's label as its target."""
+    return [_demonstration(p, [p.label], seed, wording) for p in problems if p.label is not None]
+
+
+def written_replies(problem: Problem, answers: Sequence[Value], seed: int, fields: Sequence[str]) -> list[str]:
+    if not fields:
+        return [reply_text(problem.question, answer) for answer in answers]
+    rng, words = random.Random(f"{seed} {problem.id}"), as_text(problem.state).split()
+
+    def filler() -> dict[str, float | str]:
+        """Of the right form and varied, so that GRPO has something to choose among."""
+        start = rng.randrange(max(1, len(words) - QUOTED_WORDS + 1))
+        quote = " ".join(words[start : start + QUOTED_WORDS])[:80]
+        made: dict[str, float | str] = {"confidence": rng.randint(1, 9) / 10, "reason": f"It says: {quote}"}
+        return {name: made[name] for name in fields}
+
+    return [reply_text(problem.question, answer, **filler()) for answer in answers]
+
+
+def _demonstration(problem: Problem, answers: list[Value], seed: int, wording: PromptFormat) -> dict[str, Any]:
+    replies = written_replies(problem, answers, seed, wording.fields)
+    return {"prompt": wording.prompt(problem, seed), "completion": replies}

@@ -8,7 +8,7 @@ os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 
 import pytest
 
-from grpo import Config, Trainer, outage
+from grpo import Config, Trainer, tasks
 from tests import tiny
 
 PROMPTS = [{"prompt": text} for text in ("a", "Say hello.", "What is the colour of the sky?", "Count: 1, 2,", "Hm")]
@@ -35,9 +35,9 @@ def _ctrl_c_interrupts():
 @pytest.fixture(autouse=True)
 def _no_long_waits(monkeypatch):
     """A test whose rewards score nothing should fail, and not wait ten minutes for them."""
-    sleep = outage._sleep
+    sleep = tasks._sleep
     monkeypatch.setattr(
-        outage, "_sleep", lambda s, state: sleep(s, state) if s < 3 else pytest.fail("nothing is scored")
+        tasks, "_sleep", lambda s, state: sleep(s, state) if s < 3 else pytest.fail("nothing is scored")
     )
 
 

@@ -8,7 +8,7 @@ import transformers as hf
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from tests import tiny
 
 TEMPLATES = {path.stem: path for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))}
@@ -40,7 +40,7 @@ def save(folder, name, kind="bytes", weights=True, model_type="llama", **setting
 
 
 def text(folder, name, kind="bytes", **options):
-    return Text(save(folder, name, kind, weights=False), options)
+    return Tokenization(save(folder, name, kind, weights=False), options)
 
 
 def _byte_level():

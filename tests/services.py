@@ -14,8 +14,8 @@ from aiohttp import web
 from pydantic import TypeAdapter
 
 from judge import JudgeSettings, Question, open_judge
-from judge.mock import MockJudge
-from judge.remote.wire import write_answer
+from judge.remote.systemone import write_answer
+from judge.specs import MockJudge
 
 QUESTIONS = TypeAdapter(dict[str, Question])
 

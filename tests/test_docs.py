@@ -14,7 +14,7 @@ from launch.cli import main
 from launch.cli.flags import parser
 from launch.settings.schema import ProblemSettings, Settings
 from problems import Problem, read_problems
-from problems.prompt import Wording
+from problems.prompt import PromptFormat
 from problems.rewards.settings import RewardSettings
 from problems.verifiers import BUILT_IN
 from tests import tiny
@@ -26,10 +26,11 @@ STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def blocks(language):
-    found = (
-        (page, block) for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
-    )
-    return [pytest.param(block, id=page.stem) for page, block in found]
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S), 1)
+    ]
 
 
 def commands(block):
@@ -46,18 +47,18 @@ def trained(steps):
     return check
 
 
-# By page, what its example should leave behind: in its names, its output or its folder.
+# By page and number, what each example should leave behind: in its names, its output or its folder.
 OUTCOMES = {
-    "README": trained(3),
-    "python": trained(2),
-    "export": lambda names, printed: (
-        names["messages"] == Wording(2).prompt(Problem(state="My parcel is late.", question=ROUTING))
+    "README-1": trained(3),
+    "python-1": trained(2),
+    "deploy-1": lambda names, printed: (
+        names["messages"] == PromptFormat(2).prompt(Problem(state="My parcel is late.", question=ROUTING))
     ),
-    "judges": lambda names, printed: 0 < float(printed) < 1,
-    "tools": lambda names, printed: Tools([names["look_up"]]).schemas[0]["function"]["name"] == "look_up",
-    "verifiers": lambda names, printed: names["polite"]("Sorry.").passed and not names["polite"]("No.").passed,
-    "pipeline": lambda names, printed: names["result"]["after"]["n"] == len(names["scores"]["rows"]) == 100,
-    "architecture": lambda names, printed: names["Shortest"](Config(model="")).denominator([1, 2]) == 2,
+    "judges-1": lambda names, printed: 0 < float(printed) < 1,
+    "models-1": lambda names, printed: Tools([names["look_up"]]).schemas[0]["function"]["name"] == "look_up",
+    "rewards-1": lambda names, printed: names["polite"]("Sorry.").passed and not names["polite"]("No.").passed,
+    "python-2": lambda names, printed: names["result"]["after"]["n"] == len(names["scores"]["rows"]) == 100,
+    "trainer-1": lambda names, printed: names["Shortest"](Config(model="")).denominator([1, 2]) == 2,
 }
 
 

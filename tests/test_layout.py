@@ -22,21 +22,15 @@ LAYERS = {
         "objectives",
         "trainer",
         "tasks",
-        "sampling rewards prompts outage",
+        "sampling rewards prompts",
         "interfaces",
         "model",
         "config",
         "records errors background",
     ],
-    "launch": ["cli", "modal export deploy", "pipeline", "inputs", "settings recipes", "student"],
-    "problems": ["label", "rewards prepare", "verifiers demonstrations parse", "io prompt", "plain", "record"],
-    "evaluation": [
-        "render trust compare endpoints",
-        "exam result yardstick",
-        "mistakes",
-        "outcomes scores temperature threshold",
-        "intervals",
-    ],
+    "launch": ["cli", "modal export deploy", "pipeline", "prepare", "settings recipes", "student"],
+    "problems": ["rewards prepare", "label verifiers parse", "io prompt", "plain", "record"],
+    "evaluation": ["render trust compare", "exam result baselines", "outcomes probabilities", "intervals"],
 }
 
 

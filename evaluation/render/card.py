@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from evaluation.render.summary import figures_table, length_change
-from evaluation.render.yardstick import rivals_table
+from evaluation.render.summary import figures_table, length_change, rivals_table
 
 SHOWN = ("objective", "max_steps", "prompts_per_step", "num_generations", "learning_rate", "beta", "lora_r", "seed")
 

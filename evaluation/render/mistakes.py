@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evaluation.mistakes import MALFORMED, confidence, errors
 from evaluation.outcomes import Outcome
 from evaluation.render.figures import shown
+from evaluation.result import MALFORMED, confidence, errors
 from judge.types import key_of
 
 MAX_MATRIX, WORST = 8, 10  # Answers in a whole confusion matrix; and rows in a list of the worst

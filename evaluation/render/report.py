@@ -6,13 +6,18 @@ from html import escape
 from statistics import median
 from typing import Any
 
-from evaluation.mistakes import by_answer
 from evaluation.outcomes import MEASURES, Outcome
 from evaluation.render import charts
 from evaluation.render.mistakes import WORST, answers_table, confusion_table, errors_table, temperature_summary
-from evaluation.render.summary import TITLES, figures_table, length_change
-from evaluation.render.yardstick import correction_summary, rivals_table, stages_table
-from evaluation.result import outcomes_of
+from evaluation.render.summary import (
+    TITLES,
+    correction_summary,
+    figures_table,
+    length_change,
+    rivals_table,
+    stages_table,
+)
+from evaluation.result import by_answer, outcomes_of
 from judge.meter import Usage
 from judge.types import as_text
 

@@ -13,7 +13,6 @@ from evaluation.render.mistakes import (
     errors_table,
     temperature_summary,
 )
-from evaluation.render.yardstick import cheap_wins, correction_summary, rivals_table, stages_table
 from judge.meter import Usage
 from judge.types import as_text
 
@@ -221,3 +220,85 @@ def audit_summary(result: Mapping[str, Any]) -> str:
     share = f"{len(result['disputes'])} of {result['disputed_n']}, {rate_of(result, 'disputed')}"
     closing = f"Of {result['rejected']} distinct rejected replies, the judge takes to be right {share}."
     return "\n".join([*lines, closing, "The judge may be the one that is wrong: read them."])
+
+
+# In words: the student beside its rivals, what was done about the judge's bias, and each stage's gain.
+
+RIVALS = {
+    "judge": "the judge",
+    "teacher": "the judge, corrected",
+    "commonest": "the commonest answer",
+    "tfidf": "TF-IDF with logistic regression",
+}
+CHEAP = ("commonest", "tfidf")
+
+
+def rivals_table(result: Mapping[str, Any]) -> list[list[str]]:
+    """Empty if the run has no typed problems, or was made before there were rivals."""
+    rows = []
+    for task, own in result.get("yardstick", {}).items():
+        measure = "accuracy" if own["measure"] == "accuracy" else "agrees with judge"
+        rows.append([shown(task, 30) or "Beside its rivals", measure, "the student's lead"])
+        rows.append(["  the student", rate_of(own["student"], "score"), ""])
+        for name, rival in own["rivals"].items():
+            where = f", on the {rival['score_n']} that it answered" if rival.get("unanswered") else ""
+            rows.append(
+                [f"  {RIVALS[name]}{where}", rate_of(rival, "score"), figure(rival, "lead", "{:+.1f}", "{:+.1f}")]
+            )
+    return rows
+
+
+def stages_table(result: Mapping[str, Any]) -> list[list[str]]:
+    rows = []
+    for number, stage in enumerate(result.get("stages", ()), 1):
+        name = deciding_measure(stage["after"]["accuracy_n"], stage["after"]["agreement_n"])
+        if stage["difference"][name] is not None:
+            gain = figure(stage["difference"], name, "{:+.1f}", "{:+.1f}")
+            rates = (rate_of(stage[side], name) for side in ("before", "after"))
+            rows.append([f"  {number}, {stage['objective']}", *rates, gain])
+    return [["By stage", "before", "after", "its own gain"], *rows] if len(rows) > 1 else []
+
+
+def cheap_wins(result: Mapping[str, Any]) -> list[str]:
+    """A sentence wherever a cheap rival does as well as the student."""
+    sentences = []
+    for task, own in result.get("yardstick", {}).items():
+        cheap = [name for name in CHEAP if name in own["rivals"] and own["rivals"][name]["lead"] <= 0]
+        if cheap:
+            name = min(cheap, key=lambda name: own["rivals"][name]["lead"])
+            rival, where = own["rivals"][name], f" on {shown(task, 40)}" if task else ""
+            doubt = ", within noise" if rival["lead_interval"][1] >= 0 else ""
+            scores = f"{rival['score']:.1%} against the student's {own['student']['score']:.1%}{doubt}"
+            outcome = "wins" if rival["lead"] else "ties"
+            sentences.append(f"A cheaper tool {outcome}{where}: {RIVALS[name]} gets {scores}.")
+    return sentences
+
+
+def correction_summary(report: Mapping[str, Any]) -> str:
+    about = f"The judge's bias on {shown(report['question'], 60)!r}"
+    if not report["changed"]:
+        return f"{about}: going by {report['by']}, none of {report['n']} answers was changed."
+    moves = {key: (report["before"].get(key, 0), report["after"].get(key, 0)) for key in report["offsets"]}
+    largest = sorted(moves, key=lambda key: -abs(moves[key][1] - moves[key][0]))[:4]
+    counts = ", ".join(f"{shown(key, 30)} from {moves[key][0]} to {moves[key][1]}" for key in largest)
+    changed = f"{report['changed']} of {report['n']} answers"
+    return f"{about} was corrected by {report['by']}, which changed {changed}: {counts}."
+
+
+# In words: what a cascade's thresholds promise.
+
+
+def thresholds_summary(thresholds: Mapping[str, Any], target: float, source: str | None) -> list[str]:
+    """`source` is the file that they were chosen on, unless that is the very table that is labelled."""
+    lines = []
+    for name, found in thresholds.items():
+        subject = f"For {shown(name, 40)}, the student" if len(thresholds) > 1 else "The student"
+        seen = f"{found['escalated']:.1%} were escalated, and {found['agreement']:.1%} agreed"
+        if found["judge_failed"]:
+            seen += f". The judge failed on {found['judge_failed']}, which count as not agreeing"
+        lines.append(
+            f"{subject} answers above a probability of {found['threshold']:.4f}. Of {found['rows']} rows, {seen}."
+        )
+    answers = f"answers to rows like those of {source}" if source else "the answers given"
+    promise = f"With 95% confidence, at least {100 * target:g}% of {answers} are the judge's."
+    return [*lines, promise, "That bounds agreement and not truth: where the judge is wrong, so are they."]

@@ -1,7 +1,8 @@
 """Making a certificate, from a live judge or from recorded verdicts, and correcting a rate by one."""
 
+import json
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,12 +12,13 @@ from evaluation.intervals import corrected_rate
 from evaluation.outcomes import rate, set_hash
 from evaluation.trust.certificate import Mark, certify, question_hashes
 from judge.cache import CachedJudge
-from judge.types import Choice, Judge, Score, Value, key_of
+from judge.types import Choice, Decision, Judge, JudgeUnusable, Score, Value, key_of
 from problems.io.files import read_labelled
 from problems.io.strict_json import json_rows
 from problems.io.text import read_text
-from problems.label import answers_to_all
-from problems.record import Problem, ProblemError
+from problems.label import answers_to_all, ask_each
+from problems.record import Problem, ProblemError, listing
+from problems.rewards.review import about_reply, reply_state
 
 PROBED = 100  # Problems that are asked again in other forms
 PADDING = "This note was added afterwards and has no bearing on the matter. " * 3
@@ -105,3 +107,32 @@ def _padded(state: Any) -> Any:
     if isinstance(state, str):
         return f"{state}\n\n{PADDING.strip()}"
     return {**state, "afterword": PADDING} if isinstance(state, dict) else [*state, PADDING]
+
+
+# A judge's second opinion on the replies that a verifier rejected in a run.
+
+RIGHT = about_reply(Decision(instructions="Is it a right response to `prompt`, and in agreement with any `reference`?"))
+
+
+async def audit(judge: Judge, completions: Iterable[dict[str, Any]], verifier: str, sample: int) -> dict[str, Any]:
+    names, rejected = set[str](), dict[str, dict[str, Any]]()
+    for record in completions:
+        names.update(key.removeprefix("rejected/") for key in record["columns"] if key.startswith("rejected/"))
+        note = record["columns"].get(f"rejected/{verifier}")
+        if note and note["score"] is not None:
+            state = reply_state(record["prompt"], record["completion"], note["reference"])
+            rejected[json.dumps(state)] = {"state": state, "reason": note["reason"]}
+    if not rejected:
+        known = listing(sorted(names)) or "none"
+        raise ProblemError(f"no reply was rejected by {verifier!r}. The run's verifiers: {known}")
+
+    async def is_right(row: dict[str, Any]) -> bool:
+        return (await judge.ask(row["state"], {"right": RIGHT})).answers["right"]["true"] > 0.5
+
+    drawn = random.Random(0).sample(list(rejected.values()), min(sample, len(rejected)))
+    verdicts = [verdict async for verdict in ask_each(is_right, drawn)]
+    answered = [verdict for verdict in verdicts if isinstance(verdict, bool)]
+    if not answered:
+        raise JudgeUnusable("the judge answered none of the questions")
+    disputed = [row for row, verdict in zip(drawn, verdicts, strict=True) if verdict is True]
+    return {"rejected": len(rejected), **rate("disputed", answered), "disputes": disputed}

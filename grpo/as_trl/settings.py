@@ -12,8 +12,8 @@ from grpo.as_trl.config import GRPOConfig
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.optimizer import check_optimizer
-from grpo.sampling.vllm import colocate
-from grpo.sampling.vllm.weights import adapter_obstacle
+from grpo.sampling.vllm import sampler
+from grpo.sampling.vllm.sync import adapter_obstacle
 
 RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
 EARLIER = "earlier"  # Files that were in the way go to numbered folders of this name.
@@ -55,8 +55,8 @@ _NOT_AS_ITS_FAMILY = {"vllm_structured_outputs_regex"}
 
 _INSTEAD = {
     "auto_find_batch_size": "memory does not depend on the batch size here",
-    "deepspeed": "set sharding in a grpo.Config, as docs/sharding.md shows",
-    "fsdp": "set sharding in a grpo.Config, as docs/sharding.md shows",
+    "deepspeed": "set sharding in a grpo.Config, as docs/scaling.md shows",
+    "fsdp": "set sharding in a grpo.Config, as docs/scaling.md shows",
     "loss_type": "give the loss as loss_func, as examples/sapo.py does",
     "save_strategy": "save at each evaluation, by steps or epochs",
     "delta": "give the loss as loss_func",
@@ -151,7 +151,7 @@ def why_not_vllm(args: GRPOConfig, peft_config: Any, has_rollout_func: bool) -> 
         return cause
     if args.vllm_importance_sampling_correction and ((args.top_k or 0) > 0 or args.top_p < 1 or args.min_p):
         return "with top_k, top_p or min_p, vLLM needs vllm_importance_sampling_correction=False"
-    return colocate.obstacle(args.world_size) if args.vllm_mode == "colocate" else None
+    return sampler.obstacle(args.world_size) if args.vllm_mode == "colocate" else None
 
 
 def _for_vllm(args: GRPOConfig) -> dict[str, Any]:

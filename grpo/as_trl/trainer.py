@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import trainer_pt_utils
 from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 from transformers.trainer_utils import TrainOutput
 
 from grpo.api import Trainer
-from grpo.as_trl import folder, hub
-from grpo.as_trl.attributes import FIXED, FROM_ARGS, EachStep, is_step_of_trl
+from grpo.as_trl import folder
 from grpo.as_trl.config import GRPOConfig
 from grpo.as_trl.settings import RUN, built_in, changed, translate, why_not_vllm
 from grpo.errors import SetupError
@@ -22,6 +22,43 @@ from grpo.model import in_place
 from grpo.model.reward_model import as_functions
 from grpo.run.callbacks import STATE_FILE
 from grpo.run.lifecycle import Lifecycle
+
+# The attributes of TRL's trainer. Our parts are built once, so a change to one is refused and never passed over.
+
+# TRL's trainer copies these from its args.
+FROM_ARGS = """beta entropy_coef importance_sampling_level log_completions log_multimodal log_unique_prompts loss_type
+    mask_truncated_completions max_completion_length min_p multi_objective_aggregation num_completions_to_print
+    num_generations num_iterations off_policy_mask_threshold repetition_penalty scale_rewards shuffle_dataset
+    temperature top_entropy_quantile top_k top_p use_adaptive_entropy use_transformers_continuous_batching
+    vllm_gpu_memory_utilization vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
+    vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode vllm_tensor_parallel_size""".split()
+_OTHERS = """accelerator args aux_loss_enabled callback_handler chat_template chat_template_kwargs commit_scheduler
+    compute_loss_func compute_metrics continuous_batching_config data_collator environment_factories eos_token_ids
+    epsilon_high epsilon_low eval_dataset evaluate generation_config generation_kwargs hub_model_id log lr_scheduler
+    max_tool_calling_iterations model_wrapped neftune_noise_alpha num_generations_eval optimizer
+    optimizer_cls_and_kwargs pad_to_multiple_of processing_class ref_model reward_func_names reward_funcs
+    reward_processing_classes reward_weights rollout_func router_aux_loss_coef state tools train_dataset use_vllm
+    vllm_generation""".split()
+FIXED = {*FROM_ARGS, *_OTHERS}
+
+# The steps of TRL's trainer, beside those of transformers'
+TRLS_STEPS = """_calculate_rewards _compute_loss _generate _generate_and_score_completions _generate_single_turn
+    _get_per_token_logps_and_entropies _get_tool_suffix_ids _log_completion_extra _log_metric _tokenize_prompts
+    _tool_call_loop get_gamma_weights get_high_entropy_mask get_off_policy_mask""".split()
+
+
+def is_step_of_trl(name: str) -> bool:
+    return name in TRLS_STEPS or hasattr(transformers.Trainer, name)
+
+
+class EachStep(transformers.TrainerCallback):
+    def __init__(self, check: Callable[[], None]) -> None:
+        self._check = check
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._check()
+
+    on_step_end = on_step_begin
 
 
 class GRPOTrainer(Trainer):
@@ -61,7 +98,7 @@ class GRPOTrainer(Trainer):
         if refusals or not config:
             raise SetupError("typed-grpo cannot honour these:\n" + "\n".join(f"- {own}" for own in refusals))
 
-        self._hub = hub.Hub(args) if args.push_to_hub and args.should_save else None
+        self._hub = folder.Hub(args) if args.push_to_hub and args.should_save else None
         if isinstance(model, str | Path):
             model = in_place.load(name, config, peft_config, **options)
             processing_class = processing_class or in_place.load_tokenizer(name, options)
@@ -85,7 +122,7 @@ class GRPOTrainer(Trainer):
             **ours,
         )
         task = self._tasks[0]
-        self.reward_funcs, self.reward_func_names = list(self._given[0].reward_funcs), list(task.rewards.names)  # type: ignore[arg-type]
+        self.reward_funcs, self.reward_func_names = list(self._given[0].reward_funcs), list(task.rewards.names)
         self.reward_weights = torch.tensor(task.config.reward_weights or [1.0] * len(self.reward_funcs))
         self.tools, self.use_vllm, self.model_wrapped = list(tools or ()), config.use_vllm, self.model
         self._files = folder.Files(self._processes.say)
@@ -160,13 +197,13 @@ class GRPOTrainer(Trainer):
             return None
         self._save(Path(self.args.output_dir))
         self.create_model_card(**card)
-        target = self._hub if self._hub and not token else hub.Hub(self.args, token)
+        target = self._hub if self._hub and not token else folder.Hub(self.args, token)
         return target.push(Path(self.args.output_dir), commit_message, revision)
 
     def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:
         output_dir = Path(self.args.output_dir)
         name = model_name or output_dir.absolute().name
-        self._write(["README.md"], partial(hub.write_card, output_dir, self.config.model, name, dataset_name, tags))
+        self._write(["README.md"], partial(folder.write_card, output_dir, self.config.model, name, dataset_name, tags))
 
     def add_callback(self, callback: Any) -> None:
         self.callback_handler.add_callback(callback)
@@ -195,7 +232,7 @@ class GRPOTrainer(Trainer):
         for tracker in trackers:
             if isinstance(tracker, TensorBoardCallback) and args.logging_dir:
                 tracker.logging_dir = args.logging_dir
-        pushers = [hub.Pusher(self._hub, self._save)] if self._hub and args.hub_strategy != "end" else []
+        pushers = [folder.Pusher(self._hub, self._save)] if self._hub and args.hub_strategy != "end" else []
         checkpoints, guard = folder.Checkpoints(self._processes), EachStep(self._check_unchanged)
         self._listeners = [*trackers, checkpoints, *self._listeners, *pushers, guard]
         self._load(None, args)

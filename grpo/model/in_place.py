@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model import adapters
-from grpo.model.device import has_bf16_gpu
 from grpo.model.load import seeded, weights_dtype
+from grpo.model.processes import has_bf16_gpu
 from grpo.model.tokens import base_model_of, loading
 from grpo_kernels.paths import without_hub_layers
 

@@ -12,13 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model import adapters
-from grpo.model.device import has_bf16_gpu
 from grpo.model.policy import Policy
-from grpo.model.processes import Processes
+from grpo.model.processes import Processes, has_bf16_gpu
+from grpo.model.sharded import splits_model
 from grpo.model.sharded.load import give_back_freed_memory, sharded_policy
-from grpo.model.sharded.settings import splits_model
 from grpo.model.sharded.shards import layers_of
-from grpo.model.tokens import Text, loading
+from grpo.model.tokens import Tokenization, loading
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.gpu.casts import Casts
 from grpo_kernels.gpu.frozen import keep_narrow
@@ -37,12 +36,12 @@ def token_budget(config: Config, device: str) -> int:
     return config.token_budget or TOKEN_BUDGETS[device]
 
 
-def load_text(config: Config) -> Text:
-    return Text(config.model, config.chat_template_kwargs, config.trust_remote_code)
+def load_text(config: Config) -> Tokenization:
+    return Tokenization(config.model, config.chat_template_kwargs, config.trust_remote_code)
 
 
 def load_policy(
-    config: Config, text: Text, processes: Processes, checkpoint: Path | None = None, trains: bool = True
+    config: Config, text: Tokenization, processes: Processes, checkpoint: Path | None = None, trains: bool = True
 ) -> Policy:
     device = processes.accelerator.device
     if splits_model(config):
@@ -61,7 +60,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def policy_of(model: Any, config: Config, text: Text, processes: Processes, trains: bool = True) -> Policy:
+def policy_of(model: Any, config: Config, text: Tokenization, processes: Processes, trains: bool = True) -> Policy:
     """For a model on this process's device, in fp32 but for any frozen weights."""
     device = processes.accelerator.device
     bf16 = _computes_in_bf16(config, device)
@@ -100,21 +99,21 @@ def _about_attention() -> Iterator[None]:
         raise SetupError(f"attn_implementation: {error}") from error
 
 
-def check_model(config: Config, text: Text, processes: Processes) -> None:
+def check_model(config: Config, text: Tokenization, processes: Processes) -> None:
     """Those of `load_policy`'s checks that can be made on the model's outline, with no weights."""
     bf16, adapted = _computes_in_bf16(config, processes.accelerator.device), text.base_name != config.model
     adapters.quantization(config, adapted or config.lora_r > 0, bf16)
     attention = (
         {} if config.attn_implementation == "auto" or bf16 else {"attn_implementation": config.attn_implementation}
     )
-    model = outline(config, text, **attention)
+    model = meta_model(config, text, **attention)
     _set_checkpointing(config, model)
     if config.sharding == "full":
         layers_of(model)
     check_weights(Path(text.base_name))
 
 
-def outline(config: Config, text: Text, **options: Any) -> Any:
+def meta_model(config: Config, text: Tokenization, **options: Any) -> Any:
     """The model with its adapter, on the meta device."""
     trust = {"trust_remote_code": config.trust_remote_code}
     with loading(text.base_name), torch.device("meta"):
@@ -150,7 +149,7 @@ def _set_checkpointing(config: Config, model: Any) -> None:
             raise SetupError(f"turn activation_checkpointing off for {config.model}: {error}") from error
 
 
-def _load_sharded(config: Config, text: Text, processes: Processes, source: str) -> Policy:
+def _load_sharded(config: Config, text: Tokenization, processes: Processes, source: str) -> Policy:
     """By way of the host's memory, as the device may have no room for the whole model."""
     device = processes.accelerator.device
     bf16 = _computes_in_bf16(config, device)
@@ -168,7 +167,7 @@ def weights_dtype(stored: Any, frozen_in_bf16: bool) -> torch.dtype:
     return torch.bfloat16 if frozen_in_bf16 and is_narrow else torch.float32
 
 
-def _load_model(config: Config, text: Text, source: str, device: torch.device, bf16: bool) -> Any:
+def _load_model(config: Config, text: Tokenization, source: str, device: torch.device, bf16: bool) -> Any:
     adapted = config.lora_r > 0 or text.base_name != config.model
     name = text.base_name if adapted else source
     options = {"trust_remote_code": config.trust_remote_code, **adapters.quantization(config, adapted, bf16)}

@@ -12,8 +12,8 @@ from transformers import get_scheduler
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
+from grpo.model.sharded import splits_optimizer
 from grpo.model.sharded.optimizer import Groups, split_optimizer
-from grpo.model.sharded.settings import splits_optimizer
 
 
 def make_optimizer(policy: Policy, config: Config) -> torch.optim.Optimizer:

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from grpo.model import adapters
 from grpo.model.batching import batch_of, pack_groups
 from grpo.model.processes import Processes
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
@@ -23,24 +23,24 @@ from grpo_kernels.gpu.casts import Casts
 from grpo_kernels.gpu.graphs import has_hooks
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.joined import JoinedLines, can_join
-from grpo_kernels.lines import Lines
+from grpo_kernels.lines import DecodeCache
 from grpo_kernels.packed import are_short, packed_score
 from grpo_kernels.paths import Paths
-from grpo_kernels.prefix import Recall
+from grpo_kernels.prefix import PrefixCache
 from grpo_kernels.score import plain_score, read_trees, score
 
 
 @dataclass
 class Policy:
     model: Any  # A transformers causal model, or a peft model around one
-    text: Text
+    text: Tokenization
     processes: Processes
     bf16: bool
     token_budget: int
     paths: Paths
-    lines: Lines | None  # The decoder's memory, where it must last, as for CUDA graphs
+    lines: DecodeCache | None  # The decoder's memory, where it must last, as for CUDA graphs
     reference: "Policy | None" = None  # A frozen copy from the start of training, if an objective needs one
-    recall: Recall | None = None  # What the decoder has read in earlier turns
+    recall: PrefixCache | None = None  # What the decoder has read in earlier turns
     passes: Passes | None = None  # Whole passes as CUDA graphs
     casts: Casts | None = None  # The weights in bf16, for the decoder
     update_passes: Counter[str] = field(default_factory=Counter)  # How many each attention has served
@@ -78,7 +78,7 @@ class Policy:
 
     def in_turns(self) -> "Policy":
         """The same policy, whose decoder keeps its work from one `sample` to the next. Drop it before an update."""
-        return replace(self, lines=self._lines(), recall=Recall())
+        return replace(self, lines=self._lines(), recall=PrefixCache())
 
     def sample(self, prompts: Sequence[list[int]], noise: Tensor, sampling: Sampling, on_end: OnEnd) -> None:
         arguments = adapters.unwrap(self.model), prompts, noise, sampling, on_end
@@ -159,7 +159,7 @@ class Policy:
     def save(self, folder: Path) -> None:
         save_model(self.model, self.text, folder)
 
-    def _lines(self) -> Lines | None:
+    def _lines(self) -> DecodeCache | None:
         return self.lines or (JoinedLines(self.paths.bf16_products) if self.joins else None)
 
     def _passes(self) -> Passes | None:
@@ -169,7 +169,7 @@ class Policy:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
 
 
-def save_model(model: Any, text: Text, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+def save_model(model: Any, text: Tokenization, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
     if getattr(model.config, "mtp_num_hidden_layers", 0):  # transformers does not load those layers.
         model.config.mtp_num_hidden_layers = 0
     model.save_pretrained(folder, state_dict=weights)

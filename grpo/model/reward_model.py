@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from grpo.errors import SetupError
 from grpo.model.batching import pack
-from grpo.model.tokens import Text, loading
+from grpo.model.tokens import Tokenization, loading
 from grpo.records import Prompt
 from grpo_kernels.gpu.transfer import to_device
 from grpo_kernels.paths import without_hub_layers
@@ -29,7 +29,7 @@ class RewardModel:
             config = AutoConfig.from_pretrained(name, trust_remote_code=trust) if loaded is None else model.config
         if config.num_labels != 1:
             raise SetupError(f"{name} is no reward model, which is a sequence classifier with one output")
-        self._text = Text(name, template_options, trust, tokenizer, loaded)
+        self._text = Tokenization(name, template_options, trust, tokenizer, loaded)
 
     @torch.inference_mode()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:

@@ -22,7 +22,7 @@ from grpo.records import Prompt
 TAIL = 40  # Tokens at the end of a prompt that are enough to hold a thought's opener
 
 
-class Text:
+class Tokenization:
     frames_replies = True  # False for a student that was taught its replies as texts of their own
 
     def __init__(

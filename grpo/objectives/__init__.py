@@ -10,7 +10,7 @@ from grpo.objectives.custom import Hooks, OpenGRPO
 from grpo.objectives.dpo import CODPO, DPO
 from grpo.objectives.exact import Exact
 from grpo.objectives.imitation import Imitation
-from grpo.objectives.split import Dealt, Joined
+from grpo.objectives.split import MergedUpdates, SplitUpdates
 from grpo.trainer import GRPO
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -33,7 +33,7 @@ def objectives_for(configs: Sequence[Config], hooks: Hooks) -> list[Objective]:
 
 def objective_for(config: Config, hooks: Hooks) -> Objective:
     if config.updates_per_generation != 1:
-        return (Dealt if config.updates_per_generation > 1 else Joined)(config, hooks)
+        return (SplitUpdates if config.updates_per_generation > 1 else MergedUpdates)(config, hooks)
     has_more = any(hooks) or config.entropy_coef or config.scale_rewards == "mean" or config.corrects_sampler
     if config.objective == "grpo" and has_more:
         return OpenGRPO(config, hooks)

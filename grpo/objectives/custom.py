@@ -1,6 +1,7 @@
 """GRPO with more to it: an entropy bonus, MaxRL's advantages, the correction for vLLM, and the user's hooks."""
 
 import inspect
+import math
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
@@ -13,10 +14,8 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
-from grpo.objectives.correction import sampler_weights
-from grpo.objectives.maxrl import mean_scaled_advantages
-from grpo.records import Batch, Group, samples_of
-from grpo.trainer import GRPO, grpo_loss
+from grpo.records import Batch, Group, Sample, samples_of
+from grpo.trainer import GRPO, group_advantages, grpo_loss
 
 AdvantageFunc = Callable[[Tensor, list[Group]], Any]
 LossFunc = Callable[..., Any]
@@ -115,3 +114,57 @@ def _advantages(given: Any, groups: list[Group]) -> Tensor:
             raise SetupError(f"it gave {len(row)} values to a completion of {len(sample.ids)} tokens")
         sample.token_advantages = row[: len(sample.ids)].tolist()
     return torch.tensor([fmean(sample.token_advantages or [0]) for sample in samples_of(groups)]).view(shape)
+
+
+# Correcting for a sampler whose arithmetic is not the trainer's, as TRL does for vLLM.
+#
+#     w = p_old(token) / p_sampler(token)        or, for a whole completion, the product over its tokens
+#
+# The completions were drawn from p_sampler. With each one's loss times w, the gradient is on average what it would be had
+# they come from p_old. A large w would let one completion decide the update, so it is capped or dropped.
+
+
+def sampler_weights(batch: Batch, config: Config) -> tuple[Tensor, Figures]:
+    """w, as [B, T] or [B, 1]. It has no gradient."""
+    assert batch.sampler_logprobs is not None
+    level, treatment = config.vllm_importance_sampling_mode.split("_")
+    low, high = config.vllm_importance_sampling_clip_min or 0.0, config.vllm_importance_sampling_clip_max or math.inf
+
+    gap = (batch.old_logprobs - batch.sampler_logprobs).where(batch.mask, 0).nan_to_num(0.0)  # [B, T]
+    ratio = (gap.sum(dim=1, keepdim=True) if level == "sequence" else gap).exp()
+    outside = (ratio < low) | (ratio > high)
+    weights = ratio.clamp(low, high) if treatment == "truncate" else ratio.masked_fill(outside, 0.0)
+    return weights, {
+        "sampling/importance_sampling_ratio/mean": weights,
+        "sampling/frac_modified_importance_sampling_ratio": outside,
+    }
+
+
+# `scale_rewards="mean"`: advantages as in MaxRL (arXiv:2602.02710).
+#
+#     A = r / mean(r) - 1
+#
+# If a reward is 1 for success and 0 for failure, mean(r) estimates p, the chance of success on this prompt. GRPO's
+# gradient is about that of p, which fades as success gets rare. This is the gradient of log p, as in supervised
+# learning: every prompt with a success pulls equally hard, so an answer that has become rare comes back.
+#
+# Gates are applied to the scaled rewards. Applied first, they would make saying nothing seem a great gain.
+
+
+def mean_scaled_advantages(groups: list[Group]) -> Tensor:  # [P, G]
+    rewards = torch.tensor([_scaled(group).gated_rewards for group in groups], dtype=torch.float64)
+    return group_advantages(rewards, "none")
+
+
+def _scaled(group: Group) -> Group:
+    """With each reward divided by the mean, in which a reply that breaks a gate counts as a failure."""
+    earned = [sample.reward or 0.0 for sample in group.passing]
+    failure = min([0.0, *earned])  # A mean that could be 0 or negative would be no scale.
+    if group.flat or max(earned, default=failure) == failure:
+        return group
+    mean = fmean([reward - failure for reward in earned] + [0.0 for sample in group.samples if sample.violates])
+
+    def scaled(sample: Sample) -> Sample:
+        return sample if sample.reward is None else replace(sample, reward=(sample.reward - failure) / mean)
+
+    return replace(group, samples=list(map(scaled, group.samples)))

@@ -12,18 +12,55 @@ as broken JSON, loses its probability.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from grpo.config import Config
-from grpo.errors import SetupError
-from grpo.interfaces import Figures, Objective, Sampler
+from grpo.errors import SetupError, located
+from grpo.interfaces import Figures, Objective, OnSampled, Sampler
 from grpo.model.policy import Policy
-from grpo.records import Batch, Group, Sample
-from grpo.sampling.candidates import Candidates
+from grpo.model.tokens import Tokenization
+from grpo.records import Batch, Group, Row, Sample
 from grpo.sampling.decoder import Decoder
 from grpo.trainer import grpo_loss
+
+# No sampling at all: each row lists the replies that could be given, and they are its group.
+
+
+class Candidates(Sampler):
+    draws = False
+
+    def __init__(self, text: Tokenization) -> None:
+        self._text = text
+
+    def check(self, row: Row, where: str) -> None:
+        replies = row.get("candidates")
+        if not isinstance(replies, list | tuple) or set(map(type, replies)) != {str}:
+            raise SetupError(f'{where}: the objective exact needs "candidates", a list of the replies to choose among')
+        if len(set(replies)) < len(replies):
+            raise SetupError(f'{where}: "candidates" lists a reply twice')
+        if not self._text.surely_fits(row["prompt"], max(map(len, map(str.encode, replies))) + 1):
+            self._samples(row, where)
+
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
+        for group in groups:
+            group.samples = self._samples(group.row, f"row {group.index}")
+            on_sampled(group)
+
+    def _samples(self, row: Row, where: str) -> list[Sample]:
+        """Each ends with the stop token, so that no reply is the opening of another and their probabilities add up."""
+        text, prompt, samples = self._text, row["prompt"], []
+        with located(where):
+            prompt_ids, closing = text.encode(prompt), text.closing_id(prompt)
+            for reply in row["candidates"]:
+                ids = [*text.encode_reply(reply, prompt), closing]
+                samples.append(Sample(prompt_ids, ids, [True] * len(ids), reply))
+                samples[-1].thought_length = text.template.thoughts.length(reply)
+        text.check_fits(len(prompt_ids), max(len(sample.ids) for sample in samples), where)
+        return samples
+
 
 # Only the likeliest replies are scored: as few as hold this much of the target, and at most so many. The others become
 # part of "anything else". So a step costs about the same with 255 replies as with a few.

@@ -11,7 +11,7 @@ from grpo.records import Batch, Group, Sample, samples_of
 from grpo.trainer import GRPO
 
 
-class Dealt(OpenGRPO):
+class SplitUpdates(OpenGRPO):
     """The completions are dealt at random among several updates. All but the first are off-policy, and may clip."""
 
     def denominator(self, groups: list[Group]) -> float:
@@ -39,7 +39,7 @@ class Dealt(OpenGRPO):
         return [sample for sample in group.samples if self._part_of[id(sample)] == part]
 
 
-class Joined(OpenGRPO):
+class MergedUpdates(OpenGRPO):
     """One update is the mean of several rounds' losses, each with its own denominator and spread of rewards."""
 
     def compare(self, rewards: Tensor, groups: list[Group]) -> Tensor:

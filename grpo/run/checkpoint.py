@@ -14,8 +14,7 @@ import torch
 
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
-from grpo.model.sharded.optimizer import is_split
-from grpo.model.sharded.state import StateDict, keep_own_rows, read_rows, write_rows
+from grpo.model.sharded.optimizer import StateDict, is_split, keep_own_rows, read_rows, write_rows
 from grpo.records import State
 from grpo.run.files import delete, discard, read_json, replacing, unwritable, write_json
 

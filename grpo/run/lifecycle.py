@@ -2,6 +2,9 @@
 
 import json
 import os
+import signal
+import sys
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,10 +17,10 @@ from filelock import BaseFileLock
 from torch.optim import Optimizer
 
 from grpo.config import Config
-from grpo.errors import HookError, SetupError, TrainingError
+from grpo.errors import HookError, Impatient, SetupError, TrainingError
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
-from grpo.model.sharded.settings import splits_optimizer
+from grpo.model.sharded import splits_optimizer
 from grpo.prompts import fingerprint
 from grpo.records import Row, Rows, State
 from grpo.run import checkpoint, logs
@@ -25,8 +28,35 @@ from grpo.run.code import captured_values, code_fingerprint
 from grpo.run.files import read_json, replacing, same_weights, write_json
 from grpo.run.folder import claim, forget_state
 from grpo.run.recorder import Recorder, StepHook, Watcher
-from grpo.run.signals import deferred_signals, obey
 from grpo.tasks import ActiveTask
+
+# Putting off SIGTERM and Ctrl-C until the run can save.
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields the list of signals received so far. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def handle(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise Impatient
+        received.append(number)
+        if number == signal.SIGINT:
+            print("\nFinishing this step, then saving. Press Ctrl-C again to quit without saving.", file=sys.stderr)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def obey(number: int) -> None:
+    """Leave as that signal would have."""
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def run_record(tasks: Sequence[ActiveTask], sft_dataset: Rows, hooks: Row, metadata: Row) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from grpo.model.optimizer import learning_rate
 from grpo.model.processes import Processes
 from grpo.records import Batch, State, samples_of
 from grpo.run import logs
-from grpo.run.health import symptoms
 from grpo.run.metrics import (
     Metrics,
     completion_figures,
@@ -25,6 +24,7 @@ from grpo.run.metrics import (
     listed_metrics,
     logged_metrics,
     sampling_metrics,
+    symptoms,
     task_metrics,
     update_metrics,
 )

@@ -17,9 +17,9 @@ from grpo.errors import located
 from grpo.interfaces import OnSampled, Sampler
 from grpo.model.batching import SAMPLING_HEADROOM, pack
 from grpo.model.policy import Policy
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from grpo.records import Group, Prompt, Row, Sample, samples_of
-from grpo.sampling.dialects import Dialect
+from grpo.sampling.tool_formats import ToolFormat
 from grpo.sampling.vllm.sampler import Vllm
 from grpo_kernels.decode import Draw, Sampling
 
@@ -48,9 +48,9 @@ class SamplingOptions:
 
 
 class Decoder(Sampler):
-    dialect: Dialect | None = None  # How tools are called, if there are any
+    dialect: ToolFormat | None = None  # How tools are called, if there are any
 
-    def __init__(self, text: Text, options: SamplingOptions) -> None:
+    def __init__(self, text: Tokenization, options: SamplingOptions) -> None:
         self.text, self.options = text, options
 
     def encode(self, prompt: Prompt, where: str) -> list[int]:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from grpo.errors import SetupError, blaming, located
 from grpo.model.messages import tidy
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from grpo.records import Group, Row, Rows, Sample
 from grpo.sampling.decoder import SamplingOptions
-from grpo.sampling.dialects import Dialect
 from grpo.sampling.episodes import Episode, Episodes
+from grpo.sampling.tool_formats import ToolFormat
 from grpo.sampling.tools import ToolFunc, Tools
 
 Factory = Callable[[], Any]
@@ -72,14 +72,14 @@ def own_rewards(pools: Pools) -> list[Callable[..., Any]]:
 
 
 class Environments(Episodes):
-    def __init__(self, text: Text, options: SamplingOptions, funcs: Sequence[ToolFunc], pools: Pools) -> None:
+    def __init__(self, text: Tokenization, options: SamplingOptions, funcs: Sequence[ToolFunc], pools: Pools) -> None:
         super().__init__(text, options, funcs)
         self._pools, self._equipment = pools, {}
         for name, pool in pools.items():
             # What `reset` opens, such as an SQLite connection, may work only on its own thread.
             tools = Tools([*funcs, *_methods(pool.example)], parallel=False)
             tools.main_thread = self.tools.main_thread
-            self._equipment[name] = tools, Dialect(text, tools)
+            self._equipment[name] = tools, ToolFormat(text, tools)
         self.dialect = next(iter(self._equipment.values()))[1]
 
     def prepare(self, rows: Rows) -> Rows:

@@ -13,10 +13,10 @@ from torch import Tensor
 from grpo.interfaces import OnSampled
 from grpo.model.messages import Call, assistant_message
 from grpo.model.policy import Policy
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from grpo.records import Group, Message, Prompt, Sample, samples_of
 from grpo.sampling.decoder import Decoder, SamplingOptions
-from grpo.sampling.dialects import Dialect
+from grpo.sampling.tool_formats import ToolFormat
 from grpo.sampling.tools import Result, ToolFunc, Tools
 from grpo_kernels.decode import Draw
 
@@ -28,19 +28,19 @@ class Episode:
     prompt: Prompt
     sample: Sample
     tools: Tools
-    dialect: Dialect
+    dialect: ToolFormat
     noise: Tensor  # [T], one number for each place in the completion
     seconds_left: float
     over: bool = False
 
 
 class Episodes(Decoder):
-    dialect: Dialect
+    dialect: ToolFormat
 
-    def __init__(self, text: Text, options: SamplingOptions, funcs: Sequence[ToolFunc]) -> None:
+    def __init__(self, text: Tokenization, options: SamplingOptions, funcs: Sequence[ToolFunc]) -> None:
         super().__init__(text, options)
         self.tools = Tools(funcs, options.parallel_tools)
-        self.dialect = Dialect(text, self.tools)
+        self.dialect = ToolFormat(text, self.tools)
 
     def _complete(
         self, policy: Policy, groups: Sequence[Group], noise: Sequence[Tensor], on_sampled: OnSampled
@@ -120,5 +120,5 @@ class Episodes(Decoder):
             sample.extend(ids, None)
 
 
-def make_decoder(text: Text, options: SamplingOptions, tools: Sequence[ToolFunc] = ()) -> Decoder:
+def make_decoder(text: Tokenization, options: SamplingOptions, tools: Sequence[ToolFunc] = ()) -> Decoder:
     return Episodes(text, options, tools) if tools else Decoder(text, options)

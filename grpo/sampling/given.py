@@ -9,7 +9,7 @@ from grpo.interfaces import OnSampled, Sampler
 from grpo.model.messages import calls_of, thought_of, tidy
 from grpo.model.policy import Policy
 from grpo.model.template import ASKED
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from grpo.records import Group, Message, Prompt, Row, Rows, Sample, is_chat
 from grpo.sampling.decoder import Decoder
 from grpo_kernels.prefix import common_length
@@ -73,7 +73,7 @@ def _demonstration(prompt: Prompt, prompt_ids: list[int], given: list[Message], 
     return sample
 
 
-def pair(row: Row, where: str, text: Text) -> list[Sample]:
+def pair(row: Row, where: str, text: Tokenization) -> list[Sample]:
     """Chosen, then rejected. As in TRL, each is encoded with the prompt, whose last token may merge into it."""
     prompt, wholes = row["prompt"], []
     for side in ("chosen", "rejected"):
@@ -91,7 +91,7 @@ def pair(row: Row, where: str, text: Text) -> list[Sample]:
     return [Sample(ids[:start], ids[start:], [True] * (len(ids) - start)) for ids in wholes]
 
 
-def _conversation(prompt: list[Message], turns: list[Message], text: Text) -> list[int]:
+def _conversation(prompt: list[Message], turns: list[Message], text: Tokenization) -> list[int]:
     if text.template.is_prefill(prompt) and [turn["role"] for turn in turns] == ["assistant"]:
         return [*text.encode(prompt), *text.encode_reply(tidy(turns[0])["content"], prompt), text.closing_id(prompt)]
     return text.encode(prompt + turns, as_prompt=False)

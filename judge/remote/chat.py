@@ -11,8 +11,8 @@ from typing import Any
 from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
 from judge.meter import Meter
 from judge.remote import completions
+from judge.remote.systemone import MAX_QUESTIONS
 from judge.remote.transport import NotFound, Refused, Service
-from judge.remote.wire import MAX_QUESTIONS
 from judge.settings import JudgeSettings
 from judge.types import Decision, JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text
 

@@ -11,7 +11,7 @@ import orjson
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from judge.remote.desk import Desk, Rejected, read_body, reply
+from judge.remote.handler import Rejected, RequestHandler, read_body, reply
 from judge.types import Questions, Value, Verdict, likeliest
 
 # The answer is always the likeliest one, however a client would have it sampled.
@@ -97,7 +97,7 @@ class _Request(_Strict):
         return {name: value for name, value in body.items() if value is not None and name not in ignored}
 
 
-async def chat_completions(desk: Desk, request: web.Request) -> web.Response:
+async def chat_completions(desk: RequestHandler, request: web.Request) -> web.Response:
     asked = await read_body(request, _Request)
     if not desk.questions:
         raise Rejected(400, "This model has no question of its own. Start the server with --question and --options.")

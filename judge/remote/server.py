@@ -12,8 +12,8 @@ from aiohttp import web
 from pydantic import BaseModel, Field
 
 from judge.remote.chat_route import chat_completions
-from judge.remote.desk import MAX_BODY_BYTES, Desk, Rejected, read_body, reply
-from judge.remote.wire import MAX_QUESTIONS, write_answer
+from judge.remote.handler import MAX_BODY_BYTES, Rejected, RequestHandler, read_body, reply
+from judge.remote.systemone import MAX_QUESTIONS, write_answer
 from judge.settings import is_loopback
 from judge.types import Judge, Question, Questions, State, as_text
 
@@ -32,7 +32,7 @@ def make_app(
     host: str = "127.0.0.1",  # Where it will listen
 ) -> web.Application:
     """`questions` are for a request that brings none. `state_in` makes a state of a chat message."""
-    desk, started = Desk(judge, questions or {}, state_in), int(time.time())
+    desk, started = RequestHandler(judge, questions or {}, state_in), int(time.time())
 
     @web.middleware
     async def guard(request: web.Request, handler: Any) -> Any:
@@ -74,7 +74,7 @@ def make_app(
     return app
 
 
-async def _systemone(desk: Desk, request: web.Request) -> web.Response:
+async def _systemone(desk: RequestHandler, request: web.Request) -> web.Response:
     asked = await read_body(request, _Request)
     if not (questions := asked.questions or desk.questions):
         fault = {"loc": ["body", "questions"], "msg": "Field required", "type": "missing"}

@@ -16,8 +16,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import orjson
 
-from judge.meter import Meter
-from judge.remote.bill import Bill
+from judge.meter import CostTracker, Meter
 from judge.settings import ServiceSettings, is_loopback
 from judge.types import JudgeError, JudgeUnusable
 
@@ -76,7 +75,7 @@ def key_variables(urls: Iterable[str]) -> list[str]:
 class Service:
     def __init__(self, url: str, settings: ServiceSettings, meter: Meter) -> None:
         self.url, self.host = url, urlsplit(url).hostname or ""
-        self._settings, self._bill = settings, Bill(self.host, settings, meter)
+        self._settings, self._bill = settings, CostTracker(self.host, settings, meter)
         self._variable = key_variable(self.host)
         self._key = os.environ.get(self._variable, "").strip()
         if self.host in KEY_VARIABLES and not self._key:

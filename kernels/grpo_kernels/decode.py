@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpo_kernels.gpu.transfer import to_device
 from grpo_kernels.head import Head
-from grpo_kernels.lines import Lines, lines_for
+from grpo_kernels.lines import DecodeCache, lines_for
 from grpo_kernels.prefix import Ids, Prefix, prefill
 
 BLOCK = 256  # Tokens
@@ -67,7 +67,7 @@ def decode(
     noise: Tensor,
     sampling: Sampling,
     on_end: OnEnd = None,
-    memory: Lines | None = None,
+    memory: DecodeCache | None = None,
     recall: Prefill | None = None,
 ) -> list[Draw]:
     """`plain_decode` from a cache. Rows share one line of `memory` until their texts part, and leave it as they end."""

@@ -22,7 +22,7 @@ from grpo_kernels.prefix import Prefix
 Tokens = list[int] | Tensor  # [B]. As a tensor they need not have reached the host.
 
 
-class Lines(Protocol):
+class DecodeCache(Protocol):
     def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
         """One line for each row of `prefix`, which may part into its `widths` lines of up to `length` tokens."""
 
@@ -30,7 +30,7 @@ class Lines(Protocol):
         """Line i becomes line `parents[i]` followed by `tokens[i]`. Returns the hidden states [B, 1, D]."""
 
 
-def lines_for(model: Any) -> Lines:
+def lines_for(model: Any) -> DecodeCache:
     return StaticLines() if can_share_keys(model.config) else ForkedLines()
 
 

@@ -102,7 +102,7 @@ def prefill(model: Any, rows: Sequence[Ids], keep: int = 1) -> tuple[Tensor, Pre
     return hidden[:, -keep:], prefix
 
 
-class Recall:
+class PrefixCache:
     """`prefill` for the turns of episodes: a row that goes on from one of the last call is read only from there.
 
     It must not outlive an update.

@@ -12,7 +12,7 @@ from torch import Tensor
 from grpo_kernels.decode import Prefill
 from grpo_kernels.gpu.casts import Casts
 from grpo_kernels.joined import JoinedLines
-from grpo_kernels.lines import ForkedLines, Lines, lines_for
+from grpo_kernels.lines import DecodeCache, ForkedLines, lines_for
 from grpo_kernels.packed import packed_score
 from grpo_kernels.prefix import MIN_SHARED_OPENING, prefill
 from grpo_kernels.score import plain_score, score
@@ -86,7 +86,7 @@ def joining_agrees(model: Any, probe: Probe) -> bool:
 @torch.no_grad()
 def decoding(
     model: Any,
-    lines: Lines,
+    lines: DecodeCache,
     probe: Probe = BYTES,
     steps: list[list[int]] = FEW_STEPS,
     order: int = 1,
@@ -103,7 +103,7 @@ def trial(
     probe: Probe,
     bf16: bool,
     scorer: Scorer = score,
-    lines: Lines | None = None,
+    lines: DecodeCache | None = None,
     read: Prefill = prefill,
     casts: bool = False,
 ) -> dict[str, Tensor]:

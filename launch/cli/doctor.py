@@ -8,9 +8,8 @@ import torch
 import transformers
 
 from grpo.config import Config
-from grpo.model.device import has_bf16_gpu, has_gpu, say_what_is_not_used
 from grpo.model.load import TOKEN_BUDGETS, load_policy, load_text
-from grpo.model.processes import Processes
+from grpo.model.processes import Processes, has_bf16_gpu, has_gpu, say_what_is_not_used
 from grpo_kernels.paths import Paths, choose_paths
 
 PACKAGES = (

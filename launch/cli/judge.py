@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from evaluation.render.summary import audit_summary, certificate_summary
-from evaluation.trust.audit import audit
-from evaluation.trust.certify import certify_judge, certify_recorded, correct
+from evaluation.trust.certify import audit, certify_judge, certify_recorded, correct
 from grpo.errors import SetupError
 from grpo.run import logs
 from grpo.run.files import write_json
@@ -20,12 +19,11 @@ from judge.settings import JudgeSettings
 from judge.types import Judge, JudgeError, likeliest
 from launch.cli.given import judge_overrides
 from launch.cli.models import check_replaceable
-from launch.inputs.trust import read_certificate
+from launch.prepare.trust import read_certificate
 from launch.settings.load import settings_from_flags
-from launch.student.specs import open_judge
+from launch.student import open_judge
 from problems.io.files import read_problems
-from problems.label import ask_each
-from problems.rewards.teacher import reference_answer
+from problems.label import ask_each, reference_answer
 
 Result = TypeVar("Result")
 

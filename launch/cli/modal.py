@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import SetupError, TrainingError
-from launch.inputs import costs
-from launch.inputs.checks import load_data
-from launch.inputs.preflight import sound_judges
 from launch.modal import submit
 from launch.modal.job import check_name, check_reach, make_job
+from launch.prepare import costs
+from launch.prepare.checks import load_data
+from launch.prepare.preflight import sound_judges
 from launch.settings.load import load_settings
 from launch.settings.recipes import settings_file
 

@@ -3,24 +3,28 @@
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from grpo.errors import SetupError
 from judge.types import as_text
 from launch.cli.given import given_question
 from launch.export.environment import export_environment
-from launch.inputs.checks import stored_data
-from launch.settings.load import load_settings, settings_from_flags
+from launch.pipeline.resources import Resources, opened
+from launch.pipeline.selection import pairs, select
+from launch.pipeline.start import tell
+from launch.pipeline.tasks import RunTask
+from launch.prepare.checks import stored_data
+from launch.settings.load import load_settings, parsed, settings_from_flags
 from problems.io.files import SHOWN_FAULTS, check_output, repeats, write_problems, write_together
 from problems.io.importer import renames
 from problems.io.questions import abridged, import_table, imports
-from problems.io.sources import read_items
+from problems.io.table import read_items
 from problems.plain import Item
-from problems.prepare.generate import GenerateSettings
-from problems.prepare.overlap import contaminated
+from problems.prepare.generate import GenerateSettings, fill_store
 from problems.prepare.plant import plant
-from problems.prepare.split import split_problems
-from problems.prepare.store import fill_store
+from problems.prepare.split import contaminated, split_problems
 from problems.record import Problem, ProblemError, listing
 
 
@@ -121,3 +125,41 @@ def describe(items: Sequence[Item]) -> str:
 def _tell(notes: Iterable[str]) -> None:
     for note in notes:
         print(note, file=sys.stderr)
+
+
+# `grpo problems select` and `pairs`, which sample a model.
+
+
+def run_select(args: Namespace) -> None:
+    if not 0 <= args.low <= args.high <= 1:
+        raise SetupError("--low and --high are shares from 0 to 1, and --low is the smaller")
+    with _opened(args) as (run, task):
+        kept, account = select(run, task, args.low, args.high)
+    write_problems(args.out, kept, args.force)
+    print(f"{args.out}: kept {len(kept)} of {len(task.data.train)}; dropped {account}")
+
+
+def run_pairs(args: Namespace) -> None:
+    with _opened(args) as (run, task):
+        rows = pairs(run, task)
+    write_problems(args.out, rows, args.force)
+    flat = len(task.data.train) - len(rows)
+    print(f"{args.out}: {len(rows)} pairs; in {flat} groups no passing reply was better than another")
+
+
+@contextmanager
+def _opened(args: Namespace) -> Iterator[tuple[Resources, RunTask]]:
+    reward = load_settings(args.recipe, args.set).task(args.task).reward
+    table, overrides = f"tasks.{args.task}." if args.task else "", parsed(args.set)
+    overrides[f"{table}reward.exploration"] = 0  # A bonus for being rare says nothing about which reply is better.
+    if args.samples:
+        overrides[f"{table}train.num_generations"] = args.samples
+    settings = load_settings(args.recipe, overrides)
+    data = stored_data(settings)
+    tell(*data.notes)
+    inputs = {Path(args.recipe), *(path for path, _ in data.places.values())}
+    check_output(args.out, inputs, args.force)  # Before sampling, which is slow
+    if not data.tasks[args.task].typed and not reward.plain_weight:
+        raise SetupError("there is no reward to tell replies apart by. Give reward.verifiers.")
+    with opened(settings, data) as run:
+        yield run, next(task for task in run.tasks if task.name == args.task)

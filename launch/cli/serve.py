@@ -11,19 +11,22 @@ from pathlib import Path
 
 from aiohttp import web
 
+from evaluation.render.summary import thresholds_summary
 from grpo.errors import SetupError
+from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.remote.server import make_app
 from judge.remote.transport import OWN_KEY_VARIABLE
 from judge.settings import JudgeSettings, is_loopback
+from judge.specs import MockJudge
 from judge.types import Decision, Judge
 from launch.cli.given import given_question, judge_overrides
-from launch.deploy.cascade import Cascade, checked_target, run_of
-from launch.deploy.duty import duty_as_asked, state_in_message
-from launch.deploy.service import open_cascade, open_model
+from launch.deploy.cascade import Cascade, Escalated, calibration_states, checked_target, require_enough, run_of, unseen
+from launch.deploy.spec import duty_as_asked, require_questions, state_in_message
+from launch.pipeline.start import tell
 from launch.settings.load import settings_from_flags
-from launch.student.card import Duty, trained_folder
-from launch.student.specs import open_judge
+from launch.student import open_judge
+from launch.student.card import StudentSpec, trained_folder
 
 
 def run_serve(args: Namespace) -> None:
@@ -44,11 +47,11 @@ def run_serve(args: Namespace) -> None:
     elif args.fallback:
         raise SetupError("--fallback is for a student: a run's folder, or an export")
     else:
-        duty = Duty({"answer": question} if question else {}, args.state or ())
+        duty = StudentSpec({"answer": question} if question else {}, args.state or ())
     asyncio.run(_open_and_serve(model, duty, target, args, key or None))
 
 
-async def _open_and_serve(model: str, duty: Duty, target: float, args: Namespace, key: str | None) -> None:
+async def _open_and_serve(model: str, duty: StudentSpec, target: float, args: Namespace, key: str | None) -> None:
     meter, judge = Meter(), None
     try:
         if args.fallback:
@@ -93,3 +96,36 @@ async def _serve(app: web.Application, name: str, host: str, port: int) -> None:
         await stop.wait()
     finally:
         await runner.cleanup()
+
+
+# What `grpo serve` puts behind its routes: a student, perhaps with a judge to fall back on; or a judge alone.
+
+
+def open_model(model: str) -> Judge:
+    if model == "mock":
+        return MockJudge()
+    if model.startswith("local:"):
+        from judge.local import LocalJudge
+
+        return LocalJudge(model.removeprefix("local:"))
+    from launch.student.model import Student
+
+    return Student(model)
+
+
+async def open_cascade(
+    model: str, duty: StudentSpec, judge: CachedJudge, target: float, calibration: Path | None, escalated: Path | None
+) -> Cascade:
+    require_questions(duty, model)
+    run = run_of(model)
+    if not calibration and not (run and (run / "held-out.jsonl").is_file()):
+        raise SetupError("--fallback needs --calibration, a table of rows like those to come. They need no labels.")
+    source = calibration or Path(run or "", "held-out.jsonl")
+    require_enough(sample := unseen(calibration_states(source, duty, target), model, duty), source, target)
+    kept = Escalated(escalated, judge.name) if escalated else None
+
+    from launch.student.model import Student
+
+    cascade = Cascade(Student(model), judge, duty.questions, kept)
+    tell(*thresholds_summary(await cascade.calibrate(sample, target), target, str(source)))
+    return cascade

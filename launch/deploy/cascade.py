@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evaluation.threshold import rows_needed, threshold_for
+from evaluation.probabilities import rows_needed, threshold_for
 from grpo.errors import SetupError
 from judge.cache import CachedJudge
 from judge.log import Log
@@ -25,15 +25,14 @@ from judge.types import (
     as_text,
     likeliest,
 )
-from launch.deploy.duty import states_in
+from launch.deploy.spec import states_in
 from launch.pipeline.start import tell
-from launch.student.card import Duty
+from launch.student.card import StudentSpec
 from launch.student.lineage import read_lineage
 from problems.io.files import holds_problems, read_problems
 from problems.io.importer import NAME
-from problems.label import likeliest_answer, probabilities_of_all
+from problems.label import likeliest_answer, probabilities_of_all, reference_answer
 from problems.record import Problem, ProblemError
-from problems.rewards.teacher import reference_answer
 
 if TYPE_CHECKING:
     from launch.student.model import Student
@@ -151,7 +150,7 @@ class Escalated:
                 raise JudgeUnusable(f"cannot write {self._log.path}: {error.strerror}") from error
 
 
-def calibration_states(path: Path, duty: Duty, target: float, encoding: str | None = None) -> list[State]:
+def calibration_states(path: Path, duty: StudentSpec, target: float, encoding: str | None = None) -> list[State]:
     """A fixed random sample from a table or a file of problems."""
     if not holds_problems(path):
         return drawn((state for _, state in states_in(path, duty.state, [], encoding)), sample_size(target))
@@ -178,7 +177,7 @@ def drawn(rows: Iterable[State | None], size: int) -> list[State]:
     return sample
 
 
-def unseen(states: list[State], model: str, duty: Duty) -> list[State]:
+def unseen(states: list[State], model: str, duty: StudentSpec) -> list[State]:
     """On rows that it was trained on, a student agrees more than on others. But one that repeats will come again."""
     lineage, question = read_lineage(model), next(iter(duty.questions.values()))
     times = Counter(map(as_text, states))

@@ -1,8 +1,23 @@
 """Labelling a table with a student."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from judge.types import JudgeError, Probabilities, Questions, State
+from launch.deploy.cascade import Cascade
+from launch.deploy.columns import Answer
+from launch.deploy.store import Answers
+from launch.pipeline.resources import wait
+from problems.label import ask_each
+from problems.record import Problem
+
+if TYPE_CHECKING:
+    from launch.student.model import Student
+
+import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -10,14 +25,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from evaluation.threshold import rows_needed
+from evaluation.probabilities import rows_needed
 from grpo.errors import SetupError
 from judge.cache import CachedJudge
 from judge.meter import Meter, Usage
 from judge.settings import JudgeSettings
-from judge.types import Question, State
+from judge.types import Question
 from launch.deploy.cascade import (
-    Cascade,
     Escalated,
     calibration_states,
     checked_target,
@@ -28,12 +42,12 @@ from launch.deploy.cascade import (
     unseen,
 )
 from launch.deploy.columns import Added, own_cells, survey
-from launch.deploy.duty import duty_as_asked, require_questions, states_in
+from launch.deploy.spec import duty_as_asked, require_questions, states_in
 from launch.deploy.store import answers_at, discard_scratch, publishing, scratch_files, stamp_of
 from launch.pipeline.start import tell
 from launch.settings.load import Overrides, settings_from_flags
-from launch.student.card import Duty
-from launch.student.specs import open_judge
+from launch.student import open_judge
+from launch.student.card import StudentSpec
 from problems.io.files import check_output, explain
 from problems.io.formats import arrow_types
 from problems.io.questions import abridged
@@ -61,7 +75,7 @@ def predict(
     url: str | None = None,
     cache: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Writes `table` to `out` with the student's answers, and returns the counts. docs/predict.md has the rest."""
+    """Writes `table` to `out` with the student's answers, and returns the counts. docs/deploy.md has the rest."""
     model, table, out, notes = str(model).removeprefix("student:"), Path(table), Path(out), list[str]()
     target = checked_target(fallback, agreement, (calibration, escalated, url, cache, overrides))
     duty = duty_as_asked(model, _checked(question), [state] if isinstance(state, str) else state)
@@ -93,7 +107,7 @@ def predict(
         log = Escalated(kept, judge.name)
         judge.tells_outages = True  # So that one stops the job, which can resume
 
-    from launch.deploy.labeller import Labeller  # Only now torch, so that a mistake is reported at once.
+    from launch.deploy.predict import Labeller  # Only now torch, so that a mistake is reported at once.
     from launch.pipeline.resources import close, wait
     from launch.student.model import Student
 
@@ -108,7 +122,7 @@ def predict(
                     yield own_cells(row, surveyed.header) + added.cells(answers)
                 bar.update(len(chunk))
 
-    with answers_at(work, [student.revision, TypeAdapter(Duty).dump_python(duty, mode="json")]) as store:
+    with answers_at(work, [student.revision, TypeAdapter(StudentSpec).dump_python(duty, mode="json")]) as store:
         try:
             thresholds = wait(cascade.calibrate(sample, target)) if cascade else {}
             labeller, started = Labeller(student, duty.questions, store, cascade), time.perf_counter()
@@ -144,7 +158,7 @@ def _checked(question: Any) -> Question | None:
 
 
 def _calibration(
-    given: str | Path | None, model: str, table: Path, rows: int, duty: Duty, target: float, encoding: str | None
+    given: str | Path | None, model: str, table: Path, rows: int, duty: StudentSpec, target: float, encoding: str | None
 ) -> tuple[Path, list[State]]:
     """The file that the threshold is chosen on, and a sample of its states."""
     source = Path(given or table)
@@ -167,3 +181,53 @@ def _savings(counts: Counter[str], usage: Usage, earlier_cost: float, judge: Cac
         else None
     )
     return found | {"usage": asdict(usage), "saved": saved}
+
+
+# Answering a table's rows, a few hundred at a time, with an account of how each was answered.
+
+
+class Labeller:
+    def __init__(self, student: "Student", questions: Questions, store: Answers, cascade: Cascade | None) -> None:
+        self._student, self._questions, self._store, self._cascade = student, questions, store, cascade
+        self.counts = Counter[str]()  # "empty" counts rows. The others count answers, one to each question of a row.
+        self.judge_error: str | None = None
+
+    def answer(self, states: Sequence[State | None]) -> list[tuple[Answer, ...]]:
+        """For each row, an answer to each question."""
+        self.counts["empty"] += states.count(None)
+        return list(zip(*(self._answers_to(name, states) for name in self._questions), strict=True))
+
+    def _answers_to(self, name: str, states: Sequence[State | None]) -> list[Answer]:
+        keys = [None if state is None else self._store.key(name, state) for state in states]
+        distinct = {key: state for key, state in zip(keys, states, strict=True) if key and state is not None}
+        answers = {key: Answer(own, "student" if own else None) for key, own in self._students(name, distinct).items()}
+        unsure = {}
+        if self._cascade:
+            unsure = {key: distinct[key] for key, own in answers.items() if not self._cascade.is_sure(name, own[0])}
+            judged = zip(unsure, wait(self._judges(name, list(unsure.values()))), strict=True)
+            # If the judge fails, the student's guess is no stand-in: the promised agreement would not cover it.
+            answers |= {key: Answer(found, "judge" if found else None) for key, found in judged}
+
+        for key in filter(None, keys):
+            self.counts[answers[key].by or ("judge_failed" if key in unsure else "too_long")] += 1
+            self.counts["distinct"] += self._store.is_new(key)
+        return [answers[key] if key else Answer() for key in keys]
+
+    def _students(self, name: str, states: dict[bytes, State]) -> dict[bytes, Probabilities | None]:
+        question, stored = self._questions[name], {key: self._store.get(key) for key in states}
+        missing = [key for key, own in stored.items() if own is None]
+        problems = [Problem.model_construct(state=states[key], question=question) for key in missing]
+        answers = zip(missing, self._student.answers(problems), strict=True)
+        fresh = {key: [found[option] for option in question.options()] if found else [] for key, found in answers}
+        self._store.add(fresh)
+        self.counts["computed"] += len(fresh)
+        return {
+            key: dict(zip(question.options(), own, strict=True)) if own else None
+            for key, own in (stored | fresh).items()
+        }
+
+    async def _judges(self, name: str, states: list[State]) -> list[Probabilities | None]:
+        assert self._cascade
+        answers = [own async for own in ask_each(partial(self._cascade.escalate, name), states, hidden=True)]
+        self.judge_error = next((str(own) for own in answers if isinstance(own, JudgeError)), self.judge_error)
+        return [None if isinstance(own, Exception) else own for own in answers]

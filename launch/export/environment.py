@@ -12,11 +12,11 @@ import judge
 import problems
 from grpo.errors import SetupError
 from grpo.run.files import write_json
-from launch.export.folder import check_free, exporting
-from launch.inputs.data import TaskData
+from launch.export import check_free, exporting
+from launch.prepare.data import TaskData
+from launch.settings.load import CODE, leaves
 from launch.settings.recipes import RECIPES
 from launch.settings.schema import TaskSettings
-from launch.settings.tables import CODE, leaves
 from problems.io import code
 from problems.plain import Item
 from problems.prompt import student_prompt

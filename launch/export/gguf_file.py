@@ -12,18 +12,18 @@ import gguf
 import torch
 from torch import Tensor
 
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3, "qwen3_5_text": gguf.MODEL_ARCH.QWEN35}
 
 
-def needs_gguf(model: Any, text: Text) -> bool:
+def needs_gguf(model: Any, text: Tokenization) -> bool:
     config = model.config
     is_known = config.model_type in ARCHITECTURES and config.rope_parameters["rope_type"] == "default"
     return is_known and _splitting(config, text) is not None
 
 
-def write_gguf(model: Any, text: Text, path: Path) -> None:
+def write_gguf(model: Any, text: Tokenization, path: Path) -> None:
     config, architecture = model.config, ARCHITECTURES[model.config.model_type]
     writer, rope = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture]), config.rope_parameters
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
@@ -92,7 +92,7 @@ def _for_delta_net(part: str, weight: Tensor, config: Any) -> Tensor:
     return weight if part == "norm" else reordered(-weight.exp() if part == "A_log" else weight)
 
 
-def _splitting(config: Any, text: Text) -> str | None:
+def _splitting(config: Any, text: Tokenization) -> str | None:
     """GGUF's name for how the tokenizer first cuts a text up."""
     splitting = json.loads(text.tokenizer.backend_tokenizer.to_str())["pre_tokenizer"] or {}
     steps = tuple(step.get("type") for step in splitting.get("pretokenizers", [splitting]))
@@ -101,7 +101,7 @@ def _splitting(config: Any, text: Text) -> str | None:
     return {"qwen3": "qwen2", "qwen3_5_text": "qwen35"}[config.model_type] if "ByteLevel" in steps else None
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, text: Text, config: Any) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, text: Tokenization, config: Any) -> None:
     tokenizer, kinds, size = text.tokenizer, gguf.TokenType, config.vocab_size
     backend = json.loads(tokenizer.backend_tokenizer.to_str())
     tokens = {id_: token for token, id_ in tokenizer.get_vocab().items()}

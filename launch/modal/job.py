@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.sampling.vllm import serve
-from launch.inputs import costs
+from launch.prepare import costs
+from launch.settings.load import CODE, PATHS, leaves
 from launch.settings.recipes import settings_file
 from launch.settings.schema import Settings
-from launch.settings.tables import CODE, PATHS, leaves
 from problems.io import code
 from problems.io.formats import HUB
 from problems.record import suggestion

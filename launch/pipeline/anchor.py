@@ -18,16 +18,16 @@ from grpo.errors import SetupError
 from grpo.run.files import read_json, write_json
 from judge.settings import JudgeSettings
 from judge.types import Value, all_of
-from launch.inputs.trust import read_certificate, standing
 from launch.pipeline.best import keep_best, publish_best
 from launch.pipeline.heldout import examine, marked_again
 from launch.pipeline.resources import Resources, judged_answers, wait
 from launch.pipeline.tasks import RunTask, TypedTask
+from launch.prepare.trust import read_certificate, standing
 from launch.settings.schema import AnchorSettings
-from launch.student.specs import open_judge
+from launch.student import open_judge
+from problems.label import certain
 from problems.plain import Item, typed
 from problems.record import Problem
-from problems.rewards.teacher import certain
 from problems.rewards.typed import closeness, imitation
 
 VERSION = 1

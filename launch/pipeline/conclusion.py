@@ -1,23 +1,30 @@
 """What a finished run came to, as its eval.json holds it."""
 
+import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from evaluation import baselines
 from evaluation import result as results
-from evaluation import yardstick
 from evaluation.outcomes import Outcome, change, judge_summary, task_names
+from evaluation.probabilities import MIN_ROWS, calibration, coverage, fit_temperature, tempered
 from evaluation.render.summary import verdict
+from grpo.model.policy import Policy
 from grpo.run.files import read_json
 from grpo.run.metrics import peak_memory
-from judge.types import Value
+from judge.types import Probabilities, Value, key_of, likeliest
+from launch.pipeline.heldout import AT_ONCE, taught_answers
 from launch.pipeline.resources import Resources, wait
 from launch.pipeline.tasks import TypedTask
+from launch.student.model import answer_probabilities
 from problems.label import likeliest_answer
 from problems.plain import typed
+from problems.prompt import PromptFormat
 from problems.record import Problem
 
 VERSION = 1
@@ -59,20 +66,20 @@ def _measure_rivals(run: Resources, after: Sequence[Outcome]) -> tuple[dict[str,
         taught = [
             (own, answer) for own, answer in zip(typed(task.data.train), known, strict=True) if answer is not None
         ]
-        rivals: dict[str, yardstick.Answers] = {"judge": [outcome.judged for outcome in outcomes]}
+        rivals: dict[str, baselines.Answers] = {"judge": [outcome.judged for outcome in outcomes]}
         if task.teacher.offsets:
             rivals["teacher"] = wait(_known_answers(run, task, asked, by_label=False))
         steps = task.config.max_steps
         seen = steps * task.config.prompts_per_step if steps > 0 else len(taught)
-        rivals |= yardstick.cheap_answers(taught, asked, seen)
-        warnings += yardstick.never_given(taught, asked, outcomes)
+        rivals |= baselines.cheap_answers(taught, asked, seen)
+        warnings += baselines.never_given(taught, asked, outcomes)
 
         parts = defaultdict(list)
         for number, outcome in enumerate(outcomes):
             parts[(outcome.task or task.name) if several else ""].append(number)
         for name, numbers in parts.items():
             their = {rival: [answers[number] for number in numbers] for rival, answers in rivals.items()}
-            measured[name] = yardstick.beside([outcomes[number] for number in numbers], their)
+            measured[name] = baselines.beside([outcomes[number] for number in numbers], their)
     return {name: own for name, own in measured.items() if own["rivals"]}, warnings
 
 
@@ -101,3 +108,52 @@ def _earlier_stages(model: str, held_out: str) -> list[dict[str, Any]]:
 
 def _stage(objective: str, result: dict[str, Any]) -> dict[str, Any]:
     return {"objective": objective} | {key: result[key] for key in ("before", "after", "difference")}
+
+
+# Fitting a student's temperature on the development rows, and seeing on held-out rows what that is worth.
+
+MAX_ROWS = 1000  # Of each task
+
+Marked = list[tuple[Probabilities, str]]  # The student's probabilities, and the true key
+
+
+def calibrate(run: Resources, policy: Policy) -> dict[str, Any] | None:
+    """None if there are too few development rows."""
+    if sum(len(task.data.development) for task in run.typed_tasks) < MIN_ROWS:
+        return None
+    run.processes.say("Fitting a temperature on the development rows.")
+    if len(fitting := _marked(run, policy, "development")) < MIN_ROWS:
+        return None
+    temperature, held_out = fit_temperature(fitting), _marked(run, policy, "held_out")
+
+    def pairs(temperature: float) -> list[tuple[float, bool]]:
+        return [(max(tempered(own, temperature).values()), likeliest(own) == truth) for own, truth in held_out]
+
+    error, bins = calibration(pairs(temperature)) if held_out else (None, [])
+    found: dict[str, Any] = {"temperature": temperature, "fitted_on": len(fitting), "n": len(held_out)}
+    found |= {"raw_calibration_error": calibration(pairs(1))[0] if held_out else None, "calibration_error": error}
+    return found | {"calibration": bins, "coverage": coverage(pairs(temperature))}
+
+
+def _marked(run: Resources, policy: Policy, part: str) -> Marked:
+    """By a row's label, or else by the answer that it would be taught."""
+    marked = []
+    for task in run.typed_tasks:
+        problems = typed(getattr(task.data, part))
+        problems = random.Random(0).sample(problems, min(len(problems), MAX_ROWS))
+        truths = taught_answers(task, problems, run.processes, part.replace("_", "-"), labels_first=True)
+        for found, truth in zip(_answers(policy, task.wording, problems), truths, strict=True):
+            if found and truth is not None:
+                marked.append((found, key_of(truth)))
+    return marked
+
+
+def _answers(policy: Policy, wording: PromptFormat, problems: Sequence[Problem]) -> list[Probabilities | None]:
+    found, size = [], 2 * AT_ONCE[policy.device.type] * policy.processes.count
+    with policy.processes.progress(len(problems), "problem") as bar:
+        for start in range(0, len(problems), size):
+            found += policy.processes.map(
+                partial(answer_probabilities, policy, wording), problems[start : start + size]
+            )
+            bar.update(len(found) - bar.n)
+    return found

@@ -12,13 +12,13 @@ from grpo.model.processes import Processes
 from grpo.run.files import write_json
 from grpo.run.folder import has_begun
 from judge.types import Probabilities, as_text, key_of, likeliest
-from launch.inputs.costs import CORRECTION_SAMPLE, LEAST
 from launch.pipeline.resources import judged_probabilities
 from launch.pipeline.tasks import TypedTask
+from launch.prepare.costs import CORRECTION_SAMPLE, LEAST
+from problems.label import FLOOR
 from problems.plain import typed
 from problems.prepare import bias
 from problems.record import Problem, by_question
-from problems.rewards.teacher import FLOOR
 
 FILE, VERSION = "correction.json", 1  # A run that began without it has the first rule, which guessed by default.
 

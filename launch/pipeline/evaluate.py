@@ -7,23 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from evaluation import result
-from evaluation.endpoints import ChatEndpoint, TypedEndpoint
-from evaluation.exam import Examinee, take_exam
+from evaluation.exam import ChatEndpoint, Examinee, TypedEndpoint, take_exam
 from grpo.errors import SetupError
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.types import finish
-from launch.inputs.checks import stored_data
-from launch.inputs.data import without_trained
 from launch.pipeline.report import lists_wrong, write_wrong
 from launch.pipeline.start import tell, with_plan
+from launch.prepare.checks import stored_data
+from launch.prepare.data import without_trained
 from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
 from launch.settings.recipes import is_recipe
+from launch.student import open_judge
 from launch.student.card import trained_folder
 from launch.student.lineage import read_lineage
-from launch.student.specs import open_judge
 from problems.io.files import distinct, repeats
-from problems.io.sources import read_items
+from problems.io.table import read_items
 from problems.plain import typed
 from problems.record import Problem, ProblemError
 

@@ -16,7 +16,7 @@ from launch.pipeline.resources import judged_answers, judged_probabilities
 from launch.pipeline.tasks import RunTask, TypedTask
 from problems.label import likeliest_answer
 from problems.plain import Item, typed
-from problems.prompt import Wording
+from problems.prompt import PromptFormat
 from problems.record import Problem
 
 AT_ONCE = {"cpu": 128, "cuda": 1024}  # Problems: enough to keep the device busy, and few enough to show progress
@@ -53,7 +53,7 @@ class Exam:
         judge = next((task.judge.name for task in tasks if task.judge and task.judged), None)
         longest = max(task.config.max_completion_length for task in tasks)
         version = next((task.wording.version for task in tasks if isinstance(task, TypedTask)), 1)
-        how = result.scoring_settings(Wording(version, tasks[0].reward.fields), longest, judge)
+        how = result.scoring_settings(PromptFormat(version, tasks[0].reward.fields), longest, judge)
         if truths := [task.reward.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
         found = result.stored(name, [item for task in tasks for item in task.data.held_out], outcomes, how)

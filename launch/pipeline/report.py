@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from evaluation import result
-from evaluation.mistakes import confidence, errors, with_truths
 from evaluation.outcomes import Outcome
+from evaluation.result import confidence, errors, with_truths
 from grpo.errors import SetupError
 from grpo.run import logs
 from grpo.run.files import read_json, replacing

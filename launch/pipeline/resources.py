@@ -15,19 +15,19 @@ from grpo.errors import Impatient, SetupError
 from grpo.model.load import load_policy, load_text
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.types import Judge, JudgeUnusable, Probabilities, Value
-from launch.inputs.data import Data
 from launch.pipeline.tasks import ExactTask, PlainTask, RunTask, TypedTask
+from launch.prepare.data import Data
 from launch.settings.schema import Settings
-from launch.student.card import Duty, duty_for, duty_of, read_card, wording_of, write_card
+from launch.student import open_judge
+from launch.student.card import StudentSpec, duty_for, duty_of, read_card, wording_of, write_card
 from launch.student.lineage import Lineage, write_lineage
-from launch.student.specs import open_judge
 from problems.label import likeliest_answer, probabilities_of_all
 from problems.plain import typed
-from problems.prompt import Wording, long_fixed_questions
+from problems.prompt import PromptFormat, long_fixed_questions
 from problems.record import Problem
 
 Result = TypeVar("Result")
@@ -37,12 +37,12 @@ CLOSING_PATIENCE = 10.0  # Seconds for which requests in flight may still reach 
 @dataclass(frozen=True)
 class Resources:
     config: Config
-    text: Text
+    text: Tokenization
     processes: Processes
     judge: CachedJudge | None
     meter: Meter
     tasks: list[RunTask]
-    duty: Duty
+    duty: StudentSpec
     lineage: Lineage
 
     def describe(self, model: Path, temperature: float = 1.0) -> None:
@@ -59,7 +59,7 @@ class Resources:
         return [task for task in self.tasks if isinstance(task, TypedTask)]
 
     @property
-    def wording(self) -> Wording | None:
+    def wording(self) -> PromptFormat | None:
         return next((task.wording for task in self.typed_tasks), None)
 
 
@@ -96,14 +96,14 @@ def close(judge: CachedJudge) -> None:
     wait(judge.close(0 if hurried else CLOSING_PATIENCE))
 
 
-def _wording(settings: Settings, data: Data) -> Wording:
+def _wording(settings: Settings, data: Data) -> PromptFormat:
     """A student keeps the prompt that it was trained on. A new one gets version 2 if it learns from exact groups."""
     card = read_card(settings.train.model)
     if card and card.get("typed", True):
         return wording_of(card)
     if any(own.train.get("objective", settings.train.objective) == "exact" for own in settings.all_tasks.values()):
-        return Wording(2, unlisted=long_fixed_questions(typed(data.pooled("train"))))
-    return Wording(1)
+        return PromptFormat(2, unlisted=long_fixed_questions(typed(data.pooled("train"))))
+    return PromptFormat(1)
 
 
 def judged_probabilities(

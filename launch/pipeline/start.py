@@ -10,17 +10,15 @@ from typing import Any
 from grpo.errors import TrainingError
 from grpo.run.files import read_json
 from grpo.run.folder import has_begun
-from launch.inputs import costs
-from launch.inputs.checks import STORE, load_data
-from launch.inputs.data import Data
-from launch.inputs.preflight import sound_judges
-from launch.inputs.table import planned
 from launch.pipeline.report import check_folder
+from launch.prepare import costs
+from launch.prepare.checks import STORE, load_data
+from launch.prepare.data import Data, planned
+from launch.prepare.preflight import sound_judges
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.plain import typed
-from problems.prepare.generate import GenerateSettings
-from problems.prepare.store import fill_store
+from problems.prepare.generate import GenerateSettings, fill_store
 
 
 def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> dict[str, Any]:
@@ -69,12 +67,12 @@ def _check_folders(settings: Settings) -> None:
 
 
 def with_plan(settings: Settings, data: Data) -> Settings:
-    from grpo.model.device import has_gpu
-    from grpo.model.tokens import Text
+    from grpo.model.processes import has_gpu
+    from grpo.model.tokens import Tokenization
     from grpo_kernels.linear import HAS_BF16
 
     config, folder = settings.train, Path(settings.train.output_dir)
-    text = Text(config.model, config.chat_template_kwargs, config.trust_remote_code)
+    text = Tokenization(config.model, config.chat_template_kwargs, config.trust_remote_code)
     bf16 = HAS_BF16 or has_gpu()
     if (folder / "metrics.jsonl").is_file():  # A run keeps its plan on another machine.
         bf16 = read_json(folder / "config.json", 1)["train"].get("cpu_bf16", False)
@@ -91,7 +89,7 @@ def tell(*lines: str) -> None:
 
 
 def _generate(order: GenerateSettings, settings: Settings, data: Data) -> Path:
-    from launch.pipeline.rehearsal.checks import rehearse
+    from launch.pipeline.rehearse import rehearse
 
     folder = Path(settings.train.output_dir)
     rehearse(settings, data, folder)  # A run that cannot start should not cost a store of problems.
@@ -113,7 +111,7 @@ def dry_run(settings: Settings) -> Iterator[str]:
     yield from (*data.notes, *data.sizes(), *costs.forecast(settings, data))
     costs.require(costs.keys(settings))
 
-    from launch.pipeline.rehearsal.checks import rehearse
+    from launch.pipeline.rehearse import rehearse
 
     if settings.exact:
         rehearse(settings.exact_stage(), data, folder)

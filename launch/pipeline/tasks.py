@@ -9,7 +9,7 @@ import torch
 from evaluation.outcomes import SHOWN_STATE, Outcome, outcome_of
 from grpo.config import Config
 from grpo.model.policy import Policy
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from grpo.records import Group, Sample
 from grpo.rewards import RewardFunc, Rewards
 from grpo.sampling.decoder import SamplingOptions
@@ -17,18 +17,16 @@ from grpo.sampling.episodes import make_decoder
 from grpo.sampling.given import pair, with_prompt
 from grpo.tasks import Task
 from judge.types import Judge, Value
-from launch.inputs.data import TaskData
+from launch.prepare.data import TaskData
 from launch.settings.schema import TaskSettings
 from launch.student.model import generated
-from problems.demonstrations import answer_rows, format_rows, written_replies
 from problems.io import code
+from problems.label import Teacher
 from problems.plain import Item, PlainRow, reference_in, typed
-from problems.prompt import Wording, reply_text
+from problems.prompt import PromptFormat, answer_rows, format_rows, reply_text, written_replies
 from problems.record import Problem, answers_to, by_question
-from problems.rewards.checks import check_functions
-from problems.rewards.exact import ExactRewards
-from problems.rewards.teacher import Teacher
-from problems.rewards.typed import TypedRewards, exploration
+from problems.rewards.review import check_functions
+from problems.rewards.typed import ExactRewards, TypedRewards, exploration
 from problems.verifiers.marking import Mark, tool_calls
 
 
@@ -49,7 +47,9 @@ class RunTask:
     training: Scoring
     marking: Scoring  # As much of that as evaluation needs
 
-    def __init__(self, name: str, own: TaskSettings, data: TaskData, config: Config, text: Text, judge: Judge | None):
+    def __init__(
+        self, name: str, own: TaskSettings, data: TaskData, config: Config, text: Tokenization, judge: Judge | None
+    ):
         self.name, self.data, self.judge, self.reward, self._own = name, data, judge, own.reward, own
         self.config = replace(config, **own.train)
         self.decoder = make_decoder(text, SamplingOptions.of(self.config), data.tools)
@@ -117,7 +117,7 @@ class RunTask:
 
 
 class TypedTask(RunTask):
-    wording = Wording()  # Set once all of the run's tasks are known
+    wording = PromptFormat()  # Set once all of the run's tasks are known
 
     def row(self, item: Problem, seed: int = 0) -> dict[str, Any]:
         return {"prompt": self.wording.prompt(item, seed), "problem_id": item.id, **super().row(item)}

@@ -5,29 +5,30 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from grpo.run.metrics import PATIENCE, of_task
+
 from evaluation import result as results
 from evaluation.outcomes import set_hash
-from evaluation.render.yardstick import correction_summary
+from evaluation.render.summary import correction_summary
 from grpo.api import Trainer
 from grpo.errors import RewardError
 from grpo.model.policy import Policy
 from grpo.run.checkpoint import checkpoints
 from grpo.run.files import read_json, write_json
 from grpo.run.folder import has_begun
-from grpo.run.health import PATIENCE, of_task
 from judge.types import JudgeDown, JudgeUnusable
-from launch.inputs.data import Data
-from launch.inputs.trust import admit
 from launch.pipeline import conclusion
 from launch.pipeline.anchor import Anchor
 from launch.pipeline.best import BestModel
+from launch.pipeline.conclusion import calibrate
 from launch.pipeline.correction import correct_teacher
 from launch.pipeline.heldout import Exam
 from launch.pipeline.report import HELD_OUT, WRONG, check_folder, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
-from launch.pipeline.temperature import calibrate
+from launch.prepare.data import Data
+from launch.prepare.trust import check_certificate
+from launch.settings.load import leaves
 from launch.settings.schema import Settings
-from launch.settings.tables import leaves
 from launch.student.lineage import write_lineage
 from problems.io import code
 from problems.io.files import write_problems
@@ -56,7 +57,9 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
         exam = Exam(run.tasks, processes)
         if anchor:
             anchor.check_independent()
-        trust = processes.on_main(lambda: admit(settings.judge, run.judge, taught))  # Now its version is known too.
+        trust = processes.on_main(
+            lambda: check_certificate(settings.judge, run.judge, taught)
+        )  # Now its version is known too.
         if trust and trust["status"] != "certified":
             processes.say(f"Warning: {trust['words']}, so its reward may not follow the truth.")
 
@@ -125,7 +128,7 @@ def _warnings(trainer: Trainer, folder: Path) -> list[str]:
 def guards(settings: Settings, run: Resources) -> tuple[list[Problem], Anchor | None]:
     """The problems that the judge teaches, once it has been admitted for them; and the anchor."""
     taught = typed([item for task in run.tasks if task.judged for item in task.data.train])
-    admit(settings.judge, run.judge, taught)
+    check_certificate(settings.judge, run.judge, taught)
     return taught, Anchor(settings.anchor, settings.judge, run) if settings.anchor else None
 
 

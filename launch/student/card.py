@@ -13,14 +13,14 @@ from grpo.run.files import read_json, write_json
 from judge.types import Question, as_text
 from problems.io.importer import NAME
 from problems.io.questions import MAX_QUESTIONS
-from problems.prompt import LATEST_VERSION, Wording
+from problems.prompt import LATEST_VERSION, PromptFormat
 from problems.record import Problem, by_question
 
 CARD, VERSION = "student.json", 1
 
 
 @dataclass(frozen=True)
-class Duty:
+class StudentSpec:
     """What a student is for."""
 
     questions: dict[str, Question] = field(default_factory=dict)  # By name. Empty if it was trained on too many.
@@ -28,28 +28,28 @@ class Duty:
     temperature: float = 1.0  # Its answers' log-probabilities are divided by this.
 
 
-def duty_for(problems: Sequence[Problem], columns: Sequence[str], parent: Duty) -> Duty:
+def duty_for(problems: Sequence[Problem], columns: Sequence[str], parent: StudentSpec) -> StudentSpec:
     """Of a student of these training problems. `parent` is that of the model that it began as."""
     firsts = [alike[0] for alike in by_question(problems).values()]
     if not 0 < len(firsts) <= MAX_QUESTIONS:
-        return Duty(state=columns)
+        return StudentSpec(state=columns)
     if all(own.question in parent.questions.values() for own in firsts):
-        return Duty(parent.questions, columns or parent.state)
+        return StudentSpec(parent.questions, columns or parent.state)
     names = [as_text(own.meta.get(NAME)) or own.task or "" for own in firsts]
     if len(set(names) - {""}) < len(names):
         names = [f"q{number}" for number in range(1, len(names) + 1)] if len(names) > 1 else ["answer"]
     keys = list(state) if isinstance(state := firsts[0].state, dict) and len(state) > 1 else []
-    return Duty({name: own.question for name, own in zip(names, firsts, strict=True)}, columns or keys)
+    return StudentSpec({name: own.question for name, own in zip(names, firsts, strict=True)}, columns or keys)
 
 
-def write_card(model: Path, config: Config, wording: Wording | None, duty: Duty) -> None:
+def write_card(model: Path, config: Config, wording: PromptFormat | None, duty: StudentSpec) -> None:
     """`wording` is None for a model that was trained on no typed problems."""
-    own = wording or Wording()
+    own = wording or PromptFormat()
     card = {"typed": wording is not None, "prompt_version": own.version, "fields": list(own.fields)}
     card["frames_replies"] = True
     card["unlisted"] = [question.model_dump() for question in own.unlisted]
     card |= {"chat_template_kwargs": config.chat_template_kwargs, "load_in_4bit": config.load_in_4bit}
-    write_json(model / CARD, {"version": VERSION, **card, **TypeAdapter(Duty).dump_python(duty, mode="json")})
+    write_json(model / CARD, {"version": VERSION, **card, **TypeAdapter(StudentSpec).dump_python(duty, mode="json")})
 
 
 def read_card(model: str) -> dict[str, Any] | None:
@@ -60,13 +60,13 @@ def read_card(model: str) -> dict[str, Any] | None:
     return card
 
 
-def wording_of(card: dict[str, Any]) -> Wording:
+def wording_of(card: dict[str, Any]) -> PromptFormat:
     unlisted = TypeAdapter(list[Question]).validate_python(card.get("unlisted", []))
-    return Wording(card.get("prompt_version", 1), tuple(card.get("fields", ())), unlisted)
+    return PromptFormat(card.get("prompt_version", 1), tuple(card.get("fields", ())), unlisted)
 
 
-def duty_of(card: dict[str, Any] | None) -> Duty:
-    return TypeAdapter(Duty).validate_python(card or {})
+def duty_of(card: dict[str, Any] | None) -> StudentSpec:
+    return TypeAdapter(StudentSpec).validate_python(card or {})
 
 
 def trained_folder(model: str) -> Path | None:

@@ -7,20 +7,24 @@ paid for, and only then asks again.
 import hashlib
 import random
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from filelock import FileLock
 from pydantic import Field, StringConstraints
+from tqdm import tqdm
 
 from judge.log import OPENING, Log
+from judge.meter import Meter
 from judge.remote import completions
 from judge.remote.transport import Service
-from judge.settings import Positive, ServiceSettings
-from judge.types import JudgeError, Question, all_of, as_text
+from judge.settings import OPENROUTER, Positive, ServiceSettings
+from judge.types import JudgeError, Question, all_of, as_text, finish
 from problems.io.files import read_problems
 from problems.io.rows import folded
 from problems.prepare import template
@@ -164,3 +168,42 @@ def _stored(store: Path, notes: list[str]) -> list[Problem]:
     if not is_json_lines or not any("generated" in problem.meta for problem in problems):
         raise ProblemError(f"{store} is not a store of generated problems. Choose another file.")
     return problems
+
+
+# Filling a store of generated problems, for `grpo problems generate` and a run's table [generate].
+
+
+def fill_store(store: Path, order: GenerateSettings, tell: Callable[[str], None]) -> str | None:
+    """`tell` gets the account of it, even after a failure. Returns why the store is still short, if it is."""
+    meter, notes = Meter(store.with_name(f"{store.name}.spend")), list[str]()
+    service = Service(order.url or OPENROUTER, order, meter)
+
+    async def top_up(generator: Generator) -> None:
+        try:
+            with tqdm(total=generator.missing().total(), unit="problem", disable=None, leave=False) as bar:
+                await generator.top_up(lambda progress: bar.update(progress.added - bar.n))
+        finally:
+            await service.close()
+            tell("\n".join(_account(store, order, generator.progress, meter)))
+
+    try:
+        store.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{store}.replies.busy"):  # A second process waits, rather than pay for the same shortfall.
+            generator = Generator(store, order, service, notes)
+            for note in notes:
+                print(note, file=sys.stderr)
+            finish(top_up(generator))
+    except OSError as error:
+        raise ProblemError(f"cannot use {store}: {error.strerror}") from error
+    cause = generator.progress.last_error or "The model gives nothing new and valid; try another, or another task."
+    return f"gave up {missing} problems short. {cause}" if (missing := generator.missing().total()) else None
+
+
+def _account(store: Path, order: GenerateSettings, progress: Progress, meter: Meter) -> Iterator[str]:
+    kinds = ", ".join(f"{kind} {progress.have[kind]}" for kind in sorted({*order.asked_kinds, *+progress.have}))
+    yield f"{store}: {progress.have.total()} problems for this task ({kinds}), {progress.added} of them new"
+    if progress.others:
+        yield f"It also holds {progress.others} that were made for a task worded differently."
+    if progress.rejected:
+        yield f"Rejected: {', '.join(f'{cause} {count}' for cause, count in progress.rejected.most_common())}"
+    yield f"For this store so far: {meter.total()}"

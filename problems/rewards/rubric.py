@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from problems.io import code
+from problems.label import certain
 from problems.parse import parse_reply
 from problems.plain import Item, placeholders, reference_in
 from problems.record import Problem, ProblemError, first_fault, listing, suggestion
 from problems.rewards.settings import RewardSettings, VerifierSettings
-from problems.rewards.teacher import certain
 from problems.rewards.typed import against_reference
 from problems.verifiers import BUILT_IN
 from problems.verifiers.marking import Trajectory, Verifier, final_text, verifier

@@ -10,11 +10,11 @@ from itertools import groupby
 from typing import Any
 
 from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Question, Value, all_of, key_of, likeliest
+from problems.label import Teacher
 from problems.parse import FAILURES, Reply, parse_reply
 from problems.record import Problem
 from problems.rewards.review import review
 from problems.rewards.settings import RewardSettings
-from problems.rewards.teacher import Teacher
 from problems.verifiers.marking import final_texts, tool_calls
 
 logger = logging.getLogger(__name__)
@@ -172,3 +172,23 @@ class TypedRewards:
             log_metric("malformed", 1 - shares[None] / len(group.replies))
             for failure in FAILURES:
                 log_metric(f"malformed/{failure}", shares[failure] / len(group.replies))
+
+
+# The reward for an exact group, whose target is the softmax of its replies' rewards.
+
+NEVER = 1e-12  # Stands for a probability of 0, whose logarithm is no reward
+
+
+class ExactRewards(TypedRewards):
+    """Imitation is the logarithm of the teacher's probability, so that alone it makes that probability the target."""
+
+    def _against(
+        self, question: Question, replies: Sequence[Reply], reference: Probabilities
+    ) -> dict[str, Sequence[float | None]]:
+        chances = [0.0 if reply.answer is None else reference[key_of(reply.answer)] for reply in replies]
+        logarithms = [math.log(max(chance, NEVER)) for chance in chances]
+        return super()._against(question, replies, reference) | {"imitation": logarithms}
+
+    def _log(self, groups: Sequence[Scored], columns: Mapping[str, Any]) -> None:
+        for group in groups:
+            columns["log_metric"]("judge/failed", group.failed)

@@ -47,7 +47,9 @@ def latex(value: Value, for_a_number: bool) -> str:
     """The value as math-verify reads it. A comma may be a decimal one only where one number is expected."""
     maths = re.sub(r"\\?[$€£¥₹¢]|\A(?:\u2248|\\approx|=)", "", value.maths).strip()
     maths = re.sub(r"\A(?:[^a-zA-Z]*|[*/+].*)[^<>!]= *(?=[^,]*(?:,\d{3})*\Z)", "", maths)  # The working before a result
-    if for_a_number and re.fullmatch(r"-?(?:0,\d+|[\d.]+,(?!\d{3}\b)\d+|\d+(?:\.\d{3})+,\d+|\d+(?:\.\d{3}){2,})%?", maths):
+    if for_a_number and re.fullmatch(
+        r"-?(?:0,\d+|[\d.]+,(?!\d{3}\b)\d+|\d+(?:\.\d{3})+,\d+|\d+(?:\.\d{3}){2,})%?", maths
+    ):
         maths = maths.replace(".", "").replace(",", ".")
     rest = value.after
     while powers := [(word, power) for names, power in words.SCALES.items() if (word := _opens(names, rest))]:
@@ -61,7 +63,9 @@ def latex(value: Value, for_a_number: bool) -> str:
 
 def is_unworked(gold: str, answer: str, question: str) -> bool:
     """The reference is plain numbers, and the answer is a calculation, such as the one that the question asks for."""
-    gold, answer = (re.sub(r"\^\{?\\circ\}?|\A10\^|\\left|\\right|\s", "", side.split("=")[-1]) for side in (gold, answer))
+    gold, answer = (
+        re.sub(r"\^\{?\\circ\}?|\A10\^|\\left|\\right|\s", "", side.split("=")[-1]) for side in (gold, answer)
+    )
     notation = r"\\(?:[dt]?frac|overline|pm|in|mathbf|displaystyle)"
     working = rf"[\d}})!%][-+*^(\u00d7\u00b7\u00f7]|(?!{notation})\\[a-z]|/.*/|frac.*\{{\\[dt]?frac|\|"
     if re.search(working, gold) or re.search("[a-z]", re.sub(notation, "", gold)):
@@ -74,8 +78,10 @@ def units(value: Value) -> list[str]:
     """Those that follow the value, by their symbols, with any power. Failing that, the first word does for one."""
     signs = re.findall(r"[€£¥₹¢°]|\$(?=[\d.])", value.maths.split("=")[-1].replace(r"\circ", "°"))[:1]
     rest = re.sub(r"\b([mk])p?m?/?h\b", lambda speed: {"m": "mi", "k": "km"}[speed[1]] + "/h", value.after.casefold())
-    rest = re.sub(r"(square|sq|cubic) (\w+)", lambda area: f"{area[2]}^{2 + (area[1] == 'cubic')}", rest.replace(_IN_TEXT, ""))
-    found = []
+    rest = re.sub(
+        r"(square|sq|cubic) (\w+)", lambda area: f"{area[2]}^{2 + (area[1] == 'cubic')}", rest.replace(_IN_TEXT, "")
+    )
+    found: list[str] = []
     for name, power in re.findall(r"(°[cf]|[^\W\d]+|[\d,;(])(?: *\^\{?(-?\d))?", rest):
         if symbol := _symbol(name):
             found += ["°"] * (symbol in ("°c", "°f") and not found) + [symbol + power]
@@ -84,7 +90,9 @@ def units(value: Value) -> list[str]:
                 found = [name.removesuffix("s")]
             break
     found = [*map(_symbol, signs), *found]
-    return found[:1] if found and _symbol(found[0].strip("\\"), words.MONEY + words.TIMES) else list(dict.fromkeys(found))
+    return (
+        found[:1] if found and _symbol(found[0].strip("\\"), words.MONEY + words.TIMES) else list(dict.fromkeys(found))
+    )
 
 
 def wording(answer: str) -> str | None:
@@ -130,7 +138,11 @@ def _as_latex(text: str) -> str:
     text = re.sub("[\u3002\u0964]", ". ", unicodedata.normalize("NFKC", text))
     text = text.translate(str.maketrans("\u2212\u2044\u2019\u066b", "-/'."))
     text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
-    text = re.sub(r"\*\*(?!\w)|(?<![\w)}])\*\*|(?<=[\u3040-\ud7ff])\*\*|__|[`\"\u201c\u201d\u2600-\u27bf\U0001f000-\U0001ffff\ufe0f]", "", text)
+    text = re.sub(
+        r"\*\*(?!\w)|(?<![\w)}])\*\*|(?<=[\u3040-\ud7ff])\*\*|__|[`\"\u201c\u201d\u2600-\u27bf\U0001f000-\U0001ffff\ufe0f]",
+        "",
+        text,
+    )
     text = re.sub(r"(?<!\\)\\[,;! ]|~|\\displaystyle", " ", re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", text))
     text = re.sub(r"(?:\^\{?\\circ\}?|°) *([CF])\b", r" °\1", _TEXT.sub(_from_text, text))
     text = re.sub(rf"{_whole(words.MINUS)} *(?=[\d{_BOX}])|(?<!\S)\u2013(?=\d)", "-", text, flags=re.I)
@@ -139,14 +151,18 @@ def _as_latex(text: str) -> str:
     text = re.sub(r"(?:(?<!\\)sqrt|√)\s*(\([^()]*\)|\w+)", r"\\sqrt{\1}", text).replace("**", "^")
     text = re.sub(r"(?<![\\a-z])pi\b|(?<![\u0370-\u03ff])π(?![\u0370-\u03ff])", r"\\pi ", text)
     # "2 and 5" and "x = 2 or x = 5" are lists.
-    joined = rf"(?<=[\d}})\]]),? *(?![ey]\S)(?:{words.AND}|{words.OR}) *(?=(?<![ey])-|[\d(]|(?<![ey])\\|[a-z](?:_\w)? *=)"
+    joined = (
+        rf"(?<=[\d}})\]]),? *(?![ey]\S)(?:{words.AND}|{words.OR}) *(?=(?<![ey])-|[\d(]|(?<![ey])\\|[a-z](?:_\w)? *=)"
+    )
     return re.sub(joined, ", ", text)
 
 
 def _from_text(found: re.Match[str]) -> str:
     """Words come out of \\text{}. After a number, even a single letter there is a word."""
     inside, before = found[1].strip(), found.string[: found.start()].rstrip()
-    is_unit = re.search(r"(?:[\d})]|\\pi)\Z", before[-3:]) and re.fullmatch(r"(?![eid]\Z|or)[a-zA-Z]{1,2}(?:/\w+)?", inside)
+    is_unit = re.search(r"(?:[\d})]|\\pi)\Z", before[-3:]) and re.fullmatch(
+        r"(?![eid]\Z|or)[a-zA-Z]{1,2}(?:/\w+)?", inside
+    )
     return f" {_IN_TEXT * bool(is_unit)}{inside} "
 
 
@@ -155,7 +171,9 @@ def _is_word(token: re.Match[str]) -> bool:
     before, after = token.string[max(0, token.start() - 12) : token.start()], token.string[token.end() :][:12]
     if not name.isascii():
         return not re.fullmatch("[a-zA-Z]*[\u0370-\u03ff][a-zA-Z]*", name)  # One Greek letter is a variable.
-    if name[0] == "\\" or (re.fullmatch(f"{_FUNCTIONS}|abcd?", name) and re.match(r"\Z|\W*[\w\\]", after) and name != "sec"):
+    if name[0] == "\\" or (
+        re.fullmatch(f"{_FUNCTIONS}|abcd?", name) and re.match(r"\Z|\W*[\w\\]", after) and name != "sec"
+    ):
         return False
     is_unit = _symbol(name) or (len(name) > 1 and not name.islower() and before.endswith(" "))
     if is_unit and re.search(r"(?:[\d})]|\\pi) +\Z" if len(name) == 1 or name == "mg" else r"[\d/] *\Z|\} \Z", before):
@@ -174,7 +192,9 @@ def _values(sentence: str) -> list[Value]:
     """The runs of mathematics between its words."""
     cuts = [token.span() for token in _TOKEN.finditer(sentence) if _is_word(token)]
     # As in "18 (9 * 2)" and "18 - she sells 9"
-    cuts += [aside.span() for aside in re.finditer(rf"(?<=[\d{_BOX}]) +\((?=\$?\d[^()]*[*+/=\u00d7][^()]*\)\W*$)", sentence)]
+    cuts += [
+        aside.span() for aside in re.finditer(rf"(?<=[\d{_BOX}]) +\((?=\$?\d[^()]*[*+/=\u00d7][^()]*\)\W*$)", sentence)
+    ]
     values, start = [], 0
     for end, next_start in [*sorted(cuts), (len(sentence), 0)]:
         run = sentence[start:end].lstrip(" ,;:*\u2014\u2013").rstrip(" ,;:.*(/-\u2014\u2013")
@@ -201,7 +221,11 @@ def _in_its_sentence(box: Statement) -> Value | None:
     is_one_term = re.fullmatch(r"[\w.]+", inner.maths)
     maths = left + (inner.maths if is_one_term else f"({inner.maths})") + right if is_touched else inner.maths
     rest = "" if later and later[0][0] != "," else "".join(later)
-    return Value(maths.lstrip("\\ ") if left.strip() == "\\" else maths, outer.before + inner.before, inner.after + rest + outer.after)
+    return Value(
+        maths.lstrip("\\ ") if left.strip() == "\\" else maths,
+        outer.before + inner.before,
+        inner.after + rest + outer.after,
+    )
 
 
 def _asserted(value: Value, later: str) -> Value | None:
@@ -211,12 +235,21 @@ def _asserted(value: Value, later: str) -> Value | None:
         return None
     clause = re.split(_whole(words.BECAUSE), value.after)[0]
     is_changed = _opens(rf"{words.CHANGE}|(?:times|plus|minus|over|or) (?:\\\w+|[b-z]|the)|in \d+\W*$", clause)
-    is_open = _says(rf"(?:{words.OR}) (?:more|less|fewer|so|mehr|weniger|plus|moins|más|menos)|at (?:least|most)", clause)
-    if is_changed or is_open or _says(words.WRONG, clause, r"\W*\Z") or _says("(?:divided|multiplied) by|(?:power|out) of", clause, r" \d"):
+    is_open = _says(
+        rf"(?:{words.OR}) (?:more|less|fewer|so|mehr|weniger|plus|moins|más|menos)|at (?:least|most)", clause
+    )
+    if (
+        is_changed
+        or is_open
+        or _says(words.WRONG, clause, r"\W*\Z")
+        or _says("(?:divided|multiplied) by|(?:power|out) of", clause, r" \d")
+    ):
         return None
     numbers = re.findall(_NUMBER, value.maths)
     rival = next((other for other in _values("then " + value.after) if other.maths.strip("$)") not in numbers), None)
-    if rival and not (_says(words.ASIDE, rival.before) or re.match(r"then +(?:[-\u2014\u2013] +[a-z]|\(\Z)", rival.before)):
+    if rival and not (
+        _says(words.ASIDE, rival.before) or re.match(r"then +(?:[-\u2014\u2013] +[a-z]|\(\Z)", rival.before)
+    ):
         return None
     tail = value.after + "\n" + _as_latex(later)
     doubt = _says(rf"{words.DOUBT}|(?:{words.OR})(?=\W*\d)|(?:(?<=[.,] )|(?<=\n))(?:{words.OR})", tail, r"(?s:.*)")

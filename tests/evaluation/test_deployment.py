@@ -5,13 +5,11 @@ import pytest
 from scipy.stats import binom
 from sklearn.metrics import precision_recall_fscore_support
 
-from evaluation.mistakes import by_answer, errors
 from evaluation.outcomes import Outcome
+from evaluation.probabilities import coverage, fit_temperature, rows_needed, tempered, threshold_for
 from evaluation.render.charts import smoothed
 from evaluation.render.mistakes import confusion_table
-from evaluation.scores import coverage
-from evaluation.temperature import fit_temperature, tempered
-from evaluation.threshold import rows_needed, threshold_for
+from evaluation.result import by_answer, errors
 
 # How a student's chance of differing from its judge follows its probability
 STUDENTS = {"calibrated": lambda p: 1 - p, "overconfident": lambda p: 0.4 - 0.3 * p, "blind": lambda p: 0.2 + 0 * p}

@@ -5,7 +5,7 @@ import pytest
 
 from evaluation.compare import _holm, problems_needed
 from evaluation.intervals import corrected_rate, mean_interval, paired_interval, wilson
-from evaluation.scores import brier, calibration, pass_at_k, ranked_probability_score
+from evaluation.probabilities import brier, calibration, pass_at_k, ranked_probability_score
 from evaluation.trust.anchor import look
 from evaluation.trust.certificate import Mark, certify, youden
 

@@ -8,7 +8,7 @@ import torch
 
 from grpo.errors import SetupError
 from grpo.model.sharded.load import _choose_kernels
-from grpo.model.sharded.scoring import flat_score, padded_score
+from grpo.model.sharded.policy import flat_score, padded_score
 from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.gpu import flash
 from grpo_kernels.lines import ForkedLines

@@ -6,7 +6,7 @@ import transformers
 
 from grpo import Config, Trainer
 from grpo.errors import SetupError
-from grpo.model import device
+from grpo.model import processes
 from grpo_kernels.paths import choose_paths
 from judge.local import load_for_inference
 from tests import tiny
@@ -20,7 +20,7 @@ def card(monkeypatch):
     def become(name, capability):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: name)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
-        device.say_what_is_not_used.cache_clear()
+        processes.say_what_is_not_used.cache_clear()
 
     return become
 
@@ -83,4 +83,4 @@ def test_a_card_that_torch_has_no_code_for_is_refused_before_anything_is_written
         make_trainer()
     assert not (tmp_path / "run").exists()
     card("L4", (8, 9))  # It runs the code for sm_86.
-    assert device.has_bf16_gpu()
+    assert processes.has_bf16_gpu()

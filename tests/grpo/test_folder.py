@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from grpo.errors import SetupError, TrainingError
-from grpo.model.sharded.state import read_rows
+from grpo.model.sharded.optimizer import read_rows
 from grpo.run import files
 from grpo.run.code import captured_values
 from problems import verifiers

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo import RewardError, TrainingError, outage
+from grpo import RewardError, TrainingError, tasks
 from grpo.errors import SetupError
 from grpo.run import files
 from grpo.run.code import code_fingerprint
@@ -30,7 +30,7 @@ def unrelated():
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(outage, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from grpo.model.sharded.scoring import flat_score, padded_score
+from grpo.model.sharded.policy import flat_score, padded_score
 from grpo_kernels.score import plain_score
 from tests import tiny
 from tests.kernels.test_twins import OPENING, TREES, tokens_read, value_and_gradient

@@ -13,7 +13,7 @@ from peft import LoraConfig
 
 from grpo import Config, GRPOConfig, GRPOTrainer, Trainer
 from grpo.errors import ServerError, SetupError
-from grpo.sampling.vllm import colocate, serve, sync
+from grpo.sampling.vllm import sampler, serve, sync
 from grpo.sampling.vllm.client import Client
 from tests import tiny
 from tests.conftest import PROMPTS
@@ -36,7 +36,7 @@ def server(model_folder):
 def colocated(server, tmp_path, monkeypatch):
     put_on_path(server, tmp_path, monkeypatch)
     yield server
-    colocate.stop()
+    sampler.stop()
 
 
 def test_run_after_run_each_step_samples_from_its_own_weights(server, make_trainer):
@@ -250,7 +250,7 @@ def test_a_server_ends_with_the_process_that_holds_its_input(colocated, tmp_path
     ],
 )
 def test_a_mistake_is_found_before_the_run_begins(settings, words, make_trainer, tmp_path, monkeypatch):
-    monkeypatch.setattr(colocate, "_program", lambda: "")
+    monkeypatch.setattr(sampler, "_program", lambda: "")
     with pytest.raises(SetupError, match=words):
         make_trainer(**{"use_vllm": True, "vllm_mode": "server"} | settings)
     assert not (tmp_path / "run").exists()
@@ -262,7 +262,7 @@ def test_a_trl_script_uses_its_server_and_runs_without_vllm(server, model_folder
         GRPOTrainer(model_folder(), tiny.low_ids, args, PROMPTS).train()
         return server.calls.count("completions")
 
-    monkeypatch.setattr(colocate, "_program", lambda: "")
+    monkeypatch.setattr(sampler, "_program", lambda: "")
     assert train() == 0 and "our own decoder samples in vLLM's place" in capsys.readouterr().err
     assert train(vllm_mode="server", vllm_server_port=int(re.search(r":(\d+)", server.url)[1])) == 8
 

@@ -23,7 +23,7 @@ def test_a_hosts_own_variable_comes_before_the_plain_one(monkeypatch):
 def test_the_plain_key_serves_one_host(monkeypatch):
     urls = ["https://a.b.invalid/v1", "https://a-b.invalid/v1", "https://api.openai.com/v1"]
     monkeypatch.setenv("GRPO_API_KEY", "plain")
-    with pytest.raises(JudgeUnusable, match="a.b.invalid and a-b.invalid"):
+    with pytest.raises(JudgeUnusable, match=r"a\.b\.invalid and a-b\.invalid"):
         transport.key_variables(urls)
     monkeypatch.setenv("GRPO_API_KEY_A_B_INVALID", "named")
     assert transport.key_variables(urls) == ["GRPO_API_KEY_A_B_INVALID", "GRPO_API_KEY", "OPENAI_API_KEY"]

@@ -134,7 +134,7 @@ def ascii_only(request, tmp_path_factory):
 
 def test_only_the_rows_that_it_cannot_read_get_an_error(ascii_only):
     unreadable = [
-        "Το δέμα άργησε",
+        "Άργησε δέμα",
         {"text": "पार्सल"},
         "Order 1234, from the web shop. " * 5 + "未着",
         "😡",

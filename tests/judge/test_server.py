@@ -11,11 +11,11 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from pydantic import BaseModel, create_model
 
-from judge import Choice, Decision, Score, mock
-from judge.mock import MockJudge
+from judge import Choice, Decision, Score, specs
 from judge.remote import chat_route
-from judge.remote.desk import Desk
+from judge.remote.handler import RequestHandler
 from judge.remote.server import make_app
+from judge.specs import MockJudge
 from tests.services import serving
 
 MOOD = {"answer": Choice(instructions="Mood?", criteria={"calm": None, "très fâché": None, "sad": None})}
@@ -55,7 +55,7 @@ def test_on_another_address_the_key_is_what_counts():
 
 
 def test_a_request_with_many_questions_lets_another_through():
-    finished, desk = [], Desk(MockJudge(), {}, str.strip)
+    finished, desk = [], RequestHandler(MockJudge(), {}, str.strip)
 
     async def ask(count):
         verdict = await desk.ask("Hi", {str(n): Decision(instructions=n) for n in range(count)})
@@ -69,14 +69,14 @@ def test_a_request_with_many_questions_lets_another_through():
 
 
 def test_it_answers_while_it_works_on_a_long_text(monkeypatch):
-    begun, answered, waits, answer = threading.Event(), threading.Event(), [], mock._answer
+    begun, answered, waits, answer = threading.Event(), threading.Event(), [], specs._answer
 
     def slowly(state, question):
         begun.set()
         waits.append(answered.wait(20))
         return answer(state, question)
 
-    monkeypatch.setattr(mock, "_answer", slowly)
+    monkeypatch.setattr(specs, "_answer", slowly)
     with serving(make_app(MockJudge(), questions=MOOD)) as url:
         long = ASKING | {"messages": [{"role": "user", "content": "word " * 10_000}]}
         thread = threading.Thread(target=client_of(url).chat.completions.create, kwargs=long)

@@ -8,7 +8,7 @@ from grpo_kernels.decode import Sampling, decode, plain_decode
 from grpo_kernels.joined import JoinedLines, can_join
 from grpo_kernels.lines import ForkedLines
 from grpo_kernels.paths import choose_paths
-from grpo_kernels.prefix import Recall
+from grpo_kernels.prefix import PrefixCache
 from grpo_kernels.probe import decoding
 from tests import tiny
 
@@ -94,7 +94,7 @@ def test_each_step_samples_from_its_own_weights_and_a_hook_still_sees_gradients(
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "qwen3_5", "gemma2"])
 def test_turns_that_recall_their_context_equal_turns_read_afresh(architecture, model_folder):
-    model, recall = tiny.load(model_folder(architecture)), Recall()
+    model, recall = tiny.load(model_folder(architecture)), PrefixCache()
     contexts = [OPENING] * 2 + [[*OPENING, 5, 6]] * 2
     for _ in range(3):
         draws = assert_as_plain(model, contexts, recall=recall)
@@ -104,7 +104,7 @@ def test_turns_that_recall_their_context_equal_turns_read_afresh(architecture, m
 
 
 def test_a_turn_reads_only_what_is_new_until_padding_has_piled_up(model_folder):
-    model, recall, widths = tiny.load(model_folder()), Recall(), []
+    model, recall, widths = tiny.load(model_folder()), PrefixCache(), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].shape[1]))
     first, second = [5, *OPENING], [6, *OPENING]
     with torch.no_grad():

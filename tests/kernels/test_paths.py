@@ -12,7 +12,7 @@ import torch
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from grpo.model.device import say_what_is_not_used
+from grpo.model.processes import say_what_is_not_used
 from grpo_kernels import attention, head
 from grpo_kernels.gpu import recurrent
 from grpo_kernels.gpu.recurrent import hopper_trap

@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from launch.inputs.checks import load_data
+from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from launch.settings.recipes import RECIPES
 from launch.student.lineage import Lineage, read_lineage

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from benchmarks.models import RANDOM
 from grpo import Config
-from grpo.model.load import load_text, outline
+from grpo.model.load import load_text, meta_model
 from grpo.model.memory import Sizes, Work, estimate, total
 from grpo_kernels.gpu.frozen import keep_narrow
 from launch.cli import main
@@ -21,7 +21,7 @@ WORK = [Work(groups=4, prompt=200, rows=8, length=300, sampled=True, held_out=10
 
 
 def parts_of(config, device="cpu", processes=1):
-    parts = estimate(outline(config, load_text(config)), config, WORK, device, config.beta > 0, processes)
+    parts = estimate(meta_model(config, load_text(config)), config, WORK, device, config.beta > 0, processes)
     return {part.name: part for part in parts}
 
 

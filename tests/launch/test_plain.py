@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from launch.inputs.checks import load_data
 from launch.modal.job import make_job
 from launch.pipeline.resources import opened
+from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from tests import tiny
 from tests.scripted import script

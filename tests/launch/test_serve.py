@@ -10,9 +10,9 @@ import torch
 import typesafe_sdk as sdk
 
 from judge import Decision
-from judge.mock import MockJudge
-from judge.remote.desk import MAX_BODY_BYTES
+from judge.remote.handler import MAX_BODY_BYTES
 from judge.remote.server import make_app
+from judge.specs import MockJudge
 from launch.cli import serve
 from problems import read_problems, student_prompt
 from tests import tiny

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import launch
-from judge.mock import MockJudge
+from judge.specs import MockJudge
 from judge.types import Verdict
-from launch.inputs.checks import load_data
-from launch.inputs.table import planned
 from launch.pipeline import best
+from launch.prepare.checks import load_data
+from launch.prepare.data import planned
 from launch.settings.load import load_settings
 from launch.student.model import Student
 from problems import Problem

@@ -18,8 +18,8 @@ import launch
 from grpo.model.policy import Policy
 from grpo.run.files import write_json
 from launch.cli import main
-from launch.inputs.checks import load_data
 from launch.pipeline import best
+from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from launch.settings.recipes import recipe_names
 from tests import tiny

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 
 from judge import Choice
-from judge.remote.wire import write_answer
+from judge.remote.systemone import write_answer
 from problems import Problem, write_problems
 from tests import tiny
 from tests.launch.conftest import QUESTIONS

@@ -12,10 +12,10 @@ from aiohttp import web
 
 import launch
 from evaluation.trust.certificate import Mark, certify
-from grpo import outage
+from grpo import tasks
 from judge.cache import CachedJudge
 from judge.remote import transport
-from launch.inputs.checks import load_data
+from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from launch.settings.recipes import recipe_names
 from launch.student.lineage import Lineage
@@ -194,7 +194,7 @@ def test_a_gates_weight_is_not_ignored_in_silence():
 
 def test_a_judges_outage_is_waited_out_and_changes_no_weight(task, grpo, monkeypatch):
     monkeypatch.setattr(transport, "FIRST_BACKOFF", 0.001)
-    monkeypatch.setattr(outage, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(tasks, "FIRST_PAUSE", 0.01)
     down = range(0)
 
     async def judge(body, _):
@@ -311,7 +311,7 @@ def test_no_command_ends_in_a_traceback_on_any_recipe(recipe, model_folder, tmp_
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("grpo.model.policy.Policy.sample", no_further)
-    monkeypatch.setattr("problems.io.sources.load_data_set", lambda source: [{"question": source, "answer": "1"}])
+    monkeypatch.setattr("problems.io.table.load_data_set", lambda source: [{"question": source, "answer": "1"}])
     small = [f"train.model={model_folder()}", *["judge.spec=mock"] * (load_settings(recipe).judge is not None)]
     task = [f"--task={name}" for name in list(load_settings(recipe).tasks)[:1]]
     for command in (

@@ -16,8 +16,8 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 import grpo
-from grpo.as_trl.attributes import FIXED, TRLS_STEPS
 from grpo.as_trl.settings import fate
+from grpo.as_trl.trainer import FIXED, TRLS_STEPS
 from tests import tiny
 from tests.parity import harness
 

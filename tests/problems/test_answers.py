@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from grpo.model.thoughts import Thoughts
+from grpo.model.template import Thoughts
 from judge.thinking import spoken
 from problems import verifiers as v
 from problems.parse import parse_reply
@@ -159,7 +159,10 @@ WHOLE_ANSWERS = {  # As above, with " | " between replies
         r"Answer: 12 | Answer: 12m | Answer: 12 metres | \boxed{12} meters | Ответ: 12 метров",
         r"Answer: 12 cm | Answer: 12 m/s | Answer: 12 m² | \boxed{12} feet | Answer: $12 | Answer: 12 furlongs",
     ),
-    "3 days": ("Antwort: 3 Tage | It takes 3 days in all. | Answer: 3 in total", "Answer: 3 weeks | Antwort: 3 Stunden"),
+    "3 days": (
+        "Antwort: 3 Tage | It takes 3 days in all. | Answer: 3 in total",
+        "Answer: 3 weeks | Antwort: 3 Stunden",
+    ),
     "€40": ("Answer: 40 euros | Answer: 40 € | Answer: 40 | Answer: €40 a day", r"Answer: $40 | \boxed{\$40}"),
     "60 km/h": ("Answer: 60 kilometers per hour | Answer: 60", "Answer: 60 mph | Answer: 60 km"),
     r"9\text{ cm}^2": ("Answer: 9 square centimetres | Answer: 9 cm²", r"\boxed{9\text{ cm}^3} | Answer: 9 cm"),

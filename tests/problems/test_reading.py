@@ -10,13 +10,12 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from launch.inputs.data import read_data
+from launch.prepare.data import read_data
 from launch.settings.load import load_settings
 from problems import Problem, ProblemError, read_problems, write_problems
 from problems.io.importer import Import, make_question
 from problems.io.questions import import_table
-from problems.io.sources import read_items
-from problems.io.table import read_table
+from problems.io.table import read_items, read_table
 from problems.io.text import read_text
 
 HOW = Import(state=["body"], question="Which?", label="topic")

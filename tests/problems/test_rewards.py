@@ -7,8 +7,8 @@ import pytest
 from judge import JudgeError, Verdict
 from judge.cache import CachedJudge
 from problems import Problem
+from problems.label import Teacher
 from problems.rewards.settings import RewardSettings
-from problems.rewards.teacher import Teacher
 from problems.rewards.typed import TypedRewards, exploration
 
 TEAM = Problem(

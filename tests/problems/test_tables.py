@@ -10,8 +10,7 @@ from pyarrow import parquet
 
 from problems import ProblemError
 from problems.io import text
-from problems.io.options import read_options
-from problems.io.questions import import_table, imports
+from problems.io.questions import import_table, imports, read_options
 from problems.io.table import read_table
 from problems.io.writers import defused
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 from problems import Problem, ProblemError, Verifier, verifier
 from problems import verifiers as v
 from problems.plain import PlainRow
-from problems.prepare.overlap import contaminated
 from problems.prepare.plant import WORDINGS, plant
+from problems.prepare.split import contaminated
 
 
 class Refund(BaseModel):

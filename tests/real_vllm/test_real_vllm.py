@@ -10,7 +10,7 @@ from peft import LoraConfig
 
 from grpo import Config, Trainer
 from grpo.errors import ServerError
-from grpo.sampling.vllm import colocate, serve
+from grpo.sampling.vllm import sampler, serve
 from tests import tiny
 from tests.grpo import sharded_script
 from tests.grpo.test_sharding import assert_same_training, launch, succeed
@@ -111,5 +111,5 @@ def test_a_colocated_server_is_started_and_sleeps_between_steps(program, model, 
     try:
         learns_from_its_own_weights(make_trainer, RUN | {"model": model, "lora_r": 8, "vllm_enable_sleep_mode": True})
     finally:
-        colocate.stop()
+        sampler.stop()
     assert (tmp_path / "run/vllm.log").read_text().count("to fall asleep") == 17

@@ -63,7 +63,7 @@ def test_an_interrupted_run_ends_as_the_release_ended_it(settings, prefix, capsy
 
 
 def test_the_same_settings_and_split_train_as_they_did(monkeypatch):
-    monkeypatch.setattr("launch.inputs.data.read_lineage", lambda _: Lineage(split=1))
+    monkeypatch.setattr("launch.prepare.data.read_lineage", lambda _: Lineage(split=1))
     assert main(["train", "typed.toml", "--out=again"]) == 0
     assert tiny.relative_error(change("again/model"), change("finished/model")) < 1e-2
     logged = [tiny.lines(Path(run, "metrics.jsonl"))[0] for run in ("again", "finished")]

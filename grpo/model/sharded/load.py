@@ -11,10 +11,9 @@ import torch
 from grpo.config import Config
 from grpo.model import adapters
 from grpo.model.processes import Processes
-from grpo.model.sharded.policy import ShardedPolicy
-from grpo.model.sharded.scoring import flat_score
+from grpo.model.sharded.policy import ShardedPolicy, flat_score
 from grpo.model.sharded.shards import Shards
-from grpo.model.tokens import Text
+from grpo.model.tokens import Tokenization
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import flash, recurrent
 from grpo_kernels.gpu.frozen import keep_narrow
@@ -31,7 +30,7 @@ M_MMAP_THRESHOLD, LARGE_BLOCK = -3, 2**17  # glibc's name for the setting, and b
 
 
 def sharded_policy(
-    model: Any, config: Config, text: Text, processes: Processes, bf16: bool, budget: int
+    model: Any, config: Config, text: Tokenization, processes: Processes, bf16: bool, budget: int
 ) -> ShardedPolicy:
     device, inner = processes.accelerator.device, adapters.unwrap(model.eval())
     paths = _choose_kernels(inner, config.attn_implementation, processes, bf16)

@@ -50,7 +50,7 @@ class Client:
         return False
 
     def fault(self, what: str) -> ServerError:
-        advice = "Start it as docs/vllm.md shows, and run the same command again to resume."
+        advice = "Start it as docs/scaling.md shows, and run the same command again to resume."
         return ServerError(f"the vLLM server at {self.url} {what}. {advice}")
 
     async def _ask(self, method: str, route: str, body: Any = None) -> Any:

@@ -1,8 +1,12 @@
 """Drawing completions from a vLLM server. Token ids go out and token ids come back, so no text is encoded twice."""
 
 import hashlib
+import os
+import shutil
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +15,9 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
-from grpo.sampling.vllm import colocate
-from grpo.sampling.vllm.checks import checked_model
+from grpo.sampling.vllm import serve
 from grpo.sampling.vllm.client import Client
-from grpo.sampling.vllm.sync import ADAPTER, label_on, sync, wait_for
-from grpo.sampling.vllm.weights import checksum, lora_rank
+from grpo.sampling.vllm.sync import ADAPTER, base_name, checked_model, checksum, label_on, lora_rank, sync, wait_for
 from grpo_kernels.decode import Draw, Sampling
 
 
@@ -28,7 +30,7 @@ class Vllm:
         return self.config.vllm_mode == "colocate"
 
     def check(self, processes: int) -> None:
-        if self.is_colocated and (cause := colocate.obstacle(processes)):
+        if self.is_colocated and (cause := obstacle(processes)):
             raise SetupError(f"use_vllm: {cause}")
 
     def check_server(self, policy: Policy) -> None:
@@ -94,7 +96,7 @@ class Vllm:
         config = self.config
         # A request must fail while the other processes still wait for this one, or the run could not be saved.
         timeout = config.ddp_timeout * (0.8 if policy.processes.count > 1 else 1)
-        return Client(colocate.url_for(policy, config) if self.is_colocated else config.vllm_url, timeout)
+        return Client(url_for(policy, config) if self.is_colocated else config.vllm_url, timeout)
 
 
 def _request(sampling: Sampling) -> dict[str, Any]:
@@ -124,3 +126,42 @@ def _whole_draw(client: Client, answer: Any, length: int, stop_ids: frozenset[in
     if len(ids) != end:
         raise client.fault(f"ended a completion after {len(ids)} tokens, and not at a stop token or after {length}")
     return Draw(ids, logprobs)
+
+
+# `vllm_mode="colocate"`: the trainer starts a server on its own card, and keeps it until Python exits.
+
+_child: serve.Child | None = None  # A card has room for one, so every task, stage and trainer shares it.
+
+
+def obstacle(processes: int) -> str | None:
+    """Why there can be no such server."""
+    if processes > 1:
+        return 'vllm_mode="colocate" is for one process. With several, start a server and set vllm_mode="server"'
+    return None if _program() else 'vLLM is not installed: add the "vllm" extra, or put `vllm` on PATH'
+
+
+def url_for(policy: Policy, config: Config) -> str:
+    global _child
+    if cause := obstacle(policy.processes.count):
+        raise SetupError(cause)
+    words = serve.command(_program(), base_name(policy), lora_rank(policy), config)
+    if _child and (_child.command != words or _child.process.poll() is not None):
+        stop()
+    if not _child:
+        log = Path(config.output_dir, "vllm.log")
+        log.parent.mkdir(parents=True, exist_ok=True)
+        policy.processes.say(f"Starting vLLM. Its output goes to {log}.")
+        torch.cuda.empty_cache()
+        _child = serve.start(words, log, config.ddp_timeout)
+    return _child.url
+
+
+def stop() -> None:
+    global _child
+    if _child:
+        _child.stop()
+    _child = None
+
+
+def _program() -> str:
+    return shutil.which("vllm", path=os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])) or ""

@@ -1,0 +1,144 @@
+"""Whether a run's data and settings suit each other. These checks are free, so they come before any payment."""
+
+from pathlib import Path
+
+from grpo.errors import SetupError
+from judge.types import as_text
+from launch.prepare.data import Data, read_data
+from launch.settings.schema import Settings, TaskSettings
+from problems.plain import Item, PlainRow, reference_in, typed
+from problems.prepare.split import overlaps
+from problems.record import Problem, ProblemError, by_question, listing
+from problems.rewards.settings import PARTS, Check, VerifierSettings
+
+STORE = "generated.jsonl"  # In the folder of a run that has [generate]
+
+
+def load_data(settings: Settings) -> Data:
+    """Problems that are still to be generated are left out. All else is checked the same."""
+    anchor = settings.anchor
+    data = read_data(settings)
+    needing_labels = data.pooled("answers") + (data.pooled("development") if anchor and not anchor.judge else [])
+    data.require(typed(needing_labels), _has_label, "a problem for the warm-up or the anchor needs a label")
+    if not data.pooled("train"):
+        return data
+    if anchor and len(data.pooled("development")) < 2:
+        raise ProblemError(f"{anchor.problems}: the anchor needs more than one problem, and dozens to see much")
+    for name, own in settings.all_tasks.items():
+        task = data.tasks[name]
+        _check_task(name, own, own.train.get("objective", settings.train.objective), bool(settings.judge), data)
+        if settings.exact and not task.typed:
+            raise SetupError(f"[exact] needs typed problems, and {own.problems.train} has plain rows")
+        if task.development and not task.typed and (not own.reward.truth or (anchor and anchor.judge)):
+            raise SetupError(f"for plain rows the anchor is the verifier {_table(name)}reward.accuracy, and no judge")
+        data.notes.extend(_unlike(task.train, task.held_out + task.development))
+    taught = data.pooled("train", "answers", "pairs")
+    _check_apart(taught, data.pooled("held_out"), "held-out", data)
+    # The held-out set may not even pick the best model, so it is kept apart from the development set too.
+    _check_apart(taught + data.pooled("held_out"), data.pooled("development"), "development", data)
+    return data
+
+
+def _check_apart(items: list[Item], kept: list[Item], name: str, data: Data) -> None:
+    if found := overlaps(items, kept):
+        where = [data.places[id(items[number])] for number, _, _ in found]
+        lines = [str(line) for path, line in where if path == where[0][0]]
+        raise ProblemError(
+            f"{where[0][0]}, line {listing(lines, 50)}: a {name} problem has the same {found[0][2]}, so its score "
+            "would mean nothing. `grpo problems decontaminate` removes such lines."
+        )
+
+
+def _check_task(name: str, own: TaskSettings, objective: str, has_judge: bool, data: Data) -> None:
+    task, table, reward = data.tasks[name], _table(name), own.reward
+    scored = task.held_out + task.development
+    kind = f"{table}problems.train has {'typed problems' if task.typed else 'plain rows'}"
+    data.require(scored + task.answers, lambda item: isinstance(item, Problem) == task.typed, kind)
+    data.require(task.pairs, _is_pair, 'a pair needs "chosen" and "rejected"')
+    if task.pairs and objective != "dpo":
+        raise SetupError(f'{table}problems.pairs is for train.objective = "dpo"')
+    if not has_judge and reward.reviews:
+        raise SetupError(f"judge.spec must be set, as {table}reward asks a judge about replies")
+    parts: list[VerifierSettings | Check] = [*reward.verifiers, *reward.checks]
+    for gate in parts:
+        if gate.gate and "weight" in gate.model_fields_set:
+            data.notes.append(f"Warning: {gate.name} is a gate, which is never paid, so its weight does nothing.")
+    given = objective == "sft" or bool(task.pairs)
+    if task.typed and reward.shares and not any(reward.shares_of(item.question) for item in typed(task.train)):
+        options = listing(typed(task.train)[0].question.options())
+        raise SetupError(f"{table}reward.shares must name each option of a question, and no other: {options}")
+    if not task.typed:
+        _check_plain(name, own, objective, data)
+    elif not has_judge and reward.imitates_judge and not given:
+        raise SetupError(f'judge.spec must be set; or to learn from the labels, {table}reward.teacher = "labels"')
+    elif task.tools or own.problems.system or reward.accuracy:
+        raise SetupError(f"{table}problems.tools, problems.system and reward.accuracy are for plain rows only")
+    elif objective == "sft" or (reward.teacher == "labels" and not given):
+        advice = 'Label it, or give a judge (--judge) and reward.teacher = "both".'
+        data.require(task.train, _has_label, f"this problem has no label to learn from. {advice}")
+    task.rubric.check_references(scored if given else task.train + scored, data.place)
+
+
+def _check_plain(name: str, own: TaskSettings, objective: str, data: Data) -> None:
+    task, table, reward = data.tasks[name], _table(name), own.reward
+    rows = task.train + task.held_out + task.development
+    if objective == "exact":
+        advice = 'Set train.objective = "grpo".'
+        raise SetupError(f"exact groups need typed problems, and {own.problems.train} has plain rows. {advice}")
+    for part in sorted(reward.model_fields_set.intersection(PARTS)):
+        if getattr(reward, part) and not (part == "exploration" and task.tools):
+            raise SetupError(f"{table}reward.{part} is for typed problems, and {own.problems.train} has plain rows")
+    if task.tools:
+        advice = "with tools, a prompt must be messages. Set problems.system or problems.prompt to make it so."
+        data.require(rows, lambda row: isinstance(row.prompt, list), advice)
+    demonstrated = task.answers + (task.train if objective == "sft" else [])
+    data.require(demonstrated, lambda row: row.columns.get("completion"), 'a demonstration needs a "completion"')
+    if objective == "dpo" and not task.pairs and reference_in(task.train[0], "chosen"):
+        data.require(task.train, _is_pair, 'a pair needs "chosen" and "rejected"')
+    elif objective != "sft" and not task.pairs:
+        data.require(rows, lambda row: row.prompt, 'a pair with no "prompt" is for the objective dpo')
+        if not reward.plain_weight:
+            raise SetupError(f"nothing is rewarded: give {table}reward.verifiers or reward.checks for the plain rows")
+
+
+def _table(task: str) -> str:
+    return f"tasks.{task}." if task else ""
+
+
+def _has_label(problem: Problem) -> bool:
+    return problem.label is not None
+
+
+def _is_pair(item: Item) -> bool:
+    return isinstance(item, PlainRow) and all(item.columns.get(side) for side in ("chosen", "rejected"))
+
+
+def _unlike(train: list[Item], held_out: list[Item]) -> list[str]:
+    """Tables that are imported one by one can end up with other levels or spellings for the same question."""
+
+    def offered(problem: Problem) -> set[str]:
+        question = problem.question
+        return {as_text(question.criteria)} if question.type == "score" else set(question.options())
+
+    trained: dict[str, set[str]] = {}
+    for problem, *_ in by_question(typed(train)).values():
+        trained.setdefault(as_text(problem.question.instructions), set()).update(offered(problem))
+    unseen, asked = set[str](), {as_text(problem.question.instructions) for problem in typed(held_out)}
+    if len(trained) == 1 and asked and not asked & trained.keys():
+        return [f"Warning: training asks only {min(trained)!r}, and no held-out problem does."]
+    for problem, *_ in by_question(typed(held_out)).values():
+        unseen |= offered(problem) - trained.get(as_text(problem.question.instructions), offered(problem))
+    warning = "Warning: a held-out question offers {}, and never does in training. Import both with the same --options."
+    return [warning.format(listing(sorted(unseen), 5))] if unseen else []
+
+
+def stored_data(settings: Settings) -> Data:
+    """For a command that generates nothing itself. A recipe that does is read from its run."""
+    if not settings.generate:
+        return load_data(settings)
+    model = Path(settings.train.model)
+    stores = [folder / STORE for folder in (model, model.parent, Path(settings.train.output_dir))]
+    if not (store := next(filter(Path.is_file, stores), None)):
+        advice = "Run `grpo train` on them first, or set problems.train."
+        raise SetupError(f"these settings generate their problems, and there is no {stores[-1]} yet. {advice}")
+    return load_data(settings.with_problems(store))

@@ -1,0 +1,151 @@
+"""What a run will need and roughly cost, worked out before anything is spent."""
+
+import json
+import math
+import os
+from dataclasses import replace
+from statistics import fmean
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from grpo.config import Config
+from grpo.errors import SetupError
+from judge.letters import LETTERS, lettered_prompt, rotations
+from judge.remote.chat import ballot
+from judge.remote.systemone import write_question
+from judge.remote.transport import KEY_VARIABLES, key_variables
+from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
+from judge.specs import briefing, default_url
+from launch.prepare.data import HELD_OUT_SHARE, Data, TaskData
+from launch.settings.schema import Settings
+from problems.plain import typed
+from problems.prepare.generate import BATCH
+from problems.prompt import student_prompt
+from problems.record import Problem, by_question
+from problems.rewards.settings import RewardSettings
+
+# Rules of thumb, in tokens. A request's wording, a generated problem, and in a review, one question and its answer.
+WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
+ORDER = 450  # The generator's prompt
+CHARACTERS_A_TOKEN, TEMPLATE = 4, 4  # The second is the tokens that a chat template adds
+CORRECTION_SAMPLE = 400  # Training problems of a question, by which a judge's bias is measured
+LEAST = {"stated shares": 20, "labelled rows": 20, "similar texts": 100}  # And the fewest that each way needs
+
+
+def addresses(settings: Settings) -> list[str]:
+    judges = [(settings.judge.spec, settings.judge.url)] if settings.judge else []
+    judges += [(settings.anchor.judge, settings.anchor.url)] if settings.anchor and settings.anchor.judge else []
+    generator = [settings.generate.url or OPENROUTER] if settings.generate else []
+    return generator + [url or default for spec, url in judges if (default := default_url(spec))]
+
+
+def keys(settings: Settings) -> list[str]:
+    """The variables that the run reads. A server of the user's own needs one only if one is set."""
+    return [name for name in key_variables(addresses(settings)) if name in KEY_VARIABLES.values() or is_set(name)]
+
+
+def is_set(variable: str) -> bool:
+    return bool(os.environ.get(variable, "").strip())
+
+
+def require(variables: list[str]) -> None:
+    if missing := [name for name in variables if not is_set(name)]:
+        raise SetupError(f"set the environment variable {' and '.join(missing)} first. Nothing was spent.")
+
+
+def forecast(settings: Settings, data: Data) -> list[str]:
+    listed = ", ".join(f"{name} ({'set' if is_set(name) else 'NOT SET'})" for name in keys(settings))
+    lines = [f"Keys: {listed or 'none needed'}"]
+    if order := settings.generate:
+        requests = math.ceil(order.count / BATCH)
+        lines.append(_line(f"Generator, {order.model}", order, requests, requests * ORDER, order.count * PROBLEM))
+    if (judge := settings.judge) and default_url(judge.spec):
+        count, load = order.count if order else 0, np.zeros(3)
+        for name, own in settings.all_tasks.items():
+            config = replace(settings.train, **own.train)
+            load += _judge_load(judge, config, own.reward, data.tasks[name], count, bool(settings.exact))
+        lines.append(_line(f"Judge, {judge.spec}", judge, *load))
+    return lines
+
+
+def _judge_load(
+    judge: JudgeSettings, config: Config, reward: RewardSettings, task: TaskData, count: int, exact_first: bool
+) -> tuple[int, float, float]:
+    """Requests, tokens in and tokens out, with an empty cache and no two replies alike. `count` is [generate]'s."""
+    is_typed = not task.train or task.typed
+    train, held_out, size = count * (1 - HELD_OUT_SHARE), count * HELD_OUT_SHARE, float(PROBLEM)
+    some = task.train[:: 1 + len(task.train) // 200]
+    if some:
+        train, held_out = len(task.train), len(task.held_out) + len(task.development)
+        texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in some)
+        size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
+    brief = len(briefing(judge.guidelines, judge.examples)) / CHARACTERS_A_TOKEN
+    size += brief
+    groups = config.max_steps * config.prompts_per_step / config.updates_per_round
+    groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
+    chat = judge.spec.startswith("chat:")
+    orders = (judge.orders or 2) if chat else 1
+
+    requests = tokens_in = tokens_out = 0.0
+    if is_typed and reward.imitates_judge:
+        each = np.array([orders, orders * (WORDING + size), orders * ANSWER])
+        if some:
+            each = np.mean([_asking(judge, problem) for problem in typed(some)], axis=0)
+            each[1] += each[0] * brief
+        asked = _asked_about(task, reward, config, 1.0 if exact_first else min(1, groups / train)) if some else train
+        requests, tokens_in, tokens_out = (len(task.held_out) if some else held_out) * each + asked * each
+
+    replies = config.num_generations if reward.fields else min(config.num_generations, 4)
+    if not is_typed:  # Each reply has a request of its own.
+        groups, replies = groups * config.num_generations + 2 * held_out, 1
+    questions = replies * (bool(reward.reason) + len(reward.asked)) + bool(reward.comparison)
+    if questions:
+        reviews = groups * orders * (questions if chat and judge.mode != "schema" else 1)
+        requests += reviews
+        tokens_in += reviews * (WORDING + size + replies * config.max_completion_length)
+        tokens_in += groups * orders * questions * QUESTION
+        tokens_out += groups * orders * questions * ANSWER
+    return round(requests), tokens_in, tokens_out
+
+
+def _asked_about(task: TaskData, reward: RewardSettings, config: Config, drawn: float) -> float:
+    """How many training and development problems go to the judge, if that share of the former is `drawn`."""
+    count = float(sum(reward.teacher == "judge" or item.label is None for item in task.development))
+    for problems in by_question(typed(task.train)).values():
+        unlabelled = sum(reward.teacher == "judge" or problem.label is None for problem in problems)
+        count += drawn * unlabelled
+        if unlabelled and reward.corrects_bias(config.objective):
+            labelled = 0 if reward.shares else len(problems) - unlabelled
+            if labelled >= LEAST["labelled rows"]:
+                count += min(labelled, CORRECTION_SAMPLE)
+            elif unlabelled >= LEAST["stated shares" if reward.shares else "similar texts"]:
+                count += min(unlabelled, CORRECTION_SAMPLE) * (1 - drawn)
+    return count
+
+
+def _asking(judge: JudgeSettings, problem: Problem) -> tuple[float, float, float]:
+    """Requests, tokens in and tokens out for one problem, from the very text that would be sent."""
+    state, question = problem.state, problem.question
+    if not judge.spec.startswith("chat:"):
+        return 1, len(json.dumps([state, write_question(question)], ensure_ascii=False)) / CHARACTERS_A_TOKEN, ANSWER
+    orders = rotations(question, judge.orders or 2, letters=None)
+    if judge.mode != "schema" and len(orders[0]) <= len(LETTERS):
+        sent, written = lettered_prompt(state, question, orders[0]), 2.0
+    else:
+        sent = ballot(state, {"q": question}, {"q": orders[0]})
+        written = ANSWER + fmean(map(len, orders[0])) / CHARACTERS_A_TOKEN
+        if urlsplit(judge.url or "").hostname == "api.openai.com":  # It bills the schema too.
+            sent += json.dumps(orders[0])
+    return len(orders), len(orders) * (len(sent) / CHARACTERS_A_TOKEN + TEMPLATE), len(orders) * written
+
+
+def _line(who: str, service: ServiceSettings, requests: float, tokens_in: float, tokens_out: float) -> str:
+    cost, dollars = "set input_price and output_price for a cost", 0.0
+    if service.input_price is not None and service.output_price is not None:
+        dollars = (tokens_in * service.input_price + tokens_out * service.output_price) / 1e6
+        cost = f"${dollars:.2f}"
+    cap = f"capped at ${service.max_cost:.2f}" if service.max_cost else "with no cap"
+    cap += ", which will probably stop the run early" if dollars > (service.max_cost or math.inf) else ""
+    tokens = f"{tokens_in:,.0f} tokens in and {tokens_out:,.0f} out"
+    return f"{who}: roughly {requests:,.0f} requests, {tokens}, {cost}, {cap}"
