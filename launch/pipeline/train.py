@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from grpo.run.metrics import PATIENCE, of_task
-
 from evaluation import result as results
 from evaluation.outcomes import set_hash
 from evaluation.render.summary import correction_summary
@@ -16,6 +14,7 @@ from grpo.model.policy import Policy
 from grpo.run.checkpoint import checkpoints
 from grpo.run.files import read_json, write_json
 from grpo.run.folder import has_begun
+from grpo.run.metrics import PATIENCE, of_task
 from judge.types import JudgeDown, JudgeUnusable
 from launch.pipeline import conclusion
 from launch.pipeline.anchor import Anchor
