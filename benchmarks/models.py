@@ -1,6 +1,7 @@
 """Models to time: random weights at a real model's size, which need no network, and any model after its warm-up."""
 
 from importlib.resources import files
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -12,6 +13,7 @@ from grpo import Config, Trainer
 from problems import student_prompt
 from problems.prompt import PromptFormat, format_rows
 
+EPISODES = str(Path(__file__).resolve().with_name("episodes.jsonl"))  # Demonstrations of the workload's own tools
 COMMON = {"tie_word_embeddings": True, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
 RANDOM = {
     "random:smollm2-135m": lambda: hf.LlamaConfig(
@@ -83,7 +85,7 @@ def save_warmed_up(model: str, folder: str, workload: Workload, from_scratch: bo
     """Taught the form of a typed reply or of an episode. Random weights need longer to learn it."""
     tokenizer = hf.AutoTokenizer.from_pretrained(model)
     if workload.taught == "calls":
-        rows, settings = requests("warm-up.jsonl"), {"sft_steps": 14, "sft_learning_rate": 1e-4, "prompts_per_step": 2}
+        rows, settings = requests(EPISODES), {"sft_steps": 14, "sft_learning_rate": 1e-4, "prompts_per_step": 2}
         if "tool_call" not in tokenizer.chat_template:  # TRL needs a template whose calls it can read.
             tokenizer.chat_template = (files("trl") / "chat_templates" / "qwen2_5.jinja").read_text(encoding="utf-8")
     else:

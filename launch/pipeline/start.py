@@ -29,10 +29,6 @@ def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None 
 def start(settings: Settings) -> dict[str, Any]:
     if settings.table:
         tell(f"Reading {settings.problems.train}.")
-    elif settings.recipe and settings.recipe.startswith("sampled/"):
-        tell(f"This is the recipe {settings.recipe}, which samples its replies.")
-    elif settings.recipe and settings.recipe.startswith("released/"):
-        tell(f"This is the recipe {settings.recipe}, as it was first released.")
     data, folder = load_data(settings), Path(settings.train.output_dir)
     _check_folders(settings)
     tell(*data.notes)

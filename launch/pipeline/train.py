@@ -80,7 +80,8 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
         before = read_json(folder / "eval-before.json", results.VERSION) if resumed else score("before", trainer.policy)
         stop = _train(trainer, watcher)
         processes.on_main(lambda: check_folder(folder))  # Hours may have passed.
-        processes.on_main(lambda: run.describe(folder / "model"))
+        if not had_finished:
+            processes.on_main(lambda: run.describe(folder / "model"))
         policy = run.load_policy(folder / "model") if stop else trainer.policy
         # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not: a verifier may
         # have been edited since, or may read something that has.
@@ -89,7 +90,7 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
         before = keep("before", remarked) if remarked else before
         if remarked and had_finished:
             after = keep("after", exam.mark_again(after, processes) or after)
-        if probabilities := calibrate(run, policy):
+        if (probabilities := calibrate(run, policy)) and not had_finished:
             processes.on_main(lambda: run.describe(folder / "model", probabilities["temperature"]))
         result = conclusion.conclude(run, before, after, _warnings(trainer, folder))
         result["probabilities"], held_out = probabilities, typed(data.pooled("held_out"))

@@ -12,10 +12,27 @@ from problems.record import Problem, ProblemError, by_question, listing
 from problems.rewards.settings import PARTS, Check, VerifierSettings
 
 STORE = "generated.jsonl"  # In the folder of a run that has [generate]
+SAMPLING = {"num_generations", "top_k", "top_p", "min_p", "max_redraws", "scale_rewards"}
+SAMPLING |= {"exploration", "malformed_penalty"}
 
 
 def load_data(settings: Settings) -> Data:
-    """Problems that are still to be generated are left out. All else is checked the same."""
+    """The data of a run that is to be trained. Problems that are still to be generated are left out."""
+    if settings.recipe:
+        _refuse_sampling(settings)
+    return _checked_data(settings)
+
+
+def _refuse_sampling(settings: Settings) -> None:
+    """Exact groups list their replies, so a setting of the sampler would change nothing in an exact recipe."""
+    for task in settings.all_tasks.values():
+        unused = SAMPLING & {*settings.given, *task.train, *task.reward.model_fields_set}
+        if unused and task.train.get("objective", settings.train.objective) == "exact":
+            advice = 'To sample, set train.objective = "grpo", or start from the recipe sampled/quickstart.'
+            raise SetupError(f"{min(unused)} does nothing in {settings.recipe}, which samples no replies. {advice}")
+
+
+def _checked_data(settings: Settings) -> Data:
     anchor = settings.anchor
     data = read_data(settings)
     needing_labels = data.pooled("answers") + (data.pooled("development") if anchor and not anchor.judge else [])
@@ -135,10 +152,10 @@ def _unlike(train: list[Item], held_out: list[Item]) -> list[str]:
 def stored_data(settings: Settings) -> Data:
     """For a command that generates nothing itself. A recipe that does is read from its run."""
     if not settings.generate:
-        return load_data(settings)
+        return _checked_data(settings)
     model = Path(settings.train.model)
     stores = [folder / STORE for folder in (model, model.parent, Path(settings.train.output_dir))]
     if not (store := next(filter(Path.is_file, stores), None)):
         advice = "Run `grpo train` on them first, or set problems.train."
         raise SetupError(f"these settings generate their problems, and there is no {stores[-1]} yet. {advice}")
-    return load_data(settings.with_problems(store))
+    return _checked_data(settings.with_problems(store))

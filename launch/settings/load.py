@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
-from launch.settings.recipes import RECIPES, chosen_recipe, is_recipe, settings_file
+from launch.settings.recipes import RECIPES, is_recipe, settings_file
 from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TableSettings, TaskSettings, TrainingJudge
 from launch.student.card import CARD
 from problems.io import code
@@ -92,16 +92,15 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> Settings:
     """`source` is a recipe, a settings file or a file of problems; or with the override table.state, a table."""
-    source, overrides, recipe = str(source), parsed(overrides), None
-    name = source if is_recipe(source) else Path(source.removeprefix(HUB).replace(":", "-")).stem
-    if is_recipe(source):
-        recipe = chosen_recipe(source, overrides, Path(out or overrides.get("train.output_dir", f"runs/{name}")))
+    source, overrides = str(source), parsed(overrides)
+    recipe = source if is_recipe(source) else None
+    name = recipe or Path(source.removeprefix(HUB).replace(":", "-")).stem
     if not recipe and "table.state" not in overrides and holds_problems(Path(source)):
         overrides = {"table.state": ()} | overrides
     if "table.state" in overrides and not recipe and not source.endswith(".toml"):
         path, overrides = RECIPES / "init" / "table.toml", {"problems.train": source} | overrides
     else:
-        path = settings_file(recipe or source)
+        path = settings_file(source)
     tables = _read_tables(path)
     _override(tables, overrides)
     if tables["tasks"] and (extra := [name for name in ("problems", "reward", "generate") if tables[name]]):

@@ -1,7 +1,6 @@
 """From a table to a student, on exact groups."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -216,16 +215,6 @@ def test_a_student_of_version_1_keeps_its_prompt_on_exact_groups(task):
     launch.train("task.toml", {"train.objective": "exact", "train.max_steps": 1})
     assert read("runs/task/model/student.json")["prompt_version"] == 1
     assert tiny.lines(task / "runs/task/completions.jsonl")[0]["prompt"][0]["content"].startswith("Reply with JSON")
-
-
-def test_a_recipe_goes_on_sampling_where_it_began_so_or_is_asked_to(tmp_path):
-    assert load_settings("quickstart", out=tmp_path).train.objective == "exact"
-    for override in ("reward.reason=0.3", "train.loss_type=dr_grpo", "train.objective=sft"):
-        assert load_settings("quickstart", [override], tmp_path).recipe == "sampled/quickstart"
-    shutil.unpack_archive(Path(__file__).parent.parent / "released/2c14cf8.zip", tmp_path)
-    for name in ("quickstart", "blend", "qwen", "mopd"):
-        settings = load_settings(name, out=tmp_path / "interrupted")
-        assert (settings.recipe, settings.train.objective, settings.exact) == (f"sampled/{name}", "grpo", {})
 
 
 def test_only_the_held_out_table_needs_labels_and_it_need_not_have_them_all(train, asked):

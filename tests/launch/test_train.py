@@ -157,18 +157,18 @@ def test_a_recipe_loads_its_problems(name, sizes):
     tasks = load_data(settings).tasks
     assert settings.train.output_dir == f"runs/{name}"
     assert {task: (len(own.train), len(own.held_out)) for task, own in tasks.items()} == sizes
-    assert len(recipe_names()) == 15  # Those above, five more twins, and two whose rows are on the hub
+    assert len(recipe_names()) == 10  # Those above, and two whose rows are on the hub
 
 
-@pytest.mark.parametrize("name", ["refunds", "hedging"])
-def test_a_recipe_that_has_changed_is_as_it_was_for_a_run_that_it_began(name, tmp_path):
-    assert load_settings(name, ["train.num_generations=4"], tmp_path).recipe == name
-    (tmp_path / "metrics.jsonl").touch()
-    (tmp_path / "config.json").write_text('{"version": 1}')
-    released = load_settings(name, out=tmp_path)
-    assert released.train.learning_rate == 2e-5 and len(load_data(released).pooled("held_out")) == 100
-    (tmp_path / "config.json").write_text(json.dumps({"version": 1, "recipe": name}))
-    assert load_settings(name, out=tmp_path).recipe == name
+@pytest.mark.parametrize(
+    ("recipe", "setting"),
+    [("quickstart", "train.top_p=0.9"), ("qwen", "reward.exploration=1"), ("blend", "tasks.mood.train.max_redraws=2")],
+)
+@pytest.mark.parametrize("command", ["train", "modal"])
+def test_an_exact_recipe_refuses_a_setting_of_the_sampler(command, recipe, setting, grpo):
+    status, _, err = grpo(command, recipe, "--dry-run", settings=[setting])
+    assert status == 2 and f"does nothing in {recipe}" in err and "sampled/quickstart" in err
+    assert load_data(load_settings(recipe, [setting, "train.objective=grpo"])).pooled("train")
 
 
 def test_the_pipeline_returns_its_results_and_prints_none_even_inside_an_event_loop(task, capsys):

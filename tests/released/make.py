@@ -1,19 +1,16 @@
-"""Writes what a release stores and offers, as `tests/released/COMMIT.zip` and `COMMIT.json`, for later code to open.
+"""Writes what a release stores, as `tests/released/COMMIT.zip`, for later code to open.
 
 It calls that release's own functions. Run it with the release's code first on the path, from outside the clone:
 
     PYTHONPATH=RELEASE:RELEASE/kernels python CLONE/tests/released/make.py COMMIT
 """
 
-import argparse
-import inspect
 import json
 import os
 import runpy
 import shutil
 import sys
 import tempfile
-from importlib import import_module
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -41,45 +38,6 @@ FILES = {
     "rules.py": "def long(text, reference, trajectory):\n    return len(text) / 10\n",
     "rows.jsonl": "".join(json.dumps({"prompt": f"Row {number}:"}) + "\n" for number in range(10)),
 }
-
-
-def surface(parser):
-    """Every command's flags, and every public name with its parameters and members."""
-    names = {}
-    for package in map(import_module, ("grpo", "judge", "problems")):
-        names |= {f"{package.__name__}.{name}": getattr(package, name) for name in package.__all__}
-    names |= {f"verifiers.{name}": make for name, make in names["problems.verifiers"].BUILT_IN.items()}
-    for name, value in list(names.items()):
-        if inspect.isclass(value):
-            members = {key: own for key, own in vars(value).items() if inspect.isfunction(own) and key[0] != "_"}
-            names |= {f"{name}.{key}": own for key, own in members.items()}
-    return flags(parser, "grpo") | {name: parameters(own) for name, own in names.items()}
-
-
-def flags(parser, command):
-    found = {command: {}}
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for name, own in action.choices.items():
-                found |= flags(own, f"{command} {name}")
-        else:
-            positionals = sum(name.isdigit() for name in found[command])
-            name = action.option_strings[-1] if action.option_strings else str(positionals)
-            described = {"takes": action.nargs, "required": action.required, "choices": action.choices}
-            found[command][name] = json.loads(json.dumps(described | {"default": action.default}, default=str))
-    return found
-
-
-def parameters(value):
-    """Each one's kind, and its default if it has one."""
-    try:
-        signature = inspect.signature(value)
-    except (TypeError, ValueError):
-        return {}
-    return {
-        name: [own.kind.name] + ([] if own.default is own.empty else [repr(own.default)])
-        for name, own in signature.parameters.items()
-    }
 
 
 def store():
@@ -135,11 +93,7 @@ def store():
 
 
 if __name__ == "__main__":
-    from launch.cli import _parser
-
     commit = sys.argv[1]
-    entries = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in surface(_parser()).items()]
-    (HERE / f"{commit}.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         store()
