@@ -136,8 +136,8 @@ class Trainer:
             raise SetupError("some weights have been unfrozen since the trainer was made. Make another trainer.")
         start = time.perf_counter()
         self.warm_up()
-        if not self.policy.reference and any(task.objective.needs_reference for task in self._tasks):
-            self.policy.reference = self.policy.frozen_copy()
+        if not self.policy.frozen and any(task.objective.needs_reference for task in self._tasks):
+            self.policy.frozen = self.policy.frozen_copy()
         callbacks, steps_per_epoch = self._callbacks, max(task.steps_per_epoch for task in self._tasks)
         # `recording` restores the last checkpoint, keeps the logs, and saves when the loop ends or is interrupted.
         with (
@@ -155,8 +155,8 @@ class Trainer:
         """Imitate `sft_dataset` for a few steps, once. GRPO can only reinforce what the model sometimes does."""
         if self._warm_up:
             for task in self._tasks:  # No checkpoint would keep the warm-up, were the server to fail at the first step.
-                if task.sampler.draws and task.decoder.options.vllm:
-                    task.decoder.options.vllm.check_server(self.policy)
+                if task.sampler.draws:
+                    task.decoder.backend.check_server(self.policy)
             self._warm_up.teach(self.policy)
             self._warm_up = None
 
@@ -182,7 +182,7 @@ class Trainer:
             raise SetupError("generate takes a list of prompts")
         decoder = find_task(self._tasks, task).decoder
         if splits_model(self.config):
-            decoder.sync(self.policy)
+            decoder.backend.sync(self.policy)
         return decoder.greedy(self.policy, prompts)
 
     def _with_all_rewards(self, task: Task, config: Config) -> tuple[Task, Config]:

@@ -1,13 +1,14 @@
 """What the loop in `trainer.py` leaves open: where completions come from, what is learnt, and who keeps the records."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from grpo.config import Config
 from grpo.model.policy import Policy
-from grpo.records import Batch, Group, Row, Rows, State
+from grpo.records import Batch, Group, Row, Rows, State, tokens_in_loss
 
 Figures = dict[str, Tensor]  # For the log: by name, a value for each token [B, T] or for each completion [B, 1]
 OnSampled = Callable[[Group], None]
@@ -24,8 +25,8 @@ class Sampler(Protocol):
     def check(self, row: Row, where: str) -> None:
         """Raise SetupError, before any weights load, for a row that cannot be used."""
 
-    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
-        """Give each group its samples. Calling `on_sampled` as each is done lets a slow reward start early."""
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> list[Group]:
+        """The groups with their samples. Calling `on_sampled` as each is done lets a slow reward start early."""
 
 
 class Objective:
@@ -33,6 +34,7 @@ class Objective:
 
     needs_reference = False  # Whether it uses `policy.reference`
     compares_within_groups = True  # Whether a flat group therefore teaches nothing
+    needs_whole_groups = False  # Whether its loss must see all of a group's samples in one micro-batch
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -41,19 +43,35 @@ class Objective:
         """The task's `usual` sampler, or one of its own, which may build on the task's `sampling.decoder.Decoder`."""
         return usual
 
-    def measure(self, groups: Sequence[Group], policy: Policy) -> None:
-        """Note whatever else it needs of fresh samples. This runs while a remote judge is still thinking."""
+    def measure(self, groups: list[Group], policy: Policy) -> list[Group]:
+        """Fresh groups, with whatever else it needs to know of them. This runs while a remote judge is thinking."""
+        return groups
 
     def advantages(self, groups: list[Group]) -> list[Group]:
-        """Set each sample's advantage, and return the groups to learn from."""
+        """The groups, with an advantage on each sample."""
         raise NotImplementedError
+
+    def select(self, groups: list[Group]) -> list[Group]:
+        """The groups and samples that enter the loss."""
+        return groups
 
     def teaches(self, group: Group) -> bool:
         """False only if the group's gradient is zero."""
         return any(sample.advantage for sample in group.samples)
 
     def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
-        return policy.micro_batches(groups)
+        """This process's share of the groups, in parts that fit in memory.
+
+        A group that teaches nothing still counts in the denominator and the logs. It is set apart from the others, so
+        that it can skip the backward pass.
+        """
+        groups = self.select(groups)
+        denominator, tokens, batches = self.denominator(groups), tokens_in_loss(groups), []
+        for teaches in (True, False):
+            chosen = [group for group in groups if self.teaches(group) == teaches]
+            for batch in policy.micro_batches(chosen, self.needs_whole_groups):
+                batches.append(replace(batch, teaches=teaches, denominator=denominator, tokens=tokens))
+        return batches
 
     def denominator(self, groups: list[Group]) -> float:
         """What the step's summed loss is divided by."""
@@ -71,6 +89,9 @@ class Run(Protocol):
         """Whether to draw again. Only here is nothing half done, so only here does a run save or stop."""
 
     def learning_rate(self) -> float: ...
+
+    def groups_done(self, task: str, groups: list[Group]) -> None:
+        """All that a task has drawn for this step, with their rewards and advantages."""
 
     def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None: ...
 

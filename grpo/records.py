@@ -1,11 +1,14 @@
-"""What passes through the loop. Its unit is the group: a prompt and its completions, from sampling to backward."""
+"""What passes through the loop. Its unit is the group: a prompt and its completions, from sampling to backward.
+
+Samples, groups and batches never change. Each stage of a step returns new ones, with more of their fields filled in.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Reading a run's logs should not wait for torch.
@@ -19,7 +22,7 @@ Rows = Sequence[Row]
 GATE_MARGIN = 1.0  # How far below its group's worst passing reply a violating one ranks
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sample:
     """One completion. These ids are what is trained on; the text is only ever derived from them."""
 
@@ -40,7 +43,7 @@ class Sample:
     tool_faults: list[str | None] = field(default_factory=list)  # For each call, what went wrong, if anything
     token_advantages: list[float] | None = None  # One for each of `ids`, in place of `advantage`, which is their mean
     prompt: Prompt | None = None  # Its own, if an environment has added to its group's
-    environment: Any = field(default=None, repr=False)  # The one that it acted in, until it has been scored
+    lease: Any = field(default=None, repr=False)  # On the environment that it acted in, until it has been scored
     thought_length: int = 0  # How many characters of `text` come before its answer
 
     @property
@@ -71,7 +74,7 @@ class Sample:
     def drift(self) -> float:
         """log p - log p_ref over the whole reply, or 0 if they were not measured."""
         tokens = zip(self.logprobs or (), self.ref_logprobs or (), self.mask, strict=False)
-        return math.fsum(own - reference for own, reference, kept in tokens if kept)
+        return math.fsum(logprob - reference for logprob, reference, kept in tokens if kept)
 
     def completion(self, prompt: Prompt) -> Prompt:
         """As a reward function gets it: text after a text prompt, and messages after messages."""
@@ -79,16 +82,19 @@ class Sample:
             return self.text
         return deepcopy(self.messages) or [{"role": "assistant", "content": self.text}]
 
-    def extend(self, ids: list[int], logprobs: list[float] | None) -> None:
-        """With no `logprobs`, the ids are not the model's own."""
-        self.ids += ids
-        self.mask += [logprobs is not None] * len(ids)
-        self.inserted += len(ids) if logprobs is None else 0
-        if self.logprobs is not None:
-            self.logprobs += logprobs or [0.0] * len(ids)
+    def extended(self, ids: list[int], logprobs: list[float] | None) -> Sample:
+        """With more tokens. If they have no `logprobs`, the model did not write them, and they stay out of the loss."""
+        written = logprobs is not None
+        return replace(
+            self,
+            ids=self.ids + ids,
+            mask=self.mask + [written] * len(ids),
+            inserted=self.inserted + (0 if written else len(ids)),
+            logprobs=None if self.logprobs is None else self.logprobs + (logprobs or [0.0] * len(ids)),
+        )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Group:
     index: int  # The prompt's row in the dataset
     prompt: Prompt
@@ -117,14 +123,15 @@ class Group:
         # Sums that are equal on paper, such as 0.1 + 0.2 and 0.3, differ in their last bits.
         return not rewards or max(rewards) - min(rewards) <= 1e-12 * max(map(abs, rewards))
 
-    def set_advantages(self, advantages: Sequence[float]) -> None:
+    def with_advantages(self, advantages: Sequence[float]) -> Group:
         # Equal rewards can still differ from their mean by a rounding error, which is no signal.
-        residue = self.flat and max(map(abs, advantages)) < 1e-8
-        for sample, advantage in zip(self.samples, advantages, strict=True):
-            sample.advantage = 0.0 if residue else float(advantage)
+        if self.flat and max(map(abs, advantages)) < 1e-8:
+            return self
+        pairs = zip(self.samples, advantages, strict=True)
+        return replace(self, samples=[replace(sample, advantage=float(advantage)) for sample, advantage in pairs])
 
 
-@dataclass
+@dataclass(frozen=True)
 class Batch:
     """A micro-batch: as many completions as go through the model at once."""
 
@@ -134,12 +141,12 @@ class Batch:
     ref_logprobs: Tensor | None = None  # [B, T]
     sampler_logprobs: Tensor | None = None  # [B, T], which show how far the sampler's arithmetic is from the update's
     sizes: list[int] = field(default_factory=list)  # How many of the samples each group has, in order
-    old_logprobs: Tensor = field(init=False)  # [B, T], under the weights that sampled
-    entropy: Tensor = field(init=False)  # [B, T], of the distribution that each token came from, with its gradient
-    part: int = 0  # Which update it serves, if a round of sampling is dealt among several
-    scale: float = 1.0  # On its summed loss, if one update joins several rounds
-    denominator: float = 1.0  # What its summed loss is divided by
+    old_logprobs: Tensor | Any = None  # [B, T], under the weights that sampled. The loop adds this and `entropy`.
+    entropy: Tensor | Any = None  # [B, T], of the distribution that each token came from, with its gradient
     teaches: bool = True  # False if its gradient is known to be zero
+    denominator: float = 1.0  # What its summed loss is divided by
+    tokens: float = 1.0  # How many enter the loss in its whole update
+    part: int = 0  # Which update it serves, if a round of sampling is split among several
 
 
 @dataclass
@@ -159,6 +166,11 @@ class State:
 
 def samples_of(groups: Sequence[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group.samples]
+
+
+def tokens_in_loss(groups: Sequence[Group]) -> int:
+    """At least 1, as it is a divisor."""
+    return max(1, sum(sum(sample.mask) for sample in samples_of(groups)))
 
 
 def is_chat(turns: Any) -> bool:

@@ -8,13 +8,14 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from grpo import background
 from grpo.errors import RewardDown, RewardError, SetupError
-from grpo.records import Group, Rows, Sample, State
+from grpo.records import Group, Row, Rows, Sample, State
 
 RewardFunc = Callable[..., Any]
 Logged = tuple[str, float, int]  # A metric's name, its value, and the number of completions that this stands for
@@ -59,34 +60,46 @@ class Rewards:
         """Likewise show a group that has just been sampled to each async `preview`, with a reward's keywords."""
         for name, func in self.funcs.items():
             if hasattr(func, "preview"):
-                self._start_early(f"{name}.preview", func.preview(**self._arguments([group], state, {})))
+                self._start_early(f"{name}.preview", func.preview(**self._arguments([group], state, {}, {})))
 
-    def score(self, groups: Sequence[Group], state: State | None = None) -> None:
-        samples = [sample for group in groups for sample in _scored(group)]
-        baselines = {id(group.baseline) for group in groups}
+    def score(self, groups: Sequence[Group], state: State | None = None) -> list[Group]:
+        """The groups, with rewards and gates on each sample."""
+        count = sum(len(_scored(group)) for group in groups)
+        logged: dict[str, list[float]] = {}  # By `log_metric`
+        extra: dict[str, list[Any]] = {}  # By `log_extra`
         # Coroutines start first, so that they wait on the network while the plain functions run.
         order = sorted(self.funcs, key=lambda name: not _is_async(self.funcs[name]))
-        logged: dict[str, list[float]] = {}
-        calls = {name: self._start(self.funcs[name], self._arguments(groups, state, logged)) for name in order}
+        calls = {name: self._start(self.funcs[name], self._arguments(groups, state, logged, extra)) for name in order}
         try:
-            values = {name: self._finish(name, *calls[name], len(samples)) for name in self.funcs}
+            values = {name: self._finish(name, *calls[name], count) for name in self.funcs}
         finally:
             for future, _ in calls.values():
                 future.cancel()
-        finite = {name: list(filter(math.isfinite, own)) or [math.nan] for name, own in list(logged.items())}
-        self.metrics += [(name, fmean(own), len(samples)) for name, own in finite.items()]
-        for number, sample in enumerate(samples):
-            sample.rewards = {name: values[name][number] for name in self.names}
-            terms = [self._weights[name] * value for name, value in sample.rewards.items() if value is not None]
-            sample.gates = {name: _passed(name, values[name][number]) for name in self.gates}
-            # A baseline only sets the scale, for which its gates do not matter.
-            settled = sample.passes or sample.violates or id(sample) in baselines
-            sample.reward = math.fsum(terms) if terms and settled else None
+        # A function that has run out of time may still be logging, so these two are read as copies.
+        for name, series in dict(logged).items():
+            self.metrics.append((name, fmean(list(filter(math.isfinite, series)) or [math.nan]), count))
+        rows = zip(_by_row(values, count), _by_row(dict(extra), count), strict=True)
+
+        def scored(group: Group) -> Group:
+            samples = [self._with_scores(sample, *next(rows)) for sample in group.samples]
+            baseline = group.baseline and self._with_scores(group.baseline, *next(rows), is_baseline=True)
+            return replace(group, samples=samples, baseline=baseline)
+
+        return list(map(scored, groups))
 
     def take_metrics(self) -> list[Logged]:
         """What has been passed to `log_metric` since the last call."""
         taken, self.metrics = self.metrics, []
         return taken
+
+    def _with_scores(self, sample: Sample, values: Row, extra: Row, is_baseline: bool = False) -> Sample:
+        rewards = {name: values[name] for name in self.names}
+        gates = {name: _passed(name, values[name]) for name in self.gates}
+        terms = [self._weights[name] * value for name, value in rewards.items() if value is not None]
+        # A baseline only sets the scale, for which its gates do not matter.
+        is_settled = is_baseline or None not in gates.values() or False in gates.values()
+        reward = math.fsum(terms) if terms and is_settled else None
+        return replace(sample, rewards=rewards, gates=gates, reward=reward, columns={**sample.columns, **extra})
 
     def _start_early(self, name: str, work: Coroutine[Any, Any, Any]) -> None:
         async def noting_failure() -> None:
@@ -97,7 +110,9 @@ class Rewards:
 
         background.submit(noting_failure())
 
-    def _arguments(self, groups: Sequence[Group], state: State | None, logged: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(
+        self, groups: Sequence[Group], state: State | None, logged: dict[str, Any], extra: dict[str, Any]
+    ) -> dict[str, Any]:
         """Fresh lists for each function, so that one that edits them harms neither the others nor the update."""
         entries = [(group, sample) for group in groups for sample in _scored(group)]
         samples = [sample for _, sample in entries]
@@ -105,8 +120,9 @@ class Rewards:
         keys = dict.fromkeys(key for row in merged for key in row if key not in ("prompt", "completion"))
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
-            for sample, value in zip(samples, values, strict=True):
-                sample.columns[column] = value
+            if len(values) != len(samples):
+                raise ValueError(f"log_extra got {len(values)} values for {len(samples)} completions")
+            extra[column] = list(values)
 
         keywords = {
             "prompts": [deepcopy(sample.prompt or group.prompt) for group, sample in entries],
@@ -121,8 +137,8 @@ class Rewards:
             "log_metric": lambda name, value: logged.setdefault(str(name), []).append(float(value)),
             "log_extra": log_extra,
         }
-        if any(sample.environment is not None for sample in samples):
-            keywords["environments"] = [sample.environment for sample in samples]
+        if any(sample.lease for sample in samples):
+            keywords["environments"] = [sample.lease and sample.lease.environment for sample in samples]
         self.hidden_columns |= keywords.keys() & keys.keys()
         return {key: [row.get(key) for row in merged] for key in keys} | keywords
 
@@ -179,6 +195,10 @@ def _checked(name: str, result: Any, count: int) -> list[float | None]:
             raise RewardError(f"the reward {name} gave {value!r} to completion {number}; give a finite number or None")
         values.append(None if value is None or math.isnan(value) else float(value))
     return values
+
+
+def _by_row(columns: dict[str, list[Any]], count: int) -> Iterator[Row]:
+    return ({name: values[number] for name, values in columns.items()} for number in range(count))
 
 
 def _scored(group: Group) -> list[Sample]:

@@ -49,14 +49,12 @@ class ActiveTask:
             objective.config = replace(objective.config, temperature=1.0)
         elif not task.reward_funcs:
             raise SetupError("reward_funcs must be a function, or a list of at least one")
-        if decoder.options.vllm:
-            decoder.options.vllm.check(processes.count)
+        decoder.backend.check(processes.count)
         if not self.sampler.draws:
             objective.config = replace(objective.config, max_redraws=0)
         self.config = config = objective.config
         self.rewards = Rewards(task.reward_funcs, task.gates, config.reward_weights, config.reward_timeout)
         self.prompts = (self._stream if is_stream(task.train_dataset) else self._list)(task.train_dataset, where)
-        self.scored: list[Group] = []  # Since the run last took them for its logs
 
         # What, besides its Config, makes a run the run it is
         self.identity: dict[str, Any] = {"train_dataset": self.prompts.fingerprint, "reward_funcs": self.rewards.names}
@@ -104,20 +102,34 @@ class ActiveTask:
         state.prompts_drawn[self.name] = start + count
         return [self.prompts.at(position) for position in range(start, start + count)]
 
-    def sample(self, groups: list[Group], policy: Policy, state: State) -> None:
-        def fill(share: Sequence[Group]) -> None:
-            # A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group.
+    def sample(self, groups: list[Group], policy: Policy, state: State) -> list[Group]:
+        """A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group."""
+
+        def fill(share: list[Group]) -> list[Group]:
             ahead = self.rewards.looks_ahead and state.global_step + self.config.updates_per_round < state.max_steps
-            coming = [self.prompts.at(own.position + self.config.prompts_per_step) for own in share] if ahead else []
+            step = self.config.prompts_per_step
+            coming = [self.prompts.at(group.position + step) for group in share] if ahead else []
             self.rewards.prefetch([group.row for group in (*share, *coming)])
-            self.sampler.fill(policy, share, partial(self.rewards.preview, state))
-            self.objective.measure(share, policy)
+            sampled = self.sampler.fill(policy, share, partial(self.rewards.preview, state))
+            return self.objective.measure(sampled, policy)
 
         if self.sampler.draws:
             policy.release_gradients()
-            self.decoder.sync(policy)
-        share = self._processes.share(groups)
-        self._processes.together(lambda: fill(share) if share else None)
+        return self.fill_shares(groups, policy, fill)
+
+    def fill_shares(
+        self, groups: list[Group], policy: Policy, fill: Callable[[list[Group]], list[Group]]
+    ) -> list[Group]:
+        """The groups, with samples in this process's share of them. Every process must make the call."""
+        if self.sampler.draws:
+            self.decoder.backend.sync(policy)
+        share, filled = list(self._processes.share(groups)), dict[int, Group]()
+
+        def fill_share() -> None:  # What it returned would be sent to every process.
+            filled.update({group.position: group for group in fill(share)} if share else {})
+
+        self._processes.together(fill_share)
+        return [filled.get(group.position, group) for group in groups]
 
     def score(self, groups: list[Group], policy: Policy, state: State) -> list[Group]:
         """Every process's groups, on every process. If none can be scored, it waits, or takes later prompts."""
@@ -125,14 +137,13 @@ class ActiveTask:
         def later() -> Iterator[list[Group]]:
             for start in itertools.count(groups[-1].position + 1, len(groups)):
                 fresh = [self.prompts.at(start + number) for number in range(len(groups))]
-                self.sample(fresh, policy, state)
-                yield fresh
+                yield self.sample(fresh, policy, state)
 
         logged = self.rewards.take_metrics()
 
-        def score(own: list[Group]) -> list[Group]:
+        def score(attempt: list[Group]) -> list[Group]:
             self.rewards.metrics = list(logged)  # What a failed attempt logged is dropped.
-            return self.score_once(own, state)
+            return self.score_once(attempt, state)
 
         if self.offline:
             scored = score(groups)
@@ -144,20 +155,15 @@ class ActiveTask:
                 )
                 state.warnings.setdefault("skipped", skipped)
                 state.prompts_drawn[self.name] = scored[-1].position + 1
-        self.scored += scored
         return scored
 
     def score_once(self, groups: list[Group], state: State) -> list[Group]:
-        def score_share(share: Sequence[Group]) -> list[Group]:
-            self.rewards.score(share, state)
-            return list(map(_detached, share))
-
-        return self._processes.map(score_share, groups)
+        return self._processes.map(lambda share: list(map(_detached, self.rewards.score(share, state))), groups)
 
 
 def _detached(group: Group) -> Group:
     """Without its row and environments, which may hold what cannot be sent to another process."""
-    samples = [own if own.environment is None else replace(own, environment=None) for own in group.samples]
+    samples = [replace(sample, lease=None) if sample.lease else sample for sample in group.samples]
     return replace(group, row={}, samples=samples)
 
 

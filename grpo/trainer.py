@@ -13,12 +13,13 @@ earn more reward. A reward has no gradient, so the model learns by trial:
 Step 4 is the idea that names the method. PPO trains a second network to predict the reward that a prompt usually
 earns. GRPO just samples the prompt several times and takes the mean (DeepSeekMath, arXiv:2402.03300).
 
-`train` is the loop that every run goes through. After it come steps 4 and 5 in full, and then the loop's shortcuts.
+`train` is the loop that every run goes through. After it come steps 4 and 5 in full, and then one optional extra.
 
 Shapes:  P prompts,  G completions a prompt,  B completions in a micro-batch,  T tokens in a completion.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.interfaces import Figures, Objective, Run
 from grpo.model.policy import Policy
-from grpo.records import Batch, Group, State, samples_of
+from grpo.records import Batch, Group, State, samples_of, tokens_in_loss
 from grpo.tasks import ActiveTask
 
 
@@ -38,26 +39,30 @@ def train(
         batches = []
         for task in tasks:  # Prompts with their rewards. Most runs have one task; the gradients of several add up.
             groups = task.draw(task.config.prompts_per_step, state)  # 1. P groups, each a prompt so far
-            task.sample(groups, policy, state)  # 2. G completions in each
+            groups = task.sample(groups, policy, state)  # 2. G completions in each
             groups = task.score(groups, policy, state)  # 3. A reward for each completion
-            groups = redraw_flat_groups(groups, task, policy, state)  # All alike in reward; off by default
+            groups, discarded = redraw_flat_groups(groups, task, policy, state)  # Off by default
             groups = task.objective.advantages(groups)  # 4. See `group_advantages`.
-            batches += [(task, batch) for batch in micro_batches(groups, task.objective, policy)]
+            batches += [(task, batch) for batch in task.objective.micro_batches(groups, policy)]  # They fit in memory.
+            run.groups_done(task.name, groups + discarded)
 
         # Sampling is costly, so its completions may be split among updates, or reused. By default they serve one.
         for update in range(min(config.updates_per_round, state.max_steps - state.global_step)):
             policy.zero_gradients()
-            for task, batch in [(task, batch) for task, batch in batches if batch.part == update % config.parts]:
-                with torch.set_grad_enabled(batch.teaches):  # See `micro_batches` for that, and the denominator.
+            for number, (task, batch) in enumerate(batches):
+                if batch.part != update % config.parts:
+                    continue
+                with torch.set_grad_enabled(batch.teaches):  # With every advantage 0, there is no gradient to find.
                     # The forward pass: how likely does the model find each token that it sampled?
-                    logprobs, batch.entropy = policy.logprobs(batch.samples, task.config.temperature)  # [B, T]
-                    if update == 0:  # The weights are still those that sampled. The loss compares with them.
-                        batch.old_logprobs = logprobs.detach()
-                    loss, figures = task.objective.loss(logprobs, batch)  # 5. See `grpo_loss`.
-                    loss = task.weight * loss / batch.denominator
+                    logprobs, entropy = policy.logprobs(batch.samples, task.config.temperature)  # [B, T]
+                    if update == 0:  # The weights are still those that sampled. Later updates compare with them.
+                        batch = replace(batch, old_logprobs=logprobs.detach())
+                        batches[number] = task, batch
+                    loss, figures = task.objective.loss(logprobs, replace(batch, entropy=entropy))  # 5. `grpo_loss`
+                    loss = task.weight * loss / batch.denominator  # See `loss_denominator`.
                 if batch.teaches:
                     loss.backward()
-                run.batch_done(task.name, batch, loss.item(), figures | {"entropy": batch.entropy})
+                run.batch_done(task.name, batch, loss.item(), figures | {"entropy": entropy})
 
             norm = torch.nn.utils.get_total_norm(policy.sum_gradients())  # Summed over processes, if there are several
             if norm.isfinite():  # Otherwise this update would ruin the weights, and is skipped.
@@ -143,7 +148,7 @@ def loss_denominator(groups: list[Group], config: Config) -> float:
         # Dr. GRPO (arXiv:2503.20783): a constant, so that lengths have no influence on the weights at all.
         return len(samples) * config.max_completion_length
     # DAPO, BNPO and CISPO: a mean over all of the step's tokens.
-    return max(1, sum(sum(sample.mask) for sample in samples))
+    return tokens_in_loss(groups)
 
 
 class GRPO(Objective):
@@ -153,18 +158,14 @@ class GRPO(Objective):
         super().__init__(config)
         self.needs_reference = config.beta > 0  # The KL penalty keeps the policy near a copy of where it started.
 
-    def measure(self, groups: Sequence[Group], policy: Policy) -> None:
-        if self.needs_reference and policy.reference:
-            policy.reference.add_logprobs(groups, self.config.temperature, "ref_logprobs")
+    def measure(self, groups: list[Group], policy: Policy) -> list[Group]:
+        if not self.needs_reference:
+            return groups
+        return policy.reference.with_logprobs(groups, self.config.temperature, "ref_logprobs")
 
     def advantages(self, groups: list[Group]) -> list[Group]:
-        rewards = torch.tensor([group.gated_rewards for group in groups], dtype=torch.float64)  # [P, G]
-        for group, advantages in zip(groups, self.compare(rewards, groups).tolist(), strict=True):
-            group.set_advantages(advantages)
-        return groups
-
-    def compare(self, rewards: Tensor, groups: list[Group]) -> Tensor:
-        return group_advantages(rewards, self.config.scale_rewards)
+        advantages = group_advantages(reward_table(groups), self.config.scale_rewards)  # [P, G]
+        return [group.with_advantages(row) for group, row in zip(groups, advantages.tolist(), strict=True)]
 
     def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
         losses, figures = grpo_loss(logprobs, batch, self.config)  # [B, T]
@@ -179,28 +180,20 @@ class GRPO(Objective):
         return self.config.beta > 0 or any(sample.advantage for sample in group.samples)
 
 
-def micro_batches(groups: list[Group], objective: Objective, policy: Policy) -> list[Batch]:
-    """The groups in parts that fit in memory.
+def reward_table(groups: list[Group]) -> Tensor:  # [P, G]
+    return torch.tensor([group.gated_rewards for group in groups], dtype=torch.float64)
 
-    A group is *flat* if all its completions earned the same. Its advantages are 0, and without a KL penalty so is its
-    gradient. It still counts in the denominator and the logs, but is set apart to skip the backward pass.
+
+def redraw_flat_groups(
+    groups: list[Group], task: ActiveTask, policy: Policy, state: State
+) -> tuple[list[Group], list[Group]]:
+    """The groups to keep, and those to discard ("dynamic sampling" in DAPO, arXiv:2503.14476).
+
+    A group is *flat* if all its completions earned the same. Its advantages are 0, so a fresh prompt takes its place.
     """
-    batches, denominator = [], objective.denominator(groups)
-    for teaches in (True, False):
-        chosen = [group for group in groups if objective.teaches(group) == teaches]
-        for batch in objective.micro_batches(chosen, policy):
-            batch.teaches, batch.denominator = teaches, denominator
-            batches.append(batch)
-    return batches
-
-
-def redraw_flat_groups(groups: list[Group], task: ActiveTask, policy: Policy, state: State) -> list[Group]:
-    """Fresh prompts take the places of flat groups ("dynamic sampling" in DAPO, arXiv:2503.14476)."""
     wanted = len(groups)
     for _ in range(task.config.max_redraws):
-        missing = wanted - sum(not group.flat for group in groups)
-        if missing:
-            fresh = task.draw(missing, state)
-            task.sample(fresh, policy, state)
-            groups = groups + task.score(fresh, policy, state)
-    return groups if len(groups) == wanted else sorted(groups, key=lambda group: group.flat)[:wanted]
+        if missing := wanted - sum(not group.flat for group in groups):
+            fresh = task.sample(task.draw(missing, state), policy, state)
+            groups = sorted(groups + task.score(fresh, policy, state), key=lambda group: group.flat)
+    return groups[:wanted], groups[wanted:]

@@ -50,10 +50,8 @@ def _parts(group: Group, budget: int) -> list[Group]:
         return [group]
     ranked = sorted({tuple(sample.ids) for sample in group.samples}, key=lambda ids: (len(ids), ids))
     part_of = {ids: rank * count // rows for rank, ids in enumerate(ranked)}
-    parts = [replace(group, samples=[]) for _ in range(count)]
-    for sample in group.samples:
-        parts[part_of[tuple(sample.ids)]].samples.append(sample)
-    return parts
+    parts = [[sample for sample in group.samples if part_of[tuple(sample.ids)] == part] for part in range(count)]
+    return [replace(group, samples=samples) for samples in parts]
 
 
 def _shape(group: Group) -> tuple[int, int, int]:

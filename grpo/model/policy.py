@@ -39,7 +39,7 @@ class Policy:
     token_budget: int
     paths: Paths
     lines: DecodeCache | None  # The decoder's memory, where it must last, as for CUDA graphs
-    reference: "Policy | None" = None  # A frozen copy from the start of training, if an objective needs one
+    frozen: "Policy | None" = None  # A copy from the start of training, if an objective needs one
     recall: PrefixCache | None = None  # What the decoder has read in earlier turns
     passes: Passes | None = None  # Whole passes as CUDA graphs
     casts: Casts | None = None  # The weights in bf16, for the decoder
@@ -50,6 +50,11 @@ class Policy:
     @property
     def device(self) -> torch.device:
         return torch.device(self.model.device)
+
+    @property
+    def reference(self) -> "Policy":
+        """The policy as training began. Until then, that is this one."""
+        return self.frozen or self
 
     def describe(self) -> dict[str, Any]:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
@@ -113,15 +118,17 @@ class Policy:
             return plain_choose(model, prompts, replies)
 
     @torch.no_grad()
-    def add_logprobs(
-        self, groups: Sequence[Group], temperature: float, to: Literal["logprobs", "ref_logprobs"]
-    ) -> None:
-        """Note this model's log-probabilities on each sample."""
+    def with_logprobs(
+        self, groups: Sequence[Group], temperature: float, name: Literal["logprobs", "ref_logprobs"]
+    ) -> list[Group]:
+        """The groups, with this model's log-probabilities in that field of each sample."""
+        measured: dict[int, Sample] = {}  # Packing changes their order.
         for packed in pack_groups(groups, self.token_budget):
             samples = samples_of(packed)
             logprobs, _ = self.logprobs(samples, temperature)  # [B, T]
             for sample, row in zip(samples, logprobs.tolist(), strict=True):
-                setattr(sample, to, row[: len(sample.ids)])
+                measured[id(sample)] = replace(sample, **{name: row[: len(sample.ids)]})
+        return [replace(group, samples=[measured[id(sample)] for sample in group.samples]) for group in groups]
 
     def micro_batches(self, groups: Sequence[Group], whole: bool = False) -> list[Batch]:
         """This process's share of the groups, as many at a time as its memory allows."""

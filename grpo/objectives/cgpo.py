@@ -8,7 +8,6 @@ rho(a)   log p(a) - log p_ref(a): how far the policy has drifted on this reply
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from statistics import fmean
 
@@ -34,16 +33,15 @@ class WithBaselines(Sampler):
         if row.get("baseline") is not None or self._usual is not self._decoder:
             demonstrations(row, "baseline", where, self._decoder)
 
-    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
-        assert policy.reference
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> list[Group]:
+        baselines = self._baselines if policy.frozen else {}  # Until training begins, the reference may change.
         for group in groups:
-            if group.index not in self._baselines and group.row.get("baseline") is not None:
-                self._baselines[group.index] = demonstrations(group.row, "baseline", "", self._decoder)[0]
-        new = {group.index: group.prompt for group in groups if group.index not in self._baselines}
-        self._baselines |= zip(new, self._decoder.greedy(policy.reference, list(new.values())), strict=True)
-        for group in groups:
-            group.baseline = deepcopy(self._baselines[group.index])
-        self._usual.fill(policy, groups, on_sampled)
+            if group.index not in baselines and group.row.get("baseline") is not None:
+                baselines[group.index] = demonstrations(group.row, "baseline", "", self._decoder)[0]
+        new = {group.index: group.prompt for group in groups if group.index not in baselines}
+        baselines |= zip(new, self._decoder.greedy(policy.reference, list(new.values())), strict=True)
+        groups = [replace(group, baseline=baselines[group.index]) for group in groups]
+        return self._usual.fill(policy, groups, on_sampled)
 
 
 class Calibrated(WeightedLikelihood):
@@ -53,11 +51,12 @@ class Calibrated(WeightedLikelihood):
     def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
         return WithBaselines(usual, decoder)
 
-    def measure(self, groups: Sequence[Group], policy: Policy) -> None:
-        if self.config.kl_max and policy.reference:
-            policy.reference.add_logprobs(groups, self.config.temperature, "ref_logprobs")
+    def measure(self, groups: list[Group], policy: Policy) -> list[Group]:
+        if self.config.kl_max:
+            groups = policy.reference.with_logprobs(groups, self.config.temperature, "ref_logprobs")
             if self.config.use_vllm or any(sample.logprobs is None for sample in samples_of(groups)):
-                policy.add_logprobs(groups, self.config.temperature, "logprobs")
+                groups = policy.with_logprobs(groups, self.config.temperature, "logprobs")
+        return groups
 
     def denominator(self, groups: list[Group]) -> float:
         return max(1, sum(map(_counts, samples_of(list(filter(_has_baseline, groups))))))
@@ -67,30 +66,36 @@ class CRPG(Calibrated):
     """Policy gradient on  max(1 - rho / kl_max, 0) * c * R,  less its mean over the task's whole batch."""
 
     def advantages(self, groups: list[Group]) -> list[Group]:
-        counted = []
-        for group in filter(_has_baseline, groups):
-            for sample in filter(_counts, group.samples):
-                nearness = max(1 - sample.drift / (self.config.kl_max or math.inf), 0)
-                sample.advantage = nearness * calibrated(sample, group) if sample.passes else 0.0
-                counted.append(sample)
-        mean = fmean(sample.advantage for sample in counted) if counted else 0.0
-        for sample in counted:
-            sample.advantage -= mean
-        return groups
+        values = [[self._value(sample, group) for sample in group.samples] for group in groups]
+        mean = fmean([value for row in values for value in row if value is not None] or [0.0])
+        centred = [[0.0 if value is None else value - mean for value in row] for row in values]
+        return [group.with_advantages(row) for group, row in zip(groups, centred, strict=True)]
+
+    def _value(self, sample: Sample, group: Group) -> float | None:
+        if not (_has_baseline(group) and _counts(sample)):
+            return None
+        nearness = max(1 - sample.drift / (self.config.kl_max or math.inf), 0)
+        return nearness * calibrated(sample, group) if sample.passes else 0.0
 
 
 class CRRAFT(Calibrated):
     """Imitate each group's best reply that passes and is within `kl_max`, weighted by its R. Else, the baseline."""
 
     def advantages(self, groups: list[Group]) -> list[Group]:
-        kept = []
-        for group in filter(_has_baseline, groups):
-            allowed = [sample for sample in group.passing if sample.drift <= (self.config.kl_max or math.inf)]
-            best = max(allowed, key=reward_of, default=group.baseline)
-            if best and best.passes:
-                best.advantage = calibrated(best, group)
-                kept.append(replace(group, samples=[best]))
-        return kept
+        def weighted(group: Group) -> Group:
+            best = self._best(group)
+            return group.with_advantages([calibrated(each, group) if each is best else 0.0 for each in group.samples])
+
+        return list(map(weighted, groups))
+
+    def select(self, groups: list[Group]) -> list[Group]:
+        chosen = [(group, best) for group in groups if (best := self._best(group))]
+        return [replace(group, samples=[replace(best, advantage=calibrated(best, group))]) for group, best in chosen]
+
+    def _best(self, group: Group) -> Sample | None:
+        allowed = [sample for sample in group.passing if sample.drift <= (self.config.kl_max or math.inf)]
+        best = max(allowed, key=reward_of, default=group.baseline)
+        return best if _has_baseline(group) and best and best.passes else None
 
 
 def calibrated(sample: Sample, group: Group) -> float:

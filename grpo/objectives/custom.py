@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable
-from copy import copy
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,8 +13,8 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
-from grpo.records import Batch, Group, Sample, samples_of
-from grpo.trainer import GRPO, group_advantages, grpo_loss
+from grpo.records import Batch, Group, Sample
+from grpo.trainer import GRPO, group_advantages, grpo_loss, reward_table
 
 AdvantageFunc = Callable[[Tensor, list[Group]], Any]
 LossFunc = Callable[..., Any]
@@ -33,37 +32,32 @@ class OpenGRPO(GRPO):
         self._asked_for = _extras_of(hooks.loss_func) if hooks.loss_func else []
         self.compares_within_groups = not hooks.loss_func
 
-    def compare(self, rewards: Tensor, groups: list[Group]) -> Tensor:
-        if not self._advantage_func:
-            by_mean = self.config.scale_rewards == "mean"
-            return mean_scaled_advantages(groups) if by_mean else super().compare(rewards, groups)
-        with blaming("advantage_func"):
-            advantages = _advantages(self._advantage_func(rewards, groups), groups)
-            if groups[0].samples[0].token_advantages and self.config.importance_sampling_level == "sequence":
-                raise SetupError("with one ratio for a completion, only the mean of its tokens' values would count")
-            return advantages
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        if self._advantage_func:
+            with blaming("advantage_func"):
+                groups = _with_advantages(groups, self._advantage_func(reward_table(groups), groups))
+                if groups[0].samples[0].token_advantages and self.config.importance_sampling_level == "sequence":
+                    raise SetupError("with one ratio for a completion, only the mean of its tokens' values would count")
+            return groups
+        if self.config.scale_rewards == "mean":
+            return _with_advantages(groups, mean_scaled_advantages(groups))
+        return super().advantages(groups)
 
     def teaches(self, group: Group) -> bool:
         by_token = any(any(sample.token_advantages or ()) for sample in group.samples)
         return bool(self._loss_func or self.config.entropy_coef or by_token) or super().teaches(group)
 
-    def denominator(self, groups: list[Group]) -> float:
-        denominator = super().denominator(groups)
-        self._per_token = denominator / max(1, sum(sum(sample.mask) for sample in samples_of(groups)))
-        return denominator
-
     def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
         is_plain = not (self._loss_func or self.config.corrects_sampler)
         loss, figures = super().loss(logprobs, batch) if is_plain else self._loss_in_parts(logprobs, batch)
         if self.config.entropy_coef:  # A mean over the tokens, whatever the loss type
-            loss = loss - self.config.entropy_coef * self._per_token * batch.entropy.where(batch.mask, 0).sum()
-        return loss * batch.scale, figures
+            entropy = batch.entropy.where(batch.mask, 0).sum() / batch.tokens
+            loss = loss - self.config.entropy_coef * entropy * batch.denominator
+        return loss, figures
 
     def _loss_in_parts(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
         """The clipped term is replaced or weighted. The KL penalty stays, and so does the way of averaging tokens."""
-        unmoved = copy(batch)
-        unmoved.advantages = torch.zeros_like(batch.advantages)
-        penalty, of_penalty = super().loss(logprobs, unmoved)
+        penalty, of_penalty = super().loss(logprobs, replace(batch, advantages=torch.zeros_like(batch.advantages)))
         losses, figures = grpo_loss(logprobs, batch, replace(self.config, beta=0))  # [B, T]
         if self._loss_func:
             losses, figures = self._users_loss(logprobs, batch, losses)
@@ -73,7 +67,7 @@ class OpenGRPO(GRPO):
         losses = losses.where(batch.mask, 0)  # [B, T]
         if self.config.loss_type == "grpo":
             losses = losses / batch.mask.sum(dim=1, keepdim=True).clamp(min=1)
-        return losses.sum() + penalty, figures | {name: own for name, own in of_penalty.items() if name == "kl"}
+        return losses.sum() + penalty, figures | {name: value for name, value in of_penalty.items() if name == "kl"}
 
     def _users_loss(self, logprobs: Tensor, batch: Batch, clipped: Tensor) -> tuple[Tensor, Figures]:
         assert self._loss_func
@@ -85,7 +79,7 @@ class OpenGRPO(GRPO):
                 raise SetupError(f"it must return a loss for each token, {list(logprobs.shape)}, or for each row")
             if logprobs.requires_grad and not losses.requires_grad:
                 raise SetupError("what it returns has no gradient")
-        return losses, {f"loss/{name}": torch.as_tensor(own) for name, own in logged.items()}
+        return losses, {f"loss/{name}": torch.as_tensor(value) for name, value in logged.items()}
 
 
 def _extras_of(func: LossFunc) -> list[str]:
@@ -98,34 +92,38 @@ def _extras_of(func: LossFunc) -> list[str]:
     return extras
 
 
-def _advantages(given: Any, groups: list[Group]) -> Tensor:
-    """[P, G], from that shape or from a value for each token, which it leaves on the samples."""
+def _with_advantages(groups: list[Group], given: Any) -> list[Group]:
+    """`given` is [P, G], or has in the place of each number a value for each token."""
     shape = [len(groups), len(groups[0].samples)]
     wanted = f"it must return finite numbers in the shape of its rewards, {shape}, or a row of them for each completion"
-    if not hasattr(given, "__len__") or [len(own) for own in given if hasattr(own, "__len__")] != shape[1:] * shape[0]:
+    sizes = [len(row) for row in given if hasattr(row, "__len__")] if hasattr(given, "__len__") else None
+    if sizes != [len(group.samples) for group in groups]:
         raise SetupError(wanted)
-    values = [torch.as_tensor(own, dtype=torch.float64) for group in given for own in group]
-    if len({own.dim() for own in values}) > 1 or not all(own.dim() < 2 and own.isfinite().all() for own in values):
+    rows = [[torch.as_tensor(value, dtype=torch.float64) for value in row] for row in given]
+    dimensions = {value.dim() for row in rows for value in row}
+    if dimensions not in ({0}, {1}) or not all(value.isfinite().all() for row in rows for value in row):
         raise SetupError(wanted)
-    if not values[0].dim():
-        return torch.stack(values).view(shape)
-    for sample, row in zip(samples_of(groups), values, strict=True):
-        if len(row) < len(sample.ids):
-            raise SetupError(f"it gave {len(row)} values to a completion of {len(sample.ids)} tokens")
-        sample.token_advantages = row[: len(sample.ids)].tolist()
-    return torch.tensor([fmean(sample.token_advantages or [0]) for sample in samples_of(groups)]).view(shape)
+    if dimensions == {0}:
+        return [group.with_advantages(list(map(float, row))) for group, row in zip(groups, rows, strict=True)]
+    pairs = zip(groups, rows, strict=True)
+    return [replace(group, samples=list(map(_with_token_advantages, group.samples, row))) for group, row in pairs]
 
 
-# Correcting for a sampler whose arithmetic is not the trainer's, as TRL does for vLLM.
-#
-#     w = p_old(token) / p_sampler(token)        or, for a whole completion, the product over its tokens
-#
-# The completions were drawn from p_sampler. With each one's loss times w, the gradient is on average what it would be had
-# they come from p_old. A large w would let one completion decide the update, so it is capped or dropped.
+def _with_token_advantages(sample: Sample, padded: Tensor) -> Sample:
+    if len(padded) < len(sample.ids):
+        raise SetupError(f"it gave {len(padded)} values to a completion of {len(sample.ids)} tokens")
+    values = padded[: len(sample.ids)].tolist()
+    return replace(sample, token_advantages=values, advantage=fmean(values))
 
 
 def sampler_weights(batch: Batch, config: Config) -> tuple[Tensor, Figures]:
-    """w, as [B, T] or [B, 1]. It has no gradient."""
+    """TRL's correction for a sampler whose arithmetic is not the trainer's. It is [B, T] or [B, 1], with no gradient.
+
+        w = p_old(token) / p_sampler(token)        or, for a whole completion, the product over its tokens
+
+    The completions were drawn from p_sampler. With each one's loss times w, the gradient is on average what it would
+    be had they come from p_old. A large w would let one completion decide the update, so it is capped or dropped.
+    """
     assert batch.sampler_logprobs is not None
     level, treatment = config.vllm_importance_sampling_mode.split("_")
     low, high = config.vllm_importance_sampling_clip_min or 0.0, config.vllm_importance_sampling_clip_max or math.inf
@@ -140,20 +138,18 @@ def sampler_weights(batch: Batch, config: Config) -> tuple[Tensor, Figures]:
     }
 
 
-# `scale_rewards="mean"`: advantages as in MaxRL (arXiv:2602.02710).
-#
-#     A = r / mean(r) - 1
-#
-# If a reward is 1 for success and 0 for failure, mean(r) estimates p, the chance of success on this prompt. GRPO's
-# gradient is about that of p, which fades as success gets rare. This is the gradient of log p, as in supervised
-# learning: every prompt with a success pulls equally hard, so an answer that has become rare comes back.
-#
-# Gates are applied to the scaled rewards. Applied first, they would make saying nothing seem a great gain.
-
-
 def mean_scaled_advantages(groups: list[Group]) -> Tensor:  # [P, G]
-    rewards = torch.tensor([_scaled(group).gated_rewards for group in groups], dtype=torch.float64)
-    return group_advantages(rewards, "none")
+    """`scale_rewards="mean"`, as in MaxRL (arXiv:2602.02710).
+
+        A = r / mean(r) - 1
+
+    If a reward is 1 for success and 0 for failure, mean(r) estimates p, the chance of success on this prompt. GRPO's
+    gradient is about that of p, which fades as success gets rare. This is the gradient of log p, as in supervised
+    learning: every prompt with a success pulls equally hard, so an answer that has become rare comes back.
+
+    Gates are applied to the scaled rewards. Applied first, they would make saying nothing seem a great gain.
+    """
+    return group_advantages(reward_table(list(map(_scaled, groups))), "none")
 
 
 def _scaled(group: Group) -> Group:

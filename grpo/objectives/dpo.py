@@ -24,12 +24,16 @@ class DPO(Objective):
     """On the pairs that came with the data; or if there is a reward, on each sampled group's best and worst."""
 
     needs_reference = True
+    needs_whole_groups = True
     nll_weight = 0.0
 
     def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
         return usual if rewarded else Pairs(lambda _: decoder)
 
     def advantages(self, groups: list[Group]) -> list[Group]:
+        return groups  # It learns from pairs instead.
+
+    def select(self, groups: list[Group]) -> list[Group]:
         pairs = [replace(group, samples=preference(group)) for group in groups]
         return [group for group in pairs if group.samples]
 
@@ -37,9 +41,7 @@ class DPO(Objective):
         return True
 
     def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
-        assert policy.reference
-        policy.reference.add_logprobs(policy.processes.share(groups), self.config.temperature, "ref_logprobs")
-        return policy.micro_batches(groups, whole=True)
+        return [with_reference(batch, policy, self.config) for batch in super().micro_batches(groups, policy)]
 
     def denominator(self, groups: list[Group]) -> float:
         return len(groups)
@@ -67,6 +69,13 @@ class CODPO(DPO):
 
     def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
         return usual
+
+
+@torch.no_grad()
+def with_reference(batch: Batch, policy: Policy, config: Config) -> Batch:
+    """For objectives that select a few samples, so that the reference need read no others."""
+    ref_logprobs, _ = policy.reference.logprobs(batch.samples, config.temperature)
+    return replace(batch, ref_logprobs=ref_logprobs)
 
 
 def preference(group: Group) -> list[Sample]:

@@ -13,6 +13,7 @@ as broken JSON, loses its probability.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,14 +23,19 @@ from grpo.errors import SetupError, located
 from grpo.interfaces import Figures, Objective, OnSampled, Sampler
 from grpo.model.policy import Policy
 from grpo.model.tokens import Tokenization
+from grpo.objectives.dpo import with_reference
 from grpo.records import Batch, Group, Row, Sample
 from grpo.sampling.decoder import Decoder
 from grpo.trainer import grpo_loss
 
-# No sampling at all: each row lists the replies that could be given, and they are its group.
+# Only the likeliest replies are scored: as few as hold this much of the target, and at most so many. The others become
+# part of "anything else". So a step costs about the same with 255 replies as with a few.
+COVERED, MAX_SCORED = 0.99, 16
 
 
 class Candidates(Sampler):
+    """No sampling at all: each row lists the replies that could be given, and they are its group."""
+
     draws = False
 
     def __init__(self, text: Tokenization) -> None:
@@ -44,10 +50,11 @@ class Candidates(Sampler):
         if not self._text.surely_fits(row["prompt"], max(map(len, map(str.encode, replies))) + 1):
             self._samples(row, where)
 
-    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
-        for group in groups:
-            group.samples = self._samples(group.row, f"row {group.index}")
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> list[Group]:
+        listed = [replace(group, samples=self._samples(group.row, f"row {group.index}")) for group in groups]
+        for group in listed:
             on_sampled(group)
+        return listed
 
     def _samples(self, row: Row, where: str) -> list[Sample]:
         """Each ends with the stop token, so that no reply is the opening of another and their probabilities add up."""
@@ -56,19 +63,15 @@ class Candidates(Sampler):
             prompt_ids, closing = text.encode(prompt), text.closing_id(prompt)
             for reply in row["candidates"]:
                 ids = [*text.encode_reply(reply, prompt), closing]
-                samples.append(Sample(prompt_ids, ids, [True] * len(ids), reply))
-                samples[-1].thought_length = text.template.thoughts.length(reply)
+                thought_length = text.template.thoughts.length(reply)
+                samples.append(Sample(prompt_ids, ids, [True] * len(ids), reply, thought_length=thought_length))
         text.check_fits(len(prompt_ids), max(len(sample.ids) for sample in samples), where)
         return samples
 
 
-# Only the likeliest replies are scored: as few as hold this much of the target, and at most so many. The others become
-# part of "anything else". So a step costs about the same with 255 replies as with a few.
-COVERED, MAX_SCORED = 0.99, 16
-
-
 class Exact(Objective):
     compares_within_groups = False
+    needs_whole_groups = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -81,14 +84,14 @@ class Exact(Objective):
 
     def advantages(self, groups: list[Group]) -> list[Group]:
         """Only q is known before the forward pass, so a sample holds that, and `loss` subtracts p_old."""
-        for group in groups:
-            group.samples = with_targets(group.passing) or group.samples
-        return [group for group in groups if self.teaches(group)]
+        return [replace(group, samples=with_targets(group.passing) or group.samples) for group in groups]
+
+    def select(self, groups: list[Group]) -> list[Group]:
+        return list(filter(self.teaches, groups))
 
     def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
-        if self.needs_reference and policy.reference:
-            policy.reference.add_logprobs(policy.processes.share(groups), self.config.temperature, "ref_logprobs")
-        return policy.micro_batches(groups, whole=True)
+        batches = super().micro_batches(groups, policy)
+        return [with_reference(batch, policy, self.config) for batch in batches] if self.needs_reference else batches
 
     def denominator(self, groups: list[Group]) -> float:
         return max(1, len(groups))
@@ -96,8 +99,7 @@ class Exact(Objective):
     def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:
         new, old = _members(logprobs, batch), _members(batch.old_logprobs, batch)  # [B + P, 1]
         target = torch.cat([batch.advantages, new.new_zeros(len(batch.sizes), 1)])  # [B + P, 1]
-        members = Batch([], torch.ones_like(new, dtype=torch.bool), advantages=target - old.exp())
-        members.old_logprobs = old
+        members = Batch([], torch.ones_like(new, dtype=torch.bool), advantages=target - old.exp(), old_logprobs=old)
         losses, figures = grpo_loss(new, members, self.config)
         # Advantages sum to 0, so the loss's value says nothing. The log gets the cross-entropy, with no gradient.
         loss = (losses - losses.detach()).sum() - (target * new.detach()).sum()
@@ -118,10 +120,9 @@ def with_targets(samples: list[Sample]) -> list[Sample]:
     rewards = torch.tensor([sample.reward for sample in scored], dtype=torch.float64)
     shares, order = rewards.softmax(0).sort(descending=True, stable=True)
     count = min(MAX_SCORED, int((shares.cumsum(0) - shares < COVERED).sum()))
-    kept = [scored[number] for number in order[:count].tolist()]
-    for sample, share in zip(kept, shares.tolist(), strict=False):
-        sample.advantage = share / math.fsum(shares[:count].tolist())
-    return kept
+    numbers, kept = order[:count].tolist(), shares[:count].tolist()
+    total = math.fsum(kept)
+    return [replace(scored[number], advantage=share / total) for number, share in zip(numbers, kept, strict=True)]
 
 
 def _members(logprobs: Tensor, batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from grpo.interfaces import Figures, Objective, Sampler
-from grpo.records import Batch, Group, samples_of
+from grpo.records import Batch, Group, tokens_in_loss
 from grpo.sampling.decoder import Decoder
 from grpo.sampling.given import Demonstrations
 
@@ -20,9 +20,7 @@ class Imitation(WeightedLikelihood):
         return usual if usual.offline else Demonstrations(lambda _: decoder)
 
     def advantages(self, groups: list[Group]) -> list[Group]:
-        for sample in samples_of(groups):
-            sample.advantage = 1.0
-        return groups
+        return [group.with_advantages([1.0] * len(group.samples)) for group in groups]
 
     def denominator(self, groups: list[Group]) -> float:
-        return max(1, sum(sum(sample.mask) for sample in samples_of(groups)))
+        return tokens_in_loss(groups)

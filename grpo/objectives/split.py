@@ -3,63 +3,51 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from grpo.model.policy import Policy
 from grpo.objectives.custom import OpenGRPO
-from grpo.records import Batch, Group, Sample, samples_of
-from grpo.trainer import GRPO
+from grpo.records import Batch, Group, samples_of, tokens_in_loss
 
 
 class SplitUpdates(OpenGRPO):
-    """The completions are dealt at random among several updates. All but the first are off-policy, and may clip."""
+    """The completions are split at random among several updates. All but the first are off-policy, and may clip."""
 
-    def denominator(self, groups: list[Group]) -> float:
-        samples, parts = samples_of(groups), self.config.parts
-        self._samples, self._size, self._part_of = samples, len(samples) // parts, dict[int, int]()
-        return super().denominator(groups) / parts
-
+    @torch.no_grad()
     def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
-        if not self._part_of:
-            # From the global generator, as in TRL. Checkpoints hold its state.
-            order = policy.processes.on_main(lambda: torch.randperm(len(self._samples)).tolist())
-            self._part_of = {id(self._samples[number]): place // self._size for place, number in enumerate(order)}
+        parts, count = self.config.parts, len(samples_of(groups))
+        # From the global generator, as in TRL. Checkpoints hold its state.
+        places = policy.processes.on_main(lambda: torch.randperm(count).argsort().tolist())
+        denominator, tokens = self.denominator(groups) / parts, tokens_in_loss(groups) / parts
         batches = []
-        for part in range(self.config.parts):
-            shares = (replace(group, samples=self._in_part(group, part)) for group in groups)
-            for batch in policy.micro_batches([share for share in shares if share.samples]):
-                batch.part = part
-                if part:  # By its turn, the weights that sampled will be gone.
-                    with torch.no_grad():
-                        batch.old_logprobs, _ = policy.logprobs(batch.samples, self.config.temperature)
-                batches.append(batch)
+        for part in range(parts):
+            is_in_part = [place // (count // parts) == part for place in places]
+            for batch in super().micro_batches(_only(groups, is_in_part), policy):
+                # By the turn of a later part, the weights that sampled will be gone.
+                old = policy.logprobs(batch.samples, self.config.temperature)[0] if part else None
+                batches.append(replace(batch, part=part, old_logprobs=old, denominator=denominator, tokens=tokens))
         return batches
 
-    def _in_part(self, group: Group, part: int) -> list[Sample]:
-        return [sample for sample in group.samples if self._part_of[id(sample)] == part]
+
+def _only(groups: list[Group], wanted: list[bool]) -> list[Group]:
+    """`wanted` has an entry for each sample of each group."""
+    entries = iter(wanted)
+    thinned = [replace(group, samples=[sample for sample in group.samples if next(entries)]) for group in groups]
+    return [group for group in thinned if group.samples]
 
 
 class MergedUpdates(OpenGRPO):
     """One update is the mean of several rounds' losses, each with its own denominator and spread of rewards."""
 
-    def compare(self, rewards: Tensor, groups: list[Group]) -> Tensor:
-        rounds = self._rounds(groups)
-        compared = map(super().compare, rewards.split(len(rounds[0])), rounds)
-        return torch.cat(list(compared))
-
-    def denominator(self, groups: list[Group]) -> float:
-        own = [(GRPO.denominator(self, one), one) for one in self._rounds(groups)]
-        whole = super().denominator(groups)
-        self._scale_of = {id(group): whole / len(own) / denominator for denominator, one in own for group in one}
-        return whole
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        return [group for one in self._rounds(groups) for group in OpenGRPO.advantages(self, one)]
 
     def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
-        batches = []
-        for scale in sorted({self._scale_of[id(group)] for group in groups}):
-            for batch in policy.micro_batches([group for group in groups if self._scale_of[id(group)] == scale]):
-                batch.scale = scale
-                batches.append(batch)
-        return batches
+        rounds = self._rounds(groups)
+        return [
+            replace(batch, denominator=batch.denominator * len(rounds), tokens=batch.tokens * len(rounds))
+            for one in rounds
+            for batch in OpenGRPO.micro_batches(self, one, policy)
+        ]
 
     def _rounds(self, groups: list[Group]) -> list[list[Group]]:
         size = round(self.config.prompts_per_step * self.config.updates_per_generation)

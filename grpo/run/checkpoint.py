@@ -43,8 +43,8 @@ def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Opti
             torch.save({"optimizer": kept, "random": random_states}, partial / "training.pt")
             if is_split(optimizer):
                 rows.replace(partial / "optimizer")
-            if policy.reference and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
-                torch.save(policy.reference.read_weights(policy.weights()), partial / "reference.pt")
+            if policy.frozen and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
+                torch.save(policy.frozen.read_weights(policy.weights()), partial / "reference.pt")
             fields = {key: getattr(state, key) for key in SAVED_FIELDS}
             write_json(partial / "state.json", {"version": version} | fields)
         for old in checkpoints(folder)[:-limit]:

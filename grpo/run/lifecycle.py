@@ -165,9 +165,7 @@ class Lifecycle:
         processes.on_main(lambda: self._reclaim(policy))
         if self.checkpoint and not self._restored:
             # Each process reads other files, so only one may find damage.
-            processes.together(
-                partial(checkpoint.restore, self.checkpoint, policy.reference, optimizer, processes.rank)
-            )
+            processes.together(partial(checkpoint.restore, self.checkpoint, policy.frozen, optimizer, processes.rank))
             processes.say(f"Resuming from {self.checkpoint}, at step {state.global_step} of {state.max_steps}.")
             if state.global_step == state.max_steps:
                 processes.say("That run has finished, so nothing is trained. To train afresh, choose another folder.")

@@ -138,7 +138,9 @@ PATIENCE = 5
 MAX_SAMPLER_GAP = 0.1  # Nats a token, on average. It is meant to lie well above bf16's rounding.
 
 
-def symptoms(history: Sequence[Mapping[str, Any]], tasks: Sequence[ActiveTask]) -> Iterator[tuple[str, str]]:
+def symptoms(
+    history: Sequence[Mapping[str, Any]], tasks: Sequence[ActiveTask], groups: Mapping[str, list[Group]]
+) -> Iterator[tuple[str, str]]:
     """A key and a message for each thing that is wrong, given the metrics of the steps so far."""
     last, recent = history[-1], history[-PATIENCE:]
     if last["grad_norm"] is None:
@@ -147,8 +149,8 @@ def symptoms(history: Sequence[Mapping[str, Any]], tasks: Sequence[ActiveTask]) 
         yield f"gradient {last['step']}", "the gradient was not finite, so this update was skipped."
     for task in tasks:
         where = f"in the task {task.name}, " if task.name else ""
-        own = [of_task(step, task.name) for step in recent]
-        for key, message in () if task.offline else _task_symptoms(own, task):
+        steps = [of_task(step, task.name) for step in recent]
+        for key, message in () if task.offline else _task_symptoms(steps, task, groups[task.name]):
             yield f"{task.name} {key}".strip(), where + message
 
 
@@ -157,7 +159,9 @@ def of_task(metrics: Mapping[str, Any], task: str) -> Mapping[str, Any]:
     return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
 
 
-def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Iterator[tuple[str, str]]:
+def _task_symptoms(
+    recent: Sequence[Mapping[str, Any]], task: ActiveTask, groups: list[Group]
+) -> Iterator[tuple[str, str]]:
     last, rewards, gates = recent[-1], task.rewards.names, task.rewards.gates
     for name in (*rewards, *gates):
         if last.get(f"rewards/{name}/timed_out"):
@@ -169,13 +173,13 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
             f"column {column}",
             f'rewards get the trainer\'s own "{column}", and not the column. Rename that to use it.',
         )
-    unscored = [(own.index, sample) for own in task.scored for sample in own.samples if sample.reward is None]
+    unscored = [(group.index, sample) for group in groups for sample in group.samples if sample.reward is None]
     if rows := [row for row, sample in unscored if task.sampler.draws and sample.passes]:
         yield "no score", f"no reward scored {len(rows)} of the replies, first in row {rows[0]}, so they teach nothing."
     gap = last.get("sampling/sampling_logp_difference/mean") or 0
     if task.config.use_vllm and not task.config.filters_tokens and gap > MAX_SAMPLER_GAP:
         yield "vllm", f"vLLM's log-probabilities are {gap:.2f} from the trainer's, so it may lack some of the weights."
-    yield from _failing_tools(recent, task)
+    yield from _failing_tools(recent, groups)
     if len(recent) < PATIENCE:
         return
     lately = f"for {PATIENCE} steps"
@@ -210,8 +214,8 @@ def _task_symptoms(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Ite
             yield f"constant {name}", message
 
 
-def _failing_tools(recent: Sequence[Mapping[str, Any]], task: ActiveTask) -> Iterator[tuple[str, str]]:
-    results = (result for sample in samples_of(task.scored) for result in sample.tool_results)
+def _failing_tools(recent: Sequence[Mapping[str, Any]], groups: list[Group]) -> Iterator[tuple[str, str]]:
+    results = (result for sample in samples_of(groups) for result in sample.tool_results)
     errors = {result["name"]: result["content"] for result, fault in results if fault in ("failed", "timed_out")}
     for name, error in errors.items():
         calls, failures = (sum(step.get(f"tools/{name}/{key}", 0) for step in recent) for key in ("calls", "failures"))

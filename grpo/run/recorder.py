@@ -15,7 +15,7 @@ from grpo.errors import TrainingError
 from grpo.interfaces import Figures
 from grpo.model.optimizer import learning_rate
 from grpo.model.processes import Processes
-from grpo.records import Batch, State, samples_of
+from grpo.records import Batch, Group, State, samples_of
 from grpo.run import logs
 from grpo.run.metrics import (
     Metrics,
@@ -61,6 +61,7 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self._step_at_last_round, self._warnings_told = self.state.global_step, len(self.state.warnings)
+        self._groups: dict[str, list[Group]] = {}  # By task, those of the latest round of sampling
 
     def continues(self) -> bool:
         state, every = self.state, self.config.save_steps
@@ -77,8 +78,6 @@ class Recorder:
         if any(is_due for *_, is_due in reports):
             self.save()
         self._step_at_last_round, self.drawn_before_round = state.global_step, dict(state.prompts_drawn)
-        for task in self.tasks:
-            task.scored = []
         self._start_step()
         goes_on = state.global_step < state.max_steps and not (self.signal or state.stop_reason or self.failure)
         if goes_on:
@@ -87,6 +86,9 @@ class Recorder:
 
     def learning_rate(self) -> float:
         return learning_rate(self.config, self.state.global_step, self.state.max_steps)
+
+    def groups_done(self, task: str, groups: list[Group]) -> None:
+        self._groups[task] = sorted(groups, key=lambda group: group.position)
 
     def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None:
         self._batches.append((task, loss, completion_figures(batch, figures)))
@@ -99,8 +101,10 @@ class Recorder:
         sampled = [task for task in self.tasks if not task.offline]
         if first_of_round:
             self._sampling = self._sampling_metrics(sampled)
-            for task in self.tasks:
-                state.num_input_tokens_seen += sum(len(own.prompt_ids) + own.length for own in samples_of(task.scored))
+            for groups in self._groups.values():
+                state.num_input_tokens_seen += sum(
+                    len(sample.prompt_ids) + sample.length for sample in samples_of(groups)
+                )
         metrics: dict[str, Any] = {"step": None, **self._sampling, **self._update_metrics()}
         metrics |= {"step": state.global_step, "grad_norm": finite(gradient_norm), "learning_rate": rate}
         metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
@@ -108,12 +112,12 @@ class Recorder:
         state.log_history.append(metrics)
         for hook in filter(None, (self.on_step, self.watcher.step_ended)):
             state.stop_reason = self._call(hook, metrics) or state.stop_reason
-            metrics |= {name: own.item() for name, own in metrics.items() if _is_boxed_number(own)}
+            metrics |= {name: value.item() for name, value in metrics.items() if _is_boxed_number(value)}
 
         def write() -> None:
             if first_of_round and self.config.log_completions:
                 for task in sampled:
-                    records = logs.completion_records(state.global_step, task.name, task.scored)
+                    records = logs.completion_records(state.global_step, task.name, self._groups[task.name])
                     logs.append(folder / "completions.jsonl", records)
             logs.append(folder / "metrics.jsonl", [metrics])
             numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
@@ -122,7 +126,7 @@ class Recorder:
         self.processes.on_main(write)
         self.bar.update()
         self.processes.say(_progress_line(state))
-        for key, message in symptoms(state.log_history, self.tasks):
+        for key, message in symptoms(state.log_history, self.tasks, self._groups):
             state.warnings.setdefault(key, f"at step {state.global_step}, {message}")
         for warning in list(state.warnings.values())[self._warnings_told :]:  # The hook may have added its own.
             self.processes.say(f"Warning: {warning}")
@@ -142,12 +146,12 @@ class Recorder:
         self._batches: list[tuple[str, float, list[dict[str, float]]]] = []  # Task, loss, and `completion_figures`
 
     def _sampling_metrics(self, tasks: Sequence[ActiveTask]) -> Metrics:
-        drawn = [group for task in tasks if task.sampler.draws for group in task.scored]
+        drawn = [group for task in tasks if task.sampler.draws for group in self._groups[task.name]]
         metrics = sampling_metrics(drawn) if drawn else {}
         for task in tasks:
             logged = chain.from_iterable(self.processes.gather(task.rewards.take_metrics()))
-            own = task_metrics(task.scored) if task.sampler.draws else listed_metrics(task.scored)
-            metrics |= _named(logged_metrics(logged) | own, task)
+            summarise = task_metrics if task.sampler.draws else listed_metrics
+            metrics |= _named(logged_metrics(logged) | summarise(self._groups[task.name]), task)
         return metrics
 
     def _update_metrics(self) -> Metrics:

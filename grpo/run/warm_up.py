@@ -11,7 +11,7 @@ from grpo.model.optimizer import make_optimizer
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.objectives.imitation import Imitation
-from grpo.records import Batch, Row, Rows, State
+from grpo.records import Batch, Group, Row, Rows, State
 from grpo.sampling.decoder import Decoder
 from grpo.sampling.given import Demonstrations
 from grpo.tasks import ActiveTask, Task, find_task
@@ -38,11 +38,13 @@ class WarmUp:
         policy.stop_training()
 
     def continues(self) -> bool:
-        self._task.scored, self._loss = [], 0.0
+        self._loss = 0.0
         return self.state.global_step < self.state.max_steps
 
     def learning_rate(self) -> float:
         return self._task.config.sft_learning_rate
+
+    def groups_done(self, task: str, groups: list[Group]) -> None: ...
 
     def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None:
         self._loss += loss

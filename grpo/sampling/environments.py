@@ -6,6 +6,7 @@ Its `reset(**row)` begins an episode, its `get_reward()` may score one, and its 
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,13 @@ Factory = Callable[[], Any]
 NO_PROMPT = [{"role": "user", "content": ""}]  # For `reset` to fill in
 
 
+@dataclass
+class Lease:
+    """An environment goes back to its pool when the last sample that holds this is gone, so that no reward can ask."""
+
+    environment: Any
+
+
 class Pool:
     """Environments of one kind. Making one may be costly, so each is reset and used again."""
 
@@ -33,13 +41,13 @@ class Pool:
         if not callable(getattr(self.example, "reset", None)):
             raise SetupError(f"environment_factory gave a {self.kind.__name__}, which has no method reset")
 
-    def lend(self, to: Sample) -> None:
-        """It comes back once nothing can ask for that sample's reward again."""
+    def lend(self) -> Lease:
         if not self._idle:
             self.made.append(self._factory())
             self._idle.append(self.made[-1])
-        to.environment = self._idle.pop()
-        weakref.finalize(to, self._idle.append, to.environment)
+        lease = Lease(self._idle.pop())
+        weakref.finalize(lease, self._idle.append, lease.environment)
+        return lease
 
 
 Pools = Mapping[str | None, Pool]  # By the name that a row's "environment" gives, or under None if there is only one
@@ -49,7 +57,7 @@ def pools_of(factory: Factory | Mapping[str, Factory]) -> Pools:
     named = factory if isinstance(factory, Mapping) else {None: factory}
     if not named or not all(map(callable, named.values())):
         raise SetupError("environment_factory must be a class or a function, or a dict of them by name")
-    return {name: Pool(own) for name, own in named.items()}
+    return {name: Pool(make) for name, make in named.items()}
 
 
 def own_rewards(pools: Pools) -> list[Callable[..., Any]]:
@@ -57,18 +65,17 @@ def own_rewards(pools: Pools) -> list[Callable[..., Any]]:
 
     def reward_of(kind: Any) -> Callable[..., Any]:
         def plain(environments: Sequence[Any], **_: Any) -> list[Any]:
-            return [own.get_reward() if type(own) is kind else None for own in environments]
+            return [each.get_reward() if type(each) is kind else None for each in environments]
 
         async def awaited(environments: Sequence[Any], **_: Any) -> list[Any]:
-            return [await own.get_reward() if type(own) is kind else None for own in environments]
+            return [await each.get_reward() if type(each) is kind else None for each in environments]
 
         reward = awaited if inspect.iscoroutinefunction(kind.get_reward) else plain
         reward.__name__ = kind.__name__
         return reward
 
-    return [
-        reward_of(kind) for kind in dict.fromkeys(own.kind for own in pools.values()) if hasattr(kind, "get_reward")
-    ]
+    kinds = dict.fromkeys(pool.kind for pool in pools.values())
+    return [reward_of(kind) for kind in kinds if hasattr(kind, "get_reward")]
 
 
 class Environments(Episodes):
@@ -96,15 +103,14 @@ class Environments(Episodes):
         tools, dialect = self._equipment[name]
         columns = {key: value for key, value in group.row.items() if name is None or key != "environment"}
         for row in noise:
-            sample = Sample([], [], [], logprobs=[], messages=[])
-            self._pools[name].lend(sample)
+            lease = self._pools[name].lend()
             *earlier, last = map(tidy, group.row["prompt"])
-            observation = tidy({"role": "environment", "content": sample.environment.reset(**columns)})["content"]
-            sample.prompt = [*earlier, last | {"content": last["content"] + observation}]
-            sample.prompt_ids = dialect.encode(sample.prompt)
+            observation = tidy({"role": "environment", "content": lease.environment.reset(**columns)})["content"]
+            prompt = [*earlier, last | {"content": last["content"] + observation}]
+            sample = Sample(dialect.encode(prompt), [], [], logprobs=[], prompt=prompt, lease=lease)
             self.text.check_fits(len(sample.prompt_ids), len(row), f"row {group.index}")
-            own_tools = tools.with_methods(_methods(sample.environment))
-            episodes.append(Episode(sample.prompt, sample, own_tools, dialect, row, self.options.tool_timeout))
+            bound = tools.with_methods(_methods(lease.environment))
+            episodes.append(Episode(prompt, sample, bound, dialect, row, self.options.tool_timeout))
         return episodes
 
     def _name(self, row: Row) -> str | None:

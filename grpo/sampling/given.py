@@ -1,6 +1,7 @@
 """Completions that come with the data, as samples: demonstrations, baseline replies and preference pairs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -27,9 +28,8 @@ class Demonstrations(Sampler):
     def check(self, row: Row, where: str) -> None:
         self.read(row, where)
 
-    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> None:
-        for group in groups:
-            group.samples, group.given = self.read(group.row, f"row {group.index}"), True
+    def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> list[Group]:
+        return [replace(group, samples=self.read(group.row, f"row {group.index}"), given=True) for group in groups]
 
 
 class Pairs(Demonstrations):
@@ -44,32 +44,36 @@ def demonstrations(row: Row, column: str, where: str, decoder: Decoder) -> list[
     """The column holds a completion, which is text or messages, or a list of completions that are equally good."""
     given, text, dialect = row.get(column), decoder.text, decoder.dialect
     listed = given if isinstance(given, list) and not is_chat(given) else [given]
-    turns: list[Any] = [[{"role": "assistant", "content": own}] if isinstance(own, str) else own for own in listed]
-    if not turns or not all(is_chat(own) and own[0]["role"] == "assistant" for own in turns):
+    completions = list(map(_as_turns, listed))
+    if not completions or not all(is_chat(turns) and turns[0]["role"] == "assistant" for turns in completions):
         raise SetupError(f'{where}: "{column}" must be text, the assistant\'s messages, or a list of either')
-    if not dialect and any(len(own) > 1 or own[0].get("tool_calls") for own in turns):
+    if not dialect and any(len(turns) > 1 or turns[0].get("tool_calls") for turns in completions):
         raise SetupError(f'{where}: "{column}" has several turns or a tool call, but there are no tools')
     with located(where):
         prompt_ids = (dialect or text).encode(row["prompt"])
     with located(f'{where}: in "{column}"'):
-        samples = [_demonstration(row["prompt"], prompt_ids, own, decoder) for own in turns]
+        samples = [_demonstration(row["prompt"], prompt_ids, turns, decoder) for turns in completions]
     text.check_fits(len(prompt_ids), max(len(sample.ids) for sample in samples), where)
     return samples
 
 
+def _as_turns(completion: Any) -> Any:
+    return [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+
+
 def _demonstration(prompt: Prompt, prompt_ids: list[int], given: list[Message], decoder: Decoder) -> Sample:
     text, dialect, messages = decoder.text, decoder.dialect, list(map(tidy, given))
-    sample = Sample(prompt_ids, [], [], messages[-1]["content"], messages=messages if dialect else None)
-    sample.thought_length = text.template.thoughts.length(sample.text)
-    for is_own, run in groupby(messages, lambda message: message["role"] == "assistant"):
-        if dialect and not is_own:
-            sample.extend(dialect.results(list(run), sample.ids[-1]), None)
-        for message in run if is_own else ():
+    last, kept = messages[-1]["content"], messages if dialect else None
+    sample = Sample(prompt_ids, [], [], last, messages=kept, thought_length=text.template.thoughts.length(last))
+    for is_assistant, run in groupby(messages, lambda message: message["role"] == "assistant"):
+        if dialect and not is_assistant:
+            sample = sample.extended(dialect.results(list(run), sample.ids[-1]), None)
+        for message in run if is_assistant else ():
             if dialect and calls_of(message):
-                sample.extend(dialect.encode_calls(message), [])
+                sample = sample.extended(dialect.encode_calls(message), [])
             else:
                 reply = text.encode_reply(message["content"], [ASKED] if sample.ids else prompt, thought_of(message))
-                sample.extend([*reply, text.closing_id(prompt)], [])
+                sample = sample.extended([*reply, text.closing_id(prompt)], [])
     return sample
 
 
@@ -83,9 +87,8 @@ def pair(row: Row, where: str, text: Tokenization) -> list[Sample]:
             closing = text.tokenizer.decode([text.closing_id(prompt)])
             wholes.append(text.encode(prompt + row[side].removesuffix(closing) + closing))
         else:
-            turns = [{"role": "assistant", "content": row[side]}] if isinstance(row[side], str) else row[side]
             with located(where):
-                wholes.append(_conversation(prompt, turns, text))
+                wholes.append(_conversation(prompt, _as_turns(row[side]), text))
     start = common_length([text.encode(prompt), *wholes])
     text.check_fits(start, max(map(len, wholes)) - start, where)
     return [Sample(ids[:start], ids[start:], [True] * (len(ids) - start)) for ids in wholes]

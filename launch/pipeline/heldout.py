@@ -9,7 +9,7 @@ from evaluation import result
 from evaluation.outcomes import Outcome
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
-from grpo.records import Group, Sample
+from grpo.records import Group, Sample, samples_of
 from judge.thinking import spoken
 from judge.types import Value, as_text
 from launch.pipeline.resources import judged_answers, judged_probabilities
@@ -65,11 +65,11 @@ def marked_again(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list
     groups = []
     for item, own in replies:
         truncated = own.failure == "cut_off" if own.truncated is None else own.truncated
-        row, sample = task.row(item), Sample([], [], [], own.text, truncated, messages=own.messages)
         answer_length = len(spoken(own.text)) if own.answer_length is None else own.answer_length
-        sample.thought_length = len(own.text) - answer_length
+        thought_length, row = len(own.text) - answer_length, task.row(item)
+        sample = Sample([], [], [], own.text, truncated, messages=own.messages, thought_length=thought_length)
         groups.append(Group(0, row["prompt"], [sample], row=row))
-    task.marking.score(groups, task.config.reward_timeout)
+    groups = task.marking.score(groups, task.config.reward_timeout)
     return [task.marked(own, group.samples[0]) for (_, own), group in zip(replies, groups, strict=True)]
 
 
@@ -99,10 +99,10 @@ def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Sequen
         rows = [task.row(items[number]) for number in numbers]
         samples = task.decoder.greedy(policy, [row["prompt"] for row in rows])
         groups = [Group(0, row["prompt"], [sample], row=row) for row, sample in zip(rows, samples, strict=True)]
-        task.marking.score(groups, task.config.reward_timeout)
+        samples = samples_of(task.marking.score(groups, task.config.reward_timeout))
         return [task.outcome(items[n], sample, judged[n], policy) for n, sample in zip(numbers, samples, strict=True)]
 
-    task.decoder.sync(policy)
+    task.decoder.backend.sync(policy)
     by_length = sorted(range(len(items)), key=lambda number: len(as_text(items[number].state)))
     outcomes, size = dict[int, Outcome](), AT_ONCE[policy.device.type] * policy.processes.count
     with policy.processes.progress(len(items), "problem") as bar:

@@ -65,10 +65,11 @@ def _sample(task: RunTask, policy: Policy) -> list[Group]:
     """A scored group for each training problem, as training would draw it."""
     rows = [task.row(item, task.config.seed) for item in task.data.train]
     groups = [Group(number, row["prompt"], [], position=number, row=row) for number, row in enumerate(rows)]
+    scored = []
     for start in tqdm(range(0, len(groups), PROMPTS_AT_ONCE), unit="batch", disable=None, leave=False):
-        task.decoder.fill(policy, groups[start : start + PROMPTS_AT_ONCE])
-        task.training.score(groups[start : start + PROMPTS_AT_ONCE], task.config.reward_timeout)
-    return groups
+        sampled = task.decoder.fill(policy, groups[start : start + PROMPTS_AT_ONCE])
+        scored += task.training.score(sampled, task.config.reward_timeout)
+    return scored
 
 
 def _shortcuts(groups: Sequence[Group]) -> Iterator[str]:

@@ -36,8 +36,8 @@ class Scoring:
     weights: list[float]
     gates: list[RewardFunc]
 
-    def score(self, groups: Sequence[Group], timeout: float | None) -> None:
-        Rewards(self.functions, self.gates, self.weights, timeout).score(groups)
+    def score(self, groups: Sequence[Group], timeout: float | None) -> list[Group]:
+        return Rewards(self.functions, self.gates, self.weights, timeout).score(groups)
 
 
 class RunTask:

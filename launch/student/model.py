@@ -133,7 +133,7 @@ class Student(Examinee):
 
     async def samples(self, problems: Sequence[Problem], count: int) -> list[list[Generated]]:
         groups = [Group(n, self.wording.prompt(own), [], position=n) for n, own in enumerate(problems)]
-        Decoder(self.policy.text, replace(self._options, num_generations=count)).fill(self.policy, groups)
+        groups = Decoder(self.policy.text, replace(self._options, num_generations=count)).fill(self.policy, groups)
         return [list(map(generated, group.samples)) for group in groups]
 
     async def probabilities(self, problem: Problem) -> Probabilities | None:

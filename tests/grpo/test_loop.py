@@ -1,6 +1,7 @@
 import asyncio
 import math
 import time
+from dataclasses import replace
 from functools import partial
 
 import datasets
@@ -235,7 +236,9 @@ def test_overflow_at_a_masked_position_changes_nothing(settings, extreme):
     def loss_and_gradient(masked):
         logprobs = torch.tensor([[-1.0, masked]], requires_grad=True)
         batch = Batch([], torch.tensor([[True, False]]), torch.tensor([[1.0]]))
-        batch.old_logprobs, batch.ref_logprobs = torch.tensor([[-1.1, 2 * masked]]), torch.tensor([[-2.0, -1.0]])
+        batch = replace(
+            batch, old_logprobs=torch.tensor([[-1.1, 2 * masked]]), ref_logprobs=torch.tensor([[-2.0, -1.0]])
+        )
         loss = grpo_loss(logprobs, batch, Config(model="m", beta=0.1, **settings))[0].sum()
         return loss.item(), torch.autograd.grad(loss, logprobs)[0].tolist()
 

@@ -8,7 +8,6 @@ import pytest
 from grpo import Config
 from grpo.errors import SetupError
 from grpo.model.messages import Call, assistant_message
-from grpo.records import Group
 from grpo.sampling.decoder import Decoder, SamplingOptions
 from grpo.sampling.episodes import Episodes
 from grpo.sampling.given import demonstrations
@@ -82,7 +81,7 @@ def replies_are_exactly_what_follows(text):
 
 def a_thought_is_not_the_answer(text):
     def answer(ids):
-        return Decoder(text, OPTIONS).add_sample(Group(0, ASK, []), text.encode(ASK), ids).answer.strip()
+        return Decoder(text, OPTIONS).sample_of(ASK, text.encode(ASK), ids).answer.strip()
 
     closing, thinking = text.closing_id(ASK), text.encode_reply("It is 12.", ASK, thought="It may be 11.")
     assert answer([*text.encode_reply("It is 12."), closing]) == answer([*thinking, closing]) == "It is 12."

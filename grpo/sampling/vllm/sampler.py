@@ -4,8 +4,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +14,24 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
+from grpo.sampling.backend import Backend, Noise, OnDraw, rows_of
 from grpo.sampling.vllm import serve
 from grpo.sampling.vllm.client import Client
 from grpo.sampling.vllm.sync import ADAPTER, base_name, checked_model, checksum, label_on, lora_rank, sync, wait_for
 from grpo_kernels.decode import Draw, Sampling
 
 
-@dataclass(frozen=True)
-class Vllm:
-    config: Config
-
-    @property
-    def is_colocated(self) -> bool:
-        return self.config.vllm_mode == "colocate"
+class Vllm(Backend):
+    def __init__(self, config: Config) -> None:
+        self.config, self.is_colocated = config, config.vllm_mode == "colocate"
+        self._sleeps = self.is_colocated and config.vllm_enable_sleep_mode
 
     def check(self, processes: int) -> None:
         if self.is_colocated and (cause := obstacle(processes)):
             raise SetupError(f"use_vllm: {cause}")
 
     def check_server(self, policy: Policy) -> None:
-        """Sends nothing, and starts no server. Every process must make the call."""
+        """Sends nothing, and starts no server."""
         lora_rank(policy)
         if not self.is_colocated:
             client = self._client(policy)
@@ -42,7 +39,6 @@ class Vllm:
             policy.processes.on_main(lambda: checked_model(client, policy))
 
     def sync(self, policy: Policy) -> None:
-        """Makes the server ready to sample from the policy as it is now. Every process must make the call."""
         client = self._client(policy)
         if self._sleeps and client.get("/is_sleeping")["is_sleeping"]:
             torch.cuda.empty_cache()  # The update's memory is free, but only PyTorch knows it.
@@ -54,7 +50,28 @@ class Vllm:
         if self._sleeps and policy.weights():
             self._client(policy).post("/sleep?level=1")
 
-    def label_for(self, policy: Policy) -> str | None:
+    def draw(
+        self, policy: Policy, prompts: Sequence[list[int]], noise: Noise, sampling: Sampling, on_draw: OnDraw
+    ) -> None:
+        """Each row is a request of its own, seeded by its noise, whichever others go with it."""
+        if not (label := self._label_for(policy)):
+            return super().draw(policy, prompts, noise, sampling, on_draw)
+        client, shared = self._client(policy), _request(sampling)
+        # Keys and values that other weights computed are filed under another salt, so they can never be found.
+        shared["cache_salt"] = hashlib.sha256(label.encode()).hexdigest()
+        shared["model"] = ADAPTER if lora_rank(policy) else None
+        rows = rows_of(range(len(prompts)), noise)
+        bodies = [
+            shared
+            | {"prompt": prompts[number], "max_tokens": noise[number].shape[1], "seed": _seed(noise[number][row])}
+            for number, row in rows
+        ]
+        for place, answer in client.post_all("/v1/completions", bodies):
+            on_draw(*rows[place], _whole_draw(client, answer, bodies[place]["max_tokens"], sampling.stop_ids))
+        if label_on(client) != label:
+            raise client.fault("was given other weights while it sampled. Each run needs a server of its own")
+
+    def _label_for(self, policy: Policy) -> str | None:
         """The server's label, if it holds these weights. If not, our decoder samples. One process may ask alone."""
         if not policy.weights():  # The reference, which would push the policy out of the server
             return None
@@ -62,35 +79,6 @@ class Vllm:
             self.sync(policy)
         label = label_on(self._client(policy))
         return label if checksum(policy) in label else None
-
-    def draw(
-        self,
-        policy: Policy,
-        label: str,
-        prompts: Sequence[list[int]],
-        noise: Sequence[Tensor],
-        sampling: Sampling,
-        on_drawn: Callable[[int, list[Draw]], None],
-    ) -> None:
-        """As `Decoder._draw`. Each row is a request of its own, seeded by its noise, whichever others go with it."""
-        client, shared = self._client(policy), _request(sampling)
-        # Keys and values that other weights computed are filed under another salt, so they can never be found.
-        shared["cache_salt"] = hashlib.sha256(label.encode()).hexdigest()
-        shared["model"] = ADAPTER if lora_rank(policy) else None
-        rows = [(number, row) for number, own in enumerate(noise) for row in own]
-        bodies = [shared | {"prompt": prompts[n], "max_tokens": len(row), "seed": _seed(row)} for n, row in rows]
-        ended: list[dict[int, Draw]] = [{} for _ in prompts]
-        for place, answer in client.post_all("/v1/completions", bodies):
-            number, row = rows[place]
-            ended[number][place] = _whole_draw(client, answer, len(row), sampling.stop_ids)
-            if len(ended[number]) == len(noise[number]):
-                on_drawn(number, [own for _, own in sorted(ended[number].items())])
-        if label_on(client) != label:
-            raise client.fault("was given other weights while it sampled. Each run needs a server of its own")
-
-    @property
-    def _sleeps(self) -> bool:
-        return self.is_colocated and self.config.vllm_enable_sleep_mode
 
     def _client(self, policy: Policy) -> Client:
         config = self.config
