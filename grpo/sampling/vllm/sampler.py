@@ -61,11 +61,7 @@ class Vllm(Backend):
         shared["cache_salt"] = hashlib.sha256(label.encode()).hexdigest()
         shared["model"] = ADAPTER if lora_rank(policy) else None
         rows = rows_of(range(len(prompts)), noise)
-        bodies = [
-            shared
-            | {"prompt": prompts[number], "max_tokens": noise[number].shape[1], "seed": _seed(noise[number][row])}
-            for number, row in rows
-        ]
+        bodies = [shared | _row_request(prompts[number], noise[number][row]) for number, row in rows]
         for place, answer in client.post_all("/v1/completions", bodies):
             on_draw(*rows[place], _whole_draw(client, answer, bodies[place]["max_tokens"], sampling.stop_ids))
         if label_on(client) != label:
@@ -97,8 +93,8 @@ def _request(sampling: Sampling) -> dict[str, Any]:
     return shape | stops | {"logprobs": 0, "return_token_ids": True}
 
 
-def _seed(noise: Tensor) -> int:
-    return int(noise[0] * 2**53)
+def _row_request(prompt: list[int], noise: Tensor) -> dict[str, Any]:
+    return {"prompt": prompt, "max_tokens": len(noise), "seed": int(noise[0] * 2**53)}
 
 
 def _whole_draw(client: Client, answer: Any, length: int, stop_ids: frozenset[int]) -> Draw:
