@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -27,60 +26,60 @@ Listed = TypeVar("Listed", bound=Item)
 
 def read_problems(path: Path | str, notes: list[str] | None = None) -> list[Problem]:
     """Every problem in the file, or one ProblemError that lists the bad lines."""
-    return [problem for _, problem in read_numbered(Path(path), notes)]
+    return [problem for _, problem in read_records(Path(path), Problem.model_validate, notes)]
+
+
+def read_labelled(path: Path) -> list[Problem]:
+    """The problems that have a label, each once."""
+    numbered = read_records(path, Problem.model_validate)
+    repeats(path, numbered)
+    return distinct(problem for _, problem in numbered if problem.label is not None)
 
 
 def holds_problems(path: Path) -> bool:
     """Whether this is a file of problems, and not a table that is still to be imported."""
     if path.suffix.lower() != ".jsonl" or not path.is_file():
         return False
-    opening = list(islice((line for line in read_lines(path) if line.strip()), 1))
-    _, first = next(json_rows("".join(opening)), (0, None))
+    _, first = next((row for line in read_lines(path) for row in json_rows(line)), (0, None))
     return isinstance(first, dict) and isinstance(first.get("question"), dict)
 
 
-def read_numbered(path: Path, notes: list[str] | None = None) -> list[tuple[int, Problem]]:
-    """With each problem's line. What is worth knowing but no error goes into `notes`, or else is logged."""
-    return read_records(path, Problem.model_validate, notes)
-
-
-def read_records(path: Path, make: Callable[[Any], Record], notes: list[str] | None) -> list[tuple[int, Record]]:
-    if path.suffix.lower() in (".csv", ".tsv") and not read_text(path).lstrip().startswith(("{", "[")):
-        advice = "Turn it into problems with `grpo problems import`, or for plain rows give a prompt template."
-        raise ProblemError(f"{path} is a table. {advice}")
-    told, is_store = [] if notes is None else notes, _is_store(path)
-    rows = _store_rows(path) if is_store else json_rows(read_text(path, told))
-    records = validate_rows(path, rows, make, told, is_store)
+def read_records(path: Path, make: Callable[[Any], Record], notes: list[str] | None = None) -> list[tuple[int, Record]]:
+    """With each one's line. What is worth knowing but no error goes into `notes`, or else is logged."""
+    told = [] if notes is None else notes
+    if _is_store(path):  # A file that a person wrote is theirs to mend. A store is never rewritten.
+        records = validate_rows(path, _store_rows(path), make, skipped=told)
+    else:
+        text = read_text(path, told)
+        if path.suffix.lower() in (".csv", ".tsv") and not text.lstrip().startswith(("{", "[")):
+            advice = "Turn it into problems with `grpo problems import`, or for plain rows give a prompt template."
+            raise ProblemError(f"{path} is a table. {advice}")
+        records = validate_rows(path, json_rows(text), make)
     for note in told if notes is None else ():
         logging.getLogger(__name__).warning(note)
     return records
 
 
 def validate_rows(
-    path: Path,
-    rows: Iterable[tuple[int, Any]],
-    make: Callable[[Any], Record],
-    notes: list[str] | None,
-    is_store: bool = False,
+    path: Path, rows: Iterable[tuple[int, Any]], make: Callable[[Any], Record], skipped: list[str] | None = None
 ) -> list[tuple[int, Record]]:
-    problems, faults = [], []
+    """Bad rows are an error, unless there is a list to say that they were `skipped`."""
+    records, faults = [], []
     for line, value in rows:
         try:
             if not isinstance(value, dict):
                 raise value if isinstance(value, ValueError) else ValueError("not a JSON object")
-            problems.append((line, make(value)))
+            records.append((line, make(value)))
         except ValueError as error:
             faults.append(f"{path}, line {line}: {explain(error)}")
-        if len(faults) > SHOWN_FAULTS and not is_store:
+        if len(faults) > SHOWN_FAULTS and skipped is None:
             break
-    # A file that a person wrote is theirs to fix. A store is never rewritten, so damage is reported and skipped.
-    if faults and not (is_store and problems):
-        raise ProblemError("\n".join(faults[:SHOWN_FAULTS] + ["There are more."] * (len(faults) > SHOWN_FAULTS)))
-    if not problems:
-        raise ProblemError(f"{path} holds no problems")
-    if notes is not None:
-        notes += [f"{fault} (skipped)" for fault in faults]
-    return problems
+    if records and skipped is not None:
+        skipped += [f"{fault} (skipped)" for fault in faults]
+    elif faults or not records:
+        shown = faults[:SHOWN_FAULTS] + ["There are more."] * (len(faults) > SHOWN_FAULTS)
+        raise ProblemError("\n".join(shown) or f"{path} holds no problems")
+    return records
 
 
 def repeats(path: Path, numbered: Sequence[tuple[int, Item]]) -> list[str]:
@@ -94,13 +93,6 @@ def repeats(path: Path, numbered: Sequence[tuple[int, Item]]) -> list[str]:
             if label != problem.label:
                 raise ProblemError(f"{path}, line {line}: repeats line {earlier} with a different label")
     return notes
-
-
-def read_labelled(path: Path) -> list[Problem]:
-    """The problems that have a label, each once."""
-    numbered = read_numbered(path)
-    repeats(path, numbered)
-    return distinct(problem for _, problem in numbered if problem.label is not None)
 
 
 def distinct(items: Iterable[Listed]) -> list[Listed]:

@@ -6,30 +6,22 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import islice, tee
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
+from zipfile import ZipFile
 
-from problems.io.rows import (
-    HEADER_WITHIN_ROWS,
-    NoValue,
-    Row,
-    as_json,
-    has_columns,
-    likeness,
-    missing_column,
-    places_of,
-    refuse_if_data,
-)
+from problems.io.rows import HEADER_WITHIN_ROWS, Header, NoValue, Row, as_json, missing_column, skip_title
 from problems.io.strict_json import MAX_ROW_CHARACTERS
 from problems.record import ProblemError
 
 HUB = "hf:"
 MAX_WORKBOOK_BYTES = 2**31  # Once unpacked
+MAX_COMPRESSION, LARGE_PART_BYTES = 200, 2**28  # Ordinary rows pack about ten times.
 LAST_SHEET_ROW = 2**20  # Excel's
-# A library unpacks a cell whole, so a huge one must be told by the sizes that the file declares.
-SMALL_PART_BYTES, MAX_COMPRESSION = 2**25, 200
+MAX_CELL_BYTES = 2**25  # A smaller cell that is too long makes a bad row. A larger one is not even loaded.
+_CELL_TAG = re.compile(rb"<(\w+:)?(c|si|row|mergeCell)\b")
 
 
 def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], every_row: bool) -> Iterator[Row]:
@@ -37,26 +29,42 @@ def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], every_ro
     from openpyxl.reader.excel import ExcelReader
 
     with _reading(path), closing((reader := ExcelReader(path, read_only=True)).archive) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
-            raise ProblemError(f"{path} is over the limit of {MAX_WORKBOOK_BYTES // 2**30} GB unpacked. Split it up.")
-        for member in archive.infolist():
-            _check_unpacked(path, member.file_size, MAX_COMPRESSION * member.compress_size)
+        _check_sizes(path, archive)
         with warnings.catch_warnings(action="ignore"):  # Of styles
             reader.read()
         sheets, strings = reader.wb.worksheets, list(_shared_strings(reader))
-        tried: list[list[str]] = []
+        tried: list[Header] = []
         for sheet in (sheet for sheet in sheets if sheet.sheet_state == "visible"):
-            records, first = _sheet_records(sheet, strings), len(tried)
-            for line, cells in islice(records, HEADER_WITHIN_ROWS):
-                header = ["" if cell is None else str(cell) for cell in cells]
-                if any(header) and has_columns(header, columns):
-                    refuse_if_data(path, columns, header, tried[first:], every_row)
-                    if len(sheets) > 1 or (every_row and line > 1):
-                        notes.append(f"{path}: read the sheet {sheet.title!r}, from its header in row {line}.")
-                    yield from _rows(path, line, header, records, columns)
+            rows, above = _sheet_rows(sheet, strings), list[Header]()
+            for line, cells in islice(rows.items(), HEADER_WITHIN_ROWS):
+                header = Header(line, [str(cells.get(column, "")) for column in _up_to_last(cells)])
+                if header.filled and header.has(columns):
+                    notes += [f"{path}: read the sheet {sheet.title!r}."] * (len(sheets) > 1)
+                    skip_title(path, columns, header, above, notes, every_row)
+                    places = header.places(path, columns)
+                    for below in range(line + 1, max(rows) + 1):
+                        cells = rows.get(below, {})
+                        yield _row(below, map(cells.get, _up_to_last(cells)), header, places)
                     return
-                tried.append(header)
-        raise missing_column(path, columns, max(tried, key=lambda cells: likeness(cells, columns), default=[]))
+                above += [header] * bool(header.filled)
+            tried += above
+        raise missing_column(path, columns, tried)
+
+
+def _up_to_last(cells: dict[int, Any]) -> range:
+    return range(1, max(cells, default=0) + 1)
+
+
+def _check_sizes(path: Path, archive: ZipFile) -> None:
+    """openpyxl loads each cell whole, so a huge one must be found first."""
+    if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
+        raise ProblemError(f"{path} is over the limit of {MAX_WORKBOOK_BYTES // 2**30} GB unpacked. Split it up.")
+    for part in (part for part in archive.infolist() if part.file_size > MAX_CELL_BYTES):
+        _check_packing(path, part.file_size, part.compress_size)
+        if re.search("sheets/|sharedStrings", part.filename):
+            with archive.open(part) as xml:
+                if not all(_CELL_TAG.search(xml.read(MAX_CELL_BYTES)) for _ in range(part.file_size // MAX_CELL_BYTES)):
+                    raise _huge_cell(path)
 
 
 def _shared_strings(reader: Any) -> Iterator[str]:
@@ -71,8 +79,9 @@ def _shared_strings(reader: Any) -> Iterator[str]:
                 element.clear()
 
 
-def _sheet_records(sheet: Any, strings: list[str]) -> Iterator[tuple[int, list[Any]]]:
-    """Down to the last filled row, as a sheet goes on for as long as its cells have a colour."""
+def _sheet_rows(sheet: Any, strings: list[str]) -> dict[int, dict[int, Any]]:
+    """The cells that hold anything, by row and column."""
+    from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.utils.escape import unescape
     from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
@@ -87,19 +96,25 @@ def _sheet_records(sheet: Any, strings: list[str]) -> Iterator[tuple[int, list[A
             elif isinstance(value, str) and "_x" in value:  # An emoji is escaped in two halves.
                 value = unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
                 value = re.sub(r"\r\n?", "\n", value)
+            elif type(value) is int and re.fullmatch("00+", shown := formats.get(cell["style_id"], "")):
+                value = str(value).zfill(len(shown))  # A postcode, say, whose zeros are only in its format
             return cell["column"], value
 
-    book, next_line = sheet.parent, 1
+    book, rows = sheet.parent, {}
+    formats = {n: ReadOnlyCell(sheet, 1, 1, None, style_id=n).number_format for n in range(len(book._cell_styles))}
     with sheet._get_source() as source:
-        for line, cells in Parser(
-            source, strings, True, book.epoch, book._date_formats, book._timedelta_formats
-        ).parse():
+        parser = Parser(source, strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        for line, cells in parser.parse():
             if filled := {column: value for column, value in cells if value is not None}:
                 if line > LAST_SHEET_ROW:
                     raise ValueError(f"it has a cell in row {line:,}, and a sheet ends at row {LAST_SHEET_ROW:,}")
-                yield from ((blank, []) for blank in range(next_line, line))
-                yield line, [filled.get(column) for column in range(1, max(filled) + 1)]
-                next_line = line + 1
+                rows[line] = filled
+    # A cell that is merged downwards, such as one label beside several texts, belongs to each of their rows.
+    for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
+        if (value := rows.get(merged.min_row, {}).get(merged.min_col)) is not None:
+            for line in filter(rows.__contains__, range(merged.min_row, min(merged.max_row, LAST_SHEET_ROW) + 1)):
+                rows[line][merged.min_col] = value
+    return rows
 
 
 def parquet_rows(path: Path, columns: Sequence[str], every_row: bool) -> Iterator[Row]:
@@ -109,15 +124,29 @@ def parquet_rows(path: Path, columns: Sequence[str], every_row: bool) -> Iterato
     with _reading(path), parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
             for chunk in map(group.column, range(group.num_columns)):
-                most = min(MAX_COMPRESSION * chunk.total_compressed_size, 4 * MAX_ROW_CHARACTERS * group.num_rows)
-                _check_unpacked(path, chunk.total_uncompressed_size, most)
-        header, described = file.schema_arrow.names, (file.schema_arrow.metadata or {}).get(b"huggingface", "{}")
+                _check_packing(path, chunk.total_uncompressed_size, chunk.total_compressed_size)
+                if chunk.total_uncompressed_size > MAX_CELL_BYTES * max(1, group.num_rows):
+                    raise _huge_cell(path)
+        header = Header(0, file.schema_arrow.names)
+        places, described = header.places(path, columns), (file.schema_arrow.metadata or {}).get(b"huggingface", "{}")
         features = json.loads(described).get("info", {}).get("features") or {}
-        batches = (zip(*(column.to_pylist() for column in batch), strict=True) for batch in file.iter_batches(64))
-        stored, again = tee(record for batch in batches for record in batch)
-        named = (list(map(_with_class_names, record, map(features.get, header))) for record in again)
-        for row, values in zip(_rows(path, 0, header, enumerate(named, 1), columns), stored, strict=True):
-            yield replace(row, values=values) if every_row else row
+        batches = (zip(*(_values(path, column) for column in batch), strict=True) for batch in file.iter_batches(64))
+        for line, stored in enumerate(chain.from_iterable(batches), 1):
+            row = _row(line, map(_with_class_names, stored, map(features.get, header.names)), header, places)
+            yield replace(row, values=stored) if every_row else row
+
+
+def _values(path: Path, column: Any) -> list[Any]:
+    """An Arrow array's, as Python's."""
+    if hasattr(column, "dictionary"):  # Each of its cells would count as large as all of them.
+        column = column.dictionary_decode()
+    if column.nbytes > MAX_CELL_BYTES and any(
+        column.slice(row, 1).nbytes > MAX_CELL_BYTES for row in range(len(column))
+    ):
+        raise _huge_cell(path)
+    if column.type == "float32":  # By way of text, 0.1 stays 0.1 and does not become 0.10000000149.
+        column = column.cast("string").cast("float64")
+    return list(column.to_pylist())
 
 
 def arrow_types(path: Path) -> dict[str, Any]:
@@ -131,10 +160,11 @@ def arrow_types(path: Path) -> dict[str, Any]:
 
 def data_set_rows(source: Path, columns: Sequence[str]) -> Iterator[Row]:
     rows = load_data_set(str(source))
-    features = rows.features.to_dict()
-    records = (list(_with_class_names(row, features).values()) for row in rows)
+    header, features = Header(0, rows.column_names), rows.features.to_dict()
+    places = header.places(source, columns)
     with _reading(source):
-        yield from _rows(source, 0, rows.column_names, enumerate(records, 1), columns)
+        for line, row in enumerate(rows, 1):
+            yield _row(line, _with_class_names(row, features).values(), header, places)
 
 
 def _with_class_names(value: Any, feature: Any) -> Any:
@@ -174,22 +204,24 @@ def load_data_set(source: str) -> Any:
         return datasets.load_dataset(name, config, split=split)  # A slice, such as train[:100]
 
 
-def _check_unpacked(path: Path, size: int, most: int) -> None:
-    if size > max(SMALL_PART_BYTES, most):
-        cause = f"A cell may have at most {MAX_ROW_CHARACTERS:,} characters."
-        raise ProblemError(f"{path}: one part of it would unpack to {size // 2**20:,} MB. {cause}")
+def _row(line: int, cells: Iterable[Any], header: Header, places: dict[str, int]) -> Row:
+    """A sheet's row may be shorter than its header, or go on under columns that have no name."""
+    values = list(cells)
+    values += [None] * (len(header.names) - len(values))
+    names = [*header.names, *[""] * (len(values) - len(header.names))]
+    return Row(line, {name: as_json(values[place]) for name, place in places.items()}, None, names, values)
 
 
-def _rows(
-    path: Path, header_line: int, header: Sequence[str], records: Iterable[tuple[int, Any]], columns: Sequence[str]
-) -> Iterator[Row]:
-    places = places_of(path, header_line, header, columns)
-    for line, cells in records:
-        values = [*cells, *[None] * (len(header) - len(cells))]
-        while len(values) > len(header) and values[-1] is None:
-            values.pop()
-        names = header if len(values) == len(header) else [*header, *[""] * (len(values) - len(header))]
-        yield Row(line, {name: as_json(values[place]) for name, place in places.items()}, None, names, values)
+def _check_packing(path: Path, size: int, packed_size: int) -> None:
+    """So that a small file cannot fill the memory."""
+    if size > max(LARGE_PART_BYTES, MAX_COMPRESSION * packed_size):
+        cause = f"one part of it would unpack to {size // 2**20:,} MB, over {MAX_COMPRESSION} times its size"
+        raise ProblemError(f"{path}: {cause}. If it is an ordinary table, split it up or save it as CSV.")
+
+
+def _huge_cell(path: Path) -> ProblemError:
+    limit = f"A row may have at most {MAX_ROW_CHARACTERS:,} characters."
+    return ProblemError(f"{path} has a cell of over {MAX_CELL_BYTES // 2**20} MB. {limit}")
 
 
 @contextmanager
@@ -199,5 +231,5 @@ def _reading(path: Path) -> Iterator[None]:
     except ProblemError:
         raise
     except Exception as error:  # Each library has errors of its own for a damaged file.
-        cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+        cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
         raise ProblemError(f"cannot read {path}: {cause}") from error

@@ -4,7 +4,7 @@ import random
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -46,6 +46,10 @@ class Import:
     name: str | None = None  # The question's, where there are several
     taught: Question | None = None  # This question, as it was put to the student that training goes on from
 
+    def renamed(self, labels: Iterable[str]) -> list[str]:
+        new_names = {folded(old): new.strip() for old, new in self.rename.items()}
+        return [new_names.get(folded(label), label) for label in labels]
+
 
 @dataclass
 class Imported:
@@ -53,39 +57,82 @@ class Imported:
     faults: list[str] = field(default_factory=list)  # A line for each bad row
     notes: list[str] = field(default_factory=list)  # All else that the user should know
     lines: list[int] = field(default_factory=list)  # Each problem's
-    kind: str = "choice"
-    options: list[str] = field(default_factory=list)
-    parts: list["Imported"] = field(default_factory=list)  # One for each question or tag, where there are several
+    asked: list[Import] = field(default_factory=list)  # For each --question, with its kind and options settled
 
 
-def import_rows(path: Path, rows: list[Row], how: Import, like: Imported | None = None) -> Imported:
+def import_rows(path: Path, rows: list[Row], how: Import, like: Import | None = None) -> Imported:
     """With `like`, it asks the very same question as that import did, even if some of its labels are missing here."""
-    how, result = replace(how, kind=like.kind, options=like.options) if like else how, Imported()
-    rows, how = _with_whole_numbers(rows, how)
+    labels = [one_line(unicodedata.normalize("NFC", as_text(row.cells.get(how.label or "")))) for row in rows]
+    how = replace(how, options=split_names(how.options, labels), keep=split_names(how.keep, labels))
+    labels, how = _with_whole_numbers(labels, replace(how, kind=like.kind, options=like.options) if like else how)
     if not like:
-        _check_names(path, rows, how)
-    labelled = _select_labels(rows, how, result.notes)
-    labels = [label for _, label in labelled if label]
-    is_listed, how = bool(how.options), _as_taught(how, labels)
-    answers = split_names(how.options, labels) or _spellings(labels)
-    kind = how.kind or ("decision" if is_yes_or_no(answers) else "choice")
+        _check_names(path, labels, how)
+    labelled = _kept(rows, labels, how)
+    notes = [f"--keep left out {len(rows) - len(labelled)} rows with other labels"] * (len(labelled) < len(rows))
     if not labelled:
         raise ProblemError(f"{path} has a header and no rows")
+
+    found, is_listed = _spellings(label for _, label in labelled), bool(how.options)
+    how = _as_taught(how, found)
+    answers = list(how.options or found)
+    kind = how.kind or ("decision" if is_yes_or_no(answers) else "choice")
+    faults = [f"{path}, line {row.line}: {row.fault}" for row, _ in labelled if row.fault]
     try:
-        if any(not row.fault for row, _ in labelled):
+        if len(faults) < len(labelled):
             answers = _checked_answers(answers, kind, how, labelled)
     except ProblemError as error:  # A bad row may well be the cause.
-        faults = [f"{path}, line {row.line}: {row.fault}" for row, _ in labelled if row.fault]
         cause = [] if faults and len(answers) < 2 else [f"{path}: {error}"]
         raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], *cause])) from None
     if kind == "score":
-        result.notes.append(f"The levels count from 0: {', '.join(f'{n} is {name}' for n, name in enumerate(answers))}")
+        notes.append(f"The levels count from 0: {', '.join(f'{n} is {name}' for n, name in enumerate(answers))}")
     elif kind == "choice" and not is_listed:
-        result.notes += (f"{path}, {note}" for note in _odd_labels(labelled))
+        notes += _odd_labels(path, labelled)
 
-    result.kind, result.options = kind, answers
-    _add_problems(path, labelled, how, result)
-    return result
+    result = make_problems(path, labelled, replace(how, kind=kind, options=answers))
+    return replace(result, notes=notes + result.notes)
+
+
+def make_problems(path: Path, labelled: Iterable[tuple[Row, str]], how: Import) -> Imported:
+    """One for each distinct state, from rows with their labels, once the kind and options are settled."""
+    values: Mapping[str, Any] = YES_OR_NO | SHORT_YES_OR_NO
+    expected = "yes or no; map it with --rename"
+    if how.kind != "decision":
+        values = {folded(name): level if how.kind == "score" else name for level, name in enumerate(how.options)}
+        expected = f"one of {listing(how.options)}"
+
+    @cache  # Most tables ask one question, which is then checked once and held once.
+    def question_with(options: tuple[str, ...]) -> Question:
+        return make_question(how.kind or "choice", how.question, options, how.descriptions)
+
+    def problem_of(row: Row, label: str) -> Problem:
+        if row.fault or (state := state_of({name: row.cells[name] for name in how.state})) is None:
+            raise ValueError(row.fault or f"the column {how.state[0]!r} is empty")
+        if (value := values.get(folded(label))) is None and label:
+            raise ValueError(f"the label {label[:80]!r} is not {expected}")
+        question, meta = question_with(_offered(state, value, how)), {NAME: how.name} if how.name else {}
+        family = as_text(_tidy(row.cells[how.family])) if how.family else ""
+        return Problem(state=state, question=question, label=value, task=how.task, family=family or None, meta=meta)
+
+    result, by_state = Imported(asked=[how]), dict[str, tuple[int, Problem]]()
+    for row, label in tqdm(labelled, unit="row", disable=None, leave=False, delay=1):
+        where = f"{path}, line {row.line}"
+        try:
+            problem = problem_of(row, label)
+        except ValueError as error:
+            result.faults.append(f"{where}: {explain(error)}")
+            continue
+        line, first = by_state.setdefault(as_text(problem.state), (row.line, problem))
+        if first is problem:
+            result.notes += [f"{where}: {UNLABELLED}"] * bool(how.label and not label)
+        elif problem.label in (None, first.label):
+            result.notes.append(f"{where}: repeats line {line}, and was left out")
+        elif first.label is None:
+            by_state[as_text(problem.state)] = row.line, problem
+            result.notes.append(f"{where}: repeats line {line}, and gives it a label")
+        else:
+            result.faults.append(f"{where}: repeats line {line} with a different label")
+    kept = by_state.values()
+    return replace(result, lines=[line for line, _ in kept], problems=[problem for _, problem in kept])
 
 
 def renames(items: Sequence[str]) -> dict[str, str]:
@@ -96,13 +143,13 @@ def renames(items: Sequence[str]) -> dict[str, str]:
 
 
 def make_question(kind: str, text: str, options: Sequence[str], descriptions: Mapping[str, str]) -> Question:
-    described = {folded(name): own for name, own in descriptions.items() if own}
+    described = {folded(name): meaning for name, meaning in descriptions.items() if meaning}
     meanings = {name: described.get(folded(name)) for name in options}
     criteria: Any = meanings
     if kind == "score":
         criteria = [f"{name}: {meaning}" if meaning else name for name, meaning in meanings.items()]
     elif kind == "decision":
-        criteria = {key_of(YES_OR_NO[name]): own for name, own in described.items() if name in YES_OR_NO} or None
+        criteria = {key_of(YES_OR_NO[name]): described[name] for name in described if name in YES_OR_NO} or None
     return _QUESTION.validate_python({"type": kind, "instructions": text, "criteria": criteria})
 
 
@@ -119,6 +166,17 @@ def state_of(cells: Mapping[str, Any]) -> State | None:
     return state if isinstance(state, str | dict | list) else as_text(state)
 
 
+def split_names(given: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """Names may be given one by one or joined by commas, unless the commas are part of a label."""
+    if len(given) == 1 and folded(given[0]) not in map(folded, labels):
+        given = given[0].split(",")
+    return [name.strip() for name in given if name.strip()]
+
+
+def one_line(value: Any) -> str:
+    return " ".join(as_text(value).split())
+
+
 def _as_taught(how: Import, labels: list[str]) -> Import:
     """A student keeps the options that its next table happens to lack, unless the user has chosen others."""
     if not how.taught or how.kind not in (None, how.taught.type) or how.taught.type == "decision" or how.keep:
@@ -128,118 +186,62 @@ def _as_taught(how: Import, labels: list[str]) -> Import:
         described = dict(level.partition(": ")[::2] for level in described.values())
     renamed = set(map(folded, how.rename)) - set(map(folded, how.rename.values()))
     known = [name for name in described if folded(name) not in renamed]
-    new = [label for label in _spellings(labels) if folded(label) not in map(folded, known)]
-    options = split_names(how.options, labels) or known + new
+    new = [label for label in labels if folded(label) not in map(folded, known)]
+    options = how.options or known + new
     if how.taught.type == "score" and new and not how.options:
         raise ProblemError(f"the student has no level {new[0]!r}. List all the levels, lowest first, with --options.")
     return replace(how, kind=how.taught.type, options=options, descriptions=how.descriptions or described)
 
 
-def _add_problems(path: Path, labelled: list[tuple[Row, str]], how: Import, result: Imported) -> None:
-    values: Mapping[str, Any] = YES_OR_NO | SHORT_YES_OR_NO
-    if result.kind != "decision":
-        values = {folded(name): level if result.kind == "score" else name for level, name in enumerate(result.options)}
-
-    @cache  # Most tables ask one question, which is then checked once and held once.
-    def question_with(options: tuple[str, ...]) -> Question:
-        return make_question(result.kind, how.question, options, how.descriptions)
-
-    given: dict[str, Any] = {"task": how.task, "meta": {NAME: how.name} if how.name else {}}
-    places: dict[str, int] = {}  # By state, where its problem is in the result
-    for row, label in tqdm(labelled, unit="row", disable=None, leave=False, delay=1):
-        where = f"{path}, line {row.line}"
-        try:
-            state, value = _state(row, how), _value(label, values, result)
-            question = question_with(_offered(result.options, state, value, how))
-            family = as_text(_tidy(row.cells[how.family])) if how.family else ""
-            problem = Problem(state=state, question=question, label=value, family=family or None, **given)
-        except ValueError as error:
-            result.faults.append(f"{where}: {explain(error)}")
-            continue
-        place = places.setdefault(as_text(state), len(result.problems))
-        if place == len(result.problems):
-            result.problems.append(problem)
-            result.lines.append(row.line)
-            if how.label and not label:
-                result.notes.append(f"{where}: {UNLABELLED}")
-            continue
-        first, line = result.problems[place], result.lines[place]
-        if first.label is None and problem.label is not None:
-            result.problems[place], result.lines[place] = problem, row.line
-            result.notes.append(f"{where}: repeats line {line}, and gives it a label")
-        elif problem.label in (None, first.label):
-            result.notes.append(f"{where}: repeats line {line}, and was left out")
-        else:
-            result.faults.append(f"{where}: repeats line {line} with a different label")
-
-
-def _label_text(row: Row, how: Import) -> str:
-    return " ".join(unicodedata.normalize("NFC", as_text(row.cells.get(how.label or ""))).split())
-
-
-def _with_whole_numbers(rows: list[Row], how: Import) -> tuple[list[Row], Import]:
+def _with_whole_numbers(labels: list[str], how: Import) -> tuple[list[str], Import]:
     """A spreadsheet's 2.0 is 2. Among labels such as 2.1 it is a name, and stays as typed."""
-    labels = {_label_text(row, how) for row in rows}
-    options, keep = split_names(how.options, [*labels]), split_names(how.keep, [*labels])
-    names = {*labels, *options, *keep, *how.rename}
-    are_names = how.kind != "score" and any(re.fullmatch(r"\d+[.,][\d.]+", _whole(name)) for name in names)
-    if all(_whole(name) == name for name in names) or (are_names and labels - {""} <= set(options or labels)):
-        return rows, how
-    rows = [replace(row, cells=row.cells | {how.label or "": _whole(_label_text(row, how))}) for row in rows]
-    rename, described = ({_whole(name): text for name, text in own.items()} for own in (how.rename, how.descriptions))
-    options, keep = list(map(_whole, options)), list(map(_whole, keep))
-    return rows, replace(how, options=options, keep=keep, rename=rename, descriptions=described)
+    names = {*labels, *how.options, *how.keep, *how.rename}
+    has_fractions = any(re.fullmatch(r"\d+[.,][\d.]+", _whole(name)) for name in names)
+    if has_fractions and how.kind != "score" and set(labels) - {""} <= set(how.options or labels):
+        return labels, how
+    return list(map(_whole, labels)), replace(
+        how,
+        options=list(map(_whole, how.options)),
+        keep=list(map(_whole, how.keep)),
+        rename={_whole(old): new for old, new in how.rename.items()},
+        descriptions={_whole(name): meaning for name, meaning in how.descriptions.items()},
+    )
 
 
 def _whole(name: str) -> str:
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name.strip())  # A spreadsheet's 2.0 is 2.
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name.strip())
 
 
-def _odd_labels(labelled: list[tuple[Row, str]]) -> list[str]:
+def _odd_labels(path: Path, labelled: list[tuple[Row, str]]) -> list[str]:
     """Each label becomes an option of every problem, so one that is used once and may be a slip is worth a note."""
     counts = Counter(folded(label) for _, label in labelled if label)
     usual = [label for label, count in counts.items() if count > 1]
     if 2 * len(usual) <= len(counts):
         return []
-    odd = [(row.line, label) for row, label in labelled if counts[folded(label)] == 1]
-    return [f"line {line}: {own!r} is used once, and becomes an option.{suggestion(own, usual)}" for line, own in odd]
+    odd = [(f"{path}, line {row.line}", label) for row, label in labelled if counts[folded(label)] == 1]
+    return [
+        f"{where}: {label!r} is used once, and becomes an option.{suggestion(label, usual)}" for where, label in odd
+    ]
 
 
-def _check_names(path: Path, rows: list[Row], how: Import) -> None:
-    if not how.rename and not how.keep:
-        return
-    found = _spellings([label for row in rows if (label := _label_text(row, how))])
-    keepable = [*found, *how.rename.values()]
-    for flag, names, known in (("--rename", how.rename, found), ("--keep", split_names(how.keep, found), keepable)):
+def _check_names(path: Path, labels: list[str], how: Import) -> None:
+    found = _spellings(labels)
+    for flag, names, known in (("--rename", how.rename, found), ("--keep", how.keep, [*found, *how.rename.values()])):
         for name in names:
             if folded(name) not in map(folded, known):
                 hint = suggestion(name, found) or f" Its labels: {listing(found)}"
                 raise ProblemError(f"{flag}: no row of {path} has the label {name!r}.{hint}")
 
 
-def _select_labels(rows: list[Row], how: Import, notes: list[str]) -> list[tuple[Row, str]]:
+def _kept(rows: list[Row], labels: list[str], how: Import) -> list[tuple[Row, str]]:
     """The rows that --keep lets through, each with its label after --rename."""
-    labelled = [(row, _label_text(row, how)) for row in rows]
-    rename = {folded(old): new.strip() for old, new in how.rename.items()}
-    keep = split_names(how.keep, [label for _, label in labelled])
-    wanted = set(map(folded, keep))
-    renamed = [(row, label, rename.get(folded(label), label)) for row, label in labelled]
-    kept = [(row, new) for row, old, new in renamed if row.fault or not keep or wanted & {folded(old), folded(new)}]
-    if len(kept) < len(rows):
-        notes.append(f"--keep left out {len(rows) - len(kept)} rows with other labels")
-    return kept
+    keep, renamed = set(map(folded, how.keep)), zip(rows, labels, how.renamed(labels), strict=True)
+    return [(row, new) for row, old, new in renamed if row.fault or not keep or keep & {folded(old), folded(new)}]
 
 
-def split_names(given: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """Names may be given one by one or joined by commas, unless the commas are part of a label."""
-    if len(given) == 1 and folded(given[0]) not in map(folded, labels):
-        given = given[0].split(",")
-    return [name.strip() for name in given if name.strip()]
-
-
-def _spellings(labels: Sequence[str]) -> list[str]:
+def _spellings(labels: Iterable[str]) -> list[str]:
     """Each label once, in alphabetical order and in its most usual spelling, or lower case in a tie."""
-    counts = Counter(labels)
+    counts = Counter(filter(None, labels))
     best = {folded(label): label for label in sorted(counts, key=lambda label: (counts[label], label))}
     return [best[name] for name in sorted(best)]
 
@@ -259,8 +261,7 @@ def _checked_answers(answers: list[str], kind: str, how: Import, labelled: list[
             raise ProblemError(f"list the score's 2 to 10 levels, lowest first, with --options. Found: {found}")
         answers = [numbers.get(level, str(level)) for level in range(min(numbers), max(numbers) + 1)]
     if len(answers) < 2:
-        advice = "List them with --options."
-        raise ProblemError(f"a {kind} needs at least two options, and there are {len(answers)}. {advice}")
+        raise ProblemError(f"a {kind} needs at least two options, not {len(answers)}. List them with --options.")
     if kind == "score" and len(answers) > 10:
         raise ProblemError(f"a score has at most 10 levels, not {len(answers)}. Merge some with --rename.")
     if min(len(answers), (how.wrong_options or len(answers)) + 1) > 255:
@@ -268,31 +269,15 @@ def _checked_answers(answers: list[str], kind: str, how: Import, labelled: list[
     return answers
 
 
-def _state(row: Row, how: Import) -> State:
-    if row.fault:
-        raise ValueError(row.fault)
-    if (state := state_of({name: row.cells[name] for name in how.state})) is None:
-        raise ValueError(f"the column {how.state[0]!r} is empty")
-    return state
-
-
-def _value(label: str, values: Mapping[str, Any], result: Imported) -> Any:
-    if label and folded(label) not in values:
-        is_decision = result.kind == "decision"
-        expected = "yes or no; map it with --rename" if is_decision else f"one of {listing(result.options)}"
-        raise ValueError(f"the label {label[:80]!r} is not {expected}")
-    return values.get(folded(label))
-
-
-def _offered(options: list[str], state: State, value: Any, how: Import) -> tuple[str, ...]:
+def _offered(state: State, value: Any, how: Import) -> tuple[str, ...]:
     if how.wrong_options is None:
-        return tuple(options)
+        return tuple(how.options)
     if value is None:
         raise ValueError("has no label, which --wrong-options needs")
     # Seeded by the row's content, so that its options do not depend on the other rows.
-    wrong = [name for name in options if name != value]
+    wrong = [name for name in how.options if name != value]
     drawn = random.Random(f"{how.seed} {as_text(state)}").sample(wrong, min(how.wrong_options, len(wrong)))
-    return tuple(name for name in options if name == value or name in drawn)
+    return tuple(name for name in how.options if name == value or name in drawn)
 
 
 def _tidy(cell: Any) -> Any:

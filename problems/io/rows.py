@@ -1,4 +1,4 @@
-"""A table's row, whatever kind of file it came from, and finding the wanted columns by their names."""
+"""A table's rows and header, whatever kind of file they came from."""
 
 import math
 import unicodedata
@@ -17,7 +17,7 @@ class MissingColumn(ProblemError):
 
 
 class NoValue(str):
-    """What a workbook's cell holds in place of a value: an error such as #N/A, or a formula that was never computed."""
+    """A cell that cannot be read: a workbook's error such as #N/A, a formula that was never computed, or raw bytes."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ def as_json(value: Any) -> Any:
         return list(map(as_json, value))
     if isinstance(value, dict):
         return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, bytes):  # Hive and older Spark store text so.
+        try:
+            return value.decode()
+        except UnicodeError:
+            return NoValue(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     return value if isinstance(value, str | int | None) else str(value)
@@ -51,44 +56,62 @@ def folded(text: str) -> str:
     return " ".join(composed.casefold().split())
 
 
-def has_columns(header: Sequence[str], columns: Sequence[str]) -> bool:
-    return set(map(folded, columns)) <= set(map(folded, header))
+@dataclass(frozen=True)
+class Header:
+    line: int
+    names: Sequence[str]
+
+    def has(self, columns: Sequence[str]) -> bool:
+        return set(map(folded, columns)) <= set(map(folded, self.names))
+
+    def places(self, path: Path, columns: Sequence[str]) -> dict[str, int]:
+        """Where each wanted column is. An exact name wins over one in another letter case."""
+        if not self.has(columns):
+            raise missing_column(path, columns, [self])
+        places = {}
+        for column in columns:
+            alike = [place for place, name in enumerate(self.names) if folded(name) == folded(column)]
+            places[column], *others = [place for place in alike if self.names[place].strip() == column] or alike
+            if others:
+                raise ProblemError(f"{path}, line {self.line}: two columns are called {column!r}. Rename one.")
+        return places
+
+    @property
+    def filled(self) -> list[str]:
+        return [name.strip() for name in self.names if name.strip()]
 
 
-def places_of(path: Path, line: int, header: Sequence[str], columns: Sequence[str]) -> dict[str, int]:
-    if not has_columns(header, columns):
-        raise missing_column(path, columns, header)
-    names, places = list(map(folded, header)), {}
-    for name in columns:
-        exact = [place for place, cell in enumerate(header) if cell.strip() == name]
-        if len(exact) != 1 and names.count(folded(name)) > 1:
-            raise ProblemError(f"{path}, line {line}: two columns are called {name!r}. Rename one.")
-        places[name] = exact[0] if exact else names.index(folded(name))
-    return places
-
-
-def refuse_if_data(
-    path: Path, columns: Sequence[str], header: Sequence[str], above: Sequence[Sequence[str]], strict: bool
+def skip_title(
+    path: Path, columns: Sequence[str], header: Header, above: Sequence[Header], notes: list[str], every_row: bool
 ) -> None:
-    """What seems a header below a title may be a row that holds a column's name, and the rows above would be lost."""
-    names, above = [cell.strip() for cell in header if cell.strip()], [cells for cells in above if any(cells)]
-    if len(names) == 1 and above and (len(above) > 1 or names != list(columns)):
-        raise missing_column(path, columns, above[0])
-    for earlier in above if strict else ():
-        if sum(map(bool, earlier)) >= max(2, len(names)):
-            raise missing_column(path, columns, earlier)
+    """Notes that the rows above the header are left out.
+
+    But what seems a header may be a row that happens to spell a column's name. So where every row is wanted, those
+    above it are left out only if they cannot be a table themselves.
+    """
+    if not above:
+        return
+    if len(header.filled) == 1:
+        may_be_data = sum(len(row.filled) for row in above) > 1 or header.filled != list(columns)
+    else:
+        may_be_data = any(len(row.filled) >= len(header.filled) for row in above)
+    if every_row and may_be_data:
+        doubt = f"line {header.line} may be the header, or a row under {listing(above[0].filled)[:80]!r}"
+        raise MissingColumn(f"{path}: {doubt}. Delete any title above the header, or name the first line's column.")
+    notes.append(f"{path}: the header is line {header.line}, and what is above it was left out.")
 
 
-def likeness(header: Sequence[str], columns: Sequence[str]) -> tuple[int, bool]:
-    """How much a row looks like the header that was meant."""
-    return len(set(map(folded, columns)) & set(map(folded, header))), sum(map(bool, header)) > 1
-
-
-def missing_column(path: Path, columns: Sequence[str], header: Sequence[str]) -> ProblemError:
-    header = [cell.strip()[:40] for cell in header if cell.strip()]
+def missing_column(path: Path, columns: Sequence[str], candidates: Sequence[Header]) -> ProblemError:
+    """The error, with the columns of whichever row looks most like the header that was meant."""
     if not columns:
         return ProblemError(f"{path} has no header that can be read")
-    name = next((name for name in columns if folded(name) not in map(folded, header)), columns[0])
-    error = MissingColumn(f"{path} has no column {name!r}.{suggestion(name, header)} Its columns: {listing(header)}")
-    error.column = name
+
+    def likeness(header: Header) -> tuple[int, bool, int]:
+        return sum(header.has([column]) for column in columns), len(header.filled) > 1, -header.line
+
+    header = max(candidates, key=likeness, default=Header(0, []))
+    column = next((column for column in columns if not header.has([column])), columns[0])
+    names = [name[:40] for name in header.filled]
+    error = MissingColumn(f"{path} has no column {column!r}.{suggestion(column, names)} Its columns: {listing(names)}")
+    error.column = column
     return error

@@ -4,44 +4,54 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, tee
+from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
+from typing import NamedTuple
 
-from problems.io.rows import (
-    HEADER_WITHIN_ROWS,
-    Row,
-    folded,
-    has_columns,
-    likeness,
-    missing_column,
-    places_of,
-    refuse_if_data,
-)
-from problems.io.strict_json import MAX_ROW_CHARACTERS
+from problems.io.rows import HEADER_WITHIN_ROWS, Header, Row, folded, missing_column, skip_title
+from problems.io.strict_json import MAX_ROW_CHARACTERS, TOO_LONG
 
 SEPARATORS = ",\t;|"
+
+
+class Record(NamedTuple):
+    """One line of the file, or several where a quoted cell has line breaks."""
+
+    line: int
+    text: str
+    separator: str
+    cells: list[str]
+    fault: str | None = None
+
+    @property
+    def is_prose(self) -> bool:
+        """Prose has a space after a comma, and a row has none."""
+        return f"{self.separator} " in self.text
+
+    @property
+    def as_header(self) -> Header:
+        return Header(self.line, self.cells)
 
 
 def separated_rows(
     path: Path, lines: Iterable[str], columns: Sequence[str], notes: list[str], every_row: bool
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    (separator, header_line, header), lines = _find_header(path, lines, columns, every_row)
-    names, places = list(map(folded, header)), places_of(path, header_line, header, columns)
-    width = len(header) if every_row else max(place for place, name in enumerate(names) if name) + 1
-    if every_row and header_line > 1:
-        notes.append(f"{path}: the header is line {header_line}, and what is above it was left out.")
-    blank_lines: list[int] = []
-    header_text = ""
-    for line, cells, text in _records(lines, separator, keep_spaces=every_row):
-        header_text = text if line == header_line else header_text
-        if line <= header_line or (not every_row and _is_blank(cells)):
-            continue
-        if isinstance(cells, str):
-            yield Row(line, {}, cells)
-        elif not cells:  # In a table of one column, a blank line is an empty row, unless it ends the file.
-            blank_lines += [line] * (width == 1)
-        elif [folded(cell) for cell in cells[:width]] == names[:width] and width > 1 and not every_row:
+    lines, opening = tee(lines)
+    top = _find_header(path, opening, columns, notes, every_row)
+    del opening  # Or `tee` would keep every line for it.
+    header, places = top.cells, top.as_header.places(path, columns)
+    separator = top.separator if len(header) > 1 else "\t"  # With one column, a comma is part of the text.
+    width = len(header) if every_row else max(place for place, name in enumerate(header) if name.strip()) + 1
+    names, blank_lines = list(map(folded, header[:width])), list[int]()
+    for record in dropwhile(lambda record: record.line <= top.line, _records(lines, separator, every_row)):
+        line, cells = record.line, record.cells
+        if record.fault:
+            yield Row(line, {}, record.fault)
+        elif not cells or (not every_row and _is_blank(cells)):
+            # In a table of one column, a blank line is an empty row, unless it ends the file.
+            blank_lines += [line] * (every_row and width == 1)
+        elif not every_row and width > 1 and list(map(folded, cells[:width])) == names:
             notes.append(f"{path}, line {line}: skipped a repeat of the header")
         elif not _is_blank(cells[width:]):
             fault = f"has {len(cells)} cells and the header {width}. Put quotes around text with {separator!r} in it."
@@ -49,97 +59,81 @@ def separated_rows(
         elif not every_row and len(cells) <= max(places.values(), default=0):
             yield Row(line, {}, f"has only {len(cells)} of the header's {width} cells")
         else:
-            if _swallows_rows(text, separator, width):
-                notes.append(
-                    f"{path}, line {line}: a quoted cell holds what look like whole rows. Is a quote left open?"
-                )
-            if f"{separator} " not in header_text and (name := _cut_short(text, separator, places)):
-                advice = f"If that {separator!r} is part of the text, put quotes around it."
-                notes.append(f"{path}, line {line}: the cell after {name!r} starts with a space. {advice}")
+            notes += (f"{path}, line {line}: {slip}" for slip in _possible_slips(record, top, width, places))
             yield from (Row(blank, dict.fromkeys(places, ""), None, header, [""]) for blank in blank_lines)
             blank_lines, values = [], (cells + [""] * len(header))[: len(header)]
             yield Row(line, {name: values[place] for name, place in places.items()}, None, header, values)
 
 
-def _swallows_rows(text: str, separator: str, width: int) -> bool:
-    """Prose has a space after a comma, and a row has none."""
-    lines = text.splitlines()
-    counts = (own.count(separator) - own.count(f"{separator} ") for own in lines)
-    return len(lines) > 1 and sum(count >= max(1, width - 1) for count in counts) > len(lines) / 2
+def _find_header(path: Path, lines: Iterable[str], columns: Sequence[str], notes: list[str], every_row: bool) -> Record:
+    """The first row that, under some separator, names every wanted column."""
+    separators = "\t" + SEPARATORS.replace("\t", "") if path.suffix.lower() == ".tsv" else SEPARATORS
+    opening: list[Record] = []
+    for separator, copy in zip(separators, tee(lines, len(separators)), strict=True):
+        filled = (record for record in _records(copy, separator) if record.fault or not _is_blank(record.cells))
+        opening += (record for record in islice(filled, HEADER_WITHIN_ROWS) if not record.fault)
+    if not (found := [record for record in opening if record.as_header.has(columns)]):
+        raise missing_column(path, columns, [record.as_header for record in opening])
+    # A title may be a column's name, but a message such as "call, text, or write" is no header below it.
+    first_line = min(record.line for record in found)
+    found = [record for record in found if record.line == first_line or (columns and not record.is_prose)]
+    top = min(found, key=lambda record: (len(record.cells) == 1, record.line, -len(record.cells)))
+    above = [record for record in opening if record.separator == top.separator and record.line < top.line]
+    titles = [Header(record.line, [record.text] if record.is_prose else record.cells) for record in above]
+    skip_title(path, columns, top.as_header, titles, notes, every_row)
+    return top
 
 
-def _cut_short(text: str, separator: str, places: dict[str, int]) -> str | None:
-    """A wanted column whose text seems to go on in the next cell."""
-    if f"{separator} " not in text or '"' in text:
-        return None
-    cells = [*text.split(separator), ""]
-    is_spaced = [cell.startswith(" ") and bool(cell.strip()) for cell in cells]
-    return next((name for name, place in places.items() if place + 1 < len(cells) and is_spaced[place + 1]), None)
+def _possible_slips(record: Record, top: Record, width: int, places: dict[str, int]) -> Iterator[str]:
+    """What is valid CSV, and yet may not be what was meant."""
+    separator, lines = record.separator, record.text.splitlines()
+    like_rows = sum(line.count(separator) - line.count(f"{separator} ") >= max(1, width - 1) for line in lines)
+    if len(lines) > 1 and like_rows > len(lines) / 2:
+        yield "a quoted cell holds what look like whole rows. Is a quote left open?"
+    if record.is_prose and not top.is_prose and '"' not in record.text:
+        following = dict(enumerate(record.text.split(separator)[1:]))
+        if cut := [name for name, place in places.items() if re.match(r" +\S", following.get(place, ""))]:
+            advice = f"If that {separator!r} is part of the text, put quotes around it."
+            yield f"the cell after {cut[0]!r} starts with a space. {advice}"
 
 
-def _find_header(
-    path: Path, lines: Iterable[str], columns: Sequence[str], strict: bool
-) -> tuple[tuple[str, int, list[str]], Iterator[str]]:
-    """The first row that, under some separator, names every wanted column; and the lines again, from the top."""
-    separators = sorted(SEPARATORS, key=lambda own: own != "\t") if path.suffix.lower() == ".tsv" else SEPARATORS
-    again, *copies = tee(lines, len(separators) + 1)
-    candidates = []
-    for separator, copy in zip(separators, copies, strict=True):
-        filled = (record for record in _records(copy, separator) if not _is_blank(record[1]))
-        opening = islice(filled, HEADER_WITHIN_ROWS)
-        candidates += [(separator, line, cells, text) for line, cells, text in opening if isinstance(cells, list)]
-    if found := [entry for entry in candidates if has_columns(entry[2], columns)]:
-        first = min(line for _, line, _, _ in found)
-        # A title may be a column's name, but a message such as "call, text, or write" is no header below it.
-        found = [own for own in found if own[1] == first or (columns and f"{own[0]} " not in own[3])]
-        separator, line, cells, _ = min(found, key=lambda entry: (len(entry[2]) == 1, entry[1], -len(entry[2])))
-        above = [
-            own[2] for own in candidates if own[0] == separator and own[1] < line and f"{separator} " not in own[3]
-        ]
-        refuse_if_data(path, columns, cells, above, strict)
-        # With one column, a comma is part of the text.
-        return (separator if len(cells) > 1 else "\t", line, cells), again
-    nearest = max(candidates, key=lambda entry: (likeness(entry[2], columns), -entry[1]), default=("", 0, [], ""))
-    raise missing_column(path, columns, nearest[2])
-
-
-def _records(
-    lines: Iterable[str], separator: str, keep_spaces: bool = False
-) -> Iterator[tuple[int, list[str] | str, str]]:
-    """For each row: its first line; its cells, or what is wrong with it; and its text."""
+def _records(lines: Iterable[str], separator: str, keep_spaces: bool = False) -> Iterator[Record]:
     coming, put_back, taken, line = iter(lines), deque[str](), list[str](), 1
     spaced_quote = re.compile(rf'(^|{re.escape(separator)}) +"')
 
-    def source() -> Iterator[str]:
-        yield taken[0]
-        while more := put_back.popleft() if put_back else next(coming, ""):
-            taken.append(more)
-            yield more
+    def next_line() -> str:
+        taken.append(put_back.popleft() if put_back else next(coming, ""))
+        return taken[-1]
 
-    while first := put_back.popleft() if put_back else next(coming, ""):
-        taken[:] = [first]
+    while first := next_line():
         skip_spaces = separator != "\t" and (not keep_spaces or bool(spaced_quote.search(first)))
-        cells: list[str] | str
+        source = chain([first], iter(next_line, ""))
         try:
-            cells = next(csv.reader(source(), delimiter=separator, strict=True, skipinitialspace=skip_spaces))
+            cells, fault = (
+                next(csv.reader(source, delimiter=separator, strict=True, skipinitialspace=skip_spaces)),
+                None,
+            )
         except csv.Error as error:
             # An open quote would swallow the rows below it, so go back and take this line alone.
             put_back.extendleft(reversed(taken[1:]))
             del taken[1:]
-            cells = _one_line(first.rstrip("\n"), separator, error)
-        yield line, cells, "".join(taken)
+            cells = _lenient_cells(first.rstrip("\n"), separator)
+            fault = None if cells else f"a quote is not closed, or is not doubled inside a quoted cell ({error})"
+        is_cut = any(len(text.rstrip("\n")) > MAX_ROW_CHARACTERS for text in taken)
+        yield Record(line, "".join(taken), separator, cells, TOO_LONG if is_cut else fault)
         line += len(taken)
+        taken.clear()
 
 
-def _one_line(raw: str, separator: str, error: csv.Error) -> list[str] | str:
-    if len(raw) > MAX_ROW_CHARACTERS:
-        return f"longer than {MAX_ROW_CHARACTERS:,} characters"
+def _lenient_cells(line: str, separator: str) -> list[str]:
+    """Those of a line that is not strictly CSV, or none if it is unclear what they are."""
     if separator == "\t":
-        return raw.split("\t")  # Many programs write TSV in which a quote is just a character.
-    if re.fullmatch(rf'(\s*("(?:[^"]|"")*+"\s*|[^"{separator}]*)({re.escape(separator)}|$))*+', raw):
-        return next(csv.reader([raw], delimiter=separator, skipinitialspace=True))  # Spaces after a quote
-    return f"a quote is not closed, or is not doubled inside a quoted cell ({error})"
+        return line.split("\t")  # Many programs write TSV in which a quote is just a character.
+    spaces_after_quotes = rf'(\s*("(?:[^"]|"")*+"\s*|[^"{separator}]*)({re.escape(separator)}|$))*+'
+    if len(line) <= MAX_ROW_CHARACTERS and re.fullmatch(spaces_after_quotes, line):
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return []
 
 
-def _is_blank(cells: list[str] | str) -> bool:
-    return isinstance(cells, list) and not any(cell.strip() for cell in cells)
+def _is_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)

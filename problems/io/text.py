@@ -1,4 +1,4 @@
-"""Reading a text file however it was saved."""
+"""Reading a text file: Unicode or Windows-1252 as it comes, and any other encoding when it is named."""
 
 import io
 import re
@@ -7,71 +7,67 @@ from pathlib import Path
 
 import chardet
 
+from problems.io.strict_json import MAX_ROW_CHARACTERS
 from problems.record import ProblemError
 
 MAX_FILE_BYTES = 512 * 2**20  # Of a file that is read whole
-EVIDENCE_BYTES = 2**24  # That chardet is shown
-ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256
-    cp1257 cp874 cp932 cp949 gb18030 big5hkscs euc_jis_2004 koi8-r cp866 cp850 mac-roman""".split()
-MIN_CONFIDENCE = 0.05  # Windows-1252, the usual code page, starts with this much: "café" alone fits Greek as well.
+BUFFER_BYTES = 2**24  # The most that chardet sees
+# A few accents among English rows cannot tell one code page from another, so only the commonest is taken unasked.
+DETECTED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NOT_WESTERN = re.compile(  # Almost any bytes are valid Windows-1252. This is how those of other encodings look in it.
+    r"""  [ÂÃ][¡-¿] | â€                                # UTF-8
+        | ([^\0-\xa0])(?!\1)[^\0-\xa0]{3}               # Another script
+        | [A-Za-z][ƒˆ†‡‰Ÿ˜¢-¨¯±³¶¹¼-¾][A-Za-z]          # A symbol inside a word
+        | [A-Za-z][ýþ] | [ìù][a-z] | [èò][aeiou] | õ[a-df-z]  # Turkish, Central European and Baltic letters
+    """,  # noqa: RUF001
+    re.VERBOSE,
+)
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# How a line of UTF-8, of another script, or of Central European or Turkish letters looks in a Western code page
-_GARBLED = re.compile(r"[ÂÃ][¡-¿]|â€|([^\0-\xa0])(?!\1)[^\0-\xa0]{3}|[A-Za-z][³¹¾Ÿìùý][a-z]")
-_ADVICE = "save it as UTF-8, or name a table's --encoding."
+_ADVICE = "Save it as UTF-8, or name a table's --encoding, such as cp1250 or cp1251."
 
 
 def read_text(path: Path, notes: list[str] | None = None, encoding: str | None = None) -> str:
-    """The file's text, with every line ending in "\\n". A guess at its encoding is told in `notes`."""
-    if file_size(path) > MAX_FILE_BYTES:
+    """The file's text, with every line ending in "\\n". `notes` is told if it was taken for Windows-1252."""
+    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise ProblemError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MB. Split it up.")
     return "".join(read_lines(path, notes, encoding))
 
 
 def read_lines(path: Path, notes: list[str] | None = None, encoding: str | None = None) -> Iterator[str]:
-    """The lines of `read_text`, from a file of any size."""
+    """The lines of `read_text`, from a file of any size. One far too long for a row comes in several pieces."""
     try:
-        with io.BufferedReader(io.FileIO(path), EVIDENCE_BYTES) as file:
-            name = encoding or _detected(path, file.peek())
-            is_guess = not encoding and not name.startswith("utf")
+        with io.BufferedReader(io.FileIO(path), BUFFER_BYTES) as file:
+            name = encoding or _encoding_of(file.peek())
+            is_guess = not encoding and name == "cp1252"
             if is_guess and notes is not None:
-                notes.append(f"{path} was read as {name}. If its letters look wrong, {_ADVICE}")
-            for number, line in enumerate(io.TextIOWrapper(file, name, "surrogateescape", newline="\n"), 1):
-                if _UNDECODED.search(line):
-                    raise ProblemError(f"{path}, line {number}: not valid {name.upper()}. Mend that, {_ADVICE}")
-                if is_guess and name in ("cp1252", "cp850", "mac-roman") and _GARBLED.search(line):
-                    raise ProblemError(f"{path} is not all UTF-8, and line {number} is not in {name}. Please {_ADVICE}")
-                yield from io.StringIO(_tidied(path, line))
+                notes.append(f"{path} was read as Windows-1252. Do its letters look wrong? {_ADVICE}")
+            for number, line in _numbered_lines(io.TextIOWrapper(file, name, "surrogateescape", newline="")):
+                if "\0" in line:
+                    raise ProblemError(f"{path} is not text. A workbook must be named .xlsx, and Parquet .parquet.")
+                if is_guess and (_NOT_WESTERN.search(line) or _UNDECODED.search(line)):
+                    raise ProblemError(f"{path} is not all UTF-8, and line {number} is not Windows-1252. {_ADVICE}")
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise ProblemError(f"{path}, line {number}: not valid {name.upper()}. {_ADVICE}")
+                yield line
     except LookupError:
         raise ProblemError(f"--encoding: there is no encoding {encoding!r}. Give one such as cp1251.") from None
     except (OSError, UnicodeError) as error:
         raise ProblemError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
-def file_size(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else 0
-
-
-def _detected(path: Path, data: bytes) -> str:
+def _encoding_of(data: bytes) -> str:
     letters = data.rstrip(b"\0\x1a").replace(b"\x1b[", b"[")  # Padding and colour codes would pass for binary data.
-    guesses = chardet.detect_all(
-        letters, ignore_threshold=True, max_bytes=EVIDENCE_BYTES, include_encodings=ENCODINGS, compat_names=False
-    )
-    scores = {
-        guess["encoding"]: guess["confidence"] + MIN_CONFIDENCE * (guess["encoding"] == "cp1252") for guess in guesses
-    }
-    if not (name := max(scores, key=scores.__getitem__)):
-        raise _not_text(path)
-    if scores[name] < MIN_CONFIDENCE:
-        raise ProblemError(f"{path} is not all UTF-8, and its encoding cannot be told. Please {_ADVICE}")
-    return "utf-8" if name == "ascii" else name
+    name = chardet.detect(letters, max_bytes=BUFFER_BYTES, include_encodings=DETECTED, compat_names=False)["encoding"]
+    return name if name and (name.startswith("utf") or not data.isascii()) else "utf-8"
 
 
-def _tidied(path: Path, text: str) -> str:
-    text = text.rstrip("\x00\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if "\x00" in text:
-        raise _not_text(path)
-    return text.lstrip("\ufeff")  # Files joined end to end keep their marks.
-
-
-def _not_text(path: Path) -> ProblemError:
-    return ProblemError(f"{path} is not text. A table may also be a workbook named .xlsx, or Parquet named .parquet.")
+def _numbered_lines(file: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    number, previous = 1, ""
+    while raw := file.readline(2 * MAX_ROW_CHARACTERS):
+        # Python's csv module on Windows may end a line with "\r\r\n", which is one line break.
+        if raw != "\r\n" or not previous.endswith("\r"):
+            ends = raw.endswith(("\r", "\n"))
+            line = raw.rstrip("\r\n") + "\n" if ends else raw.rstrip("\0\x1a")
+            yield number, line.lstrip("\ufeff")  # Files that are joined end to end keep their byte-order marks.
+            number += ends
+        previous = raw

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from judge.types import as_text
-from problems.io.formats import as_json
+from problems.io.rows import as_json
 from problems.record import ProblemError
 
 Rows = Iterable[Sequence[Any]]

@@ -34,7 +34,7 @@ def test_each_way_takes_a_liking_out_whatever_the_shares(shares):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("shares", [EVEN, UNEVEN, [0.9, 0.05, 0.05], [0.5, 0.5, 0]])
-def test_the_default_leaves_a_sound_judge_alone(shares, seed):
+def test_neighbours_leave_a_right_judge_alone(shares, seed):
     texts, labels, logits = simulated(shares, 0, seed)
     assert accuracy(logits + bias.to_neighbours(logits, texts), labels) >= accuracy(logits, labels) - 0.01
 

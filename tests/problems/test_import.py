@@ -28,6 +28,7 @@ SAVED = {
     "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "old Mac line ends": CLEAN.replace("\n", "\r").encode(),
+    "doubled carriage returns": CLEAN.replace("\n", "\r\r\n").encode(),
     "decomposed accents": CLEAN.replace("é", "e\u0301").encode(),
     "title and blank rows": ("Tickets, May\n\n" + CLEAN.replace("Pay", ",\n\nPay") + ",\n").encode(),
     "letter case": CLEAN.replace("text,team", " Text ,TEAM").replace("later?,billing", "later?,Billing ").encode(),
@@ -58,11 +59,13 @@ def test_a_table_reads_the_same_however_it_was_saved(imported, name):
 def test_an_encoding_can_be_named_and_a_guess_or_a_mixture_is_never_silent(imported):
     russian = "text,team\nПривет,a\nHello,b\n".encode("cp1251")  # noqa: RUF001
     assert imported(russian, encoding="cp1251").problems[0].state == "Привет"
-    assert "--encoding" in imported(russian).notes[0] and not imported(russian, encoding="cp1251").notes
+    assert "--encoding" in imported(CLEAN.encode("cp1252")).notes[0]
+    assert not imported(russian, encoding="cp1251").notes
     late = "text,team\n" + "".join(f"Row {n},a\n" for n in range(30_000)) + "café,b\n"
     assert imported(late.encode("cp1252"), keep=["b"], options=["a", "b"]).problems[0].state == "café"
     for data, how, words in (
         (CLEAN.encode() + "Thé,billing\n".encode("cp1252"), {}, "not all UTF-8"),
+        (russian, {}, "line 2 is not Windows-1252.*--encoding"),
         (russian, {"encoding": "utf-8"}, "line 2: not valid UTF-8"),
         (russian, {"encoding": "klingon"}, "no encoding 'klingon'"),
     ):
@@ -129,7 +132,7 @@ def test_several_columns_make_a_json_state_and_labels_are_optional(imported):
         ("text,team,team\na,b,c\n", {}, "two columns"),
         ("text,team\n", {}, "no rows"),
         ("", {}, "empty"),
-        (b"PK\x03\x04", {}, "workbook"),
+        (b"PK\x03\x04\x14\0\0\0\x08", {}, "workbook"),
         (CLEAN.encode() + b"caf\xe9,billing\n", {}, "not all UTF-8"),
     ],
 )
@@ -219,19 +222,19 @@ def test_thousands_of_like_notes_are_told_as_a_few(imported):
 def test_the_users_code_imports_what_lies_beside_it_and_an_edit_to_that_is_seen(tmp_path):
     for folder, value in (("a", 1), ("b", 2), ("b", 3), ("a", 1)):
         (tmp_path / folder / "parts").mkdir(parents=True, exist_ok=True)
-        (tmp_path / folder / "mine.py").write_text("import json\nfrom own_harness import VALUE\njson.dumps")
-        (tmp_path / folder / "own_harness.py").write_text(f"import parts.inner\nVALUE = {value}")
+        (tmp_path / folder / "mine.py").write_text("import json\nfrom user_harness import VALUE\njson.dumps")
+        (tmp_path / folder / "user_harness.py").write_text(f"import parts.inner\nVALUE = {value}")
         (tmp_path / folder / "parts/inner.py").write_text("")
         (tmp_path / folder / "json.py").write_text("raise SystemExit")
         assert code.load(f"{tmp_path}/{folder}/mine.py:VALUE") == value
     assert [file.name for file in code.with_imports(tmp_path / "a/mine.py")] == [
         "mine.py",
-        "own_harness.py",
+        "user_harness.py",
         "inner.py",
     ]
 
 
 def test_a_file_is_one_module_whether_it_is_named_or_imported(tmp_path):
-    (tmp_path / "own_shop.py").write_text("ORDERS = []")
-    (tmp_path / "own_rule.py").write_text("from own_shop import ORDERS")
-    assert code.load(f"{tmp_path}/own_shop.py:ORDERS") is code.load(f"{tmp_path}/own_rule.py:ORDERS")
+    (tmp_path / "user_shop.py").write_text("ORDERS = []")
+    (tmp_path / "user_rule.py").write_text("from user_shop import ORDERS")
+    assert code.load(f"{tmp_path}/user_shop.py:ORDERS") is code.load(f"{tmp_path}/user_rule.py:ORDERS")

@@ -1,6 +1,7 @@
 """What a file says about its own cells, its encoding and its size; and that writing problems harms no other file."""
 
 import json
+import tracemalloc
 import zipfile
 from dataclasses import replace
 
@@ -80,13 +81,55 @@ def test_a_cell_far_below_the_last_row_or_a_huge_one_is_refused(tmp_path):
     far = appending('<row r="2000000000"><c r="A2000000000"><v>1</v></c></row>')
     with pytest.raises(ProblemError, match="row 2,000,000,000"):
         list(read_table(workbook(tmp_path / "t.xlsx", [], far), ["body"], [], every_row=True))
-    parquet.write_table(pyarrow.table({"body": ["x" * 2**26]}), tmp_path / "t.parquet")
+    parquet.write_table(pyarrow.table({"body": ["x" * 2**26, *"abc"]}), tmp_path / "t.parquet")
     for path in (workbook(tmp_path / "t.xlsx", [], strings=["x" * 2**26]), tmp_path / "t.parquet"):
-        with pytest.raises(ProblemError, match="would unpack to 64 MB"):
+        with pytest.raises(ProblemError, match="a cell of over 32 MB"):
             list(read_table(path, ["body"], []))
     parquet.write_table(pyarrow.table({"body": [["x" * 600_000] * 2, ["y"]]}), tmp_path / "t.parquet")
     faults = [row.fault for row in read_table(tmp_path / "t.parquet", ["body"], [])]
     assert faults == ["longer than 1,000,000 characters", None]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"), [("t.csv", "body,n\n", "%s,1\n"), ("t.jsonl", "", '{"body": "%s"}\n')]
+)
+def test_a_huge_line_is_one_bad_row_and_is_never_held_whole(name, header, row, tmp_path):
+    (path := tmp_path / name).write_text(header + row % ("x" * 2**27) + row % "b")
+    tracemalloc.start()
+    rows = list(read_table(path, ["body"], []))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert "longer than 1,000,000" in rows[0].fault and peak < 2**27
+    assert [(row.line - bool(header), row.cells) for row in rows] == [(1, {}), (2, {"body": "b"})]
+
+
+def test_a_json_array_on_one_long_line_is_read(tmp_path):
+    (path := tmp_path / "t.json").write_text(json.dumps([{"body": "x" * 900_000}] * 5))
+    assert [len(row.cells["body"]) for row in read_table(path, ["body"], [])] == [900_000] * 5
+
+
+def test_a_parquet_file_that_packs_well_is_read_unless_it_would_fill_the_memory(tmp_path, monkeypatch):
+    table = pyarrow.table({"body": ["a"] * 400, "system": ["Be helpful. " * 10_000] * 400})
+    parquet.write_table(table, path := tmp_path / "t.parquet", use_dictionary=False, compression="zstd")
+    assert [row.cells for row in read_table(path, ["body"], [])] == [{"body": "a"}] * 400
+    monkeypatch.setattr("problems.io.formats.LARGE_PART_BYTES", 2**25)
+    with pytest.raises(ProblemError, match="would unpack to 45 MB"):
+        list(read_table(path, ["body"], []))
+
+
+def test_a_parquet_files_bytes_are_text_and_its_floats_have_no_extra_digits(tmp_path):
+    table = pyarrow.table({"body": ["café".encode(), b"\xff"], "n": pyarrow.array([0.1, 2], "float32")})
+    parquet.write_table(table, path := tmp_path / "t.parquet")
+    good, bad = read_table(path, ["body", "n"], [])
+    assert good.cells == {"body": "café", "n": 0.1} and "in place of a value" in bad.fault
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows_and_a_postcode_keeps_its_zeros(tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "t.xlsx", [("a", "x"), ("b",), (501, "y"), (502,)]))
+    book.active.merge_cells("B2:B3")
+    book.active["A4"].number_format = "00000"
+    book.save(path)
+    assert pairs(import_table(path, [HOW])) == [("a", "x"), ("b", "x"), ("00501", "y"), ("502", None)]
 
 
 def test_a_parquet_files_classes_come_as_their_names(tmp_path):
@@ -95,7 +138,7 @@ def test_a_parquet_files_classes_come_as_their_names(tmp_path):
     columns = {"body": ["a", "b", "c"], "topic": [1, 0, -1], "tags": [[0, 1], [1], []]}
     datasets.Dataset.from_dict(columns, features).to_parquet(path := tmp_path / "t.parquet")
     assert pairs(import_table(path, [HOW])) == [("a", "sport"), ("b", "world"), ("c", None)]
-    assert import_table(path, [replace(HOW, label="tags")]).options == ["sport", "world"]
+    assert import_table(path, [replace(HOW, label="tags")]).asked[0].options == ["sport", "world"]
     assert [row.values[1] for row in read_table(path, ["body"], [], every_row=True)] == [1, 0, -1]
 
 
@@ -124,19 +167,32 @@ def test_a_label_with_a_place_for_each_tag_needs_their_names(cells, tmp_path):
     [
         ("cp1250", "Moja paczka się spóźnia, proszę o pomoc, błagam"),
         ("cp1254", "Kargom hâlâ gelmedi, yardım eder misiniz? Teşekkürler"),  # noqa: RUF001
+        ("cp1254", "Siparişim gelmedi"),
+        ("cp1250", "Hvala, račun nije točan"),
+        ("cp1250", "Nem érkezett meg időben"),
+        ("cp1257", "Siunta neatvyko, ačiū už pagalbą"),
+        ("cp852", "Przesyłka nie dotarła"),
+        ("iso8859-15", "Le cœur coûte 5 €"),
+        ("mac-roman", "Où est mon colis ? Très déçu"),
         ("cp1255", "החבילה שלי מאחרת"),
         ("cp932", "荷物がまだ届きません"),
         ("cp949", "택배가 아직 안 왔어요"),
         ("koi8-r", "Моя посылка опаздывает"),
     ],
 )
-def test_a_code_page_is_read_rightly_or_refused_and_never_garbled(encoding, line, tmp_path):
-    (path := tmp_path / "t.txt").write_bytes(f"{line}\n".encode(encoding) * 20)
-    assert read_text(path) == f"{line}\n" * 20
-    path.write_bytes((ENGLISH * 1000 + line).encode(encoding))
-    with pytest.raises(ProblemError, match="--encoding"):
+@pytest.mark.parametrize("above", ["", ENGLISH * 1000], ids=["alone", "late"])
+def test_another_code_page_is_refused_until_it_is_named(encoding, line, above, tmp_path):
+    (path := tmp_path / "t.txt").write_bytes((above + line).encode(encoding))
+    with pytest.raises(ProblemError, match=f"line {len(above.splitlines()) + 1} .*--encoding"):
         read_text(path)
-    assert read_text(path, encoding=encoding) == ENGLISH * 1000 + line
+    assert read_text(path, encoding=encoding) == above + line
+
+
+@pytest.mark.parametrize("text", ["a\x0b b\x1b\n\x02", "~{ab~} +AGE- \x07", '<meta charset="cp1252">é', "GIF89a,é"])
+@pytest.mark.parametrize("below", ["", ENGLISH * 100], ids=["alone", "early"])
+def test_valid_utf_8_is_read_whatever_it_resembles(text, below, tmp_path):
+    (path := tmp_path / "t.txt").write_text(text + below)
+    assert read_text(path, notes := []) == text + below and not notes
 
 
 @pytest.mark.parametrize(
@@ -153,10 +209,16 @@ def test_a_row_that_spells_a_columns_name_is_a_row(tmp_path):
     assert [row.values for row in read_table(path, ["body"], [], every_row=True)] == [["a", "x"], ["Body", "Topic"]]
     path.write_text("body\na\nBODY\n")
     assert [row.values for row in read_table(path, ["body"], [])] == [["a"], ["BODY"]]
-    for rows in ("note\nBody\nb\n", "note\na\nbody\nb\n"):
-        path.write_text(rows)
-        with pytest.raises(ProblemError, match="Its columns: note"):
-            list(read_table(path, ["body"], []))
+
+
+@pytest.mark.parametrize("opening", ["Export\nBody\n", "Export\nMarch\nbody\n"])
+def test_a_title_over_one_column_is_told_or_where_no_row_may_be_lost_refused(opening, tmp_path):
+    (path := tmp_path / "t.csv").write_text(f"{opening}b\n")
+    line, notes = opening.count("\n"), []
+    assert [row.values for row in read_table(path, ["body"], notes)] == [["b"]]
+    assert f"the header is line {line}" in notes[0]
+    with pytest.raises(ProblemError, match=f"line {line} may be the header, or a row under 'Export'"):
+        list(read_table(path, ["body"], [], every_row=True))
 
 
 @pytest.mark.parametrize(

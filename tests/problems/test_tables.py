@@ -40,7 +40,7 @@ def saved(folder, kind):
 @pytest.mark.parametrize("kind", ["xlsx", "parquet", "folder"])
 def test_every_kind_of_table_gives_the_same_problems(kind, tmp_path):
     found = imported(saved(tmp_path, kind)).problems
-    assert {"text": [own.state for own in found], "team": [own.label for own in found]} == COLUMNS
+    assert {"text": [problem.state for problem in found], "team": [problem.label for problem in found]} == COLUMNS
     with pytest.raises(ProblemError, match="Did you mean 'team'"):
         imported(tmp_path / f"t.{kind}", labels=["teem"])
 
@@ -68,7 +68,7 @@ def test_an_accent_far_down_a_file_is_read(encoding, tmp_path):
 def test_each_label_goes_with_its_question(tmp_path):
     (tmp_path / "t.csv").write_text("text,team,late\nx,a,yes\ny,b,\n,a,no\n")
     found = imported(tmp_path / "t.csv", ["Team?", "Late?"], ["team", "late"])
-    rows = [(own.state, own.task, own.question.instructions, own.label) for own in found.problems]
+    rows = [(problem.state, problem.task, problem.question.instructions, problem.label) for problem in found.problems]
     assert rows[:2] == [("x", "team", "Team?", "a"), ("x", "late", "Late?", True)] and len(rows) == 4
     assert len(found.faults) == 1
     with pytest.raises(ProblemError, match="one --question for each --label"):
@@ -88,11 +88,14 @@ def test_a_column_of_lists_is_a_decision_for_each_tag(cells, flags, tmp_path):
     path = tmp_path / "t.jsonl"
     path.write_text("".join(json.dumps({"text": f"t{n}", "team": cell}) + "\n" for n, cell in enumerate(cells)))
     found = imported(path, ["Is it about {tag}?"], **flags)
-    assert [own.question.instructions for own in found.problems[:2]] == ["Is it about app?", "Is it about card?"]
-    assert [own.label for own in found.problems] == [True] * 4 + [False] * 3 + [True, None, None]
+    assert [problem.question.instructions for problem in found.problems[:2]] == [
+        "Is it about app?",
+        "Is it about card?",
+    ]
+    assert [problem.label for problem in found.problems] == [True] * 4 + [False] * 3 + [True, None, None]
     path.write_text('{"text": "u", "team": ["card", "new"]}')
     later = imported(path, ["Is it about {tag}?"], like=found, **flags)
-    assert [own.label for own in later.problems] == [False, True] and "not asked about: new" in later.notes[0]
+    assert [problem.label for problem in later.problems] == [False, True] and "not asked about: new" in later.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +124,7 @@ def test_each_question_may_have_its_own_type_and_options(tmp_path):
     (tmp_path / "moods.txt").write_text("low\nhigh")
     files = [tmp_path / "moods.txt", tmp_path / "-"]
     found = imported(tmp_path / "t.csv", ["Mood?", "Tags?"], ["mood", "tags"], ["score", "tags"], files)
-    assert [own.label for own in found.problems] == [0, True, True, 1, False, True]
+    assert [problem.label for problem in found.problems] == [0, True, True, 1, False, True]
 
 
 def test_a_message_is_never_taken_for_a_header(tmp_path):
