@@ -13,10 +13,9 @@ from judge.types import as_text
 from problems.io.rows import folded
 from problems.io.strict_json import decode_json
 from problems.record import first_fault
-from problems.verifiers.answers import Statement, stated, unfenced, unwrapped
-from problems.verifiers.expressions import Value, final_value, is_unworked, latex, units, wording
+from problems.verifiers.answers import Statement, stated, unwrapped
+from problems.verifiers.expressions import mark_maths
 from problems.verifiers.marking import Mark, Trajectory, Verifier, tool_calls
-from problems.verifiers.maths_worker import compare
 
 
 def exact() -> Verifier:
@@ -28,9 +27,10 @@ def final_answer() -> Verifier:
     """The reply's last stated answer is the reference. One that states none fails."""
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
-        if (statement := _typed_answer(unfenced(text)) or stated(text, by_remark=True)) is None:
+        if (statement := stated(text, by_remark=True)) is None:
             return Mark(0, "it states no final answer")
-        return _same(statement.answer, [_stated_or_whole(as_text(truth)).answer for truth in _listed(reference)])
+        truths = map(as_text, _listed(reference))
+        return _same(statement.answer, [(stated(truth) or Statement(truth)).answer for truth in truths])
 
     return _of_answer(check, "final_answer", needs_reference=True)
 
@@ -51,26 +51,8 @@ def maths(seconds: PositiveFloat = 2.0) -> Verifier:
 
     def check(text: str, reference: Any, trajectory: Trajectory) -> Mark:
         given = format(Decimal(repr(reference)), "f") if isinstance(reference, float) else as_text(reference)
-        said = _typed_answer(unfenced(text)) or stated(text)
-        if words := wording(_stated_or_whole(given).answer):
-            return _unless(wording(said.answer if said else text) != words and f"its answer is not {words!r}")
-        if not (expected := _reference_value(given.strip())):
-            return Mark(None, f"the reference {given[:80]!r} has no answer that can be read")
-        if said and wording(said.answer) and not said.boxed:  # As in "the answer is an integer"
-            earlier = stated(text[: text.rfind(said.answer)])
-            said = earlier if earlier and earlier.boxed else said
-        gold, gold_units = latex(expected, for_a_number=False), units(expected)
-        if not (found := final_value(text, said, keeps_factorial="!" in gold)):
-            return Mark(0, "it gives no single answer")
-        if gold_units and (glued := re.fullmatch(r"([-\d.,]+)([a-zA-Z])", found.maths)):  # Then 5m is no product.
-            found = Value(glued[1], after=f" {glued[2]}{found.after}")
-        if gold_units and units(found) not in (gold_units, [], ["°"] * ("°" in gold_units)):
-            return Mark(0, "its answer is in another unit")
-        answer = latex(found, for_a_number=bool(re.fullmatch(r"-?[\d./]+%?|-?\\frac[{}\d]+", gold)))
         question = " ".join(str(turn.get("content")) for turn in trajectory if turn.get("role") == "user")
-        if is_unworked(gold, answer, question):
-            return Mark(0, f"{answer[:80]} is not worked out")
-        return Mark(*compare(gold, answer, seconds))
+        return mark_maths(text, given.strip(), question, seconds)
 
     return _of_answer(check, "maths", needs_reference=True)
 
@@ -104,7 +86,7 @@ def coverage() -> Verifier:
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
         claims = _listed(reference)
-        missing = [claim for claim in claims if not any(_mentions(text, as_text(own)) for own in _listed(claim))]
+        missing = [claim for claim in claims if not any(_mentions(text, as_text(way)) for way in _listed(claim))]
         return Mark(1 - len(missing) / max(1, len(claims)), f"it leaves out {missing}" if missing else "")
 
     return _of_answer(check, "coverage", needs_reference=True)
@@ -182,16 +164,6 @@ def _of_answer(check: Callable[[str, Any, Trajectory], Mark], name: str, needs_r
     return Verifier(after_thinking, name, needs_reference=needs_reference)
 
 
-def _stated_or_whole(reference: str) -> Statement:
-    return stated(reference) or Statement(reference, boxed=True)
-
-
-def _reference_value(given: str) -> Value | None:
-    if re.match(r"[A-Z][a-z]+ [a-z]", given) and not stated(given):  # A solution
-        return final_value(given, None)
-    return final_value(given, _stated_or_whole(given))
-
-
 def _unlike(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
     return next((f"{key} is not {value!r}" for key, value in wanted.items() if given.get(key) != value), None)
 
@@ -205,25 +177,16 @@ def _listed(value: Any) -> Sequence[Any]:
 
 
 def _same(text: str, reference: Any) -> Mark:
-    accepted = {folded(as_text(own)).removesuffix(".") for own in _listed(reference)}
-    if any(folded(own).removesuffix(".") in accepted for own in unwrapped(text)):
+    accepted = {folded(as_text(truth)).removesuffix(".") for truth in _listed(reference)}
+    if any(folded(layer).removesuffix(".") in accepted for layer in unwrapped(text)):
         return Mark(1)
     return Mark(0, f"{text[:80]!r} is not {as_text(reference)[:80]!r}")
 
 
 def _mentions(text: str, term: str) -> bool:
     # Only ASCII letters and digits hide a term's edge, as many scripts put no spaces between words.
-    text, term = (folded(own).replace("\u2019", "'") for own in (text, term))
+    text, term = (folded(side).replace("\u2019", "'") for side in (text, term))
     return bool(re.search(rf"(?<![a-z0-9])(?<!\d\.(?=\d)){re.escape(term)}(?![a-z0-9]|(?<=\d)\.\d)", text))
-
-
-def _typed_answer(text: str) -> Statement | None:
-    try:
-        value, _ = decode_json(text)
-        keys = "choice", "decision", "score", "answer"
-        return next(Statement(as_text(value[key])) for key in keys if key in value)
-    except (ValueError, TypeError, StopIteration):
-        return None
 
 
 def _validator(schema: Mapping[str, Any] | type[BaseModel]) -> Callable[[Any], str | None]:

@@ -1,31 +1,56 @@
 """Finding the final answer in a reply. Whichever statement of one comes last counts."""
+# ruff: noqa: RUF001
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import filterfalse
 from typing import NamedTuple
 
-from problems.verifiers import words
+from judge.types import as_text
+from problems.io.strict_json import decode_json
 
 MAX_CHARACTERS, MAX_MARKERS = 20_000, 20  # At a reply's end, where its answer is
+VERBOSE = re.VERBOSE | re.IGNORECASE
+
+
+def any_of(phrases: str) -> str:
+    """A pattern for any of these comma-separated phrases, as whole words in the scripts that space their words."""
+    letter = r"[a-z\u00df-\u052f\u1e00-\u1eff]"  # Latin, Greek and Cyrillic
+    alternatives = "|".join(phrase.strip().replace(" ", r"\ ") for phrase in phrases.split(","))
+    return f"(?<!{letter})(?:{alternatives})(?!{letter})"
+
+
+AND = any_of("and, und, et, y, e, и, 和, と")
+OR = any_of("or, oder, ou, o, oppure, eller, tai, lub, nebo, veya, atau, hoặc, ή, или, 或者?, または, か, 또는, या, أو")
+MAYBE = any_of("maybe, perhaps, possibly, vielleicht, peut-être, quizás?, tal ?vez, forse, возможно, 也许, たぶん")
+_ANSWER = any_of("antwort, réponse, respuesta, resposta, risposta, ответ, 答案, 答え")
+_IS = any_of("ist, lautet, est, es, é, è, 是, 为, は")
+_PRAISE = any_of("""correct, right, helpful, useful, clear, consistent, reasonable, valid, verified, confirmed,
+    plausible, unique, based""")
 
 _BOX = r"\\(?:boxed|fbox)\s*\{"
-_THE_WORD = r"(?<![a-z])answer(?![a-z])(?:__|[ \t*])*(?:is\b|:|$)"
-_TRANSLATED = rf"(?:{words.ANSWER})(?: finale?)?[ *]*(?:[:\uff1a]|(?:{words.IS})(?=[ *:\uff1a]*[-\d$]))"
-_MARKER = re.compile(rf"{_BOX}|<answer>|^[ \t]*A:|(?<!#)####(?=.*+\s*\Z)|{_THE_WORD}|{_TRANSLATED}", re.I | re.M)
-# "This answer is consistent with it" and "the answer is correct" speak of an answer that has been given.
-_SPEAKS_OF = re.compile(r"\b(?:this|that|which|whose|above) (?:final )?$", re.I)
-_VERDICTS = "correct|right|helpful|useful|clear|consistent|reasonable|valid|verified|confirmed|plausible|unique|based"
-_VERDICT = re.compile(rf"\s*(?:(?:indeed|therefore|also|thus) )?(?:{_VERDICTS})\b", re.I)
-_LABEL = re.compile(rf"(?:in|un|not )?(?:{_VERDICTS}|wrong)", re.I)
-# All that may stand between two boxes of one answer, if it has a comma or one of those words
-_JOINING = rf",|\b(?:{words.AND}|{words.OR}|maybe|perhaps|possibly)\b"
-_JOINER = re.compile(rf"(?:[\s;.$*]|\\[()\[\] ]|\\q?quad|\\text\{{|\}}|\\?{_JOINING}|\b\w(?:_\w)?\s*=)*+", re.I)
-_DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]|```.+?```", re.DOTALL)
+_MARKER = re.compile(
+    rf"""(?P<box> {_BOX} ) | <answer> | ^[ \t]*A:
+    | (?<!\#) \#{{4}} (?=.*+\s*\Z)                                # GSM8K's. Before the last line, it is a heading.
+    | {any_of("answer")} [ \t*_]* (?: (?P<is>is)\b | : | $ )
+    | {_ANSWER} (?:\ finale?)? [ *]* (?: [:：] | {_IS} (?=[ *:：]*[-\d$]) )""",
+    VERBOSE | re.MULTILINE,
+)
+_BETWEEN_BOXES = re.compile(
+    rf"""(?: (?P<joins> , | {AND} | {OR} | {MAYBE} )
+    | [\s;.$*] | \\[()\[\] ] | \\q?quad | \\text\{{ | \}}    # Punctuation and LaTeX
+    | \b\w(?:_\w)?\s*=                                       # x_1 =
+    )*""",
+    VERBOSE,
+)
+_DISPLAY = re.compile(r"\$\$.+?\$\$ | \\\[.+?\\\] | ```.+?```", VERBOSE | re.DOTALL)
 _WRAPPER = re.compile(
-    r"\*\*(.+)\*\*|\*(.+)\*|__(.+)__|`(.+)`|\"(.+)\"|'(.+)'|\u201c(.+)\u201d|\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]"
-    r"|\\(?:text|textbf|mathrm|mathbf|boxed)\{(.+)\}|\((\w)\)|<answer>(.+)</answer>",
-    re.DOTALL,
+    r"""\*\*(.+)\*\* | \*(.+)\* | __(.+)__ | `(.+)`             # Markdown
+    | "(.+)" | '(.+)' | “(.+)” | \((\w)\) | <answer>(.+)</answer>
+    | \$+([^$]+)\$+ | \\\((.+)\\\) | \\\[(.+)\\\]               # LaTeX
+    | \\(?:text|textbf|mathrm|mathbf|boxed)\{(.+)\}""",
+    VERBOSE | re.DOTALL,
 )
 
 
@@ -37,19 +62,23 @@ class Statement(NamedTuple):
 
 
 def stated(text: str, by_remark: bool = False) -> Statement | None:
-    """What is in \\boxed{} or <answer>, or follows "Answer:", "answer is", "A:" or a closing "####".
+    """A typed reply's answer, or what is in \\boxed{} or <answer>, or follows "Answer:", "answer is", "A:" or "####".
 
     "The answer is correct" is taken for a remark, and counts only `by_remark`, where nothing else is stated.
     """
+    with suppress(ValueError, TypeError, StopIteration):
+        typed, _ = decode_json(unfenced(text))
+        return next(Statement(as_text(typed[key])) for key in ("choice", "decision", "score", "answer") if key in typed)
     text = text[-MAX_CHARACTERS:]
     last_first = list(_MARKER.finditer(text))[::-1][:MAX_MARKERS]
     for marker in [*filterfalse(_is_a_remark, last_first), *(last_first if by_remark else ())]:
-        after = text[marker.end() :]
-        found = _boxes(text, marker) if marker[0].endswith("{") else Statement(_line_after(after), after=after)
-        if answer := found.answer.strip().rstrip(" *`."):
-            if _LABEL.fullmatch(answer) and _is_a_remark(last_first[0]):  # Then that was no remark.
-                return Statement(_line_after(text[last_first[0].end() :]).rstrip(" *`."))
-            return found._replace(answer=answer)
+        found = _boxes(marker) if marker["box"] else _line_after(marker)
+        # After "Answer: invalid", "the answer is valid" is a change of mind.
+        is_a_verdict = re.fullmatch(f"{_PRAISE}|wrong", re.sub("^(in|un|not )", "", found.answer.lower()))
+        if is_a_verdict and _is_a_remark(last_first[0]):
+            return _line_after(last_first[0])
+        if found.answer:
+            return found
     return None
 
 
@@ -70,37 +99,44 @@ def unfenced(text: str) -> str:
 
 
 def _is_a_remark(marker: re.Match[str]) -> bool:
-    before, after = marker.string[max(0, marker.start() - 20) : marker.start()], marker.string[marker.end() :]
-    speaks_of = _SPEAKS_OF.search(before) and re.match(r" [a-z]+ [a-z]", after)
-    return marker[0].lower().endswith("is") and bool(speaks_of or _VERDICT.match(after))
+    """As "this answer is in line with it" and "the answer is correct", which speak of one that has been given."""
+    before, after = marker.string[: marker.start()][-20:].lower(), marker.string[marker.end() :]
+    refers_back = re.search(r"\b(this|that|which|whose|above) (final )?$", before) and re.match(r" [a-z]+ [a-z]", after)
+    praises = re.match(rf"\s*((indeed|therefore|also|thus) )?{_PRAISE}", after, re.IGNORECASE)
+    return bool(marker["is"] and (refers_back or praises))
 
 
-def _line_after(rest: str) -> str:
-    if re.match(r"\s*\n1\. \w.*\n+2\. ", rest):  # The steps of a solution
-        return ""
-    rest = _DISPLAY.sub(lambda display: " ".join(unfenced(display[0]).split()), rest[:5000].partition("</answer>")[0])
+def _line_after(marker: re.Match[str]) -> Statement:
+    after = marker.string[marker.end() :]
+    if re.match(r"\s*\n1\. \w.*\n+2\. ", after):  # The steps of a solution
+        return Statement("")
+    rest = _DISPLAY.sub(lambda display: " ".join(unfenced(display[0]).split()), after[:5000].partition("</answer>")[0])
     lines = (line.strip(" \t*`").lstrip(":* ") for line in rest.splitlines())
-    return next((line for line in lines if line and not line.endswith(":")), "")
+    return Statement(next((line for line in lines if line and not line.endswith(":")), "").rstrip(" *`."), after=after)
 
 
-def _boxes(text: str, last: re.Match[str]) -> Statement:
+def _boxes(last: re.Match[str]) -> Statement:
     """Boxes side by side are one answer, a list, so that a hedge between them is not taken for its second half."""
-    found, start = [_braced(text[last.end() :])], last.start()
-    after = text[last.end() + len(found[0]) + 1 :]
-    rival = re.match(r"\$? or \$?([-\d][\d./]*)", after)
-    for box in list(re.finditer(_BOX, text[:start]))[::-1][: MAX_MARKERS * bool(found[0])]:
-        inside = _braced(text[box.end() :])
-        between = text[box.end() + len(inside) + 1 : start]
-        if not (_JOINER.fullmatch(between) and re.search(_JOINING, between, re.I)):
+    text, start = last.string, last.start()
+    answer, after = _braced(text[last.end() :])
+    if not answer:
+        return Statement("")
+    answers = [answer]
+    if alternative := re.match(r"\$? or \$?([-\d][\d./]*)", after):
+        answers, after = [answer, alternative[1]], after[alternative.end() :]
+    for box in list(re.finditer(_BOX, text[:start]))[::-1][:MAX_MARKERS]:
+        answer, between = _braced(text[box.end() : start])
+        if not ((gap := _BETWEEN_BOXES.fullmatch(between[:200])) and gap["joins"]):
             break
-        found, start = [inside, *found], box.start()
-    listed = dict.fromkeys(own.strip() for own in [*found, *(rival.groups() if rival else ())])
-    return Statement(", ".join(listed) if found[-1] else "", True, text[:start], after[rival.end() if rival else 0 :])
+        answers, start = [answer, *answers], box.start()
+    return Statement(", ".join(dict.fromkeys(answers)).rstrip(" *`."), True, text[:start], after)
 
 
-def _braced(text: str) -> str:
+def _braced(text: str) -> tuple[str, str]:
+    """What comes before the brace that closes an open one, and what comes after."""
     depth = 1
     for brace in re.finditer(r"(?<!\\)[{}]", text):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
-            return text[: brace.start()]
-    return ""
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return text[: brace.start()].strip(), text[brace.end() :]
+    return "", ""

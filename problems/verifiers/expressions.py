@@ -1,258 +1,392 @@
-"""From a reply to LaTeX for math-verify. A sentence is runs of mathematics, which are left whole, between words.
+"""From a reply to the LaTeX of its final answer, which math-verify then compares with the reference's.
 
-Where those words might change the value, there is no answer, as paying a wrong one does more harm than missing one.
+A sentence is read as runs of mathematics, its values, between words. The mathematics is left whole. A word matters
+only if it is in one of the lists below, and any other, in any language, just parts one value from the next.
 """
+# ruff: noqa: RUF001
 
 import re
 import unicodedata
+from collections.abc import Callable
 from decimal import Decimal
 from typing import NamedTuple
 
-from problems.verifiers import words
-from problems.verifiers.answers import Statement
+from problems.verifiers.answers import AND, MAYBE, OR, VERBOSE, Statement, any_of, stated
+from problems.verifiers.marking import Mark
+from problems.verifiers.maths_worker import compare
 
-_BOX, _IN_TEXT = "\u25a1", "\u200b"  # They stand for a box in its sentence, and before a word that was in \text{}.
-_LETTER = r"[a-zA-Z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u02af\u0370-\u1fff\u200b\u3040-\ud7ff]"
-_TOKEN = re.compile(rf"\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]+|\u00b0[CF]\b|{_LETTER}+(?:'{_LETTER}+|-{_LETTER}{{3,}})*")
-_FENCED = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$([^$\s][^$]*?)(?<![\s\\])\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
-_TEXT = re.compile(r"(?<![_^{])\\(?:text|textbf|textrm|mbox|mathrm)\s*\{([^{}]*)\}")
-_FUNCTIONS = "sqrt|sinh?|cosh?|tanh?|sec|csc|cot|arcsin|arccos|arctan|log|ln|exp|pi"
-_OPERATOR = r"[+*/^_=<>{}]|- |\\(?:cdot|times|div|pm|[lgn]eq?|in)\b"
-_UNITS = *words.MONEY, *words.TIMES, *words.MEASURES
-_NUMBER = r"\d+(?:[.,]\d+)*"
+# Words that change a value or deny it. Only these lists cover all the languages that docs/rewards.md names.
+MINUS = any_of("""negative, mii?nus, moins, menos, meno, (?<=is )min, eksi, âm, μείον, минус, 负, 負, マイナス,
+    마이너스, माइनस, سالب""")
+NOT = any_of("""not, never, cannot, [a-z]+n't, nicht, keine?, pas, no es, no son, não é, non è, niet, nie jest, není,
+    inte, ikke, ei ole, bukan, không phải là, δεν είναι, не, 不是, 不等于, ليس""")
+NOT_AFTER = any_of("ではな, ではあり, じゃな, [이가] 아[니닙], नहीं, değil.*")
+SCALES = {  # Powers of ten
+    2: any_of("hundreds?, hundert, 百(?!万)"),
+    3: any_of("""thousands?, tausend, mil, mille, mila, duizend, tusen, tuhatta, tysi[ąę]c[ey]?, tisíce?, ribu, nghìn,
+        χιλιάδες, тыс[а-я]*, 千(?![克米万]), 천, हज़?ार, ألف, آلاف"""),
+    4: any_of("万, 萬, 만"),
+    5: any_of("lakhs?, लाख"),
+    6: any_of(r"""mill?i[oó]n\w*, mill[oó]n\w*, milh[ãõ]\w+, mil[jy]o\w+, mio, juta, triệu, εκατομμύρι., миллион\w*,
+        млн, 百万, 백만, मिलियन, مليون"""),
+    7: any_of("crores?, करोड़, 千万"),
+    8: any_of("亿, 億, 억"),
+    9: any_of(r"billions?, bn, mill?[ijy]ar\w*, миллиард\w*, млрд"),
+    12: any_of("trillions?"),
+}
+
+# Words that show that a value is not the answer itself
+BOUND = any_of("""than, at least, at most, over, under, above, below, between, except, anything but, up to, nearly,
+    almost, half, twice, double, root, (?:half|third|quarter|square|cube|root|reciprocal|opposite) of, mindestens,
+    höchstens, bis zu, mehr als, weniger als, au moins, plus de, moins de, más de, menos de, al menos, hasta, mais de,
+    pelo menos, até, almeno, più di, meno di, более, менее, больше, меньше, 至少, 至多, 最多, 大于, 小于, 超过""")
+BOUND_AFTER = any_of("or more, or less, or fewer, or so, at least, at most, oder mehr, ou plus, o más, 以上, 以下")
+OPERATION = any_of(r"""squared, cubed, factorial, dozens?, halves, thirds?, fourths, fifths, tenths, below zero,
+    and a (?:half|third|quarter), (?:with )?(?:a )?remainder, divided by, multiplied by, point \d+, in \d+\W*$,
+    (?:times|plus|minus|over|or|more than|less than) [b-z]""")
+WRONG = any_of("""wrong, incorrect[aoe]?, false, a mistake, not right, not correct, not the answer, falsch, faux,
+    fausse, errad[ao], неверн[оы]й?, 错误?的?""")
+CORRECTION = any_of(r"wait, hmm, actually, on reflection, correction, sorry, oops, I mean, no(?![ \w]), nein, 不对")
+BECAUSE = any_of("because, since, weil, denn, parce, porque, perché, потому, так как, 因为")
+ASIDE = any_of("""as, for, in, after, with, from, of the, at, per, by, on, not, which, when, where, if, since, because,
+    nicht, für, en, pour, para, за, в""")
+
+PERCENT = any_of("per ?cent, prozent, pour ?cent, por ?cien?to, por ?cento, per ?cento, процент[а-я]*")
+UNITS = {  # The first that matches counts, and a plural's s is implied.
+    "km/h": "km/h, kmh, kph, (?:km|kilomet[er]+s?) (?:per|an) hour",
+    "mph": "mph, mi/h, miles? (?:per|an) hour",
+    "m/s": "m/s, met[er]+s? per second",
+    "°C": "° ?C, degrees? C, (?:degrees? )?celsius",
+    "°F": "° ?F, degrees? F, (?:degrees? )?fahrenheit",
+    "°": "°, deg, degree, grad, grado, degré, градус[а-я]*, 度",
+    "$": r"\$, dollar, usd, dólare?, доллар[а-я]*, 美元",
+    "€": "€, euro?, евро",
+    "£": "£, gbp",
+    "¥": "¥, yen, 円",
+    "₹": "₹, rupee",
+    "¢": "¢, cent, centavo, centime",
+    "s": "s, sec, second[eo]?, sekunden?, segundo, секунд.?, 秒",
+    "min": "min, minut[eo]n?, минут.?, 分钟",
+    "h": "h, hr, hour, stunden?, heure, hora, час[аов]*, 小时, 時間",
+    "day": "day, tage?n?, jour, d[ií]a, дн[яей]+, 天",
+    "week": "week, wochen?, semaine, semana",
+    "month": "month, monate?",
+    "year": "yr, year, jahre?, año",
+    "mm": r"mm, millimet\w+",
+    "cm": r"cm, cent[ií]m[eè]t\w+, см, 厘米",
+    "m": "m, met[er]+o?, mètre, метр[аов]*, м, 米",
+    "km": r"km, kil[oó]m[eè]t\w+, км, 公里, 千米",
+    "in": "inch, inche",
+    "ft": "ft, foot, feet",
+    "yd": "yd, yard",
+    "mi": "mi, mile",
+    "mg": "mg, milligram",
+    "g": "g, gram(?:me?|o)?, г, 克",
+    "kg": r"kg, kilo, kilogram\w*, кг, 公斤, 千克",
+    "oz": "oz, ounce",
+    "lb": "lb, pound",
+    "ml": r"ml, millilit\w+",
+    "l": "l, lit[er]+o?",
+    "gal": "gal, gallon",
+    "rad": "rad, radian",
+    "am": "am",
+    "pm": "pm",
+    "th": "th, st, nd, rd",
+    "kr": "kr",
+} | {symbol: f"(?-i:{symbol})" for symbol in "CJNVW"}
+_UNITS = {symbol: any_of(",".join(f"{name}s?" for name in names.split(","))) for symbol, names in UNITS.items()}
+_UNIT = f"(?:{'|'.join(_UNITS.values())})"
+FUNCTIONS = any_of("sqrt, sinh?, cosh?, tanh?, sec(?= ?[(xθ]), csc, cot, arcsin, arccos, arctan, log, ln, exp, pi")
+
+BOX = "□"  # It stands for the box in its sentence.
+IN_TEXT = "\u200b"  # An invisible letter, which marks a word that came out of \text{}
+_LETTER = rf"[a-zÀ-ÖØ-öø-\u02af\u0370-\u1fff\u3040-\ud7ff{IN_TEXT}]"  # With the vowel signs that \w lacks
+_OPERATOR = r"(?: [+*/^_=<>] | -\  | \\(?:cdot|times|div|pm|[lgn]eq?|in)\b )"
+_TOKEN = re.compile(
+    rf"""\\(?:begin|end)\{{[\w*]+\}} | \\[a-z]+ | {FUNCTIONS}            # Mathematics, though it is spelt in letters
+    | (?P<unit> (?: (?<=[\d}}{BOX}]\ ) | (?<=pi\ ) | (?<=\d)(?![a-z]\b) )   # 3 m and 3km, but 3m is a product
+        {_UNIT} (?:\ ?\^\{{?[23]\}}?)? (?! \ *(?:{_OPERATOR}|[\\\d]) ) )
+    | (?P<letters> {_LETTER}+ (?: '{_LETTER}+ | -{_LETTER}{{3,}} )* )""",
+    VERBOSE,
+)
+_FENCED = re.compile(
+    r"""\$\$(.+?)\$\$ | \\\((.+?)\\\) | \\\[(.+?)\\\]
+    | (?<!\\)\$ ([^$\s][^$]*?) (?<![\s\\])\$(?!\d)    # But not the text between two prices""",
+    VERBOSE | re.DOTALL,
+)
+_TEXT = re.compile(r"(?<![_^{]) \\(?:text|textbf|textrm|mbox|mathrm) \s* \{ ([^{}]*) \}", VERBOSE)
+_EXCLAMATION = re.compile(
+    r"""(?<!\\) [!！]+ (?= [*_"]*                       # After any closing bold or quote,
+        (?: \ *(?:\n|\Z|[^ -~×÷]) | \ +[A-Z] ) )       # the line ends, or an emoji or a new sentence follows.""",
+    re.VERBOSE,
+)
+_WORKING = re.compile(
+    r"""\A (?: [^a-z]* | [*/+].* ) (?<![<>!])=\ *       # A calculation with no variable, as "9 * 2 = "
+    (?= [^,]* (?:,\d{3})* \Z )                          # Its result is one value.""",
+    VERBOSE,
+)
+_EXPLANATION = re.compile(
+    rf"""(?P<claim> \A\D*\d.*? ) (?: {BECAUSE} | \ [-–—]\ [a-z]{{3}} ) .*                      # 18 - she sells 9
+    | (?P<result> \A\D*\d[^()]* ) \ \( (?!.*\d[a-z]) \$?\d [^()]* [*+/=×] [^()]* \) \W*\Z    # 18 (9 * 2)""",
+    VERBOSE,
+)
+_CLAUSE_BREAK = r"""(?<![<>!])= | [:;&≈→⇒] | ,\  | \\\\
+    | \\(?: approx | q?quad | implies | therefore | \w*arrow | (?:begin|end)\{.*?\} )"""
+_DENIED_OR_CONTINUED = rf"""{NOT_AFTER} | (?:is|ist|est|es|é)?\W* {WRONG} \W*\Z    # 18 is wrong
+    | {_UNIT} \W* (?:{AND}\ )? \d+\ ?{_UNIT}                                       # 5 hours and 30 minutes
+"""
+_SECOND_THOUGHT = rf"""(?: [.!?\n] \W* {OR}                                 # 18. Or it could be 20.
+    | (?:[,;.!?\n]|{OR}) \W* (?:but\ )? (?:{MAYBE}|{CORRECTION}) )         # 18. Wait, it is 20.
+    (?P<instead> (?s:.*) )"""
 
 
 class Value(NamedTuple):
     maths: str
-    before: str = ""
-    after: str = ""
+    before: str = ""  # The words since the last value
+    after: str = ""  # The rest of the sentence
 
 
-def final_value(text: str, statement: Statement | None, keeps_factorial: bool = True) -> Value | None:
-    """The value in a reply's box, or the first that it states, or else its last. None if it hedges or has none."""
-    if not statement:
-        sentences = _sentences(re.sub(r"<<[^<>]*>>", "", text[-4000:]), keeps_factorial)  # GSM8K's calculator notes
-        values = next(filter(None, map(_values, reversed(sentences))), [])
-        claims = [value for value in values if not _says(words.BECAUSE, value.before)] or values
-        return _asserted(claims[-1], "") if claims else None
-    if statement.boxed:
-        return (value := _in_its_sentence(statement)) and _asserted(value, statement.after)
-    values = next(filter(None, map(_values, _sentences(statement.answer, keeps_factorial))), [])
-    if not values or (len(values) > 1 and values[0].before.strip()):
+def mark_maths(reply: str, reference: str, question: str, seconds: float) -> Mark:
+    truth = stated(reference)
+    if not truth and not re.match(r"[A-Z][a-z]+ [a-z]+.*\d", reference, re.DOTALL):  # Unless it is a worked solution
+        truth = Statement(reference, boxed=True)
+    if "!" not in (truth.answer if truth else reference):  # With no factorial in sight, it ends a sentence.
+        reply = _EXCLAMATION.sub(". ", reply)
+    said = stated(reply)
+    if truth and (words := _wording(truth.answer)):
+        is_right = _wording(said.answer if said else reply) == words and not (said and _ends_in(NOT, said.before))
+        return Mark(1) if is_right else Mark(0, f"its answer is not {words!r}")
+    if said and not said.boxed and _wording(said.answer):  # As "the answer is an integer", after a box
+        earlier = stated(reply[: reply.rfind(said.answer)])
+        said = earlier if earlier and earlier.boxed else said
+
+    if not (expected := _final_value(reference, truth)):
+        return Mark(None, f"the reference {reference[:80]!r} has no answer that can be read")
+    if not (found := _final_value(reply, said)):
+        return Mark(0, "it gives no single answer")
+    if unit := _unit(expected):
+        if glued := re.fullmatch(r"([-\d.,]+)([a-zA-Z])", found.maths):  # Here 5m is no product.
+            found = Value(glued[1], after=glued[2] + found.after)
+        if _unit(found) not in ("", unit) and {unit, _unit(found)} not in ({"°", "°C"}, {"°", "°F"}):
+            return Mark(0, "its answer is in another unit")
+    gold = _latex(expected, is_one_number=False)
+    answer = _latex(found, is_one_number=_is_number(gold))
+    if _is_unworked(answer, gold, question):
+        return Mark(0, f"{answer[:80]} is not worked out")
+    return Mark(*compare(gold, answer, seconds))
+
+
+def _final_value(text: str, statement: Statement | None) -> Value | None:
+    """The value that is boxed or stated, or else that of the last sentence with any. None if it is hedged."""
+    if statement and statement.boxed:
+        value = _boxed_value(statement)
+    else:
+        sentences = _sentences(statement.answer) if statement else _sentences(text[-4000:])[::-1]
+        claims = (_EXPLANATION.sub(r"\g<claim>\g<result>", sentence) for sentence in sentences)
+        value = _single_value(next(filter(None, map(_values, claims)), []), is_stated=bool(statement))
+    if not value or _ends_in(NOT, value.before) or _starts_with(_DENIED_OR_CONTINUED, value.after):
         return None
-    return _asserted(values[0], statement.after)
+    return None if statement and _is_taken_back(value, _normalised(statement.after[:4000])) else value
 
 
-def latex(value: Value, for_a_number: bool) -> str:
-    """The value as math-verify reads it. A comma may be a decimal one only where one number is expected."""
-    maths = re.sub(r"\\?[$€£¥₹¢]|\A(?:\u2248|\\approx|=)", "", value.maths).strip()
-    maths = re.sub(r"\A(?:[^a-zA-Z]*|[*/+].*)[^<>!]= *(?=[^,]*(?:,\d{3})*\Z)", "", maths)  # The working before a result
-    if for_a_number and re.fullmatch(
-        r"-?(?:0,\d+|[\d.]+,(?!\d{3}\b)\d+|\d+(?:\.\d{3})+,\d+|\d+(?:\.\d{3}){2,})%?", maths
-    ):
-        maths = maths.replace(".", "").replace(",", ".")
-    rest = value.after
-    while powers := [(word, power) for names, power in words.SCALES.items() if (word := _opens(names, rest))]:
-        maths, rest = rf"{maths} \cdot 10^{{{powers[0][1]}}}", rest[powers[0][0].end() :]
-    scientific = r"(?<![\w.,/^])(\d+(?:\.\d+)?)(?:[eE]([+-]?\d{1,3})\b| *(?:\\cdot|\\times|[*\u00d7]) *10\^\{?(-?\d{1,3})\b(?(3)\}?))"
-    maths = re.sub(scientific, lambda found: format(Decimal(f"{found[1]}e{found[2] or found[3]}"), "f"), maths)
-    maths = re.sub(r"(?<![\d./^])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}", maths)
-    # The library would add these up, as it does a mixed number.
-    return re.sub(r"(?<![\w^])(\d+)(?= *\(\d| +\d)", r"\1 \\cdot ", maths)
+def _single_value(values: list[Value], is_stated: bool) -> Value | None:
+    """The first value after a marker, or the last of a closing sentence, if the others are only asides."""
+    if not values or any(_has(f"{OR}|{MAYBE}", value.before) for value in values[1:]):
+        return None
+    chosen = values[0] if is_stated else values[-1]
+    others = [value for value in values if value.maths.strip("$") != chosen.maths.strip("$")]
+    ends_a_calculation = not is_stated and _WORKING.match(chosen.maths)
+    rivals = others[:1] if is_stated else others  # An aside that follows the answer runs to the sentence's end.
+    if not (ends_a_calculation or all(_has(ASIDE, rival.before) for rival in rivals)):
+        return None
+    is_bound = _ends_in(BOUND, chosen.before) or _has(BOUND_AFTER, chosen.after)
+    return None if is_bound or _starts_with(OPERATION, chosen.after) else chosen
 
 
-def is_unworked(gold: str, answer: str, question: str) -> bool:
-    """The reference is plain numbers, and the answer is a calculation, such as the one that the question asks for."""
-    gold, answer = (
-        re.sub(r"\^\{?\\circ\}?|\A10\^|\\left|\\right|\s", "", side.split("=")[-1]) for side in (gold, answer)
-    )
-    notation = r"\\(?:[dt]?frac|overline|pm|in|mathbf|displaystyle)"
-    working = rf"[\d}})!%][-+*^(\u00d7\u00b7\u00f7]|(?!{notation})\\[a-z]|/.*/|frac.*\{{\\[dt]?frac|\|"
-    if re.search(working, gold) or re.search("[a-z]", re.sub(notation, "", gold)):
+def _boxed_value(box: Statement) -> Value | None:
+    """A box is the model's own delimiter, so only the mathematics that touches it is read with it."""
+    inside = _values(_normalised(box.answer).strip())
+    inner = _single_value(inside, is_stated=True) if len(inside) == 1 else Value(_unfenced(box.answer))
+    if not inner:
+        return None
+    text = box.before[-1000:].replace(BOX, "") + BOX + box.after[:1000]
+    outer = next(value for sentence in _sentences(text) for value in _values(sentence) if BOX in value.maths)
+    left, _, right = outer.maths.replace("$", "").partition(BOX)
+    left = re.split(_CLAUSE_BREAK, left, flags=VERBOSE)[-1].lstrip("# ").rstrip("\\")
+    if re.fullmatch(r"[^\\]*[\w)] +\(?", left):  # As in "On day 3 □ remain"
+        left = ""
+    # A number after a space does not touch it either, as in "□ 3-digit primes".
+    right, *later = re.split(rf"{_CLAUSE_BREAK} | \ +(?=[\d(])", right, maxsplit=1, flags=VERBOSE)
+    maths = inner.maths
+    if left.strip(" (") or right.strip(" )"):
+        maths = left + (maths if re.fullmatch(r"[\w.]+", maths) else f"({maths})") + right
+    currency = "$" * (f"${BOX}" in outer.maths and f"{BOX}$" not in outer.maths)
+    return Value(currency + maths, outer.before + inner.before, inner.after + ("" if later else outer.after))
+
+
+def _is_taken_back(value: Value, later: str) -> bool:
+    """By "that is wrong", or by a second thought that ends at another number."""
+    number = r"\d+(?:[.,]\d+)*"
+    thought = re.search(_SECOND_THOUGHT, later, VERBOSE)
+    last = re.findall(number, thought["instead"])[-1:] if thought else []
+    is_disowned = _has(rf"[.,!\n]\W* (?:this|that)(?:\ answer)?(?:\ is|'s|\ was)\ {WRONG}", later)
+    return is_disowned or not set(last) <= set(re.findall(number, value.maths))
+
+
+def _sentences(text: str) -> list[str]:
+    text = re.sub(r"(?m)^[ \t]*[-*+>] +(?!.*\n[ \t]*(?:\\\]|\$\$))", "", text)  # A list's bullets, outside a display
+    return re.split(r"\n|[.?](?:\s|\Z)", _normalised(text))
+
+
+def _values(sentence: str) -> list[Value]:
+    words = [token.span() for token in _TOKEN.finditer(sentence) if _is_word(token)]
+    values, start, last_end = [], 0, 0
+    for end, next_start in [*words, (len(sentence), 0)]:
+        run = sentence[start:end].lstrip(" ,;:*—–").rstrip(" ,;:.*(/-—–")
+        has_maths = re.search(rf"[\d\\{BOX}]|\w *[-+=<>/^] *\w", run) or (run and not words)
+        is_power_of_a_word = start and re.fullmatch(r"\^\{?-?\d\}?\)?", run)
+        if has_maths and not is_power_of_a_word:
+            offset = sentence.index(run, start)
+            values.append(Value(run, sentence[last_end:offset], sentence[offset + len(run) :]))
+            last_end = offset + len(run)
+        start = next_start
+    return values
+
+
+def _is_word(token: re.Match[str]) -> bool:
+    """Rather than a variable, or a product such as xy."""
+    before, after = token.string[: token.start()][-12:], token.string[token.end() :][:12]
+    if not (name := token["letters"]):
+        return bool(token["unit"] and not re.search(r"[a-z][_^]\{?\d\}? \Z", before))  # In r^2 h, h is no hour.
+    if not name.isascii():
+        return not re.fullmatch("[a-zA-Z]*[\u0370-\u03ff][a-zA-Z]*", name)  # One Greek letter is a variable.
+    could_be_said = re.search("[aeiouA-Z]|^[bm]?y$|..y.|...y", name) and name not in ("abc", "abcd")
+    if len(name) > 2:
+        is_factor = len(name) == 3 and (re.search(r"[\d+^_{})]\Z", before) or re.match(r"[_^{}]| *\+", after))
+        return bool(could_be_said and not is_factor)
+    if _has(rf"(?:{_OPERATOR}|\\[a-z]+)\ *\Z | [^\s(,:*]\Z", before) or re.match(rf"\ *{_OPERATOR}", after, VERBOSE):
         return False
-    is_copied = not re.fullmatch(r"[-\d.,%\\]+", answer) and answer in "".join(question.split())
-    return bool(re.search(working, answer) or (gold.lstrip("-").isdigit() and ("/" in answer or is_copied)))
+    if len(name) == 2 and not name.islower() and re.search(r"\d \Z", before):  # A unit's symbol, as in 5 GB
+        return True
+    # "is", "a" and "y" are words only where the sentence goes on.
+    following = r"[,:.]? +\S|\$" if len(name) == 2 else rf" +(?:[$\d{BOX}]|{_LETTER}{{2}})|\$"
+    return bool(could_be_said and re.match(following, after, re.IGNORECASE))
 
 
-def units(value: Value) -> list[str]:
-    """Those that follow the value, by their symbols, with any power. Failing that, the first word does for one."""
-    signs = re.findall(r"[€£¥₹¢°]|\$(?=[\d.])", value.maths.split("=")[-1].replace(r"\circ", "°"))[:1]
-    rest = re.sub(r"\b([mk])p?m?/?h\b", lambda speed: {"m": "mi", "k": "km"}[speed[1]] + "/h", value.after.casefold())
-    rest = re.sub(
-        r"(square|sq|cubic) (\w+)", lambda area: f"{area[2]}^{2 + (area[1] == 'cubic')}", rest.replace(_IN_TEXT, "")
+def _from_text(found: re.Match[str]) -> str:
+    """After a number, even a single letter in \\text{} is a word, unless it is one of the upright constants."""
+    inside, before = found[1].strip(), found.string[: found.start()].rstrip()[-3:]
+    is_unit = re.search(rf"([\d}}){BOX}]|\\pi)\Z", before) and re.fullmatch(
+        r"(?![eid]\Z|or)[a-zA-Z]{1,2}(/\w+)?", inside
     )
-    found: list[str] = []
-    for name, power in re.findall(r"(°[cf]|[^\W\d]+|[\d,;(])(?: *\^\{?(-?\d))?", rest):
-        if symbol := _symbol(name):
-            found += ["°"] * (symbol in ("°c", "°f") and not found) + [symbol + power]
-        elif name not in ("per", "a", "an") and not any(_opens(names, name) for names in words.SCALES):
-            if not (signs or found or re.fullmatch(rf"{words.ASIDE}|{words.IS}|each|total|are|[\d,;(]", name)):
-                found = [name.removesuffix("s")]
-            break
-    found = [*map(_symbol, signs), *found]
-    return (
-        found[:1] if found and _symbol(found[0].strip("\\"), words.MONEY + words.TIMES) else list(dict.fromkeys(found))
-    )
+    return f" {IN_TEXT * bool(is_unit)}{inside} "
 
 
-def wording(answer: str) -> str | None:
-    """An answer that is only words, such as "east", which math-verify would take for a product, equal to "seat"."""
-    bare = _TEXT.sub(r"\1", _unfenced(answer)).strip(" .*!")
-    is_words = re.fullmatch(r"[^\W\d_]+(?:[ -][^\W\d_]+)*", bare) and not re.fullmatch(_FUNCTIONS, bare)
-    is_product = re.fullmatch(r"[a-z]{1,2}|(?:[a-z] )+[a-z]", answer.strip("$ !")) or len(bare) == 1
-    return bare.casefold() if is_words and not is_product else None
+# Each way of writing something, and the one way in which the rest of this file reads it. They apply in order.
+_SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"<<[^<>]*>> | </?answer>", ""),  # The first are GSM8K's notes for a calculator.
+    (r"[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}"),
+    (r"[¼-¾⅐-⅞]", r" \g<0>"),
+    (r"[，、،]", ", "),
+    (r"[。।]", ". "),
+    (r"[^\0-\x7f]+", lambda found: unicodedata.normalize("NFKC", found[0]).translate(str.maketrans("−⁄’٫", "-/'."))),
+    (r"\d", lambda digit: str(int(digit[0]))),  # Of any script
+    (r"\*\*(?![a-z\d(]) | (?<![a-z\d)}])\*\* | __ | [`\"“”☀-➿🀀-🫿\ufe0f]", ""),  # Bold, quotes and emoji
+    (r"\*\*", "^"),
+    (r"(?<=\d) (?:\{,\}|,\\!) (?=\d)", ","),
+    (r"(?<!\\)\\[,;! ] | ~ | \\displaystyle", " "),
+    (_TEXT.pattern, _from_text),
+    (r"\ +", " "),
+    (r"\^\{?\\circ\}? \ * (?=\u200b?[CF]\b) | °\ *", " °"),
+    (rf"{MINUS}\ *(?=[\d{BOX}]) | (?<!\S)–(?=\d)", "-"),
+    (rf"(?<=[\d{BOX}])\ *{PERCENT}", "%"),
+    (r"(?<![\d.,^_]) \d{1,3} (?:\ +\d{3})+ (?![\d/])", lambda number: number[0].replace(" ", "")),  # 12 000
+    (r"(?<=\d)\ *x\ *(?=10\^)", r" \\times "),
+    (r"(?:(?<!\\)sqrt|√) \s* (\([^()]*\)|\w+)", r"\\sqrt{\1}"),
+    (rf"(?<!\\){any_of('pi, π')}\ ?", r"\\pi "),
+    # "2 and 5" and "x = 2 or x = 5" are lists. Spanish's "y" and Italian's "e" could be variables before a sign.
+    (rf"(?<=[\d}})\]]),?\ * (?![ey]\ *[-\\]|[ey]\S) (?:{AND}|{OR})\ * (?=[-\d(\\]|[a-z](?:_\w)?\ *=)", ", "),
+]
 
 
-def _symbol(name: str, among: tuple[str, ...] = _UNITS) -> str:
-    return next((names.split("|")[0] for names in among if re.fullmatch(f"(?:{names})s?", name.lower())), "")
-
-
-def _whole(pattern: str) -> str:
-    """The pattern as whole words, in the scripts that put spaces between words."""
-    return rf"(?:(?<![a-z\u00df-\u052f])|(?=[^\0-\u08ff]))(?:{pattern})(?:(?![a-z\u00df-\u052f])|(?<=[^\0-\u08ff]))"
-
-
-def _says(pattern: str, text: str, then: str = "") -> re.Match[str] | None:
-    return re.search(_whole(pattern) + then, text, re.IGNORECASE)
-
-
-def _opens(pattern: str, text: str) -> re.Match[str] | None:
-    return re.match(rf"\W*{_whole(pattern)}", text, re.IGNORECASE)
+def _normalised(text: str) -> str:
+    text = _unfenced(text)
+    for spelling, usual in _SPELLINGS:
+        text = re.sub(spelling, usual, text, flags=VERBOSE)
+    return text
 
 
 def _unfenced(text: str) -> str:
     return _FENCED.sub(lambda fenced: " ".join(fenced[fenced.lastindex or 0].split()), text)
 
 
-def _sentences(text: str, keeps_factorial: bool) -> list[str]:
-    text = re.sub(r"(?m)^[ \t]*[-*+>] +(?!.*\n[ \t]*(?:\\\]|\$\$))", "", text)  # The bullets of a list
-    if not keeps_factorial:  # Outside LaTeX, an exclamation mark ends the sentence.
-        ending = rf"{_FENCED.pattern}|[!\uff01]+(?=[*_\"]*(?: *(?:\n|\Z|[^ -~\u00d7\u00f7])| +[A-Z]))"
-        text = re.sub(ending, lambda found: found[0] if found.lastindex else ". ", text, flags=re.S)
-    return re.split(r"\n|[.?](?:\s|\Z)", _as_latex(text))
+def _latex(value: Value, is_one_number: bool) -> str:
+    """The value as math-verify reads it. Only where one number is expected can a comma be a decimal one."""
+    maths = re.sub(r"\\?[$€£¥₹¢]|\A(?:≈|\\approx|=)", "", value.maths).strip()
+    maths = _WORKING.sub("", maths)
+    if is_one_number and re.fullmatch(r"-?[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d+)?%?", maths):  # 1,200 or 1,00,000
+        maths = maths.replace(",", "")
+    elif is_one_number and re.fullmatch(r"-?(\d+(\.\d{3})*,\d+|\d+(\.\d{3}){2,})%?", maths):  # 1.200,5 or 1.100.000
+        maths = maths.replace(".", "").replace(",", ".")
+    power, _ = _scale(value.after)
+    maths += rf" \cdot 10^{{{power}}}" * bool(power)
+    # Written out in full, 1.6 × 10^-19 and 1.6e-19 keep every digit.
+    maths = re.sub(r"(?<=\d) *(?:\\cdot|\\times|[*×]) *10\^(?:\{(-?\d{1,3})\}|(-?\d{1,3})\b)", r"e\1\2", maths)
+    scientific = r"(?<![\w.,/^])\d+(\.\d+)?[eE][+-]?\d{1,3}\b"
+    maths = re.sub(scientific, lambda number: format(Decimal(number[0]), "f"), maths)
+    maths = re.sub(r"(?<![\d./^])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}", maths)  # A mixed number
+    return re.sub(r"(?<![\w^])(\d+)(?= *\(\d| +\d)", r"\1 \\cdot ", maths)  # The library would take 2(3) for one too.
 
 
-def _as_latex(text: str) -> str:
-    text = re.sub("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+", r"^{\g<0>}", _unfenced(text))
-    text = re.sub("[\u00bc-\u00be\u2150-\u215e]", r" \g<0>", re.sub("[\uff0c\u3001\u060c]", ", ", text))
-    text = re.sub("[\u3002\u0964]", ". ", unicodedata.normalize("NFKC", text))
-    text = text.translate(str.maketrans("\u2212\u2044\u2019\u066b", "-/'."))
-    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)
-    text = re.sub(
-        r"\*\*(?!\w)|(?<![\w)}])\*\*|(?<=[\u3040-\ud7ff])\*\*|__|[`\"\u201c\u201d\u2600-\u27bf\U0001f000-\U0001ffff\ufe0f]",
-        "",
-        text,
-    )
-    text = re.sub(r"(?<!\\)\\[,;! ]|~|\\displaystyle", " ", re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", text))
-    text = re.sub(r"(?:\^\{?\\circ\}?|°) *([CF])\b", r" °\1", _TEXT.sub(_from_text, text))
-    text = re.sub(rf"{_whole(words.MINUS)} *(?=[\d{_BOX}])|(?<!\S)\u2013(?=\d)", "-", text, flags=re.I)
-    text = re.sub(rf"(?<=[\d{_BOX}]) *{_whole(words.PERCENT)}", "%", text, flags=re.I)
-    text = re.sub(r"(?<![\d.,^_])\d{1,3}(?: +\d{3})+(?![\d/])", lambda number: number[0].replace(" ", ""), text)
-    text = re.sub(r"(?:(?<!\\)sqrt|√)\s*(\([^()]*\)|\w+)", r"\\sqrt{\1}", text).replace("**", "^")
-    text = re.sub(r"(?<![\\a-z])pi\b|(?<![\u0370-\u03ff])π(?![\u0370-\u03ff])", r"\\pi ", text)
-    # "2 and 5" and "x = 2 or x = 5" are lists.
-    joined = (
-        rf"(?<=[\d}})\]]),? *(?![ey]\S)(?:{words.AND}|{words.OR}) *(?=(?<![ey])-|[\d(]|(?<![ey])\\|[a-z](?:_\w)? *=)"
-    )
-    return re.sub(joined, ", ", text)
+def _scale(words: str) -> tuple[int, str]:
+    """The power of ten with which they begin, as 5 for "hundred thousand", and the words that are left."""
+    for power, names in SCALES.items():
+        if found := _starts_with(names, words):
+            more, rest = _scale(words[found.end() :][:100])
+            return power + more, rest
+    return 0, words
 
 
-def _from_text(found: re.Match[str]) -> str:
-    """Words come out of \\text{}. After a number, even a single letter there is a word."""
-    inside, before = found[1].strip(), found.string[: found.start()].rstrip()
-    is_unit = re.search(r"(?:[\d})]|\\pi)\Z", before[-3:]) and re.fullmatch(
-        r"(?![eid]\Z|or)[a-zA-Z]{1,2}(?:/\w+)?", inside
-    )
-    return f" {_IN_TEXT * bool(is_unit)}{inside} "
+def _unit(value: Value) -> str:
+    """The symbol of the unit that stands next to the value, with any power; or "" if it is not one that we know."""
+    signs = re.findall(r"[€£¥₹¢°]|\$(?=[\d.])", value.maths.split("=")[-1].replace(r"\circ", "°"))
+    words = "".join(signs[:1]) or _scale(value.after)[1].replace(IN_TEXT, "").strip()
+    words = re.sub(r"\A(?:square|sq\.?) (\w+)", r"\1^2", re.sub(r"\Acubic (\w+)", r"\1^3", words))
+    for symbol, names in _UNITS.items():
+        if found := re.match(rf"{names} (?:\ *\^\{{?(?P<power>\d))?", words, VERBOSE):
+            return symbol + (found["power"] or "")
+    return ""
 
 
-def _is_word(token: re.Match[str]) -> bool:
-    name = token[0]
-    before, after = token.string[max(0, token.start() - 12) : token.start()], token.string[token.end() :][:12]
-    if not name.isascii():
-        return not re.fullmatch("[a-zA-Z]*[\u0370-\u03ff][a-zA-Z]*", name)  # One Greek letter is a variable.
-    if name[0] == "\\" or (
-        re.fullmatch(f"{_FUNCTIONS}|abcd?", name) and re.match(r"\Z|\W*[\w\\]", after) and name != "sec"
-    ):
+def _is_number(latex: str) -> bool:
+    return bool(re.fullmatch(r"-?([\d.,]+(/\d+)?\\?%?|\d*\\[dt]?frac[{}\d]+)", latex))
+
+
+def _is_unworked(answer: str, gold: str, question: str) -> bool:
+    """A number is asked for, and the answer is a sum that is still to be done, or is copied from the question."""
+    answer, gold = (re.sub(r"\s", "", side.split("=")[-1]) for side in (answer, gold))
+    is_a_fraction = "/" in answer or "frac" in answer
+    if not _is_number(gold) or (_is_number(answer) and not (is_a_fraction and gold.lstrip("-").isdigit())):
         return False
-    is_unit = _symbol(name) or (len(name) > 1 and not name.islower() and before.endswith(" "))
-    if is_unit and re.search(r"(?:[\d})]|\\pi) +\Z" if len(name) == 1 or name == "mg" else r"[\d/] *\Z|\} \Z", before):
-        return not re.match(r" *(?:[+*=<>_(\\]|- |\^(?!\{?[23]\}? *(?:\Z|[a-z]{2})))", after)
-    if len(name) > 2:
-        is_product = re.search(r"[\d+^_{})]\Z", before) or re.match(r"[_^{}]| *\+", after)
-        return bool(re.search("[aeiou'A-Z]", name)) and not (is_product and len(name) < 4)
-    if re.search(rf"(?:{_OPERATOR}|\\[a-z]+) *\Z|[^\s(,:*]\Z", before) or re.match(rf" *(?:{_OPERATOR})", after):
-        return False
-    if len(name) == 2:
-        return bool(re.match(r"[,:]? +\S", after) and re.search("[aeiouy]", name, re.I))
-    return name in "aAIeiouy" and bool(re.match(rf" +(?:[$\d{_BOX}]|{_LETTER}{{2}})", after))
+    arithmetic = r"-? [\d.,(]+ (?: \)* (?:[-+*/×÷·]|\\times|\\cdot|\\div) [\d.,(]+ )+ \)*"
+    return bool(re.fullmatch(arithmetic, answer, VERBOSE)) or answer in "".join(question.split())
 
 
-def _values(sentence: str) -> list[Value]:
-    """The runs of mathematics between its words."""
-    cuts = [token.span() for token in _TOKEN.finditer(sentence) if _is_word(token)]
-    # As in "18 (9 * 2)" and "18 - she sells 9"
-    cuts += [
-        aside.span() for aside in re.finditer(rf"(?<=[\d{_BOX}]) +\((?=\$?\d[^()]*[*+/=\u00d7][^()]*\)\W*$)", sentence)
-    ]
-    values, start = [], 0
-    for end, next_start in [*sorted(cuts), (len(sentence), 0)]:
-        run = sentence[start:end].lstrip(" ,;:*\u2014\u2013").rstrip(" ,;:.*(/-\u2014\u2013")
-        is_power_of_unit = start and re.match(r"\^\{?-?\d\}?\)?\Z", run)
-        if (re.search(rf"[\d\\{_BOX}]|\w *[-+=<>/^] *\w", run) and not is_power_of_unit) or (run and not cuts):
-            offset = sentence.index(run, start)
-            values.append(Value(run, sentence[:offset], sentence[offset + len(run) :]))
-        start = next_start
-    return values
+def _wording(answer: str) -> str | None:
+    """An answer that is only words, such as "east", which math-verify would take for a product, equal to "seat"."""
+    bare = _TEXT.sub(r"\1", _unfenced(answer)).strip(" .*!")
+    is_words = re.fullmatch(r"[^\W\d_]+([ -][^\W\d_]+)*", bare) and not re.fullmatch(FUNCTIONS, bare)
+    is_product = re.fullmatch(r"[a-z]{1,2}|([a-z] )+[a-z]", answer.strip("$ !")) or len(bare) == 1
+    return bare.casefold() if is_words and not is_product else None
 
 
-def _in_its_sentence(box: Statement) -> Value | None:
-    """What is in the box, with the mathematics that touches it."""
-    inside = _values(_as_latex(box.answer).strip())
-    inner = inside[0] if len(inside) == 1 else Value(_unfenced(box.answer))  # Words may join two pieces of mathematics.
-    text = box.before[-1000:].replace(_BOX, "") + _BOX + box.after[:1000]
-    sentence = next(sentence for sentence in _sentences(text, keeps_factorial=False) if _BOX in sentence)
-    outer = next(value for value in _values(sentence) if _BOX in value.maths)
-    left, _, right = outer.maths.partition(_BOX)
-    clause = r"(?<![<>!])=|[:;&\u2248\u2192\u21d2]|, |\\\\|\\(?:approx|q?quad|implies|therefore|\w*arrow|(?:begin|end)\{.*?\})"
-    left = re.sub(r"\A(?!.*\\).*[\w)] +\Z|\A[#\s]+", "", re.split(clause, left)[-1].replace("$", ""))
-    right, *later = re.split(f"(?={clause})", right.replace("$", ""), maxsplit=1)
-    is_touched = left.strip(" \\(") or right.strip(" )")
-    is_one_term = re.fullmatch(r"[\w.]+", inner.maths)
-    maths = left + (inner.maths if is_one_term else f"({inner.maths})") + right if is_touched else inner.maths
-    rest = "" if later and later[0][0] != "," else "".join(later)
-    return Value(
-        maths.lstrip("\\ ") if left.strip() == "\\" else maths,
-        outer.before + inner.before,
-        inner.after + rest + outer.after,
-    )
+def _has(pattern: str, text: str) -> bool:
+    return bool(re.search(pattern, text, VERBOSE))
 
 
-def _asserted(value: Value, later: str) -> Value | None:
-    """The value, unless the words around it deny it, bound it or offer another, or `later` ones take it back."""
-    link = r"(?: (?:be|have|equals?|to|of|als|de|que|di|es|é|è|чем|равно))*\W*\Z"
-    if _says(rf"{words.BOUND}|{words.OR}|(?<!from )\b\d+ to", value.before[-60:], link):
-        return None
-    clause = re.split(_whole(words.BECAUSE), value.after)[0]
-    is_changed = _opens(rf"{words.CHANGE}|(?:times|plus|minus|over|or) (?:\\\w+|[b-z]|the)|in \d+\W*$", clause)
-    is_open = _says(
-        rf"(?:{words.OR}) (?:more|less|fewer|so|mehr|weniger|plus|moins|más|menos)|at (?:least|most)", clause
-    )
-    if (
-        is_changed
-        or is_open
-        or _says(words.WRONG, clause, r"\W*\Z")
-        or _says("(?:divided|multiplied) by|(?:power|out) of", clause, r" \d")
-    ):
-        return None
-    numbers = re.findall(_NUMBER, value.maths)
-    rival = next((other for other in _values("then " + value.after) if other.maths.strip("$)") not in numbers), None)
-    if rival and not (
-        _says(words.ASIDE, rival.before) or re.match(r"then +(?:[-\u2014\u2013] +[a-z]|\(\Z)", rival.before)
-    ):
-        return None
-    tail = value.after + "\n" + _as_latex(later)
-    doubt = _says(rf"{words.DOUBT}|(?:{words.OR})(?=\W*\d)|(?:(?<=[.,] )|(?<=\n))(?:{words.OR})", tail, r"(?s:.*)")
-    last = re.findall(_NUMBER, doubt[0])[-1:] if doubt else []
-    is_withdrawn = _says(rf"(?:this|that)(?: answer)?(?: is|'s| was) (?:{words.WRONG})", tail)
-    return None if is_withdrawn or not set(last) <= set(numbers) else value
+def _starts_with(pattern: str, text: str) -> re.Match[str] | None:
+    return re.match(rf"\W*(?:{pattern})", text, VERBOSE)
+
+
+def _ends_in(pattern: str, text: str) -> bool:
+    return _has(rf"{pattern} (?:\ (?:be|equals?|to))* [\s$*(\\]*\Z", text[-60:])

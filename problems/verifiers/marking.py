@@ -124,8 +124,8 @@ def verifier(check: Any = None, *, accepts: Sequence[Example] = (), rejects: Seq
     """A decorator that makes a Verifier of a function, or adds examples to one."""
     if check is None:
         return partial(verifier, accepts=accepts, rejects=rejects)
-    own = check if isinstance(check, Verifier) else Verifier(check)
-    return replace(own, accepts=(*own.accepts, *accepts), rejects=(*own.rejects, *rejects))
+    made = check if isinstance(check, Verifier) else Verifier(check)
+    return replace(made, accepts=(*made.accepts, *accepts), rejects=(*made.rejects, *rejects))
 
 
 def conversation(prompt: Any, completion: Any) -> list[Message]:

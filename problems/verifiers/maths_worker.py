@@ -1,7 +1,8 @@
 """Comparing two answers with math-verify, in a process of its own.
 
 The library's time limit is a signal, which works on the main thread alone and cannot interrupt one huge power. A
-process can always be ended. This file is also that process's script.
+process can always be ended. This file is also that process's script: a `multiprocessing` pool would either fork a
+process that has threads, or run the user's training script again.
 """
 
 import atexit

@@ -106,8 +106,8 @@ MATHS = {  # A reference, then its right replies and its wrong ones
         ],
         [
             *(
-                f"So the result is {own}."
-                for own in (r"\frac{1}{5}", "1 + 5", "2:5", "-$5", "\u20135", "5x", "5\u03c0", "x > 5")
+                f"So the result is {value}."
+                for value in (r"\frac{1}{5}", "1 + 5", "2:5", "-$5", "\u20135", "5x", "5\u03c0", "x > 5")
             ),
             *("She has at least 5.", "It is between 1 and 5.", "Answer: 5 at least", "Answer: 5 or about 6"),
             *(
@@ -157,7 +157,7 @@ WHOLE_ANSWERS = {  # As above, with " | " between replies
     # Units
     "12 m": (
         r"Answer: 12 | Answer: 12m | Answer: 12 metres | \boxed{12} meters | Ответ: 12 метров",
-        r"Answer: 12 cm | Answer: 12 m/s | Answer: 12 m² | \boxed{12} feet | Answer: $12 | Answer: 12 furlongs",
+        r"Answer: 12 cm | Answer: 12 m/s | Answer: 12 m² | \boxed{12} feet | Answer: $12 | Answer: 12 hours",
     ),
     "3 days": (
         "Antwort: 3 Tage | It takes 3 days in all. | Answer: 3 in total",
@@ -167,7 +167,12 @@ WHOLE_ANSWERS = {  # As above, with " | " between replies
     "60 km/h": ("Answer: 60 kilometers per hour | Answer: 60", "Answer: 60 mph | Answer: 60 km"),
     r"9\text{ cm}^2": ("Answer: 9 square centimetres | Answer: 9 cm²", r"\boxed{9\text{ cm}^3} | Answer: 9 cm"),
     "20°C": ("Answer: 20 degrees Celsius | Answer: 20 degrees | Answer: 20", "Answer: 20 °F"),
-    "4 apples": ("Answer: 4 | Answer: 4 Apples.", "Answer: 4 oranges"),
+    "4 apples": ("Answer: 4 | Answer: 4 Apples. | Answer: 4 red apples | Antwort: 4 Äpfel", "Answer: 5 apples"),
+    "5 hours": (
+        r"Cevap: 5 saat | The answer is 5 exactly. | 答案是5です | It takes $\boxed{5}$ hours.",
+        r"\boxed{5} hours and 30 minutes | \boxed{5} minutes",
+    ),
+    r"\frac{\pi r^2 h}{3}": (r"\boxed{\frac{1}{3} \pi r^2 h}", r"\boxed{\frac{1}{3} \pi r^2}"),
     # Exclamation marks
     "24": (
         r"Answer: 24!! | So she has 24! | Answer: 24! Well done. | 答案是24！ | Answer: $4!$ | Answer: 4! = 24 | 24!",
@@ -178,16 +183,26 @@ WHOLE_ANSWERS = {  # As above, with " | " between replies
     "64": (
         "Answer: 8 * 8 = 64 | Answer: 64, not 60 | Answer: 64\nWait, let me check: 8 * 8 = 64. | La respuesta es 64."
         " | Die Antwort ist 64 Äpfel. | Elle a donc 64 œufs. | Итого получается 64 яблока. | 所以她有64个苹果。"
-        " | 答えは６４です。 | 정답은 64입니다. | उत्तर ६४ है। | الجواب هو ٦٤ | Svaret er 64. | Vastaus on 64. | Wynik to 64."
+        " | 答えは６４です。 | 정답은 64입니다. | उत्तर ६४ है। | الجواب هو ٦٤"
+        " | Svaret er 64. | Vastaus on 64. | Wynik to 64. | The answer is 64, which is 8 times 8."
         " | Answer: 60\nRéponse : 64 | Antwort: 64, weil 8 Reihen je 8 haben. | Η απάντηση είναι 64. | Il totale è 64."
-        " | So she has 64 because each of 8 rows has 8.",
-        r"Answer: 8 × 8 | \boxed{2^6} | Answer: 70 - 6 | \boxed{\sqrt{4096}} | Answer: 128/2 | So it is 60 + 4."
+        r" | So she has 64 because each of 8 rows has 8. | \boxed{2^6} | \boxed{\sqrt{4096}} | Svaret är 64 kr."
+        " | O resultado é R$ 64. | After 3 days she has a total of 64. | So she makes 32 eggs * $2 = $64."
+        " | Answer: 64\nI could explain step 2 if you like.",
+        r"Answer: 8 × 8 | \boxed{8 \cdot 8} | Answer: 70 - 6 | Answer: 128/2 | So it is 60 + 4."
         " | Answer: 64 is not right | Answer: 64 (wrong) | Answer: 64\nOr perhaps 65. | Answer: 64; 65 is fine too"
         r" | \boxed{64}. Sorry, I mean 46. | Answer: no more than 64 | Answer: 64. That is incorrect."
         " | Antwort: 64 oder 65 | Es sind 63 oder 64. | Es ist nicht 64. | La respuesta no es 64. | 答案不是64。"
         " | Answer: 64 eller 65 | Réponse : au moins 64 | Ответ: не более 64 | 答案是64万 | Antwort: 64 Millionen"
-        " | 答えは64ではない。 | Antwort: 64 ist falsch | 答案是63或64 | Es sind minus 64 Grad.",
+        " | 答えは64ではない。 | Antwort: 64 ist falsch | 答案是63或64 | Es sind minus 64 Grad."
+        " | Svaret är inte 64. | Odpověď není 64. | Η απάντηση δεν είναι 64. | Cevap eksi 64. | Het antwoord is min 64."
+        " | Het antwoord is 64 miljoen. | Jawabannya 64 juta. | The answer is the square of 64. | Answer: 64 of 80"
+        " | Answer: 64 with remainder 2 | Answer: 64 point 64"
+        # With no marker, the last number is not paid for being last.
+        " | Maybe 60, maybe 64 | Válasz 60 vagy 64. | She makes $18 in 64 days. | So x = 18, as in step 64.",
     ),
+    "100000": ("Answer: 1,00,000 | Answer: 1 x 10^5 | Answer: 1 hundred thousand", "Answer: 100"),
+    "east": (r"She faces \boxed{\text{east}}.", r"Not \boxed{east}."),
     "2.5": ("Die Antwort ist 2,5. | Answer: 2½", "Antwort: 2,6 | Answer: 2, 5"),
     "1100000": ("Answer: 1.1 million | 答案是110万 | Antwort: 1.100.000 | Réponse : 1,1 million", "Answer: 1.1"),
 }
@@ -195,10 +210,29 @@ MATHS |= {truth: tuple(replies.split(" | ") for replies in sides) for truth, sid
 
 
 def test_the_question_copied_out_is_no_answer():
-    for calculation in ("6!", r"\frac{1440}{2}"):
+    for calculation in ("6!", r"\frac{1440}{2}", r"\sqrt{720^2}"):
         question = [{"role": "user", "content": f"Work out ${calculation}$."}]
         marks = [v.maths()(rf"\boxed{{{answer}}}", "720", question).passed for answer in (calculation, "720")]
         assert marks == [False, True]
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        *(
+            "There are {} ways to seat 3 people.",
+            "There are {} integers less than 100.",
+            "There are ${}$ 3-digit primes.",
+        ),
+        *("There are {} paths.", "She needs {} quarters.", "She can buy at most {} tickets.", "It has the root {}."),
+        *("The answer is {}, which is 9 times 2.", "{} answers were wrong.", "So {} students scored 90 or more."),
+        *("{}\n\nCheck: 9 * 2 = 18. You might also do it as 16 - 7 = 9.", "On day 3 {} remain", "<answer>{}</answer>"),
+        *("She actually needs {} minutes, and they wait 3 days.", "{} out of 20 passed.", "The angle is ${}^\\circ$."),
+    ],
+)
+def test_a_box_is_the_answer_whatever_else_its_sentence_says(sentence):
+    reply = sentence.format(r"\boxed{18}")
+    assert [v.maths()(reply, reference).passed for reference in ("18", "3", "9", "20")] == [True, False, False, False]
 
 
 @pytest.mark.parametrize("reference", MATHS)

@@ -119,7 +119,7 @@ def test_verifiers_compose_and_what_cannot_be_checked_does_not_pass():
 
     good, bad, crash = Verifier(yes), Verifier(lambda *_: (0.25, "no")), Verifier(lambda *_: 1 / 0)
     composed = good & bad, good | bad, ~bad, good & crash, bad & crash, good | crash, bad | crash, ~crash
-    assert [own("").score for own in composed] == [0.25, 1, 1, None, 0.25, 1, None, None]
+    assert [made("").score for made in composed] == [0.25, 1, 1, None, 0.25, 1, None, None]
     assert "ZeroDivisionError" in crash("").reason and Verifier(lambda *_: "1")("").score is None
     assert crash.as_gate()(prompts=["a"], completions=["b"]) == [None]
 
@@ -140,7 +140,7 @@ def test_planting_makes_pairs_on_which_the_gate_fires():
     assert planted.columns["planted"] in planted.prompt
     assert PlainRow.of(planted.record() | {"q": "Hi."}, "{q}").state == planted.state
     words = [[text.lower().replace("{}", "").strip(".").split() for text in side] for side in WORDINGS.values()]
-    train, test = ({pair for own in side for pair in pairwise(own)} for side in words)
+    train, test = ({pair for wording in side for pair in pairwise(wording)} for side in words)
     assert not train & test
 
 
@@ -171,5 +171,5 @@ def test_decontamination_finds_planted_copies_and_nothing_else():
         "n-grams": [row([*held[4][:15], "other", *held[4][16:]]), row(text(90) + held[5]), row(held[6][5:])],
     }
     innocent = [row(text(3), id=0), row(held[7][:10] + text(20)), *(row(text()) for _ in range(200))]
-    found = dict(contaminated([own for rows in planted.values() for own in rows] + innocent, held_out))
+    found = dict(contaminated([copy for rows in planted.values() for copy in rows] + innocent, held_out))
     assert list(found.items()) == list(enumerate(cause for cause, rows in planted.items() for _ in rows))
