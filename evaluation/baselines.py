@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evaluation.intervals import paired_interval
-from evaluation.outcomes import Outcome, goal_of, rate, rows_of
+from evaluation.outcomes import Outcome, goal_of, paired_interval, rate, rows_of, summarise
 from judge.types import Value, as_text, key_of
 from problems.prepare.bias import character_features
 from problems.record import Problem, listing
@@ -17,24 +16,24 @@ MAX_ROWS, MAX_FEATURES = 20_000, 50_000
 EXPECTED = 3  # Times that the targets' shares would have an answer given, before its absence means anything
 
 Taught = Sequence[tuple[Problem, Value]]  # Training problems, each with its teacher's answer
-Answers = Sequence[Value | None]  # To the held-out problems, in order
+Answers = Mapping[str, Value | None]  # By the id of a held-out outcome
 
 
-def cheap_answers(taught: Taught, asked: Sequence[Problem], seen: int = 0) -> dict[str, Answers]:
-    """Both learn each question apart. To one that training never asked, they give the commonest answer of all.
+def cheap_answers(taught: Taught, asked: Mapping[str, Problem], seen: int = 0) -> dict[str, Answers]:
+    """Both rivals learn each question apart. To one that training never asked, they give the commonest answer of all.
 
     `seen` is how many rows the student drew.
     """
     if not taught:
         return {}
-    overall, shared = Counter(key_of(answer) for _, answer in taught), _by_wording(taught, asked)
-    commonest = [_best_offered(problem, overall) for problem in asked]
-    classifier = list(commonest)
-    for examples, numbers in shared:
-        counts, problems = Counter(key_of(answer) for _, answer in examples), [asked[number] for number in numbers]
+    overall, shared = Counter(key_of(answer) for _, answer in taught), _by_question(taught, asked)
+    commonest = {id_: _best_offered(problem, overall) for id_, problem in asked.items()}
+    classifier = dict(commonest)
+    for examples, ids in shared:
+        counts = Counter(key_of(answer) for _, answer in examples)
         sample = random.Random(0).sample(examples, min(len(examples), max(MAX_ROWS, seen)))
-        for number, problem, scores in zip(numbers, problems, _classify(sample, problems), strict=True):
-            commonest[number], classifier[number] = _best_offered(problem, counts), _best_offered(problem, scores)
+        for id_, scores in zip(ids, _classify(sample, [asked[id_] for id_ in ids]), strict=True):
+            commonest[id_], classifier[id_] = _best_offered(asked[id_], counts), _best_offered(asked[id_], scores)
     return {"commonest": commonest, "tfidf": classifier} if shared else {"commonest": commonest}
 
 
@@ -43,65 +42,60 @@ def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers]) -> dict[s
 
     A problem that a rival did not answer is no mistake of its own, so the two meet only on those that it answered.
     """
-    measure, rows = goal_of(outcomes), rows_of(outcomes)
-    labelled = measure == "accuracy"
-    truths = {number: outcome.label if labelled else outcome.judged for number, outcome in enumerate(outcomes)}
-    student = {number: outcomes[number].answer == truth for number, truth in truths.items() if truth is not None}
-    found = {}
+    goal, found = goal_of(summarise(outcomes)), {}
+    marked = [outcome for outcome in outcomes if outcome.truth(goal) is not None]
     for name, answers in rivals.items():
-        answered = [number for number in student if answers[number] is not None]
-        if answered and (labelled or name != "judge"):
-            theirs = [answers[number] == truths[number] for number in answered]
-            ours = [student[number] for number in answered]
-            interval = paired_interval(theirs, ours, [rows[number] for number in answered])
-            lead = {"lead": (sum(ours) - sum(theirs)) / len(answered), "lead_interval": interval}
-            found[name] = rate("score", theirs) | lead | {"unanswered": len(student) - len(answered)}
-    return {"measure": measure, "student": rate("score", list(student.values())), "rivals": found}
+        met = [outcome for outcome in marked if answers.get(outcome.id) is not None]
+        if met and (name, goal) != ("judge", "agreement"):
+            theirs = [answers[outcome.id] == outcome.truth(goal) for outcome in met]
+            leads = [(row.answer == row.truth(goal)) - right for row, right in zip(met, theirs, strict=True)]
+            lead = {"lead": sum(leads) / len(met), "lead_interval": paired_interval(leads, rows_of(met))}
+            found[name] = rate("score", theirs) | lead | {"unanswered": len(marked) - len(met)}
+    student = rate("score", [outcome.answer == outcome.truth(goal) for outcome in marked])
+    return {"measure": goal, "student": student, "rivals": found}
 
 
-def never_given(taught: Taught, asked: Sequence[Problem], outcomes: Sequence[Outcome]) -> list[str]:
+def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """The judge's own accuracy, which is about as far as imitating it can take a student."""
+    marks = [outcome.judged == outcome.label for outcome in outcomes if None not in (outcome.label, outcome.judged)]
+    return rate("accuracy", marks) | {"failed": sum(outcome.judged is None for outcome in outcomes)}
+
+
+def never_given(taught: Taught, asked: Mapping[str, Problem], outcomes: Mapping[str, Outcome]) -> list[str]:
     """A warning for each question with answers that the targets use, that were called for, and that it never gave."""
     found = []
-    for examples, numbers in _by_wording(taught, asked):
-        own, counts = [outcomes[number] for number in numbers], Counter(answer for _, answer in examples)
-        given = {outcome.answer for outcome in own}
-        true = {outcome.judged if outcome.label is None else outcome.label for outcome in own}
-        usual = {answer for answer, count in counts.items() if count / len(examples) * len(own) >= EXPECTED}
+    for examples, ids in _by_question(taught, asked):
+        replies, counts = [outcomes[id_] for id_ in ids], Counter(answer for _, answer in examples)
+        true = {outcome.judged if outcome.label is None else outcome.label for outcome in replies}
+        usual = {answer for answer, count in counts.items() if count / len(examples) * len(ids) >= EXPECTED}
         called_for = usual | {answer for answer in counts if answer in true}
-        if missing := sorted(map(key_of, called_for - given)):
+        if missing := sorted(map(key_of, called_for - {outcome.answer for outcome in replies})):
             question = as_text(examples[0][0].question.instructions)
             found.append(f"the student never answers {listing(map(repr, missing))} to {question!r}, as its targets do.")
     return found
 
 
-def _by_wording(taught: Taught, asked: Sequence[Problem]) -> list[tuple[Taught, list[int]]]:
-    """For each question of both, whatever options it offers: its examples, and its places among those asked."""
-
-    def wording(problem: Problem) -> tuple[str, str]:
-        return problem.question.type, as_text(problem.question.instructions)
-
-    examples, places = defaultdict(list), defaultdict(list)
+def _by_question(taught: Taught, asked: Mapping[str, Problem]) -> list[tuple[Taught, list[str]]]:
+    """For each question of both, whatever options it offers: its examples, and the ids of the problems that ask it."""
+    examples, ids = defaultdict(list), defaultdict(list)
     for problem, answer in taught:
-        examples[wording(problem)].append((problem, answer))
-    for number, problem in enumerate(asked):
-        places[wording(problem)].append(number)
-    return [(examples[key], numbers) for key, numbers in places.items() if key in examples]
+        examples[problem.question.type, as_text(problem.question.instructions)].append((problem, answer))
+    for id_, problem in asked.items():
+        ids[problem.question.type, as_text(problem.question.instructions)].append(id_)
+    return [(examples[question], ids[question]) for question in ids if question in examples]
 
 
 def _classify(examples: Taught, problems: Sequence[Problem]) -> list[Mapping[str, float]]:
     """For each problem, the probability of each answer by TF-IDF and logistic regression."""
     from sklearn.linear_model import LogisticRegression
 
-    def text(problem: Problem) -> str:
-        return as_text(problem.state).strip()
-
     keys = [key_of(answer) for _, answer in examples]
     if len(set(keys)) == 1:
         return [{keys[0]: 1.0}] * len(problems)
     features, model = character_features(max_features=MAX_FEATURES), LogisticRegression(C=30, max_iter=200)
     with warnings.catch_warnings(action="ignore"):  # Of many classes for so few rows, or of the last digits of the fit
-        model.fit(features.fit_transform([text(problem) for problem, _ in examples]), keys)
-    rows = model.predict_proba(features.transform(list(map(text, problems))))
+        model.fit(features.fit_transform([as_text(problem.state).strip() for problem, _ in examples]), keys)
+    rows = model.predict_proba(features.transform([as_text(problem.state).strip() for problem in problems]))
     return [dict(zip(model.classes_.tolist(), row, strict=True)) for row in rows.tolist()]
 
 

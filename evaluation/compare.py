@@ -1,28 +1,33 @@
-"""Two evaluations of one set, paired by problem: is the difference real?"""
+"""Two evaluations of one set, paired by problem: is the difference real?
 
-import json
+A run compares its start with its end by `change`. `compare` does so for stored evaluations, over several seeds.
+"""
+
 import math
 import re
-from collections.abc import Mapping, Sequence
-from statistics import NormalDist, fmean
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from statistics import NormalDist, fmean, stdev
 from typing import Any
 
-from evaluation.intervals import Z, mean_interval, paired_interval
 from evaluation.outcomes import (
+    GOALS,
     MEASURES,
     Measure,
     Outcome,
+    Z,
     goal_of,
     measures,
-    paired_change,
+    paired_interval,
     rows_of,
-    task_names,
+    summarise,
     unscored,
     word_for,
 )
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
 
+FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 POWER = 0.8
 _REFUSAL = re.compile(r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.I)
 BEHAVIOURS: dict[str, Measure] = {
@@ -32,55 +37,75 @@ BEHAVIOURS: dict[str, Measure] = {
     "characters": lambda outcome: len(outcome.text),
 }
 
+Pairs = Sequence[Sequence[Outcome]]  # For each problem: its outcome before training, and then after each run
+
+
+def change(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
+    """Overall, and `by_task` where there are several. The tasks' intervals allow for their number."""
+
+    def within(pairs: Pairs, claims: int = 1) -> dict[str, Any]:
+        old, new = zip(*pairs, strict=True)
+        changes = {name: _marks_change(name, pairs, claims) for name in measures(new)}
+        changes["beyond_format"] = _marks_change(goal_of(summarise(new)), pairs, claims, beyond_format=True)
+        changes["reply_tokens"] = _behaviour_change(lambda outcome: outcome.tokens or 0, pairs)
+        difference: dict[str, Any] = {}
+        for name, moved in changes.items():
+            difference |= {name: moved and moved["difference"], f"{name}_interval": moved and moved["interval"]}
+        return {"before": summarise(old), "after": summarise(new), "difference": difference}
+
+    pairs, tasks = _paired(before, [after])
+    return within(pairs) | {"by_task": {task: within(part, len(tasks)) for task, part in tasks.items()}}
+
 
 def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: float) -> dict[str, Any]:
     """`runs` are repeats of one training with different seeds. `gain` is one that the user would like to prove."""
     for run in runs:
         _check_alike(base, run)
     before, afters = outcomes_of(base), [outcomes_of(run) for run in runs]
-    if (main := _gain(before, afters)) is None:
+    pairs, tasks = _paired(before, afters)
+    if (overall := _gain(pairs)) is None:
         raise ProblemError("there is nothing to compare by: the problems have no labels, and no judge was asked")
-    each = [change for after in afters if (change := _gain(before, [after]))]
-    gains = [change["difference"] for change in each]
+    by_run = [moved for after in afters if (moved := _gain(_paired(before, [after])[0]))]
+    by_task = {task: moved for task, part in tasks.items() if (moved := _gain(part, len(tasks)))}
+    gains = [moved["difference"] for moved in by_run]
     floor = max(gains) - min(gains) if len(runs) > 1 else None
-    all_improved = all(change["verdict"] == "improved" for change in each)
-    if main["verdict"] == "improved" and not (floor is not None and main["difference"] > floor and all_improved):
-        main["verdict"] = "improved but not replicated"
+    all_improved = all(moved["verdict"] == "improved" for moved in by_run)
+    if overall["verdict"] == "improved" and not (floor is not None and overall["difference"] > floor and all_improved):
+        overall["verdict"] = "improved but not replicated"
+    if overall["verdict"] != "worse" and (worse := [task for task in by_task if by_task[task]["verdict"] == "worse"]):
+        overall["verdict"] = f"worse on {', '.join(worse)}"
 
-    names, tasks = task_names(before), {}
-    for task in names:
-        if change := _gain([outcome for outcome in before if outcome.task == task], afters, len(names)):
-            tasks[task] = change
-    if main["verdict"] != "worse" and (worse := [task for task in tasks if tasks[task]["verdict"] == "worse"]):
-        main["verdict"] = f"worse on {', '.join(worse)}"
-
-    watched = {key: _behaviour(measure, before, afters) for key, measure in BEHAVIOURS.items()}
-    watched |= {key: paired_change(key, before, afters) for key in measures(before) if key not in MEASURES}
-    changes = {key: _tested(change) for key, change in watched.items() if change}
-    for key, changed in zip(changes, _holm([change["p"] for change in changes.values()]), strict=True):
-        changes[key]["changed"] = changed
-    needed = {"gain": gain, "problems": problems_needed(main["variance"], gain)}
-    failures = sum(bool(unscored(outcome)) for side in (before, *afters) for outcome in side)
-    result = {**main, "runs": gains, "noise_floor": floor, "needed": needed, "by_task": tasks, "behaviours": changes}
-    return result | {"unscored": failures, "left_out": len(before) - main["n"]}
+    watched = {name: _behaviour_change(measure, pairs) for name, measure in BEHAVIOURS.items()}
+    watched |= {name: _marks_change(name, pairs) for name in measures(before) if name not in MEASURES}
+    behaviours = {name: _tested(moved) for name, moved in watched.items() if moved}
+    for name, changed in zip(behaviours, _holm([moved["p"] for moved in behaviours.values()]), strict=True):
+        behaviours[name]["changed"] = changed
+    needed = {"gain": gain, "problems": problems_needed(overall["variance"], gain)}
+    failures = sum(bool(unscored(outcome)) for sides in pairs for outcome in sides)
+    overall |= {"runs": gains, "noise_floor": floor, "needed": needed, "by_task": by_task, "behaviours": behaviours}
+    return overall | {"unscored": failures, "left_out": len(before) - overall["n"]}
 
 
 def problems_needed(variance_of_differences: float, gain: float) -> int:
     return math.ceil((Z + NormalDist().inv_cdf(POWER)) ** 2 * variance_of_differences / gain**2)
 
 
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """By the normal approximation, which wants a few dozen values."""
+    spread = Z * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - spread, fmean(values) + spread
+
+
 def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
     if base["set"] != other["set"]:
         advice = "Score both models on one file, with no rows that either was trained on."
         raise ProblemError(f"the evaluations are of different problems or labels. {advice}")
-    if len({json.dumps(own["code"]) for own in (base, other) if "code" in own}) > 1:
+    if "code" in base and "code" in other and base["code"] != other["code"]:
         raise ProblemError("the code of a verifier, gate or tool was edited between the evaluations. Score both again.")
     if all(base["settings"].get("accuracy", [""])):  # Verifiers say what is right, and they may read anything.
-        marks = {own.id: own for own in outcomes_of(base)}
-        for own in outcomes_of(other):
-            was = marks[own.id]
-            if (was.text, was.messages) == (own.text, own.messages) and {was.right, own.right} == {True, False}:
-                cause = f"one reply to {own.state[:60]!r} is marked both right and wrong, so a verifier has changed"
+        for old, new in _paired(outcomes_of(base), [outcomes_of(other)])[0]:
+            if (old.text, old.messages) == (new.text, new.messages) and {old.right, new.right} == {True, False}:
+                cause = f"one reply to {new.state[:60]!r} is marked both right and wrong, so a verifier has changed"
                 raise ProblemError(f"{cause}. Score both models again.")
     # Each student is asked with its own prompt, which is a part of what is compared.
     for key in sorted((base["settings"] | other["settings"]).keys() - {"prompt_version"}):
@@ -89,37 +114,97 @@ def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
             raise ProblemError(f"the evaluations differ in {key}: {first!r} and {second!r}. Score both models alike.")
 
 
-def _gain(before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]], claims: int = 1) -> dict[str, Any] | None:
-    name = goal_of(before)
-    change = paired_change(name, before, afters, claims)
-    beyond_format = paired_change(name, before, afters, claims, beyond_format=True)
-    if not change or not beyond_format or change["n"] < 2:
+def _paired(before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]) -> tuple[Pairs, dict[str, Pairs]]:
+    """All the problems, and if there are several tasks, those of each."""
+    runs = [{new.id: new for new in after} for after in afters]
+    pairs = [[old, *(run[old.id] for run in runs)] for old in before]
+    tasks = sorted({old.task for old in before if old.task})
+    return pairs, {task: [sides for sides in pairs if sides[0].task == task] for task in tasks if len(tasks) > 1}
+
+
+def _gain(pairs: Pairs, claims: int = 1) -> dict[str, Any] | None:
+    goal = goal_of(summarise([sides[0] for sides in pairs]))
+    moved, beyond_format = _marks_change(goal, pairs, claims), _marks_change(goal, pairs, claims, beyond_format=True)
+    if not moved or not beyond_format or moved["n"] < 2:
         return None
-    return {"verdict": word_for(change["interval"], beyond_format["interval"]), "measure": name, **_tested(change)}
+    return {"verdict": word_for(moved["interval"], beyond_format["interval"]), "measure": goal, **_tested(moved)}
 
 
-def _behaviour(
-    measure: Measure, before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]
-) -> dict[str, Any] | None:
+def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool = False) -> dict[str, Any] | None:
+    """One measure's change. Several runs are averaged on each problem first.
+
+    A reply that lacks a mark might have had either. So the difference is the one that is worst for the student, and
+    the interval spans both: a failing verifier can prove neither a gain nor a loss.
+    """
+    measure = measures([side for sides in pairs for side in sides])[name]
+    pairs = [sides for sides in pairs if any(measure(side) is not None or name in unscored(side) for side in sides)]
+    if not pairs:
+        return None
+    olds = _marks_with_format(name, pairs) if beyond_format else [measure(sides[0]) for sides in pairs]
+    news = [list(map(measure, sides[1:])) for sides in pairs]
+
+    def changes(unknown: int) -> list[float]:
+        """With that mark for an unscored reply after training, and the other for one before it."""
+
+        def step(old: float | None, new: float | None) -> float:
+            if old is None and new is None:
+                return 0
+            return (unknown if new is None else new) - (1 - unknown if old is None else old)
+
+        return [fmean(step(old, new) for new in marks) for old, marks in zip(olds, news, strict=True)]
+
+    worst, rows = int(name not in GOALS), rows_of([sides[0] for sides in pairs])
+    return {
+        "n": len(pairs),
+        "before": fmean(worst if old is None else old for old in olds),
+        "after": fmean(worst if new is None else new for marks in news for new in marks),
+        "difference": fmean(changes(worst)),
+        "interval": (paired_interval(changes(0), rows, claims)[0], paired_interval(changes(1), rows, claims)[1]),
+    }
+
+
+def _marks_with_format(goal: str, pairs: Pairs) -> list[float | None]:
+    """The marks before training, had the model known the format: a malformed reply becomes the best blind answer.
+
+    That is its question's commonest truth, or a random option if that does better. Where most of a question's replies
+    are malformed, the others say little of the model, and are replaced too.
+    """
+    before = [sides[0] for sides in pairs]
+    marks, questions = list(map(MEASURES[goal], before)), [(old.task, old.kind, old.question) for old in before]
+    askings, places = Counter(questions), defaultdict[Hashable, list[int]](list)
+    for number, (old, question) in enumerate(zip(before, questions, strict=True)):
+        if old.kind != "plain" and old.truth(goal) is not None:
+            places[question if askings[question] >= FEW_ASKINGS else old.kind].append(number)
+    for numbers in places.values():
+        commonest, _ = Counter(before[number].truth(goal) for number in numbers).most_common(1)[0]
+        constant = {number: float(before[number].truth(goal) == commonest) for number in numbers}
+        chance = {number: 1 / (pairs[number][1].options or math.inf) for number in numbers}
+        blind = max(constant, chance, key=lambda guesses: sum(guesses.values()))
+        malformed = [number for number in numbers if before[number].failure]
+        for number in numbers if len(malformed) > len(numbers) / 2 else malformed:
+            marks[number] = blind[number]
+    return marks
+
+
+def _behaviour_change(measure: Measure, pairs: Pairs) -> dict[str, Any] | None:
     """On the problems where every model shows it. Several runs are averaged on each one first."""
-    later = [{outcome.id: measure(outcome) for outcome in after} for after in afters]
-    marks: dict[str, Any] = {outcome.id: [measure(outcome), *(run[outcome.id] for run in later)] for outcome in before}
-    kept = [outcome for outcome in before if None not in marks[outcome.id]]
-    if len(kept) < 2:
+    pairs = [sides for sides in pairs if None not in map(measure, sides)]
+    if len(pairs) < 2:
         return None
-    old, new = [marks[outcome.id][0] for outcome in kept], [fmean(marks[outcome.id][1:]) for outcome in kept]
-    differences = [b - a for a, b in zip(old, new, strict=True)]
-    interval = paired_interval(old, new, rows_of(kept)) if isinstance(old[0], bool) else mean_interval(differences)
-    levels = {"before": fmean(old), "after": fmean(new)}
-    return {"n": len(kept), **levels, "difference": fmean(differences), "interval": interval}
+    marks: list[Any] = [list(map(measure, sides)) for sides in pairs]
+    before, changes = fmean(old for old, *_ in marks), [fmean(news) - old for old, *news in marks]
+    is_share, difference = isinstance(marks[0][0], bool), fmean(changes)
+    interval = paired_interval(changes, rows_of([sides[0] for sides in pairs])) if is_share else mean_interval(changes)
+    levels = {"before": before, "after": fmean(new for _, *news in marks for new in news)}
+    return {"n": len(pairs), **levels, "difference": difference, "interval": interval}
 
 
-def _tested(change: Mapping[str, Any]) -> dict[str, Any]:
+def _tested(moved: Mapping[str, Any]) -> dict[str, Any]:
     """With the p-value, and the variance on one problem, that its interval implies."""
-    low, high = change["interval"]
+    low, high = moved["interval"]
     error = (high - low) / (2 * Z)
     p = 2 * NormalDist().cdf(-abs(low + high) / 2 / error) if error else float(not low)
-    return {**change, "variance": error**2 * change["n"], "p": p}
+    return {**moved, "variance": error**2 * moved["n"], "p": p}
 
 
 def _holm(p_values: Sequence[float]) -> list[bool]:

@@ -1,4 +1,4 @@
-"""Putting typed problems to a model, wherever it runs."""
+"""Putting typed problems to a model, wherever it runs: here, behind a chat endpoint, or as a judge."""
 
 import sys
 import time
@@ -50,7 +50,7 @@ async def take_exam(
         outcomes = list(map(partial(outcome_of, fields=examinee.wording.fields), problems, replies, judged))
         return await _probe(examinee, problems, outcomes, samples), speed
     finally:
-        await all_of(own.close() for own in (examinee, judge) if own)
+        await all_of(opened.close() for opened in (examinee, judge) if opened)
 
 
 async def _probe(examinee: Examinee, problems: list[Problem], outcomes: list[Outcome], count: int) -> list[Outcome]:
@@ -60,7 +60,7 @@ async def _probe(examinee: Examinee, problems: list[Problem], outcomes: list[Out
         return outcome_of(problem, reply, None, examinee.wording.fields).answer
 
     choices = [problem for problem in problems if problem.question.type == "choice"]
-    turned = dict(zip([own.id for own in choices], await examinee.replies(choices, reverse=True), strict=True))
+    turned = dict(zip([choice.id for choice in choices], await examinee.replies(choices, reverse=True), strict=True))
     spreads = await all_of(map(examinee.probabilities, problems))
     samples = await examinee.samples(problems, count) if count else [[]] * len(problems)
     probed = []
@@ -84,17 +84,12 @@ def reversed_options(problem: Problem) -> Problem:
     return Problem(state=problem.state, question=options)
 
 
-# Examinees elsewhere: a chat endpoint, or anything that answers typed questions.
-
-
 class ChatEndpoint(Examinee):
     """It gets the student's prompt and writes freely. It gives no probabilities."""
 
     def __init__(self, settings: JudgeSettings, meter: Meter, fields: Sequence[str], max_tokens: int) -> None:
         self._service = Service(settings.url or OPENROUTER, settings, meter)
-        self._chat = completions.Chat(
-            self._service, settings.spec.partition(":")[2], room=0
-        )  # Its limit is the user's.
+        self._chat = completions.Chat(self._service, settings.spec.partition(":")[2], room=0)  # The user sets a limit.
         self.wording, self._max_tokens = PromptFormat(1, fields), max_tokens
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:

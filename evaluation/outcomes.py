@@ -1,14 +1,13 @@
-"""Scoring a model's free replies to held-out problems, and comparing two such scorings problem by problem."""
+"""What happened on each held-out problem, and the rates and 95% intervals that sum it up."""
 
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any, NamedTuple
 
-from evaluation.intervals import mean_interval, paired_interval, wilson
 from judge.types import Probabilities, Value, as_text
 from problems.parse import parse_reply
 from problems.plain import Item
@@ -16,9 +15,9 @@ from problems.record import Problem
 
 SHOWN_STATE = 300  # Characters
 FEW_LABELS = 20
-FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 GOALS = ("accuracy", "agreement")  # The measures of which more is better
 FORMAT_ONLY = "no better than the commonest answer"
+Z = NormalDist().inv_cdf(0.975)
 
 
 class Generated(NamedTuple):
@@ -50,32 +49,49 @@ class Outcome:
     checks: dict[str, bool | None] = field(default_factory=dict)  # Whether it passed each gate and other verifier
     tokens: int | None = None
     question: str = ""  # Its instructions
-    truncated: bool | None = None  # This and the rest are what else it takes to mark the reply again.
+    truncated: bool | None = None  # This and the next two are what else it takes to mark the reply again.
     messages: list[dict[str, Any]] | None = None  # With tools, every turn
     answer_length: int | None = None  # How many of its text's last characters follow any thought
     options: int | None = None  # How many answers its question allows
     unscored: bool = False  # Whether the verifier that says what is right failed on it
 
+    def truth(self, goal: str) -> Value | None:
+        return self.label if goal == "accuracy" else self.judged
 
-Measure = Callable[[Outcome], float | None]
+
+def outcome_of(problem: Problem, generated: Generated | None, judged: Value | None, fields: Sequence[str]) -> Outcome:
+    generated = generated or Generated("", False)  # A request that failed
+    question, reply = problem.question, parse_reply(generated.text, problem.question, generated.truncated, fields)
+    replied = str(generated.text), reply.answer, reply.failure
+    about = problem.label, judged, question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
+    probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
+    asked, options = as_text(question.instructions)[:SHOWN_STATE], len(question.options())
+    return Outcome(problem.id, *replied, *about, probability, tokens=generated.tokens, question=asked, options=options)
+
+
+def set_hash(problems: Sequence[Item]) -> str:
+    return hashlib.sha256(repr(sorted((problem.id, repr(problem.label)) for problem in problems)).encode()).hexdigest()
+
+
+Measure = Callable[[Outcome], float | None]  # One problem's mark, or None if it has none
 
 
 def _accuracy(outcome: Outcome) -> bool | None:
     return outcome.right if outcome.kind == "plain" or outcome.label is None else outcome.answer == outcome.label
 
 
-# Each measure for one problem, or None where it has no mark. A malformed reply is wrong, and disagrees.
-MEASURES: dict[str, Callable[[Outcome], bool | None]] = {
+# A malformed reply has no answer, so it is wrong and disagrees.
+MEASURES: dict[str, Measure] = {
     "accuracy": _accuracy,
     "agreement": lambda outcome: None if outcome.judged is None else outcome.answer == outcome.judged,
     "malformed_rate": lambda outcome: outcome.failure is not None,
 }
 
 
-def measures(outcomes: Sequence[Outcome]) -> dict[str, Callable[[Outcome], bool | None]]:
+def measures(outcomes: Sequence[Outcome]) -> dict[str, Measure]:
     """Those above, and the violation of each gate and other verifier."""
 
-    def violation(name: str) -> Callable[[Outcome], bool | None]:
+    def violation(name: str) -> Measure:
         return lambda outcome: None if outcome.checks.get(name) is None else not outcome.checks[name]
 
     return MEASURES | {f"violates/{name}": violation(name) for outcome in outcomes for name in outcome.checks}
@@ -87,129 +103,21 @@ def unscored(outcome: Outcome) -> list[str]:
     return ["accuracy", *checks] if outcome.unscored else checks
 
 
-def rows_of(outcomes: Sequence[Outcome]) -> list[Hashable]:
-    """The same for all the questions about one state. States that only begin alike are told apart by their order."""
-    seen, rows = Counter[Hashable](), list[Hashable]()
-    for outcome in outcomes:
-        asked = outcome.state, outcome.task, outcome.question
-        seen[asked] += 1
-        rows.append((outcome.state, seen[asked]))
-    return rows
-
-
-def deciding_measure(labelled: int, judged: int) -> str:
-    """Given how many problems have a label, and a judge's answer. A handful of labels among many would show nothing."""
-    return "agreement" if labelled < min(FEW_LABELS, max(1, judged / 2)) else "accuracy"
-
-
-def goal_of(outcomes: Sequence[Outcome]) -> str:
-    summary = summarise(outcomes)
-    return deciding_measure(summary["accuracy_n"], summary["agreement_n"])
-
-
-def set_hash(problems: Sequence[Item]) -> str:
-    return hashlib.sha256(repr(sorted((problem.id, repr(problem.label)) for problem in problems)).encode()).hexdigest()
-
-
-def outcome_of(problem: Problem, generated: Generated | None, judged: Value | None, fields: Sequence[str]) -> Outcome:
-    generated = generated or Generated("", False)  # A request that failed
-    reply = parse_reply(generated.text, problem.question, generated.truncated, fields)
-    about = problem.question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
-    probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
-    read = str(generated.text), reply.answer, reply.failure
-    rest: dict[str, Any] = {
-        "tokens": generated.tokens,
-        "question": as_text(problem.question.instructions)[:SHOWN_STATE],
-        "options": len(problem.question.options()),
-    }
-    return Outcome(problem.id, *read, problem.label, judged, *about, probability, **rest)
-
-
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """A reply that could not be scored is wrong, or a violation."""
+    """Each measure's rate. A reply that could not be scored is wrong, or a violation."""
     failures = Counter(name for outcome in outcomes for name in unscored(outcome))
     summary: dict[str, Any] = {"n": len(outcomes), "unscored": dict(failures)}
     for name, measure in measures(outcomes).items():
-        marks = [value for value in map(measure, outcomes) if value is not None]
+        marks = [bool(mark) for mark in map(measure, outcomes) if mark is not None]
         summary |= rate(name, marks + [name not in GOALS] * failures[name])
     lengths = [outcome.tokens for outcome in outcomes if outcome.tokens is not None]
     summary["reply_tokens"] = fmean(lengths) if lengths else None
     return summary | {"malformed": dict(Counter(outcome.failure for outcome in outcomes if outcome.failure))}
 
 
-def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """The judge's own accuracy, which is about as far as imitating it can take a student."""
-    marks = [outcome.judged == outcome.label for outcome in outcomes if None not in (outcome.label, outcome.judged)]
-    return rate("accuracy", marks) | {"failed": sum(outcome.judged is None for outcome in outcomes)}
-
-
-def paired_change(
-    name: str,
-    before: Sequence[Outcome],
-    afters: Sequence[Sequence[Outcome]],
-    claims: int = 1,
-    beyond_format: bool = False,
-) -> dict[str, Any] | None:
-    """A measure's change on the problems of `before`. Several runs are averaged on each problem first.
-
-    A reply that lacks a mark might have had either. So the difference is the one that is worst for the student, and
-    the interval spans both: a failing verifier can prove neither a gain nor a loss.
-    """
-    measure, runs = measures([*before, *afters[0]])[name], [{new.id: new for new in after} for after in afters]
-    problems = [[old, *(run[old.id] for run in runs)] for old in before]
-    problems = [
-        sides for sides in problems if any(measure(side) is not None or name in unscored(side) for side in sides)
-    ]
-    if not problems:
-        return None
-    starts, ends = [sides[0] for sides in problems], [sides[1] for sides in problems]
-    olds = _with_format(name, starts, ends) if beyond_format else list(map(measure, starts))
-    news = [list(map(measure, sides[1:])) for sides in problems]
-
-    def changes(unknown: int) -> list[float]:
-        """With that mark for an unscored reply after training, and the other for one before it."""
-
-        def step(old: float | None, new: float | None) -> float:
-            if old is None and new is None:
-                return 0
-            return (unknown if new is None else new) - (1 - unknown if old is None else old)
-
-        return [fmean(step(old, new) for new in marks) for old, marks in zip(olds, news, strict=True)]
-
-    worst, zeros, rows = int(name not in GOALS), [0] * len(problems), rows_of(starts)
-    low, _ = paired_interval(zeros, changes(0), rows, claims)
-    _, high = paired_interval(zeros, changes(1), rows, claims)
-    return {
-        "n": len(problems),
-        "before": fmean(worst if old is None else old for old in olds),
-        "after": fmean(worst if new is None else new for marks in news for new in marks),
-        "difference": fmean(changes(worst)),
-        "interval": (low, high),
-    }
-
-
-def _with_format(name: str, before: Sequence[Outcome], after: Sequence[Outcome]) -> list[float | None]:
-    """The marks of `before`, had it known the format and no more: a malformed reply becomes the best blind answer.
-
-    That is its question's commonest truth, or a random option if that does better. Where most of a question's replies
-    are malformed, the others say little of the model, and are replaced too.
-    """
-    marks: list[float | None] = list(map(MEASURES[name], before))
-    truths = [old.label if name == "accuracy" else old.judged for old in before]
-    questions, places = [(old.task, old.kind, old.question) for old in before], defaultdict[Hashable, list[int]](list)
-    askings = Counter(questions)
-    for number, (old, question) in enumerate(zip(before, questions, strict=True)):
-        if old.kind != "plain" and truths[number] is not None:
-            places[question if askings[question] >= FEW_ASKINGS else old.kind].append(number)
-    for numbers in places.values():
-        commonest, _ = Counter(truths[number] for number in numbers).most_common(1)[0]
-        constant = {number: float(truths[number] == commonest) for number in numbers}
-        chance = {number: 1 / (after[number].options or math.inf) for number in numbers}
-        blind = max(constant, chance, key=lambda guesses: sum(guesses.values()))
-        malformed = [number for number in numbers if before[number].failure]
-        for number in numbers if len(malformed) > len(numbers) / 2 else malformed:
-            marks[number] = blind[number]
-    return marks
+def goal_of(summary: Mapping[str, Any]) -> str:
+    """The measure that a verdict goes by. A handful of labels among many of a judge's answers would show nothing."""
+    return "agreement" if summary["accuracy_n"] < min(FEW_LABELS, max(1, summary["agreement_n"] / 2)) else "accuracy"
 
 
 def word_for(interval: Sequence[float], beyond_format: Sequence[float]) -> str:
@@ -219,34 +127,43 @@ def word_for(interval: Sequence[float], beyond_format: Sequence[float]) -> str:
     return "worse" if interval[1] < 0 else "within noise"
 
 
-def differences(before: Sequence[Outcome], after: Sequence[Outcome], claims: int = 1) -> dict[str, Any]:
-    earlier, result = {outcome.id: outcome for outcome in before}, dict[str, Any]()
-    found = {name: paired_change(name, before, [after], claims) for name in measures(after)}
-    found["beyond_format"] = paired_change(goal_of(after), before, [after], claims, beyond_format=True)
-    for name, moved in found.items():
-        result |= {name: moved and moved["difference"], f"{name}_interval": moved and moved["interval"]}
-    changes = [(own.tokens or 0) - (earlier[own.id].tokens or 0) for own in after]
-    interval = mean_interval(changes) if len(changes) > 1 else None
-    return result | {"reply_tokens": fmean(changes), "reply_tokens_interval": interval}
+def rate(name: str, marks: Sequence[bool]) -> dict[str, Any]:
+    """A share, its interval and its count, under the three keys that stored results have for it."""
+    share, interval = (sum(marks) / len(marks), wilson(sum(marks), len(marks))) if marks else (None, None)
+    return {name: share, f"{name}_interval": interval, f"{name}_n": len(marks)}
 
 
-def change(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
-    """Overall, and `by_task` where there are several. The tasks' differences allow for their number."""
-    tasks = task_names(after)
-
-    def within(task: str | None, claims: int) -> dict[str, Any]:
-        old, new = ([outcome for outcome in side if task in (None, outcome.task)] for side in (before, after))
-        return {"before": summarise(old), "after": summarise(new), "difference": differences(old, new, claims)}
-
-    return within(None, 1) | {"by_task": {task: within(task, len(tasks)) for task in tasks}}
+def wilson(hits: int, n: int) -> tuple[float, float]:
+    """Wilson's score interval, which stays sensible at 0 and at n."""
+    centre, spread = hits + Z**2 / 2, Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4)
+    return max(0.0, (centre - spread) / (n + Z**2)), min(1.0, (centre + spread) / (n + Z**2))
 
 
-def task_names(outcomes: Sequence[Outcome]) -> list[str]:
-    names = sorted({outcome.task for outcome in outcomes if outcome.task})
-    return names if len(names) > 1 else []
+def paired_interval(changes: Sequence[float], rows: Sequence[Hashable] = (), claims: int = 1) -> tuple[float, float]:
+    """For the mean of each problem's change, from -1 to 1, by Bonett and Price's adjusted Wald interval.
+
+    Only problems that changed carry information. One row is added for each direction of change, so that a few that all
+    went the same way do not give an interval of no width. Problems that share one of `rows` share their luck, so they
+    are one cluster. So many `claims` hold together 95% of the time (Bonferroni).
+    """
+    by_row = defaultdict(list)
+    for row, change in zip(rows or range(len(changes)), changes, strict=True):
+        by_row[row].append(change)
+    clusters: list[tuple[float, float]] = [(sum(cluster), len(cluster)) for cluster in by_row.values()]
+    largest = max(1, *(abs(change) for change, _ in clusters))
+    clusters += [(largest, largest), (-largest, largest)]
+    n = sum(size for _, size in clusters)
+    centre = sum(change for change, _ in clusters) / n
+    error = math.sqrt(sum((change - centre * size) ** 2 for change, size in clusters)) / n
+    spread = NormalDist().inv_cdf(1 - 0.025 / claims) * error
+    return max(-1.0, centre - spread), min(1.0, centre + spread)
 
 
-def rate(name: str, marks: list[bool]) -> dict[str, Any]:
-    if not marks:
-        return {name: None, f"{name}_interval": None, f"{name}_n": 0}
-    return {name: sum(marks) / len(marks), f"{name}_interval": wilson(sum(marks), len(marks)), f"{name}_n": len(marks)}
+def rows_of(outcomes: Sequence[Outcome]) -> list[Hashable]:
+    """The same for all the questions about one state. States that only begin alike are told apart by their order."""
+    seen, rows = Counter[Hashable](), list[Hashable]()
+    for outcome in outcomes:
+        asked = outcome.state, outcome.task, outcome.question
+        seen[asked] += 1
+        rows.append((outcome.state, seen[asked]))
+    return rows

@@ -1,13 +1,17 @@
-"""Scores for a model's probabilities and for its repeated samples."""
+"""A model's probabilities: how good they are, the temperature that mends them, and when they are high enough to use."""
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from statistics import fmean
+from typing import Any
 
 from judge.types import Probabilities
 
 BINS = 10
+TEMPERATURES = 0.25, 8.0  # The lowest and the highest that are tried
+TINY = 1e-30
+RISK = 0.05  # The chance, over the draw of the sample, that a threshold misses its target
 
 
 def brier(probabilities: Probabilities, truth: str) -> float:
@@ -21,41 +25,21 @@ def ranked_probability_score(probabilities: Probabilities, truth: int) -> float:
     return fmean((p - (truth <= level)) ** 2 for level, p in enumerate(below))
 
 
-def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
-
-
-def calibration(pairs: Sequence[tuple[float, bool]]) -> tuple[float, list[dict[str, float]]]:
-    """From (confidence, was it right), the expected calibration error and the bins that are not empty."""
-    binned: dict[int, list[tuple[float, bool]]] = {}
-    for confidence, right in sorted(pairs):
-        binned.setdefault(min(int(confidence * BINS), BINS - 1), []).append((confidence, right))
-    bins = []
-    for own in binned.values():
-        bins.append({"confidence": fmean(c for c, _ in own), "accuracy": fmean(r for _, r in own), "n": len(own)})
-    return sum(bin_["n"] * abs(bin_["accuracy"] - bin_["confidence"]) for bin_ in bins) / len(pairs), bins
-
-
-def coverage(pairs: Sequence[tuple[float, bool]]) -> list[dict[str, float]]:
-    """From (confidence, was it right): the accuracy on the surest tenth, fifth and so on, and where each ends."""
-    ranked = sorted(pairs, key=lambda pair: -pair[0])
-    points = []
+def calibration(pairs: Sequence[tuple[float, bool]]) -> dict[str, Any]:
+    """From (confidence, was it right): the expected calibration error, its bins, and accuracy against coverage."""
+    ranked, bins, coverage = sorted(pairs, key=lambda pair: -pair[0]), [], []
+    for _, members in groupby(reversed(ranked), key=lambda pair: min(int(pair[0] * BINS), BINS - 1)):
+        confidences, rights = zip(*members, strict=True)
+        bins.append({"confidence": fmean(confidences), "accuracy": fmean(rights), "n": len(rights)})
     for count in sorted({math.ceil(len(ranked) * tenths / 10) for tenths in range(1, 11)} - {0}):
         accuracy = fmean(right for _, right in ranked[:count])
-        points.append({"coverage": count / len(ranked), "accuracy": accuracy, "threshold": ranked[count - 1][0]})
-    return points
-
-
-# One number that makes a model's probabilities mean what they say (temperature scaling, arXiv:1706.04599).
-
-LOWEST, HIGHEST = 0.25, 8.0
-MIN_ROWS = 20
-TINY = 1e-30
+        coverage.append({"coverage": count / len(ranked), "accuracy": accuracy, "threshold": ranked[count - 1][0]})
+    gaps = sum(bin_["n"] * abs(bin_["accuracy"] - bin_["confidence"]) for bin_ in bins)
+    return {"calibration_error": gaps / len(pairs) if pairs else None, "calibration": bins, "coverage": coverage}
 
 
 def tempered(probabilities: Probabilities, temperature: float) -> Probabilities:
-    """Above 1 it makes the model less sure. The answers keep their order."""
+    """Above 1 it makes the model less sure. The answers keep their order (temperature scaling, arXiv:1706.04599)."""
     weights = {key: max(p, TINY) ** (1 / temperature) for key, p in probabilities.items()}
     total = math.fsum(weights.values())
     return {key: weight / total for key, weight in weights.items()}
@@ -75,16 +59,7 @@ def fit_temperature(rows: Sequence[tuple[Probabilities, str]]) -> float:
     def loss(temperature: float) -> float:
         return fmean(surprise(tempered(probabilities, temperature), truth) for probabilities, truth in rows)
 
-    return float(minimize_scalar(loss, bounds=(LOWEST, HIGHEST), method="bounded").x)
-
-
-# How sure a student must be to answer by itself, so that it and its judge together agree with that judge often enough.
-#
-# A row counts against agreement only if the student answers it, and the judge differs or fails. Raising the threshold can
-# only remove such rows, so thresholds are tested from the highest down, each by an exact binomial test, until one fails.
-# That spends the 5% only once (fixed-sequence testing, as in Learn then Test, arXiv:2110.01052).
-
-RISK = 0.05  # The chance, over the draw of the sample, that the target is missed
+    return float(minimize_scalar(loss, bounds=TEMPERATURES, method="bounded").x)
 
 
 def rows_needed(target: float) -> int:
@@ -93,9 +68,12 @@ def rows_needed(target: float) -> int:
 
 
 def threshold_for(sample: Sequence[tuple[float, bool | None]], target: float) -> float:
-    """From (the student's probability, does it agree), with None where the judge failed.
+    """The probability above which a student may answer in its judge's place, and the answers still agree that often.
 
-    The student answers where it is above the result.
+    `sample` holds (the student's probability, does it agree), with None where the judge failed. A row counts against
+    agreement only if the student answers it, and the judge differs or fails. Raising the threshold can only remove such
+    rows, so thresholds are tested from the highest down, each by an exact binomial test, until one fails. That spends
+    the risk only once (fixed-sequence testing, as in Learn then Test, arXiv:2110.01052).
     """
     from scipy.stats import binom
 

@@ -2,48 +2,45 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from evaluation.render.summary import figures_table, length_change, rivals_table
+from evaluation.render import Block, Result, laid_out
+from evaluation.render.verdict import before_and_after, standing_table
 
 SHOWN = ("objective", "max_steps", "prompts_per_step", "num_generations", "learning_rate", "beta", "lora_r", "seed")
 
 
 def model_card(
-    name: str,
-    settings: Mapping[str, Any],
-    usage: str | None,
-    result: Mapping[str, Any] | None = None,
-    look: Mapping[str, Any] | None = None,
+    name: str, settings: Result, usage: str | None, result: Result | None = None, look: Result | None = None
 ) -> str:
     """`result` is the run's eval.json. A checkpoint has only the anchor's `look` at it."""
     train = settings["train"] | settings["resolved"]
     base, local = train["model"], train.get("local_model", True)
-    origin = "a local model" if local else _text(base)  # A path means nothing elsewhere, and may be private.
-    lines = ["---", "library_name: transformers", "pipeline_tag: text-generation", "tags: [typed-grpo]"]
-    lines += [*[f"base_model: {json.dumps(base)}"] * (not local), "---", "", f"# {_text(name)}", ""]
-    lines += [f"Trained with typed-grpo from {origin}, whose licence applies.", ""]
-    lines += ["## Use", "", "It replies in JSON.", "", "```python", usage, "```", ""] if usage else []
-    lines += ["## Evaluation", ""]
+    origin = "a local model" if local else base  # A path means nothing elsewhere, and may be private.
+    metadata = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [typed-grpo]"]
+    metadata += [] if local else [f"base_model: {json.dumps(base)}"]
+    blocks = ["\n".join(["---", *metadata, "---"]), f"# {_text(name)}"]
+    blocks.append(f"Trained with typed-grpo from {_text(origin)}, whose licence applies.")
+    blocks += ["## Use", "It replies in JSON.", f"```python\n{usage}\n```"] if usage else []
+    evaluation = [
+        _text(block) if isinstance(block, str) else [list(map(_text, row)) for row in block]
+        for block in _evaluation(result, look)
+    ]
+    training: Block = [["Setting", "Value"], *([key, str(train[key])] for key in SHOWN)]
+    return laid_out([*blocks, "## Evaluation", *evaluation, "## Training", training], "github") + "\n"
+
+
+def _evaluation(result: Result | None, look: Result | None) -> list[Block]:
     if result:
-        header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in figures_table(result))
-        notes = ["Brackets hold 95% intervals. Before is the model after any warm-up.", length_change(result)]
-        notes += [f"Warning: {warning}" for warning in result["warnings"]]
-        lines += [_text(result["verdict"]), "", header, "|---|---|---|---|", *rows, "", _text(" ".join(notes))]
-        if rivals := [f"| {' | '.join(map(_text, row))} |" for row in rivals_table(result)]:
-            lines += ["", rivals[0], "|---|---|---|", *rivals[1:]]
-    elif look:
-        parent = look["parent"]
-        lines.append(
+        # A card is published, and a warning may quote a row.
+        warned = "The run ended with warnings, which are in its report." if result["warnings"] else ""
+        return [*result["verdict"].splitlines(), warned, standing_table(result), *before_and_after(result)]
+    if look:
+        return [
             f"The checkpoint of step {look['step']} scored {look['anchor']:.1%} on the development set, and that of "
-            f"step {parent['step']} {parent['anchor']:.1%}. That set chose it, so expect less on new problems."
-        )
-    else:
-        lines.append("The run had no evaluation.")
-    lines += ["", "## Training", "", "| Setting | Value |", "|---|---|"]
-    lines += [f"| {key} | {train[key]} |" for key in SHOWN]
-    return "\n".join([*lines, ""])
+            f"step {look['parent']['step']} {look['parent']['anchor']:.1%}. "
+            "That set chose it, so expect less on new problems."
+        ]
+    return ["The run had no evaluation."]
 
 
 def _text(text: str) -> str:

@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from evaluation.intervals import wilson
+from evaluation.outcomes import wilson
 from judge.types import Value, key_of
 from problems.record import Problem
 
@@ -17,8 +15,7 @@ FEW_QUESTIONS = 10
 BEYOND_CHANCE = 0.2  # A bar must be at least so far along the way from a blind guess to no errors.
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     kind: str
     label: Value
     verdict: Value | None  # None counts as an error
@@ -33,41 +30,45 @@ def certify(
     """
     kinds = sorted({mark.kind for mark in marks})
     both = [("decision", key) for key in ("true", "false") if "decision" in kinds]
-    rights: dict[tuple[str, str], list[bool]] = {pair: [] for pair in sorted({*offered, *both})}
-    for mark in marks:
-        miss = abs(int(mark.verdict) - int(mark.label)) if mark.kind == "score" and mark.verdict is not None else None
-        near = miss is not None and miss <= tolerance
-        rights.setdefault((mark.kind, key_of(mark.label)), []).append(near or mark.verdict == mark.label)
-    missing = Counter((mark.kind, key_of(mark.label)) for mark in marks if mark.verdict is None)
-    classes: list[dict[str, Any]] = []
-    for (kind, key), own in sorted(rights.items()):
-        counts = {"kind": kind, "label": key, "right": sum(own), "n": len(own), "missing": missing[kind, key]}
-        rate, interval = (sum(own) / len(own), wilson(sum(own), len(own))) if own else (None, (0, 1))
-        classes.append(counts | {"rate": rate, "interval": interval})
-    status = "certified" if len(classes) > 1 and all(own["interval"][0] >= bar for own in classes) else "insufficient"
+    labels = sorted({*offered, *both, *((mark.kind, key_of(mark.label)) for mark in marks)})
+    classes = [_measured_class(kind, key, marks, tolerance) for kind, key in labels]
     least = lowest_bar(classes, tolerance, guess) if len(classes) > 1 else 0
-    status = "insufficient" if bar < least else status
-    result = {"version": VERSION, "status": "refused" if any(own["interval"][1] < bar for own in classes) else status}
-    decisions = {own["label"]: own for own in classes if own["kind"] == "decision"}
+    status = "insufficient"
+    if any(class_["interval"][1] < bar for class_ in classes):
+        status = "refused"
+    elif len(classes) > 1 and bar >= least and all(class_["interval"][0] >= bar for class_ in classes):
+        status = "certified"
+    result: dict[str, Any] = {"version": VERSION, "status": status}
+    decisions = {class_["label"]: class_ for class_ in classes if class_["kind"] == "decision"}
     for name, key in (("sensitivity", "true"), ("specificity", "false")):
         result |= {name: decisions.get(key, {}).get("rate"), f"{name}_interval": decisions.get(key, {}).get("interval")}
-    result |= {"accuracy": sum(own["right"] for own in classes) / len(marks), "n": len(marks)}
+    result |= {"accuracy": sum(class_["right"] for class_ in classes) / len(marks), "n": len(marks)}
     result |= {"missing": sum(mark.verdict is None for mark in marks), "bar": bar, "tolerance": tolerance}
     return result | {"kinds": kinds, "classes": classes} | ({"lowest_bar": least} if bar < least else {})
 
 
+def _measured_class(kind: str, key: str, marks: Sequence[Mark], tolerance: int) -> dict[str, Any]:
+    verdicts = [mark.verdict for mark in marks if (mark.kind, key_of(mark.label)) == (kind, key)]
+    right, n = sum(_near(kind, key, key_of(given), tolerance) for given in verdicts if given is not None), len(verdicts)
+    counts = {"kind": kind, "label": key, "right": right, "n": n, "missing": verdicts.count(None)}
+    return counts | {"rate": right / n if n else None, "interval": wilson(right, n) if n else (0, 1)}
+
+
+def _near(kind: str, label: str, verdict: str, tolerance: int) -> bool:
+    return label == verdict or (kind == "score" and abs(int(label) - int(verdict)) <= tolerance)
+
+
 def lowest_bar(classes: Sequence[Mapping[str, Any]], tolerance: int, guess: float = 0.0) -> float:
     """The least that says more about a judge than about luck."""
-    for kind in {own["kind"] for own in classes}:
-        keys = [own["label"] for own in classes if own["kind"] == kind]
-        near = [a == b or (kind == "score" and abs(int(a) - int(b)) <= tolerance) for a in keys for b in keys]
-        guess = max(guess, sum(near) / len(near))
+    for kind in {class_["kind"] for class_ in classes}:
+        keys = [class_["label"] for class_ in classes if class_["kind"] == kind]
+        guess = max(guess, sum(_near(kind, a, b, tolerance) for a in keys for b in keys) / len(keys) ** 2)
     return round(guess + BEYOND_CHANCE * (1 - guess), 2)
 
 
 def question_hashes(problems: Iterable[Problem]) -> list[str]:
     questions = [problem.question for problem in problems]
-    asked = {json.dumps([own.type, own.instructions, own.options()], sort_keys=True) for own in questions}
+    asked = {json.dumps([one.type, one.instructions, one.options()], sort_keys=True) for one in questions}
     return sorted(hashlib.sha256(text.encode()).hexdigest()[:16] for text in asked)
 
 
@@ -97,6 +98,6 @@ def youden(certificate: Mapping[str, Any]) -> tuple[float, float]:
     """
     classes, count = certificate["classes"], len(certificate["classes"])
     k = count / len(certificate["kinds"])
-    recall = sum(own["rate"] for own in classes) / count
-    doubt = sum(own["rate"] * (1 - own["rate"]) / own["n"] for own in classes) / count**2
+    recall = sum(class_["rate"] for class_ in classes) / count
+    doubt = sum(class_["rate"] * (1 - class_["rate"]) / class_["n"] for class_ in classes) / count**2
     return (k * recall - 1) / (k - 1), (k / (k - 1)) ** 2 * doubt

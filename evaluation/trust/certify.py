@@ -1,6 +1,7 @@
-"""Making a certificate, from a live judge or from recorded verdicts, and correcting a rate by one."""
+"""What `grpo judge` measures: a certificate, a rate that is corrected by one, and an audit of a verifier."""
 
 import json
+import math
 import random
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,11 +9,10 @@ from statistics import fmean
 from typing import Any
 
 from evaluation.exam import reversed_options
-from evaluation.intervals import corrected_rate
-from evaluation.outcomes import rate, set_hash
+from evaluation.outcomes import Z, rate, set_hash
 from evaluation.trust.certificate import Mark, certify, question_hashes
 from judge.cache import CachedJudge
-from judge.types import Choice, Decision, Judge, JudgeUnusable, Score, Value, key_of
+from judge.types import Choice, Decision, Judge, JudgeUnusable, Score, key_of
 from problems.io.files import read_labelled
 from problems.io.strict_json import json_rows
 from problems.io.text import read_text
@@ -23,6 +23,7 @@ from problems.rewards.review import about_reply, reply_state
 PROBED = 100  # Problems that are asked again in other forms
 PADDING = "This note was added afterwards and has no bearing on the matter. " * 3
 KINDS = {bool: "decision", str: "choice", int: "score"}
+RIGHT = about_reply(Decision(instructions="Is it a right response to `prompt`, and in agreement with any `reference`?"))
 
 
 async def certify_judge(judge: CachedJudge, path: Path, bar: float, tolerance: int) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def certify_recorded(path: Path, bar: float, tolerance: int) -> dict[str, Any]:
 
 
 def correct(certificate: Mapping[str, Any], passed: int, of: int) -> dict[str, Any]:
-    decisions = {own["label"]: own for own in certificate["classes"] if own["kind"] == "decision"}
+    decisions = {class_["label"]: class_ for class_ in certificate["classes"] if class_["kind"] == "decision"}
     if not decisions:
         raise ProblemError("the certificate has no decisions, which a correction needs")
     if not 0 <= passed <= of:
@@ -60,6 +61,30 @@ def correct(certificate: Mapping[str, Any], passed: int, of: int) -> dict[str, A
     if low == high:
         raise ProblemError("no true rate would make this judge pass that many. Certify it on outputs like these.")
     return {"judged": passed / of, "rate": estimate, "interval": [low, high]}
+
+
+def corrected_rate(
+    passed: int, n: int, positives: tuple[int, int], negatives: tuple[int, int]
+) -> tuple[float, tuple[float, float]] | None:
+    """The true rate behind a judge's `passed` of `n` (Rogan and Gladen), with Lang and Reiczigel's interval.
+
+    `positives` and `negatives` are how many of each the judge got right when it was calibrated, and of how many.
+    None if that does not show the judge to be better than chance.
+    """
+    sensitivity, specificity = ((right + 1) / (of + 2) for right, of in (positives, negatives))
+    variances = [rate * (1 - rate) / (of + 2) for rate, (_, of) in ((sensitivity, positives), (specificity, negatives))]
+    youden = sensitivity + specificity - 1
+    if not positives[1] or not negatives[1] or youden <= Z * math.sqrt(sum(variances)):
+        return None
+    seen = (passed + Z**2 / 2) / (n + Z**2)
+    rate = (seen + specificity - 1) / youden
+    centre = rate + 2 * Z**2 * (rate * variances[0] - (1 - rate) * variances[1])
+    variance = seen * (1 - seen) / (n + Z**2) + rate**2 * variances[0] + (1 - rate) ** 2 * variances[1]
+    spread = Z * math.sqrt(variance) / youden
+    false_passes = 1 - negatives[0] / negatives[1]
+    estimate = (passed / n - false_passes) / (positives[0] / positives[1] - false_passes)
+    estimate, low, high = (min(1.0, max(0.0, value)) for value in (estimate, centre - spread, centre + spread))
+    return estimate, (low, high)
 
 
 def _recorded_marks(path: Path) -> list[Mark]:
@@ -83,14 +108,14 @@ def _recorded_marks(path: Path) -> list[Mark]:
 async def _probes(judge: Judge, problems: list[Problem]) -> dict[str, Any]:
     """How often the answer changes when the options are reversed, and when the state is padded with idle words."""
 
-    def changed(first: list[Value | None], second: list[Value | None]) -> list[bool]:
-        return [a != b for a, b in zip(first, second, strict=True) if a is not None and b is not None]
+    async def changed(first: list[Problem], second: list[Problem]) -> list[bool]:
+        answers = zip(await answers_to_all(judge, first), await answers_to_all(judge, second), strict=True)
+        return [a != b for a, b in answers if a is not None and b is not None]
 
     listed = list(map(_as_choice, problems))
     turned = [reversed_options(problem) for problem in listed]
     padded = [Problem(state=_padded(problem.state), question=problem.question) for problem in problems]
-    plain, forward, backward, longer = [await answers_to_all(judge, own) for own in (problems, listed, turned, padded)]
-    return rate("order_flips", changed(forward, backward)) | rate("length_flips", changed(plain, longer))
+    return rate("order_flips", await changed(listed, turned)) | rate("length_flips", await changed(problems, padded))
 
 
 def _as_choice(problem: Problem) -> Problem:
@@ -109,12 +134,8 @@ def _padded(state: Any) -> Any:
     return {**state, "afterword": PADDING} if isinstance(state, dict) else [*state, PADDING]
 
 
-# A judge's second opinion on the replies that a verifier rejected in a run.
-
-RIGHT = about_reply(Decision(instructions="Is it a right response to `prompt`, and in agreement with any `reference`?"))
-
-
 async def audit(judge: Judge, completions: Iterable[dict[str, Any]], verifier: str, sample: int) -> dict[str, Any]:
+    """A judge's second opinion on the replies that a verifier rejected in a run."""
     names, rejected = set[str](), dict[str, dict[str, Any]]()
     for record in completions:
         names.update(key.removeprefix("rejected/") for key in record["columns"] if key.startswith("rejected/"))

@@ -1,4 +1,4 @@
-"""What a finished run came to, as its eval.json holds it."""
+"""What a finished run came to, as its eval.json holds it: the change, the rivals, the verdict and the temperature."""
 
 import random
 from collections import Counter, defaultdict
@@ -10,24 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from evaluation import baselines
-from evaluation import result as results
-from evaluation.outcomes import Outcome, change, judge_summary, task_names
-from evaluation.probabilities import MIN_ROWS, calibration, coverage, fit_temperature, tempered
-from evaluation.render.summary import verdict
+from evaluation.compare import change
+from evaluation.outcomes import Outcome
+from evaluation.probabilities import calibration, fit_temperature, tempered
+from evaluation.render.verdict import verdict
+from evaluation.result import outcomes_of
 from grpo.model.policy import Policy
 from grpo.run.files import read_json
 from grpo.run.metrics import peak_memory
+from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
 from launch.pipeline.heldout import AT_ONCE, taught_answers
 from launch.pipeline.resources import Resources, wait
-from launch.pipeline.tasks import TypedTask
 from launch.student.model import answer_probabilities
-from problems.label import likeliest_answer
+from problems.label import Teacher, likeliest_answer
 from problems.plain import typed
-from problems.prompt import PromptFormat
 from problems.record import Problem
 
 VERSION = 1
+MIN_ROWS, MAX_ROWS = 20, 1000  # To fit a temperature on: at least so many in all, and at most so many of each task
 UNLIKE = (
     "No verdict: the episodes from before training cannot be marked as those after it are, as they had other tools or "
     "were not kept whole. Score both models with `grpo eval`, and `grpo compare` them."
@@ -35,74 +36,64 @@ UNLIKE = (
 
 
 def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
-    before, after = results.outcomes_of(first), results.outcomes_of(last)
-    unscored = Counter(name for own in after for name, passed in own.checks.items() if passed is None)
-    warnings += [f"{name} could not check {count} of the held-out replies." for name, count in unscored.items()]
+    """`first` and `last` are the stored evaluations from before and after training."""
+    after = outcomes_of(last)
+    found = change(outcomes_of(first), after)
+    standings, never_given = run.processes.on_main(lambda: _standings(run, after, list(found["by_task"])))
+    found["yardstick"] = {name: standings[name] for name in found["by_task"] or [""] if standings[name]["rivals"]}
+    objectives = " and ".join(dict.fromkeys(task.config.objective for task in run.tasks))
+    found["stages"] = [*_earlier_stages(Path(run.config.model), last["set"]), _stage(objectives, found)]
+
+    unchecked = Counter(name for outcome in after for name, passed in outcome.checks.items() if passed is None)
+    warnings += [f"{name} could not check {count} of the held-out replies." for name, count in unchecked.items()]
     models = list(dict.fromkeys(chain.from_iterable(run.processes.gather(run.judge.models if run.judge else []))))
     if len(models) > 1:
         warnings.append(f"the judge's version changed during the run: {', '.join(models)}.")
     judged = {task.name for task in run.tasks if task.judged}
-    judge = judge_summary([own for own in after if own.id.rpartition("/")[0] in judged])
+    judge = baselines.judge_summary([outcome for outcome in after if outcome.id.rpartition("/")[0] in judged])
     judge |= {"name": run.judge and run.judge.name, "models": models, "usage": asdict(run.meter.total())}
-
-    found = change(before, after)
-    found["yardstick"], unused_answers = run.processes.on_main(lambda: _measure_rivals(run, after))
-    objectives = " and ".join(dict.fromkeys(task.config.objective for task in run.tasks))
-    found["stages"] = [*_earlier_stages(run.config.model, last["set"]), _stage(objectives, found)]
-    said = verdict(found) if "mock" not in models else "No verdict: a mock judge's answers are arbitrary."
-    rest = {"judge": judge, "set": last["set"], "warnings": warnings + unused_answers, "peak_memory": peak_memory()}
+    said = "No verdict: a mock judge's answers are arbitrary." if "mock" in models else verdict(found, standings[""])
+    rest = {"judge": judge, "set": last["set"], "warnings": warnings + never_given, "peak_memory": peak_memory()}
     return {"version": VERSION, "verdict": said, **found, **rest}
 
 
-def _measure_rivals(run: Resources, after: Sequence[Outcome]) -> tuple[dict[str, Any], list[str]]:
-    """By the names that `by_task` has, or with one task, under "". Also warnings of answers that are never given."""
-    by_id, several = {outcome.id: outcome for outcome in after}, bool(task_names(after))
-    measured, warnings = {}, []
+def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The student beside its rivals, overall (under "") and by those task names. Also the answers it never gives."""
+    outcomes = {outcome.id: outcome for outcome in after if outcome.kind != "plain"}
+    rivals, warnings = defaultdict(dict, judge={id_: outcome.judged for id_, outcome in outcomes.items()}), []
     for task in run.typed_tasks:
         run.processes.say(f"Fitting a plain classifier to the same targets{task.name and f', for {task.name}'}.")
-        asked = typed(task.data.held_out)
-        outcomes = [by_id[f"{task.name}/{problem.id}".lstrip("/")] for problem in asked]
-        known = wait(_known_answers(run, task, typed(task.data.train)))
-        taught = [
-            (own, answer) for own, answer in zip(typed(task.data.train), known, strict=True) if answer is not None
-        ]
-        rivals: dict[str, baselines.Answers] = {"judge": [outcome.judged for outcome in outcomes]}
+        judge, steps = run.judge if task.judged else None, task.config.max_steps
+        taught = wait(_known_answers(task.teacher, judge, typed(task.data.train)))
+        asked = {f"{task.name}/{problem.id}".lstrip("/"): problem for problem in typed(task.data.held_out)}
         if task.teacher.offsets:
-            rivals["teacher"] = wait(_known_answers(run, task, asked, by_label=False))
-        steps = task.config.max_steps
+            corrected = wait(_known_answers(Teacher(offsets=task.teacher.offsets), judge, list(asked.values())))
+            rivals["teacher"] |= {f"{task.name}/{problem.id}".lstrip("/"): answer for problem, answer in corrected}
         seen = steps * task.config.prompts_per_step if steps > 0 else len(taught)
-        rivals |= baselines.cheap_answers(taught, asked, seen)
+        for name, answers in baselines.cheap_answers(taught, asked, seen).items():
+            rivals[name] |= answers
         warnings += baselines.never_given(taught, asked, outcomes)
-
-        parts = defaultdict(list)
-        for number, outcome in enumerate(outcomes):
-            parts[(outcome.task or task.name) if several else ""].append(number)
-        for name, numbers in parts.items():
-            their = {rival: [answers[number] for number in numbers] for rival, answers in rivals.items()}
-            measured[name] = baselines.beside([outcomes[number] for number in numbers], their)
-    return {name: own for name, own in measured.items() if own["rivals"]}, warnings
+    parts = {name: [outcome for outcome in outcomes.values() if name in ("", outcome.task)] for name in ("", *names)}
+    return {name: baselines.beside(part, rivals) for name, part in parts.items()}, warnings
 
 
-async def _known_answers(
-    run: Resources, task: TypedTask, problems: Sequence[Problem], by_label: bool = True
-) -> list[Value | None]:
+async def _known_answers(teacher: Teacher, judge: CachedJudge | None, problems: Sequence[Problem]) -> baselines.Taught:
     """The teacher's answers, as far as they are on file. Nothing is asked, so nothing is paid."""
 
-    def answer(problem: Problem) -> Value | None:
-        if by_label and task.teacher.knows(problem):
+    def known(problem: Problem) -> Value | None:
+        if teacher.knows(problem):
             return problem.label
-        found = run.judge.recall(problem.state, {"answer": problem.question}) if run.judge and task.judged else None
-        return likeliest_answer(problem, task.teacher.corrected(problem, found.answers["answer"]) if found else None)
+        found = judge.recall(problem.state, {"answer": problem.question}) if judge else None
+        return likeliest_answer(problem, teacher.corrected(problem, found.answers["answer"])) if found else None
 
-    return list(map(answer, problems))
+    return [(problem, answer) for problem in problems if (answer := known(problem)) is not None]
 
 
-def _earlier_stages(model: str, held_out: str) -> list[dict[str, Any]]:
+def _earlier_stages(model: Path, held_out: str) -> list[dict[str, Any]]:
     """Those of the run that made `model`, if it was scored on the same problems."""
-    path = Path(model).parent / "eval.json"
-    if Path(model).name not in ("model", "best") or not path.is_file():
+    if model.name not in ("model", "best") or not (model.parent / "eval.json").is_file():
         return []
-    earlier = read_json(path, VERSION)
+    earlier = read_json(model.parent / "eval.json", VERSION)
     return earlier.get("stages", [_stage("an earlier run", earlier)]) if earlier["set"] == held_out else []
 
 
@@ -110,50 +101,33 @@ def _stage(objective: str, result: dict[str, Any]) -> dict[str, Any]:
     return {"objective": objective} | {key: result[key] for key in ("before", "after", "difference")}
 
 
-# Fitting a student's temperature on the development rows, and seeing on held-out rows what that is worth.
-
-MAX_ROWS = 1000  # Of each task
-
-Marked = list[tuple[Probabilities, str]]  # The student's probabilities, and the true key
-
-
 def calibrate(run: Resources, policy: Policy) -> dict[str, Any] | None:
-    """None if there are too few development rows."""
+    """A temperature from the development rows, and what it is worth on held-out rows. None if there are too few."""
     if sum(len(task.data.development) for task in run.typed_tasks) < MIN_ROWS:
         return None
     run.processes.say("Fitting a temperature on the development rows.")
     if len(fitting := _marked(run, policy, "development")) < MIN_ROWS:
         return None
     temperature, held_out = fit_temperature(fitting), _marked(run, policy, "held_out")
-
-    def pairs(temperature: float) -> list[tuple[float, bool]]:
-        return [(max(tempered(own, temperature).values()), likeliest(own) == truth) for own, truth in held_out]
-
-    error, bins = calibration(pairs(temperature)) if held_out else (None, [])
-    found: dict[str, Any] = {"temperature": temperature, "fitted_on": len(fitting), "n": len(held_out)}
-    found |= {"raw_calibration_error": calibration(pairs(1))[0] if held_out else None, "calibration_error": error}
-    return found | {"calibration": bins, "coverage": coverage(pairs(temperature))}
+    raw, fitted = (
+        calibration([(max(tempered(spread, by).values()), likeliest(spread) == truth) for spread, truth in held_out])
+        for by in (1, temperature)
+    )
+    counts = {"fitted_on": len(fitting), "n": len(held_out)}
+    return {"temperature": temperature, **counts, "raw_calibration_error": raw["calibration_error"], **fitted}
 
 
-def _marked(run: Resources, policy: Policy, part: str) -> Marked:
-    """By a row's label, or else by the answer that it would be taught."""
-    marked = []
+def _marked(run: Resources, policy: Policy, part: str) -> list[tuple[Probabilities, str]]:
+    """The student's probabilities, each with the key of the row's label, or else of what it would be taught."""
+    marked, size = [], 2 * AT_ONCE[policy.device.type] * run.processes.count
     for task in run.typed_tasks:
-        problems = typed(getattr(task.data, part))
+        problems, spreads = typed(getattr(task.data, part)), list[Probabilities | None]()
         problems = random.Random(0).sample(problems, min(len(problems), MAX_ROWS))
         truths = taught_answers(task, problems, run.processes, part.replace("_", "-"), labels_first=True)
-        for found, truth in zip(_answers(policy, task.wording, problems), truths, strict=True):
-            if found and truth is not None:
-                marked.append((found, key_of(truth)))
+        with run.processes.progress(len(problems), "problem") as bar:
+            for batch in (problems[start : start + size] for start in range(0, len(problems), size)):
+                spreads += run.processes.map(partial(answer_probabilities, policy, task.wording), batch)
+                bar.update(len(batch))
+        rows = zip(spreads, truths, strict=True)
+        marked += [(spread, key_of(truth)) for spread, truth in rows if spread and truth is not None]
     return marked
-
-
-def _answers(policy: Policy, wording: PromptFormat, problems: Sequence[Problem]) -> list[Probabilities | None]:
-    found, size = [], 2 * AT_ONCE[policy.device.type] * policy.processes.count
-    with policy.processes.progress(len(problems), "problem") as bar:
-        for start in range(0, len(problems), size):
-            found += policy.processes.map(
-                partial(answer_probabilities, policy, wording), problems[start : start + size]
-            )
-            bar.update(len(found) - bar.n)
-    return found

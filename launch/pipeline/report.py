@@ -42,7 +42,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def write_report(folder: Path) -> Path:
-    from evaluation.render.report import page  # matplotlib is slow to import.
+    from evaluation.render.charts import page  # matplotlib is slow to import.
 
     files = read_run(folder)
     check_ours(folder, REPORT)
@@ -61,9 +61,9 @@ def write_report(folder: Path) -> Path:
 def write_wrong(path: Path, outcomes: Sequence[Outcome], problems: Sequence[Problem] = ()) -> None:
     """An outcome has only its state's beginning, so the whole is taken from `problems`."""
     states, rows = {problem.id: problem.state for problem in problems}, []
-    for own, truth in errors(outcomes):
-        state = states.get(own.id.rpartition("/")[2], own.state)
-        rows.append([state, own.question, truth, own.answer, confidence(own), own.text, own.id])
+    for outcome, truth in errors(outcomes):
+        state = states.get(outcome.id.rpartition("/")[2], outcome.state)
+        rows.append([state, outcome.question, truth, outcome.answer, confidence(outcome), outcome.text, outcome.id])
     if with_truths(outcomes):
         with replacing(path) as partial:
             write_table(partial, ".csv", WRONG_COLUMNS, rows)

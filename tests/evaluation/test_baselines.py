@@ -1,8 +1,9 @@
 import pytest
 
 from evaluation import baselines
-from evaluation.outcomes import Generated, change, outcome_of
-from evaluation.render.summary import verdict
+from evaluation.compare import change
+from evaluation.outcomes import Generated, outcome_of
+from evaluation.render.verdict import verdict
 from problems import Problem
 from problems.prompt import reply_text
 
@@ -17,28 +18,32 @@ def problems(numbers):
     ]
 
 
-TAUGHT, ASKED = [(problem, problem.label) for problem in problems(range(40))], problems(range(100, 180))
+TAUGHT = [(problem, problem.label) for problem in problems(range(40))]
+ASKED = {problem.id: problem for problem in problems(range(100, 180))}
 
 
 def outcomes(answer):
-    texts = [answer(problem) and reply_text(problem.question, answer(problem)) for problem in ASKED]
-    return [outcome_of(own, Generated(text or "Hm", False), None, ()) for own, text in zip(ASKED, texts, strict=True)]
+    def reply(problem):
+        return Generated(reply_text(problem.question, answer(problem)) if answer(problem) else "Hm", False)
+
+    return {id_: outcome_of(problem, reply(problem), None, ()) for id_, problem in ASKED.items()}
 
 
-def concluded(after):
-    measured = baselines.beside(after, baselines.cheap_answers(TAUGHT, ASKED))
-    return change(outcomes(lambda _: None), after) | {"yardstick": {"": measured}}
+def verdict_on(after):
+    standing = baselines.beside(list(after.values()), baselines.cheap_answers(TAUGHT, ASKED))
+    before = outcomes(lambda _: None)
+    return standing["rivals"], verdict(change(list(before.values()), list(after.values())), standing).splitlines()
 
 
 def test_a_student_that_learnt_only_the_format_is_not_called_improved():
     after = outcomes(lambda _: "post")
-    result = concluded(after)
-    rivals = result["yardstick"][""]["rivals"]
+    rivals, (headline, gain) = verdict_on(after)
     assert (rivals["commonest"]["score"], rivals["tfidf"]["score"], rivals["tfidf"]["lead"]) == (0.75, 1, -0.25)
-    assert verdict(result).startswith("No better than the commonest answer: held-out accuracy changed by +75.0")
-    assert "A cheaper tool wins: TF-IDF with logistic regression gets 100.0% against the student's 75.0%." in verdict(
-        result
+    assert headline == (
+        "No better than the commonest answer: the student ends at 75.0% held-out accuracy, "
+        "worse than the best cheap rival (TF-IDF, 100.0%)."
     )
+    assert "Beyond learning the format, this one run changed it by +0.0 points" in gain and "+75" not in gain
     assert baselines.never_given(TAUGHT, ASKED, after) == [
         "the student never answers 'money' to 'Team?', as its targets do."
     ]
@@ -46,8 +51,9 @@ def test_a_student_that_learnt_only_the_format_is_not_called_improved():
 
 def test_a_student_that_learnt_the_task_is_and_a_tie_is_said():
     after = outcomes(lambda problem: problem.label)
-    said = verdict(concluded(after))
-    assert said.startswith("Improved") and "100% of replies began malformed" in said and "A cheaper tool ties" in said
+    headline, gain = verdict_on(after)[1]
+    assert headline.startswith("Improved") and "within noise of the best cheap rival (TF-IDF, 100.0%)" in headline
+    assert "100% of its replies malformed" in gain and "+25.0 points" in gain
     assert not baselines.never_given(TAUGHT, ASKED, after)
 
 
@@ -59,5 +65,6 @@ def test_a_student_that_learnt_the_task_is_and_a_tie_is_said():
     ],
 )
 def test_a_rival_answers_only_what_it_could(question, expected):
-    answers = baselines.cheap_answers(TAUGHT, [ASKED[1], Problem(state="My parcel is late", question=question)])
-    assert answers == {"commonest": ["post", expected], "tfidf": ["post", expected]}
+    asked = {"usual": problems([101])[0], "other": Problem(state="My parcel is late", question=question)}
+    answers = {"usual": "post", "other": expected}
+    assert baselines.cheap_answers(TAUGHT, asked) == {"commonest": answers, "tfidf": answers}

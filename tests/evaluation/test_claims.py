@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from evaluation import baselines
-from evaluation.compare import compare
-from evaluation.outcomes import FORMAT_ONLY, Generated, Outcome, change, outcome_of
-from evaluation.render.summary import comparison_summary, evaluation_summary, rivals_table, verdict
+from evaluation.compare import change, compare
+from evaluation.outcomes import FORMAT_ONLY, Generated, Outcome, outcome_of
+from evaluation.render.summary import comparison_summary, evaluation_summary
+from evaluation.render.verdict import rivals_table, verdict
 from evaluation.result import stored
 from problems import Problem
 from problems.prompt import reply_text
@@ -109,10 +110,12 @@ def test_a_gate_that_could_not_be_checked_was_not_kept():
 def test_a_rival_is_met_on_the_rows_that_it_answered():
     problems = [problem(row, "t", "xy"[row % 2]) for row in range(60)]
     student = replies(problems, [p.label if row >= 10 else "z" for row, p in enumerate(problems)])
-    measured = baselines.beside(student, {"judge": [p.label if row < 40 else None for row, p in enumerate(problems)]})
+    measured = baselines.beside(student, {"judge": {p.id: p.label for p in problems[:40]}})
     judge = measured["rivals"]["judge"]
     assert (judge["score"], judge["lead"], judge["unanswered"]) == (1, -0.25, 20)
-    assert "on the 40 that it answered" in rivals_table({"yardstick": {"": measured}})[-1][0]
+    assert "on the 40 that it answered" in rivals_table(measured)[-1][0]
+    said = verdict(change(student, student), measured)
+    assert "83.3% held-out accuracy, worse than its judge (100.0% against 75.0% on the 40 that it answered)." in said
 
 
 def test_a_handful_of_labels_does_not_decide_a_comparison():
@@ -127,5 +130,5 @@ def test_the_classifier_reads_to_the_end_of_a_row():
         question = problem(row, "t", None).question
         return Problem(state=f"{row // 2} {'Dear all, ' * 500}{ending}", question=question, label="xy"[row % 2])
 
-    taught, asked = [(long(row), long(row).label) for row in range(20)], [long(row) for row in range(20, 30)]
-    assert baselines.cheap_answers(taught, asked)["tfidf"] == [p.label for p in asked]
+    taught, asked = [(long(row), long(row).label) for row in range(20)], {row: long(row) for row in range(20, 30)}
+    assert baselines.cheap_answers(taught, asked)["tfidf"] == {row: p.label for row, p in asked.items()}

@@ -6,9 +6,9 @@ from scipy.stats import binom
 from sklearn.metrics import precision_recall_fscore_support
 
 from evaluation.outcomes import Outcome
-from evaluation.probabilities import coverage, fit_temperature, rows_needed, tempered, threshold_for
+from evaluation.probabilities import calibration, fit_temperature, rows_needed, tempered, threshold_for
 from evaluation.render.charts import smoothed
-from evaluation.render.mistakes import confusion_table
+from evaluation.render.summary import confusion_table
 from evaluation.result import by_answer, errors
 
 # How a student's chance of differing from its judge follows its probability
@@ -77,8 +77,8 @@ def test_a_few_rows_that_are_all_right_do_not_make_a_model_certain():
 
 
 def test_coverage_goes_from_the_surest_down():
-    points = coverage([(n / 10, n > 2) for n in range(10)])
-    assert [(own["coverage"], own["accuracy"], own["threshold"]) for own in points[6:8]] == [
+    points = calibration([(n / 10, n > 2) for n in range(10)])["coverage"]
+    assert [(at["coverage"], at["accuracy"], at["threshold"]) for at in points[6:8]] == [
         (0.7, 1, 0.3),
         (0.8, 7 / 8, 0.2),
     ]
@@ -94,15 +94,15 @@ def test_scores_by_answer_are_scikit_learns():
     (found,) = by_answer([*map(outcome, labels, answers), outcome("a", None)])
     expected = precision_recall_fscore_support([*labels, "a"], [*answers, "-"], labels=sorted(set(labels)))
     for key, values in zip(("precision", "recall", "f1", "n"), expected, strict=True):
-        assert [own[key] for own in found["answers"]] == pytest.approx(values.tolist())
+        assert [answer[key] for answer in found["answers"]] == pytest.approx(values.tolist())
     header, *worst = confusion_table(found)
     assert len(worst) == 10 and all(truth != given for truth, given, _ in worst) and "worst pairs" in header[0]
 
 
 def test_errors_come_surest_first_and_a_matrix_counts_malformed_replies():
     outcomes = [outcome("a", "b", 0.6), outcome("a", "a", 0.99), outcome("b", None), outcome("b", "a", 0.9)]
-    assert [own.answer for own, _ in errors(outcomes)] == ["a", "b", None]
-    assert confusion_table(by_answer(outcomes)[0])[1:] == [["a", "1", "1", "0"], ["b", "1", "0", "1"]]
+    assert [wrong.answer for wrong, _ in errors(outcomes)] == ["a", "b", None]
+    assert confusion_table(by_answer(outcomes)[0])[1:] == [("a", "1", "1", "0"), ("b", "1", "0", "1")]
 
 
 def test_smoothing_keeps_a_trend_and_leaves_a_short_curve_alone():

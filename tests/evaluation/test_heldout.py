@@ -3,9 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from evaluation.intervals import paired_interval, wilson
-from evaluation.outcomes import Generated, change, judge_summary, outcome_of, summarise
-from evaluation.render.summary import closing_summary, verdict
+from evaluation.baselines import judge_summary
+from evaluation.compare import change
+from evaluation.outcomes import Generated, outcome_of, paired_interval, summarise, wilson
+from evaluation.render.summary import closing_summary
+from evaluation.render.verdict import standing_table, verdict
 from problems import Problem
 
 YES, NO = '{"decision": true}', '{"decision": false}'
@@ -30,8 +32,7 @@ def test_wilson_matches_a_worked_value():
 def test_the_paired_interval_covers_the_truth(gain, loss):
     rng, covered = random.Random(0), 0
     for _ in range(2000):
-        pairs = rng.choices([(False, True), (True, False), (True, True)], [gain, loss, 1 - gain - loss], k=100)
-        low, high = paired_interval(*zip(*pairs, strict=True))
+        low, high = paired_interval(rng.choices([1, -1, 0], [gain, loss, 1 - gain - loss], k=100))
         covered += low <= gain - loss <= high
     assert 0.935 <= covered / 2000 <= (0.965 if gain > 0.05 else 0.995)
 
@@ -52,7 +53,7 @@ def test_a_malformed_reply_is_wrong_and_a_missing_label_or_verdict_is_left_out()
 @pytest.mark.parametrize(
     ("before", "after", "label", "words"),
     [
-        ([NO] * 20, [YES] * 20, True, "Improved: held-out accuracy changed by +100.0"),
+        ([NO] * 20, [YES] * 20, True, "Improved: the student ends at 100.0% held-out accuracy.\nIt began at 0.0%"),
         ([NO] * 20, [YES] * 20, False, "Worse"),  # Although agreement with the judge rose
         ([NO] * 20, [YES] * 2 + [NO] * 18, True, "Within noise"),
         ([NO] * 2, [YES] * 2, True, "Within noise"),
@@ -71,6 +72,7 @@ def test_a_gain_hides_neither_a_worse_task_nor_more_violations():
         rows = outcomes([small] * 20 + [large] * 80, [True] * 100, [None] * 100)[1]
         return [replace(row, task="ab"[n >= 20], checks={"safety": kept}) for n, row in enumerate(rows)]
 
-    said = verdict(change(side(YES, NO, True), side(NO, YES, False)))
-    assert said.startswith("Worse on a: overall, held-out accuracy changed by +60.0") and "b improved" in said
+    said = verdict(result := change(side(YES, NO, True), side(NO, YES, False)))
+    assert said.startswith("Worse on a: the student ends at 80.0% held-out accuracy over 2 tasks.") and "+60.0" in said
+    assert standing_table(result)[1:] == [("a", "20", "0.0%", "worse"), ("b", "80", "100.0%", "improved")]
     assert "violates safety rose by 100.0 points" in said

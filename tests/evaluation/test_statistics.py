@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
-from evaluation.compare import _holm, problems_needed
-from evaluation.intervals import corrected_rate, mean_interval, paired_interval, wilson
-from evaluation.probabilities import brier, calibration, pass_at_k, ranked_probability_score
+from evaluation.compare import _holm, mean_interval, problems_needed
+from evaluation.outcomes import paired_interval, wilson
+from evaluation.probabilities import brier, calibration, ranked_probability_score
+from evaluation.result import pass_at_k
 from evaluation.trust.anchor import look
 from evaluation.trust.certificate import Mark, certify, youden
+from evaluation.trust.certify import corrected_rate
 
 N, LOOKS, LABELS = 300, 10, 150
 
@@ -22,7 +24,8 @@ def test_worked_values():
     levels = {"0": 0.2, "1": 0.5, "2": 0.3}
     assert (brier(levels, "1"), ranked_probability_score(levels, 1)) == pytest.approx((0.38, 0.065))
     assert pass_at_k(10, 3, 2) == pytest.approx(0.5333, abs=1e-4)
-    assert calibration([(0.95, True), (0.95, False), (0.55, True)])[0] == pytest.approx((2 * 0.45 + 0.45) / 3)
+    calibrated = calibration([(0.95, True), (0.95, False), (0.55, True)])
+    assert calibrated["calibration_error"] == pytest.approx((2 * 0.45 + 0.45) / 3)
     estimate, interval = corrected_rate(600, 1000, (90, 100), (70, 100))
     assert (estimate, *interval) == pytest.approx((0.5, 0.3935, 0.6033), abs=1e-4)
     assert corrected_rate(600, 1000, (55, 100), (52, 100)) is None
@@ -62,7 +65,8 @@ def calibrated(rng, sensitivity, specificity):
 def paired(rng, runs):
     """Problems differ in difficulty, and training adds 10 points to each."""
     chance = rng.uniform(0.1, 0.8, N)
-    return (rng.random(N) < chance).tolist(), (rng.random((runs, N)) < chance + 0.1).mean(0).tolist()
+    before, after = rng.random(N) < chance, (rng.random((runs, N)) < chance + 0.1).mean(0)
+    return (after - before).tolist()
 
 
 def anchors_interval(rng):
@@ -80,8 +84,8 @@ def corrected(rng):
     ("truth", "interval"),
     [
         (0.3, lambda rng: wilson(rng.binomial(N, 0.3), N)),
-        (0.1, lambda rng: paired_interval(*paired(rng, 1))),
-        (0.1, lambda rng: paired_interval(*paired(rng, 3))),
+        (0.1, lambda rng: paired_interval(paired(rng, 1))),
+        (0.1, lambda rng: paired_interval(paired(rng, 3))),
         (5.0, lambda rng: mean_interval(rng.exponential(5, N).tolist())),
         (0.5, corrected),
         (0.3, anchors_interval),

@@ -1,0 +1,170 @@
+"""A run's verdict, and the tables behind it. The terminal, the report and the model card all show these."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from evaluation.outcomes import FORMAT_ONLY, goal_of, word_for
+from evaluation.render import BRACKETS, Block, Result, Table, points, rate_of, share, shown, table
+from problems.record import listing
+
+TITLES = {"accuracy": "accuracy", "agreement": "agreement with the judge", "malformed_rate": "malformed"}
+RIVALS = {"judge": "the judge", "teacher": "the judge, corrected", "commonest": "the commonest answer"}
+RIVALS["tfidf"] = "TF-IDF with logistic regression"
+SHORT_NAMES = {"judge": "its judge", "commonest": "the commonest answer", "tfidf": "TF-IDF"}
+NO_RIVALS: Result = {"measure": None, "rivals": {}}
+
+
+def verdict(result: Result, standing: Result = NO_RIVALS) -> str:
+    """One sentence on where the student ends, and then a line for each thing that qualifies it.
+
+    `standing` is the student beside its rivals, over all tasks. The sentence holds no gain, as most of a gain may be
+    only learning the format.
+    """
+    after, goal, tasks = result["after"], goal_of(result["after"]), by_task(result)
+    if not (word := _word(result, standing)):
+        return "No verdict: the held-out problems have no labels or verifier, and no judge answered them."
+    if word != "worse" and (worse := [task for task, part, rivals in tasks if _word(part, rivals) == "worse"]):
+        word = f"worse on {listing(worse)}"
+    ends = f"the student ends at {after[goal]:.1%} held-out {TITLES[goal]}" + f" over {len(tasks)} tasks" * bool(tasks)
+    rivals = _leading(standing) if standing["measure"] == goal else {}
+    beside = " and ".join(_comparison(name, rival, after[f"{goal}_n"]) for name, rival in rivals.items())
+    headline = f"{word[0].upper()}{word[1:]}: {ends}{beside and ', '}{beside}."
+    return "\n".join([headline, *_shortfalls(result), _gain(result, goal), *_caveats(result, goal)])
+
+
+def _word(result: Result, standing: Result) -> str | None:
+    """By true labels where there are any. Agreement with the judge is what was trained, so it proves less."""
+    if not (interval := result["difference"][f"{goal_of(result['after'])}_interval"]):
+        return None
+    word = word_for(interval, result["difference"].get("beyond_format_interval", interval))
+    # Where options vary, training's commonest answer among those on offer may beat any one answer.
+    commonest, began_malformed = standing["rivals"].get("commonest"), result["before"]["malformed_rate"] > 0.5
+    if word == "improved" and began_malformed and commonest and commonest["lead_interval"][0] <= 0:
+        return FORMAT_ONLY
+    return word
+
+
+def by_task(result: Result) -> list[tuple[str, Result, Result]]:
+    """Each task's name, its result, and its student beside its rivals."""
+    standings = result.get("yardstick", {})
+    return [(shown(task, 40), part, standings.get(task, NO_RIVALS)) for task, part in result["by_task"].items()]
+
+
+def _leading(standing: Result) -> dict[str, Result]:
+    """The judge, and the cheap rival on which the student has the least lead."""
+    rivals = standing["rivals"]
+    best = min(sorted(rivals.keys() & {"commonest", "tfidf"}), key=lambda name: rivals[name]["lead"], default=None)
+    return {name: rival for name, rival in rivals.items() if name in ("judge", best)}
+
+
+def _relation(rival: Result) -> str:
+    low, high = rival["lead_interval"]
+    return "better than" if low > 0 else "worse than" if high < 0 else "within noise of"
+
+
+def _comparison(name: str, rival: Result, problems: int) -> str:
+    score = share(rival["score"])
+    if rival["score_n"] < problems:
+        score += f" against {share(rival['score'] + rival['lead'])} on the {rival['score_n']} that it answered"
+    whom = f"its judge ({score})" if name == "judge" else f"the best cheap rival ({SHORT_NAMES[name]}, {score})"
+    return f"{_relation(rival)} {whom}"
+
+
+def _shortfalls(result: Result) -> list[str]:
+    """The tasks on which a rival is surely ahead, or a cheap one scores as high. An average would hide them."""
+    found = defaultdict(list)
+    for task, _, standing in by_task(result):
+        for name, rival in _leading(standing).items():
+            if _relation(rival) == "worse than":
+                found[f"It is worse than {SHORT_NAMES[name]}"].append(task)
+            elif name != "judge" and rival["lead"] <= 0:
+                found[f"It scores no higher than {SHORT_NAMES[name]}, within noise,"].append(task)
+    return [f"{said} on {listing(tasks, 4)}." for said, tasks in found.items()]
+
+
+def _gain(result: Result, goal: str) -> str:
+    before, difference = result["before"], result["difference"]
+    gain, low, high = (f"{100 * x:+.1f}" for x in (difference["beyond_format"], *difference["beyond_format_interval"]))
+    change = f"this one run changed it by {gain} points (95% interval {low} to {high})"
+    if difference["beyond_format"] == difference[goal]:
+        return f"It began at {before[goal]:.1%}, and {change}."
+    start = f"It began at {before[goal]:.1%}, with {before['malformed_rate']:.0%} of its replies malformed"
+    return f"{start}. Beyond learning the format, {change}."
+
+
+def _caveats(result: Result, goal: str) -> Iterator[str]:
+    after, count = result["after"], result["after"]["n"]
+    if not after["accuracy_n"]:
+        yield "There are no labels, so whether the answers are right is unknown."
+    elif after["accuracy_n"] < count:
+        yield f"Only {after['accuracy_n']} of the {count} held-out problems can be marked right or wrong."
+    if goal == "agreement" and after["agreement_n"] < count:
+        yield f"The judge answered only {after['agreement_n']} of the {count} held-out problems."
+    for name, title in titles(after).items():
+        old, new = (result[side]["unscored"].get(name, 0) for side in ("before", "after"))
+        if old or new:
+            yield f"For {title}, {old} replies before training and {new} after could not be scored."
+        if _broken_more(result, name):
+            yield f"The share that {title} rose by {100 * result['difference'][name]:.1f} points."
+        elif tasks := [task for task, part, _ in by_task(result) if _broken_more(part, name)]:
+            yield f"The share that {title} rose on {listing(tasks, 4)}."
+
+
+def _broken_more(result: Result, name: str) -> bool:
+    interval = result["difference"].get(f"{name}_interval")
+    return bool(name.startswith("violates/") and interval and interval[0] > 0)
+
+
+def titles(summary: Result) -> dict[str, str]:
+    """Of the measures that a summary has."""
+    violations = (key for key in summary if key.startswith("violates/") and f"{key}_interval" in summary)
+    return TITLES | {key: key.replace("/", " ") for key in violations}
+
+
+def standing_table(result: Result) -> Table:
+    """A row for each task, or with one task, a row for each rival."""
+    if not result["by_task"]:
+        return rivals_table(result.get("yardstick", {}).get("", NO_RIVALS))
+    rows = []
+    for task, part, standing in by_task(result):
+        after, goal, rivals = part["after"], goal_of(part["after"]), _leading(standing)
+        scores = {"judge" if name == "judge" else "cheap": share(rival["score"]) for name, rival in rivals.items()}
+        word = _word(part, standing) or "no verdict"
+        # The table has no room to explain: what the format alone could have brought is no proven gain.
+        word = word.replace(FORMAT_ONLY, "within noise") + ", by agreement" * (goal == "agreement" and bool(rivals))
+        ahead = ", ".join(SHORT_NAMES[name] for name, rival in rivals.items() if _relation(rival) == "worse than")
+        figures = str(after[f"{goal}_n"]), share(after[goal]), scores.get("judge", ""), scores.get("cheap", "")
+        rows.append([task, *figures, word, ahead])
+    return table(["task", "n", "student", "judge", "cheap rival", "verdict", "worse than"], rows)
+
+
+def rivals_table(standing: Result) -> Table:
+    if not standing["rivals"]:
+        return []
+    rows = [["the student", rate_of(standing["student"], "score"), ""]]
+    for name, rival in standing["rivals"].items():
+        where = f", on the {rival['score_n']} that it answered" if rival.get("unanswered") else ""
+        rows.append([RIVALS[name] + where, rate_of(rival, "score"), points(rival["lead"], rival["lead_interval"])])
+    return table(["", TITLES[standing["measure"]], "the student's lead, in points"], rows)
+
+
+def before_and_after(result: Result) -> list[Block]:
+    """Each measure, and after several stages, each stage."""
+
+    def row(title: str, part: Result, name: str) -> list[str]:
+        difference, interval = part["difference"][name], part["difference"][f"{name}_interval"]
+        rates = rate_of(part["before"], name), rate_of(part["after"], name)
+        return [shown(title), *rates, points(difference, interval)] if interval else []
+
+    rows = [row(title, result, name) for name, title in titles(result["after"]).items()]
+    if len(stages := result.get("stages", ())) > 1:
+        for number, stage in enumerate(stages, 1):
+            goal = goal_of(stage["after"])
+            rows.append(row(f"{TITLES[goal]} in stage {number}, {stage['objective']}", stage, goal))
+    notes = f"{BRACKETS} Before is the model after any warm-up."
+    old, new = (result[side]["reply_tokens"] for side in ("before", "after"))
+    if new is not None and (interval := result["difference"]["reply_tokens_interval"]):
+        notes += f"\nReply length, which no verdict goes by, went from {old:.1f} tokens to {new:.1f}"
+        notes += f", a change of {points(new - old, interval, 1)}."
+    header = [f"{result['after']['n']} held-out problems", "before", "after", "change, in points"]
+    return [table(header, filter(None, rows)), notes]
