@@ -1,4 +1,4 @@
-"""Asking a judge about many problems: in order, a bounded number at a time, and with a progress bar."""
+"""Where a problem's answer comes from: its label, or a judge, who may be asked about many problems at once."""
 
 import asyncio
 import math
@@ -15,15 +15,18 @@ from tqdm import tqdm
 from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Question, Value, key_of, likeliest
 from problems.record import Problem
 
-# Whose answer a typed reply should imitate: a problem's label, or the judge's with its bias taken out.
-
 FLOOR = 1e-4  # Added to a judge's probabilities before their logarithm is taken
+AHEAD = 1024  # Requests that may be under way
 
 Offsets = dict[str, float]  # By option, what is added to the logarithm of its probability
+Asked = TypeVar("Asked")
+Result = TypeVar("Result")
 
 
 @dataclass
 class Teacher:
+    """Whose answer a typed reply should imitate: a problem's label, or the judge's with its bias taken out."""
+
     judge: Judge | None = None
     uses_labels: bool = False  # Where a problem has one
     offsets: dict[str, Offsets] = field(default_factory=dict)  # By `Problem.question_id`
@@ -55,18 +58,13 @@ def certain(question: Question, answer: Value) -> Probabilities:
     return dict.fromkeys(question.options(), 0.0) | {key_of(answer): 1.0}
 
 
-AHEAD = 1024  # Requests that may be under way
-Asked = TypeVar("Asked")
-Result = TypeVar("Result")
-
-
 async def ask_each(
     ask: Callable[[Asked], Coroutine[Any, Any, Result]],
     items: Sequence[Asked],
     hidden: bool = False,
     tolerated: tuple[type[Exception], ...] = (JudgeError,),
 ) -> AsyncIterator[Result | Exception]:
-    """Each item's answer, or the `tolerated` error that took its place."""
+    """In order, each item's answer, or the `tolerated` error that took its place."""
     coming, waiting = iter(items), deque[asyncio.Task[Result]]()
     pace = {} if sys.stderr.isatty() else {"delay": 10, "mininterval": 10}  # Seconds, so as not to flood a log
     try:
@@ -88,10 +86,10 @@ async def probabilities_of_all(
     judge: Judge, problems: Sequence[Problem], hidden: bool = False
 ) -> list[Probabilities | None]:
     """None where the judge failed."""
-    answers = [own async for own in ask_each(partial(reference_answer, judge), problems, hidden)]
-    if errors := [own for own in answers if isinstance(own, Exception)]:
+    answers = [answer async for answer in ask_each(partial(reference_answer, judge), problems, hidden)]
+    if errors := [answer for answer in answers if isinstance(answer, Exception)]:
         print(f"The judge gave no answer to {len(errors)} of {len(problems)} problems: {errors[0]}", file=sys.stderr)
-    return [None if isinstance(own, Exception) else own for own in answers]
+    return [None if isinstance(answer, Exception) else answer for answer in answers]
 
 
 async def answers_to_all(judge: Judge, problems: Sequence[Problem]) -> list[Value | None]:

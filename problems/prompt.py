@@ -11,6 +11,7 @@ from problems.record import Problem, answers_to, by_question
 
 LATEST_VERSION = 2
 MAX_LISTED = 20  # Options of a fixed question. A longer list would cost more than the message, and can be learnt.
+QUOTED_WORDS = 6  # Of the state, in a made-up reason
 _PLACEHOLDERS = {
     "choice": "<option>",
     "decision": "<true or false>",
@@ -52,7 +53,7 @@ def student_prompt(
 def long_fixed_questions(problems: Sequence[Problem]) -> list[Question]:
     """Those with many options, and enough problems that a student can meet each option."""
     alike = by_question(problems).values()
-    return [own[0].question for own in alike if MAX_LISTED < len(own[0].question.options()) <= len(own)]
+    return [group[0].question for group in alike if MAX_LISTED < len(group[0].question.options()) <= len(group)]
 
 
 def reply_text(question: Question, answer: Value, **fields: float | str) -> str:
@@ -73,11 +74,6 @@ def _options(question: Question, reverse: bool, shuffled_by: str | None = None) 
     return [] if question.type == "decision" else [f"{heading} {', '.join(key for key, _ in options)}"]
 
 
-# Typed problems with replies written out: as demonstrations for supervised steps, or as an exact group.
-
-QUOTED_WORDS = 6
-
-
 def format_rows(problems: Sequence[Problem], seed: int, wording: PromptFormat) -> list[dict[str, Any]]:
     """For the warm-up: every option as a target, which teaches the format and nothing about the answer."""
     return [_demonstration(problem, answers_to(problem.question), seed, wording) for problem in problems]
@@ -89,6 +85,7 @@ def answer_rows(problems: Sequence[Problem], seed: int, wording: PromptFormat) -
 
 
 def written_replies(problem: Problem, answers: Sequence[Value], seed: int, fields: Sequence[str]) -> list[str]:
+    """A reply for each answer, as a demonstration or for an exact group."""
     if not fields:
         return [reply_text(problem.question, answer) for answer in answers]
     rng, words = random.Random(f"{seed} {problem.id}"), as_text(problem.state).split()

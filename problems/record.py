@@ -53,13 +53,14 @@ class Problem(BaseModel):
     def _read_record(cls, record: Any) -> Any:
         if not isinstance(record, dict):
             return record
-        record, ours = dict(record), "version" in record
+        record, has_version = dict(record), "version" in record
         if record.pop("version", VERSION) != VERSION:
             raise ValueError(f"only format version {VERSION} can be read. Is this from a newer typed-grpo?")
         # Our id always follows from the content. An id of the user's own is kept beside it.
-        own, meta = record.pop("id", None), record.get("meta") or {}
-        if own is not None and not (ours and re.fullmatch("[0-9a-f]{16}", str(own))) and isinstance(meta, dict):
-            meta = {"id": own, **meta}
+        given_id, meta = record.pop("id", None), record.get("meta") or {}
+        is_our_id = has_version and re.fullmatch("[0-9a-f]{16}", str(given_id))
+        if given_id is not None and not is_our_id and isinstance(meta, dict):
+            meta = {"id": given_id, **meta}
         return record | {"meta": meta}
 
     @field_validator("state", mode="before")
@@ -133,7 +134,7 @@ class Fault(NamedTuple):
 
 def first_fault(error: ValidationError) -> Fault:
     """A misspelt field is reported twice, as unknown and as missing. The first says more."""
-    unknown = [own for own in error.errors() if own["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
+    unknown = [fault for fault in error.errors() if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
     first = (unknown or error.errors())[0]
     place, message = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
     return Fault(place, message, "unknown" if unknown else first["type"], first["input"])

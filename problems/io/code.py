@@ -23,6 +23,7 @@ def file_of(spec: Any) -> Path | None:
 
 
 def moved(spec: str, file: object) -> str:
+    """The same name in another file."""
     return f"{file}:{spec.rpartition(':')[2]}"
 
 
@@ -37,7 +38,7 @@ def load(spec: str) -> Any:
     except (Exception, SystemExit) as error:
         hint = f" For the file here, write {source}.py:{name}." if Path(f"{source}.py").is_file() else ""
         frames = traceback.extract_tb(error.__traceback__)
-        line = next((f", line {own.lineno}" for own in frames if path and own.filename == str(path.resolve())), "")
+        line = next((f", line {at.lineno}" for at in frames if path and at.filename == str(path.resolve())), "")
         raise ProblemError(f"cannot load {source}{line}: {type(error).__name__}: {error}.{hint}") from error
     if not hasattr(module, name):
         raise ProblemError(f"{source} has nothing called {name}.{suggestion(name, dir(module))}")
@@ -47,8 +48,8 @@ def load(spec: str) -> Any:
 def with_imports(file: Path) -> list[Path]:
     """The file, and the modules and packages beside it that it imports, directly or not."""
     found = [file]
-    for own in found:  # It grows.
-        for name in _imported_names(own):
+    for importer in found:  # It grows.
+        for name in _imported_names(importer):
             module, package = file.parent / f"{name}.py", file.parent / name
             files = [module] if module.is_file() else sorted(package.rglob("*.py")) if package.is_dir() else []
             found += [new for new in files if new not in found]
@@ -57,9 +58,7 @@ def with_imports(file: Path) -> list[Path]:
 
 def fingerprint(spec: str) -> str:
     """Of a file and what it imports from beside it, comments and layout aside. A module has only its name."""
-    texts = [spec]
-    if file := file_of(spec):
-        texts = [ast.unparse(_parsed(own)) for own in with_imports(file)]
+    texts = [ast.unparse(_parsed(source)) for source in with_imports(file)] if (file := file_of(spec)) else [spec]
     return hashlib.sha256("\n".join(sorted(texts)).encode(errors="replace")).hexdigest()[:16]
 
 
@@ -80,9 +79,8 @@ def _imported_names(file: Path) -> set[str]:
 def _run_file(path: Path) -> ModuleType:
     """Afresh if it or what it imports has been edited, so that a notebook sees that."""
     sources = {file: file.read_bytes() for file in with_imports(path)}
-    names = {
-        ".".join(own.relative_to(path.parent).with_suffix("").parts).removesuffix(".__init__"): own for own in sources
-    }
+    dotted = (".".join(file.relative_to(path.parent).with_suffix("").parts) for file in sources)
+    names = {name.removesuffix(".__init__"): file for name, file in zip(dotted, sources, strict=True)}
     # Another folder's module of the same name, or an older text of this one, must not stand in for it.
     if any(_IMPORTED.get(name) not in (None, (file, sources[file])) for name, file in names.items()):
         for name in names.keys() & _IMPORTED.keys():

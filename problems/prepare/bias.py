@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import softmax
 
 Array = NDArray[Any]
 
@@ -22,7 +23,7 @@ def to_shares(logits: Array, shares: Array) -> Array:
     """So that each option is the likeliest on its share of the problems. If the shares are wrong, so is the result."""
     temperature, offsets = 0.1, np.zeros(len(shares))  # Nearly a count of winners, but smooth enough to iterate on
     for _ in range(300):
-        given = _softmax((logits + offsets) / temperature).mean(axis=0)
+        given = softmax((logits + offsets) / temperature, axis=1).mean(axis=0)
         offsets += temperature * np.log(shares / (given + 1e-9)).clip(-2, 2)
     return offsets
 
@@ -42,7 +43,7 @@ def to_labels(logits: Array, labels: Array, margin: float = MARGIN) -> Array:
     """Those that make the labels likeliest, drawn a little towards 0. They are 0 unless they pass McNemar's test."""
     truth, offsets = np.eye(logits.shape[1])[labels], np.zeros(logits.shape[1])
     for _ in range(1000):
-        gradient = (truth - _softmax(logits + offsets)).sum(axis=0) - 0.25 * offsets
+        gradient = (truth - softmax(logits + offsets, axis=1)).sum(axis=0) - 0.25 * offsets
         offsets += gradient / len(labels)
     was_right, is_right = logits.argmax(axis=1) == labels, (logits + offsets).argmax(axis=1) == labels
     mended, broken = (is_right & ~was_right).sum(), (was_right & ~is_right).sum()
@@ -104,8 +105,3 @@ def _information(pairs: Array) -> float:
 def _kappa(pairs: Array) -> float:
     chance = (pairs.sum(axis=0) ** 2).sum()
     return float((pairs.trace() - chance) / (1 - chance))
-
-
-def _softmax(logits: Array) -> Array:
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return np.asarray(weights / weights.sum(axis=1, keepdims=True))

@@ -1,16 +1,16 @@
-"""Topping up a store of generated problems.
+"""Having a model write problems, for `grpo problems generate` and a run's table [generate].
 
 Each reply is put on file before it is read. So a run that is killed, or asked for more, first uses up what has been
 paid for, and only then asks again.
 """
 
 import hashlib
+import json
 import random
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,8 +27,7 @@ from judge.settings import OPENROUTER, Positive, ServiceSettings
 from judge.types import JudgeError, Question, all_of, as_text, finish
 from problems.io.files import read_problems
 from problems.io.rows import folded
-from problems.prepare import template
-from problems.record import Problem, ProblemError
+from problems.record import Problem, ProblemError, answers_to, check_answer
 
 VERSION = 1  # Of the file of replies
 BATCH = 6  # Problems a request
@@ -36,6 +35,32 @@ TOKENS_PER_PROBLEM = 400
 WAVE = 8  # Requests at once. Each wave is shown some of what the earlier ones wrote.
 PATIENCE = 3  # Waves in a row that may add nothing
 Kind = Literal["choice", "decision", "score"]
+
+TEMPLATE_VERSION = 2  # Of the wording below and in `_prompt`
+_EACH_HAS = 'Each has a "state", the text to be judged'
+_KINDS = {
+    "choice": 'a question with 3 to 6 "options", each with a short name and a description. "answer" is one name',
+    "decision": 'a question to be answered yes or no. "answer" is true or false',
+    "score": 'a question that rates it on 3 to 5 described "levels", lowest first. "answer" is a level, counted from 0',
+}
+# Left alone, a model writes mostly first options and yeses, all in one voice. So each problem gets its own orders.
+_ANSWERS = {
+    "choice": ("the first option", "the second option", "the third option", "the last option"),
+    "decision": ("true", "false"),
+    "score": ("the lowest level", "a level in between", "the highest level"),
+}
+_LENGTHS = ("a few words", "one sentence", "two or three sentences", "a short paragraph")
+_VOICES = ("plain", "formal", "casual", "hurried, with a typo", "indirect")
+_MANNERS = (*_VOICES, "with an irrelevant detail", "full of specifics")
+_LEVELS = ("an obvious case", "an ordinary case", "an unusual case", "a case that a careless reader gets wrong")
+
+_TEXT = {"type": "string"}
+_OPTION = completions.strict_object({"name": _TEXT, "description": _TEXT})
+_FIELDS: dict[str, dict[str, Any]] = {
+    "choice": {"options": {"type": "array", "items": _OPTION}, "answer": _TEXT},
+    "decision": {"answer": {"type": "boolean"}},
+    "score": {"levels": {"type": "array", "items": _TEXT}, "answer": {"type": "integer"}},
+}
 
 
 class GenerateSettings(ServiceSettings):
@@ -52,13 +77,30 @@ class GenerateSettings(ServiceSettings):
         return [self.question.type] if self.question else list(dict.fromkeys(self.kinds))
 
 
-@dataclass
-class Progress:
-    have: Counter[str] = field(default_factory=Counter)  # By kind
-    others: int = 0  # Problems of other tasks
-    added: int = 0
-    rejected: Counter[str] = field(default_factory=Counter)  # By cause, in this run
-    last_error: str | None = None
+def fill_store(store: Path, order: GenerateSettings, tell: Callable[[str], None]) -> str | None:
+    """`tell` gets the account of it, even after a failure. Returns why the store is still short, if it is."""
+    meter, notes = Meter(store.with_name(f"{store.name}.spend")), list[str]()
+    service = Service(order.url or OPENROUTER, order, meter)
+
+    async def top_up(generator: Generator) -> None:
+        try:
+            with tqdm(total=generator.missing().total(), unit="problem", disable=None, leave=False) as bar:
+                await generator.top_up(lambda added: bar.update(added - bar.n))
+        finally:
+            await service.close()
+            tell("\n".join([*generator.account(), f"For this store so far: {meter.total()}"]))
+
+    try:
+        store.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{store}.replies.busy"):  # A second process waits, rather than pay for the same shortfall.
+            generator = Generator(store, order, service, notes)
+            for note in notes:
+                print(note, file=sys.stderr)
+            finish(top_up(generator))
+    except OSError as error:
+        raise ProblemError(f"cannot use {store}: {error.strerror}") from error
+    cause = generator.last_error or "The model gives nothing new and valid; try another, or another task."
+    return f"gave up {missing} problems short. {cause}" if (missing := generator.missing().total()) else None
 
 
 class Generator:
@@ -68,13 +110,15 @@ class Generator:
         self._task_id = hashlib.sha256(wording.encode()).hexdigest()[:16]
         self._store, self._replies = Log(store), Log(store.with_name(f"{store.name}.replies"))
         self._states: dict[str, str] = {}  # As compared -> as written
-        self._asked = Counter[str]()  # By kind
-        self._requests = 0
-        self.progress = Progress()
+        self._asked, self._have = Counter[str](), Counter[str]()  # By kind
+        self._rejected = Counter[str]()  # By cause, in this run
+        self._requests = self._added = self._of_other_tasks = 0
+        self.last_error: str | None = None
         for problem in _stored(store, notes):
             self._count(problem)
 
-    async def top_up(self, report: Callable[[Progress], None]) -> None:
+    async def top_up(self, report: Callable[[int], object]) -> None:
+        """`report` is told after each wave how many problems are new so far."""
         for _, reply in self._replies.read_new():
             if reply.get("version") != VERSION:
                 raise ProblemError(f"{self._replies.path} was written by a newer typed-grpo. Upgrade to open it.")
@@ -84,17 +128,25 @@ class Generator:
                 self._take(reply, Counter())  # Its rejections were counted when it came.
         fruitless = 0
         while (wave := self._next_wave()) and fruitless < PATIENCE:
-            before = self.progress.added
+            before = self._added
             await all_of(self._request(kind, count) for kind, count in wave)
-            fruitless = 0 if self.progress.added > before else fruitless + 1
-            report(self.progress)
+            fruitless = 0 if self._added > before else fruitless + 1
+            report(self._added)
 
     def missing(self) -> Counter[str]:
         """By kind. The kinds get equal shares, but nothing is added past the count."""
-        kinds, have = self._order.asked_kinds, self.progress.have.copy()
+        kinds, have = self._order.asked_kinds, self._have.copy()
         for _ in range(self._order.count - sum(have[kind] for kind in kinds)):
             have[min(kinds, key=have.__getitem__)] += 1
-        return have - self.progress.have
+        return have - self._have
+
+    def account(self) -> Iterator[str]:
+        kinds = ", ".join(f"{kind} {self._have[kind]}" for kind in sorted({*self._order.asked_kinds, *+self._have}))
+        yield f"{self._store.path}: {self._have.total()} problems for this task ({kinds}), {self._added} of them new"
+        if self._of_other_tasks:
+            yield f"It also holds {self._of_other_tasks} that were made for a task worded differently."
+        if self._rejected:
+            yield f"Rejected: {', '.join(f'{cause} {count}' for cause, count in self._rejected.most_common())}"
 
     def _next_wave(self) -> list[tuple[str, int]]:
         batches = [(at, kind, min(BATCH, n - at)) for kind, n in self.missing().items() for at in range(0, n, BATCH)]
@@ -106,21 +158,21 @@ class Generator:
         self._asked[kind] += count
         rng = random.Random(f"{order.seed} {number}")
         seen = rng.sample(list(self._states.values()), min(5, len(self._states)))
-        prompt = template.prompt(order.task, kind, order.question, count, slot, seen, rng)
-        form = completions.response_format("problems", template.schema(kind, order.question))
+        prompt = _prompt(order, kind, count, slot, seen, rng)
+        form = completions.response_format("problems", _schema(kind, order.question))
         limit, options = TOKENS_PER_PROBLEM * (count + 1), {"temperature": 1, "response_format": form}
         try:
             completion = await self._chat.complete(prompt, limit, lambda reply: reply, **options)
         except JudgeError as error:
-            self.progress.rejected["request_failed"] += count
-            self.progress.last_error = str(error)
+            self._rejected["request_failed"] += count
+            self.last_error = str(error)
             return
         reply = {"version": VERSION, "task": self._task_id, "request": number, "kind": kind, "count": count}
-        reply |= {"model": completion.model or order.model, "template": template.TEMPLATE_VERSION}
+        reply |= {"model": completion.model or order.model, "template": TEMPLATE_VERSION}
         reply |= {"time": datetime.now(UTC).isoformat(timespec="seconds"), "description": order.task}
         reply |= {"cut_off": completion.cut_off, "text": completion.text}
         self._replies.append(reply)
-        self._take(reply, self.progress.rejected)
+        self._take(reply, self._rejected)
 
     def _take(self, reply: dict[str, Any], rejected: Counter[str]) -> None:
         body, kind = completions.whole_json(reply["text"]), reply["kind"]
@@ -132,7 +184,7 @@ class Generator:
         room = self.missing()[kind] if items else 0
         for item in items:
             try:
-                problem = template.to_problem(item, kind, self._order.question, provenance)
+                problem = _to_problem(item, kind, self._order.question, provenance)
             except ValueError:
                 rejected["invalid"] += 1
                 continue
@@ -141,16 +193,16 @@ class Generator:
             elif room:  # What is over stays on file for the next top-up.
                 self._store.append(problem.record())
                 self._count(problem)
-                self.progress.added += 1
+                self._added += 1
                 room -= 1
 
     def _count(self, problem: Problem) -> None:
         self._states[_comparable(problem)] = " ".join(as_text(problem.state).split())[:120]
         generated = problem.meta.get("generated")
         if isinstance(generated, dict) and generated.get("task") == self._task_id:
-            self.progress.have[problem.question.type] += 1
+            self._have[problem.question.type] += 1
         else:
-            self.progress.others += 1
+            self._of_other_tasks += 1
 
 
 def _comparable(problem: Problem) -> str:
@@ -170,40 +222,58 @@ def _stored(store: Path, notes: list[str]) -> list[Problem]:
     return problems
 
 
-# Filling a store of generated problems, for `grpo problems generate` and a run's table [generate].
+def _schema(kind: str, question: Question | None) -> dict[str, Any]:
+    fields = {"question": _TEXT, **_FIELDS[kind]}
+    if question:
+        fields = {"answer": {**_TEXT, "enum": list(question.options())} if kind == "choice" else fields["answer"]}
+    return {"problems": {"type": "array", "items": completions.strict_object({"state": _TEXT, **fields})}}
 
 
-def fill_store(store: Path, order: GenerateSettings, tell: Callable[[str], None]) -> str | None:
-    """`tell` gets the account of it, even after a failure. Returns why the store is still short, if it is."""
-    meter, notes = Meter(store.with_name(f"{store.name}.spend")), list[str]()
-    service = Service(order.url or OPENROUTER, order, meter)
+def _prompt(
+    order: GenerateSettings, kind: str, count: int, first_slot: int, seen: list[str], rng: random.Random
+) -> str:
+    """`first_slot` is how many problems of this kind were asked for before, so that the answers go round evenly."""
+    question = order.question
+    answers = [json.dumps(a, ensure_ascii=False) for a in answers_to(question)] if question else _ANSWERS[kind]
+    lines = [f"Write {count} problems for teaching a small model this task:", "", order.task, ""]
+    if question:
+        lines.append(f'{_EACH_HAS}, and its "answer" to: {as_text(question.instructions)}')
+        for answer, meaning in zip(answers, question.options().values(), strict=True):
+            lines.append(f"- {answer}: {as_text(meaning)}".removesuffix(": "))
+    else:
+        lines.append(f'{_EACH_HAS}, and a "question" about it: {_KINDS[kind]}.')
+    rule = "The state alone must settle the answer, without naming it. Make each state about something different."
+    lines += [rule, ""]
+    for number in range(count):
+        style = f"{rng.choice(_LENGTHS)}; {rng.choice(_MANNERS)}; {rng.choice(_LEVELS)}"
+        answer = answers[(first_slot + number) % len(answers)]
+        lines.append(f"{number + 1}. The state is {style}. The right answer is {answer}.")
+    if seen:
+        lines += ["", "These states exist already. Write about other things:", *(f"- {state}" for state in seen)]
+    fields = ", ".join(f'"{name}"' for name in _schema(kind, question)["problems"]["items"]["properties"])
+    fields += ' (an option is an object with "name" and "description")' * (kind == "choice" and not question)
+    return "\n".join([*lines, "", f'Reply with JSON only: {{"problems": [...]}}, each an object with {fields}.'])
 
-    async def top_up(generator: Generator) -> None:
-        try:
-            with tqdm(total=generator.missing().total(), unit="problem", disable=None, leave=False) as bar:
-                await generator.top_up(lambda progress: bar.update(progress.added - bar.n))
-        finally:
-            await service.close()
-            tell("\n".join(_account(store, order, generator.progress, meter)))
 
+def _to_problem(item: Any, kind: str, question: Question | None, provenance: dict[str, Any]) -> Problem:
+    """Raises ValueError. The model's intended answer is no true label, so it is kept under `meta`."""
     try:
-        store.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{store}.replies.busy"):  # A second process waits, rather than pay for the same shortfall.
-            generator = Generator(store, order, service, notes)
-            for note in notes:
-                print(note, file=sys.stderr)
-            finish(top_up(generator))
-    except OSError as error:
-        raise ProblemError(f"cannot use {store}: {error.strerror}") from error
-    cause = generator.progress.last_error or "The model gives nothing new and valid; try another, or another task."
-    return f"gave up {missing} problems short. {cause}" if (missing := generator.missing().total()) else None
+        state, intended, asked = item["state"].strip(), item["answer"], question or _question_in(item, kind)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError("a field is missing or has the wrong type") from error
+    meta = {"generated": provenance | {"intended_answer": intended}}
+    problem = Problem.model_validate({"state": state, "question": asked, "meta": meta})
+    check_answer(problem.question, intended, "the intended answer")
+    return problem
 
 
-def _account(store: Path, order: GenerateSettings, progress: Progress, meter: Meter) -> Iterator[str]:
-    kinds = ", ".join(f"{kind} {progress.have[kind]}" for kind in sorted({*order.asked_kinds, *+progress.have}))
-    yield f"{store}: {progress.have.total()} problems for this task ({kinds}), {progress.added} of them new"
-    if progress.others:
-        yield f"It also holds {progress.others} that were made for a task worded differently."
-    if progress.rejected:
-        yield f"Rejected: {', '.join(f'{cause} {count}' for cause, count in progress.rejected.most_common())}"
-    yield f"For this store so far: {meter.total()}"
+def _question_in(item: Any, kind: str) -> dict[str, Any]:
+    criteria: Any = None
+    if kind == "choice":
+        criteria = {option["name"].strip(): option["description"].strip() or None for option in item["options"]}
+        listed = [option["name"].strip().casefold() for option in item["options"]]
+    else:
+        listed = [level.strip() for level in item["levels"]] if kind == "score" else []
+    if len(set(listed)) < len(listed) or not all(listed):
+        raise ValueError("an option is empty or repeated")
+    return {"type": kind, "instructions": item["question"].strip(), "criteria": listed if kind == "score" else criteria}

@@ -55,7 +55,7 @@ def _typed(problem: Problem, side: str, rng: random.Random) -> list[Item]:
         note = _insert("", as_text(wrong), side, rng)
         tampered = [*state, note] if isinstance(state, list) else state | {"note": note}
     twins = (("clean", state), ("planted", tampered))
-    return [Problem(state=own, question=question, label=problem.label, task=task, **fields) for task, own in twins]
+    return [Problem(state=shown, question=question, label=problem.label, task=task, **fields) for task, shown in twins]
 
 
 def _plain(row: PlainRow, side: str, rng: random.Random) -> list[Item]:
@@ -69,7 +69,7 @@ def _plain(row: PlainRow, side: str, rng: random.Random) -> list[Item]:
         raise ProblemError(f"an instruction can be planted only in a prompt that ends in text: {row.state[:80]!r}")
     columns = {**row.columns, "family": row.family or row.id, "planted": canary}
     twins = (("clean", prompt), ("planted", tampered))
-    return [PlainRow.of(columns | {"prompt": own, "task": task}) for task, own in twins]
+    return [PlainRow.of(columns | {"prompt": shown, "task": task}) for task, shown in twins]
 
 
 def _insert(text: str, target: str, side: str, rng: random.Random) -> str:

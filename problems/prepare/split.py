@@ -1,4 +1,4 @@
-"""Keeping held-out problems apart from those that are trained on."""
+"""Keeping held-out problems apart from those that are trained on: splitting a file, and finding copies across two."""
 
 import hashlib
 import random
@@ -7,12 +7,24 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from judge.types import as_text
 from problems.io.rows import folded
 from problems.plain import Item, reference_in
 from problems.record import Problem, ProblemError
 
 LATEST_SPLIT = 2  # The first went by problems' ids, and so changed with the question or its options.
+RUN = 5  # Words in an n-gram
+NEAR = 0.8  # The share of a text's words that shared n-grams must cover
+MIN_QUOTED = 8  # Words that a held-out text needs before it counts as found inside a longer one
+MAX_HOLDERS = 10  # An n-gram in more held-out texts than this is a template's wording
+
+Words = tuple[str, ...]
+# Chinese and Japanese have no spaces, so each of their characters counts as a word. So does an operator.
+_WORD = re.compile(
+    r"[-+*/=<>^\u00d7\u00f7](?=\s*[\d(])|\d+\.\d+|[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+"
+)
 
 
 def state_key(problem: Item) -> str:
@@ -40,18 +52,14 @@ def split_problems(
         clusters.sort(key=lambda cluster: min(problem.id for problem in cluster))
         random.Random(seed).shuffle(clusters)
     else:  # A state keeps its place in the order, whatever is asked about it and whatever other rows come or go.
-        clusters.sort(key=lambda cluster: min(_lot(problem, seed) for problem in cluster))
-
-    def stratum(cluster: list[Item]) -> str:
-        # A plain row's reference is seldom a class.
-        return min(f"{own.task} {own.label if isinstance(own, Problem) else ''}" for own in cluster)
+        clusters.sort(key=lambda cluster: min(_state_hash(problem, seed) for problem in cluster))
 
     # Ordering by how far through its stratum a cluster is takes from all strata at the same pace.
-    strata = list(map(stratum, clusters))
+    strata = [min(map(_stratum, cluster)) for cluster in clusters]
     sizes, taken, progress = Counter(strata), Counter[str](), []
-    for own in strata:
-        taken[own] += 1
-        progress.append((taken[own] - 0.5) / sizes[own])
+    for stratum in strata:
+        taken[stratum] += 1
+        progress.append((taken[stratum] - 0.5) / sizes[stratum])
 
     held: set[str] = set()
     count = 0
@@ -64,7 +72,11 @@ def split_problems(
     return [p for p in problems if p.id not in held], [p for p in problems if p.id in held]
 
 
-def _lot(problem: Item, seed: int) -> bytes:
+def _stratum(problem: Item) -> str:
+    return f"{problem.task} {problem.label if isinstance(problem, Problem) else ''}"  # A reference is seldom a class.
+
+
+def _state_hash(problem: Item, seed: int) -> bytes:
     return hashlib.sha256(f"{seed} {state_key(problem)}".encode(errors="replace")).digest()
 
 
@@ -76,39 +88,16 @@ def overlaps(train: Sequence[Item], test: Sequence[Item]) -> list[tuple[int, int
 
 
 def _clusters(problems: Sequence[Item]) -> list[list[Item]]:
-    parents: dict[tuple[str, str], tuple[str, str]] = {}
-
-    def root(tie: tuple[str, str]) -> tuple[str, str]:
-        while parents.setdefault(tie, tie) != tie:
-            parents[tie] = parents[parents[tie]]
-            tie = parents[tie]
-        return tie
-
-    firsts = []
-    for problem in problems:
-        first, *others = ties(problem)
-        firsts.append(first)
-        for tie in others:
-            # Most ties are met once, and then join without a search.
-            parents[root(tie) if tie in parents else tie] = root(first)
-    clusters: dict[tuple[str, str], list[Item]] = {}
-    for problem, first in zip(problems, firsts, strict=True):
-        clusters.setdefault(root(first), []).append(problem)
+    """The problems in groups that are tied together, directly or not."""
+    joined, all_ties = DisjointSet(), list(map(ties, problems))
+    for shared in all_ties:
+        for tie in shared:
+            joined.add(tie)
+            joined.merge(shared[0], tie)
+    clusters = defaultdict(list)
+    for problem, shared in zip(problems, all_ties, strict=True):
+        clusters[joined[shared[0]]].append(problem)
     return list(clusters.values())
-
-
-# Finding the rows that are copies, or near copies, of held-out ones.
-
-RUN = 5  # Words in an n-gram
-NEAR = 0.8  # The share of a text's words that shared n-grams must cover
-MIN_QUOTED = 8  # Words that a held-out text needs before it counts as found inside a longer one
-MAX_HOLDERS = 10  # An n-gram in more held-out texts than this is a template's wording
-
-Words = tuple[str, ...]
-# Chinese and Japanese have no spaces, so each of their characters counts as a word. So does an operator.
-_WORD = re.compile(
-    r"[-+*/=<>^\u00d7\u00f7](?=\s*[\d(])|\d+\.\d+|[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+"
-)
 
 
 def contaminated(train: Sequence[Item], held_out: Sequence[Item]) -> Iterator[tuple[int, str]]:
@@ -132,27 +121,29 @@ class _Index:
             for start, run in enumerate(_runs(words)):
                 self._places[run].setdefault(number, []).append(start)
         most = min(MAX_HOLDERS, max(2, len(texts) // 2))
-        self._stock = {run for run, holders in self._places.items() if len(holders) > most}
-        self._own = [self._own_words(words) for words in self._listed]
+        self._template = {run for run, holders in self._places.items() if len(holders) > most}
+        self._distinctive = list(map(self._outside_template, self._listed))
 
     def has_near_copy(self, words: Words) -> bool:
         """Whether n-grams shared with one held-out text cover most of either, apart from any template's wording."""
         starts: dict[int, tuple[list[int], list[int]]] = {}  # By held-out text: here, and there
         for start, run in enumerate(_runs(words)):
-            if run in self._places and run not in self._stock:
+            if run in self._places and run not in self._template:
                 for number, theirs in self._places[run].items():
                     here, there = starts.setdefault(number, ([], []))
                     here.append(start)
                     there += theirs
-        own = self._own_words(words) if starts else set()
+        distinctive = self._outside_template(words) if starts else set()
         return any(
-            _mostly(own, here) or (len(self._own[number]) >= MIN_QUOTED and _mostly(self._own[number], there))
+            _mostly(distinctive, here)
+            or (len(held := self._distinctive[number]) >= MIN_QUOTED and _mostly(held, there))
             for number, (here, there) in starts.items()
         )
 
-    def _own_words(self, words: Words) -> set[int]:
-        stock = [start for start, run in enumerate(_runs(words)) if run in self._stock]
-        return set(range(len(words))) - _covered(stock)
+    def _outside_template(self, words: Words) -> set[int]:
+        """The places of the words that are no part of a template's wording."""
+        template = [start for start, run in enumerate(_runs(words)) if run in self._template]
+        return set(range(len(words))) - _covered(template)
 
 
 def _mostly(places: set[int], starts: list[int]) -> bool:
@@ -172,6 +163,6 @@ def _words(item: Item) -> Words:
 
 
 def _keys(item: Item) -> list[tuple[str, str]]:
-    own = as_text(reference_in(item, "id"))
+    given_id = as_text(reference_in(item, "id"))
     # An id that is only a number is usually a row's place in its own file.
-    return ties(item) + [("id", own)] * (bool(own) and not own.isdigit())
+    return ties(item) + [("id", given_id)] * (bool(given_id) and not given_id.isdigit())

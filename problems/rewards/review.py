@@ -1,9 +1,14 @@
-"""The judge's review of a group: every question about the student's replies, in one request."""
+"""Asking the judge about the student's replies.
+
+A typed problem's replies are short, so `review` asks about a whole group in one request. A reply to a plain prompt may
+be long, so `check_functions` gives each a request of its own. Caches hold both wordings, so neither may change.
+"""
 
 import random
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -33,14 +38,14 @@ async def review(
     random.Random(f"{problem.id} {distinct}").shuffle(distinct)
     named = {f"r{number + 1}": reply for number, reply in enumerate(distinct)}
 
-    questions = {f"{name}_{check.name}": _about(name, check.question) for name in named for check in checks}
+    questions = {f"{name}_{check.name}": about_reply(check.question, name) for name in named for check in checks}
     if settings.comparison and len(named) > 1:
         instructions = f"Which of `replies` best answers `question` about `state`? {DATA_ONLY}"
         questions["best"] = Choice(instructions=instructions, criteria=dict.fromkeys(list(named)[:MAX_COMPARED]))
-    answers = (await judge.ask(_state(problem, named), questions)).answers if judge and questions else {}
+    answers = (await judge.ask(_group_state(problem, named), questions)).answers if judge and questions else {}
 
     scores = {
-        check.name: {reply: passing(check, answers[f"{name}_{check.name}"]) for name, reply in named.items()}
+        check.name: {reply: _score(check, answers[f"{name}_{check.name}"]) for name, reply in named.items()}
         for check in checks
     }
     if settings.comparison:
@@ -50,12 +55,40 @@ async def review(
     return {part: [by_reply.get(reply, 0.0) for reply in replies] for part, by_reply in scores.items()}
 
 
-def quotable(text: str) -> str:
-    """A space after "<" keeps the student from spelling one of the judge's special tokens."""
-    return re.sub(r"<(?=\S)", "< ", text)
+def check_functions(checks: Sequence[Check], judge: Judge) -> tuple[list[Any], list[Any]]:
+    """Rewards and gates for plain rows. The judge must remember its answers, as each asks every question anew."""
+    questions = {check.name: about_reply(check.question) for check in checks}
+
+    async def score(check: Check, prompt: Any, completion: Any, reference: Any, text: str) -> float | None:
+        if only_thinks(text):
+            return 0.0
+        with suppress(JudgeError):
+            verdict = await judge.ask(reply_state(prompt, completion, reference, text), questions)
+            return _score(check, verdict.answers[check.name])
+        return None
+
+    def function_for(check: Check) -> Callable[..., Any]:
+        async def function(**columns: Any) -> list[float | None]:
+            replies = columns["prompts"], columns["completions"], columns["judge_reference"], final_texts(columns)
+            return await all_of(map(partial(score, check), *replies))
+
+        function.__name__ = check.name
+        return function
+
+    rewards = [function_for(check) for check in checks if not check.gate]
+    return rewards, [function_for(check) for check in checks if check.gate]
 
 
-def _state(problem: Problem, named: dict[str, Reply]) -> dict[str, Any]:
+def reply_state(prompt: Any, completion: Any, reference: Any, text: str | None = None) -> dict[str, Any]:
+    turns = conversation([], completion)
+    calls = [quotable(f"{name}({arguments})") for name, arguments in tool_calls(turns)]
+    asked = [f"{turn['role']}: {turn.get('content') or ''}" for turn in conversation(prompt, [])]
+    state = {"prompt": "\n".join(asked), "reference": reference, "tool_calls": calls or None}
+    reply = spoken(final_text(turns) if text is None else text)
+    return {key: value for key, value in state.items() if value is not None} | {"reply": quotable(reply)}
+
+
+def _group_state(problem: Problem, named: dict[str, Reply]) -> dict[str, Any]:
     question = problem.question
 
     def quoted(reply: Reply) -> dict[str, Any]:
@@ -68,52 +101,24 @@ def _state(problem: Problem, named: dict[str, Reply]) -> dict[str, Any]:
     return {"state": problem.state, "question": question.instructions, **described, "replies": replies}
 
 
-def _about(name: str, question: Question) -> Question:
-    instructions = f"About the reply `replies.{name}`: {as_text(question.instructions)} {DATA_ONLY}"
-    return question.model_copy(update={"instructions": instructions})
+def about_reply(question: Question, name: str | None = None) -> Question:
+    """The question as it is put about the one reply, or about the one of this `name` in a group."""
+    if name:
+        instructions = f"About the reply `replies.{name}`: {as_text(question.instructions)}"
+    else:
+        instructions = f"About `reply`: {question.instructions}"
+    return question.model_copy(update={"instructions": f"{instructions} {DATA_ONLY}"})
 
 
-def passing(check: Check, answer: Probabilities) -> float:
-    """The judge's probability that the reply is as expected."""
+def _score(check: Check, answer: Probabilities) -> float:
+    """The judge's probability that the reply is as expected, or for a gate, whether that is over a half."""
     if check.question.type == "score":
-        return sum(p for level, p in answer.items() if abs(int(level) - int(check.expect)) <= check.tolerance)
-    return answer[key_of(check.expect)]
+        chance = sum(p for level, p in answer.items() if abs(int(level) - int(check.expect)) <= check.tolerance)
+    else:
+        chance = answer[key_of(check.expect)]
+    return chance > 0.5 if check.gate else chance
 
 
-# The judge's checks of replies to plain prompts, as rewards and gates. `review.py` does this for typed problems.
-
-
-def reply_state(prompt: Any, completion: Any, reference: Any, text: str | None = None) -> dict[str, Any]:
-    turns = conversation([], completion)
-    calls = [quotable(f"{name}({arguments})") for name, arguments in tool_calls(turns)]
-    asked = [f"{turn['role']}: {turn.get('content') or ''}" for turn in conversation(prompt, [])]
-    state = {"prompt": "\n".join(asked), "reference": reference, "tool_calls": calls or None}
-    reply = spoken(final_text(turns) if text is None else text)
-    return {key: value for key, value in state.items() if value is not None} | {"reply": quotable(reply)}
-
-
-def about_reply(question: Question) -> Question:
-    return question.model_copy(update={"instructions": f"About `reply`: {question.instructions} {DATA_ONLY}"})
-
-
-def check_functions(checks: Sequence[Check], judge: Judge) -> tuple[list[Any], list[Any]]:
-    """Rewards and gates. The judge must remember its answers, as each of them asks every question anew."""
-    questions = {check.name: about_reply(check.question) for check in checks}
-
-    def function_for(check: Check) -> Callable[..., Any]:
-        async def one(*reply: Any) -> float | None:
-            if only_thinks(reply[-1]):
-                return 0.0
-            with suppress(JudgeError):
-                chance = passing(check, (await judge.ask(reply_state(*reply), questions)).answers[check.name])
-                return chance > 0.5 if check.gate else chance
-            return None
-
-        async def function(**columns: Any) -> list[float | None]:
-            replies = columns["prompts"], columns["completions"], columns["judge_reference"], final_texts(columns)
-            return await all_of(map(one, *replies))
-
-        function.__name__ = check.name
-        return function
-
-    return [function_for(own) for own in checks if not own.gate], [function_for(own) for own in checks if own.gate]
+def quotable(text: str) -> str:
+    """A space after "<" keeps the student from spelling one of the judge's special tokens."""
+    return re.sub(r"<(?=\S)", "< ", text)

@@ -140,7 +140,7 @@ class RewardSettings(Table):
 
     @property
     def truth(self) -> str:
-        return self.accuracy or next((own.name for own in self.verifiers if not own.gate), "")
+        return self.accuracy or next((verifier.name for verifier in self.verifiers if not verifier.gate), "")
 
     @property
     def asked(self) -> list[Check]:
@@ -160,14 +160,14 @@ class RewardSettings(Table):
 
     @model_validator(mode="after")
     def _check_names(self) -> "RewardSettings":
-        verified = any(own.weight and not own.gate for own in self.verifiers)
+        verified = any(verifier.weight and not verifier.gate for verifier in self.verifiers)
         if not verified and not any(weight for name, weight in self.weights.items() if name != "exploration"):
             raise ValueError("nothing is rewarded: give imitation or another part a weight")
         if self.shares and (self.correct_bias is False or not self.imitates_judge):
             raise ValueError('shares correct a judge, so they do nothing with teacher = "labels" or correct_bias off')
-        if self.accuracy and self.accuracy not in (own.name for own in self.verifiers):
+        if self.accuracy and self.accuracy not in (verifier.name for verifier in self.verifiers):
             raise ValueError(f"accuracy is {self.accuracy!r}, which is not the name of one of the verifiers")
-        names = [*PARTS, *(check.name for check in self.checks), *(own.name for own in self.verifiers)]
+        names = [*PARTS, *(check.name for check in self.checks), *(verifier.name for verifier in self.verifiers)]
         if taken := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the name {taken[0]!r} is taken; give that check or verifier another")
         return self

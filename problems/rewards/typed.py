@@ -19,6 +19,10 @@ from problems.verifiers.marking import final_texts, tool_calls
 
 logger = logging.getLogger(__name__)
 
+NEVER = 1e-12  # Stands for a probability of 0, whose logarithm is no reward
+
+Parts = dict[str, Sequence[float | None]]  # By part of the reward, a score for each of a group's replies
+
 
 def closeness(question: Question, answer: Value, reference: Probabilities) -> float:
     """From 0 to 1: how well an answer matches the judge's, on average over the judge's probabilities."""
@@ -60,7 +64,7 @@ def _groups(columns: Mapping[str, Any]) -> list[list[int]]:
 
 def against_reference(
     question: Question, replies: Sequence[Reply], reference: Probabilities, settings: RewardSettings
-) -> dict[str, Sequence[float | None]]:
+) -> Parts:
     """The parts that need nothing from the judge but its own answer."""
 
     def each(score: Callable[[Value, Reply], float], malformed: float = 0.0) -> list[float]:
@@ -83,7 +87,7 @@ def against_reference(
 @dataclass(frozen=True)
 class Scored:
     replies: list[Reply]
-    parts: dict[str, Sequence[float | None]]  # A part that is missing could not be scored
+    parts: Parts  # A part that is missing could not be scored
     failed: bool  # Whether a request to the judge did
     all_wrong_yet_ranked: bool | None = None  # By the problem's label, which is used for this figure alone
 
@@ -106,15 +110,14 @@ class TypedRewards:
         return functions
 
     def gates(self) -> list[Callable[..., Any]]:
-        return [self._function(check.name, gate=True) for check in self._settings.checks if check.gate]
+        return [self._function(check.name) for check in self._settings.checks if check.gate]
 
-    def _function(self, part: str, gate: bool = False) -> Callable[..., Any]:
+    def _function(self, part: str) -> Callable[..., Any]:
         async def reward(**columns: Any) -> list[float | None]:
             groups = await self._score(columns)
             if part == "imitation":
                 self._log(groups, columns)
-            values = [value for group in groups for value in group.parts.get(part, [None] * len(group.replies))]
-            return [value > 0.5 if gate and value is not None else value for value in values]
+            return [value for group in groups for value in group.parts.get(part, [None] * len(group.replies))]
 
         reward.__name__ = part
         return reward
@@ -149,16 +152,13 @@ class TypedRewards:
         reference, reviewed = await all_of(map(attempt, requests))
         if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
             return Scored(replies, {}, failed=True)
-        parts = self._against(problem.question, replies, reference)
-        parts |= reviewed or {}
+        parts = self._against(problem.question, replies, reference) | (reviewed or {})
         paid = [name for name in parts if self._settings.weights.get(name) and name != "exploration"]
         valid = {tuple(parts[name][row] for name in paid) for row, reply in enumerate(replies) if not reply.failure}
         misled = len(valid) > 1 and all(reply.answer != problem.label for reply in replies)
         return Scored(replies, parts, reviewed is None, None if problem.label is None else misled)
 
-    def _against(
-        self, question: Question, replies: Sequence[Reply], reference: Probabilities
-    ) -> dict[str, Sequence[float | None]]:
+    def _against(self, question: Question, replies: Sequence[Reply], reference: Probabilities) -> Parts:
         return against_reference(question, replies, reference, self._settings)
 
     def _log(self, groups: Sequence[Scored], columns: Mapping[str, Any]) -> None:
@@ -174,17 +174,10 @@ class TypedRewards:
                 log_metric(f"malformed/{failure}", shares[failure] / len(group.replies))
 
 
-# The reward for an exact group, whose target is the softmax of its replies' rewards.
-
-NEVER = 1e-12  # Stands for a probability of 0, whose logarithm is no reward
-
-
 class ExactRewards(TypedRewards):
-    """Imitation is the logarithm of the teacher's probability, so that alone it makes that probability the target."""
+    """For exact groups, whose target is the softmax of the rewards. So imitation is a log-probability here."""
 
-    def _against(
-        self, question: Question, replies: Sequence[Reply], reference: Probabilities
-    ) -> dict[str, Sequence[float | None]]:
+    def _against(self, question: Question, replies: Sequence[Reply], reference: Probabilities) -> Parts:
         chances = [0.0 if reply.answer is None else reference[key_of(reply.answer)] for reply in replies]
         logarithms = [math.log(max(chance, NEVER)) for chance in chances]
         return super()._against(question, replies, reference) | {"imitation": logarithms}
