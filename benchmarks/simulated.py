@@ -56,12 +56,12 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"  # As on many a GPU machine. `grpo train quickstart` downloads the models.
 
-    from grpo_kernels.gpu import timing
+    from grpo_kernels.gpu import passes
     from tests.simulated import counts, gpu, kernels
 
     gpu.install()
     kernels.install()
-    timing.seconds = counts.launches
+    passes.seconds = counts.launches
     with tempfile.TemporaryDirectory() as folder:
         if args.only != "counts":
             quickstart_and_predict(Path(folder))

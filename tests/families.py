@@ -23,19 +23,19 @@ _BUILT_BY_THE_TEMPLATE = {"phi4_mini": ["<|user|>", "<|system|>", "<|tool|>"]}
 def tokenizer(name, kind="bytes"):
     source = TEMPLATES[name].read_text()
     core = _sentencepiece() if kind == "pieces" else _byte_level()
-    built = [token for family, own in _BUILT_BY_THE_TEMPLATE.items() if name.startswith(family) for token in own]
+    built = [token for family, tokens in _BUILT_BY_THE_TEMPLATE.items() if name.startswith(family) for token in tokens]
     core.add_special_tokens(["<bos>", "<eos>", *sorted(set(re.findall(_SPECIAL, source))), *built])
     core.add_tokens(sorted(set(re.findall(_ORDINARY, source))))
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<bos>", eos_token="<eos>", chat_template=source)
 
 
 def save(folder, name, kind="bytes", weights=True, model_type="llama", **settings):
-    own = tokenizer(name, kind)
-    ids = {"vocab_size": len(own), "eos_token_id": own.eos_token_id, "bos_token_id": None, "pad_token_id": None}
+    made = tokenizer(name, kind)
+    ids = {"vocab_size": len(made), "eos_token_id": made.eos_token_id, "bos_token_id": None, "pad_token_id": None}
     config = hf.AutoConfig.for_model(model_type, **tiny.SIZES | ids | {"max_position_embeddings": 8192} | settings)
     torch.manual_seed(0)
     (hf.AutoModelForCausalLM.from_config(config) if weights else config).save_pretrained(folder)
-    own.save_pretrained(folder)
+    made.save_pretrained(folder)
     return str(folder)
 
 
@@ -44,7 +44,7 @@ def text(folder, name, kind="bytes", **options):
 
 
 def _byte_level():
-    core = Tokenizer(models.BPE({own: n for n, own in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return core
 

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from grpo.config import Config
 from grpo.errors import SetupError
 
-_NESTED = "language_model"
+_NESTED = "language_model"  # Where a model that also sees keeps the layers that we train
+_ADAPTED_LAYER = re.compile(r"base_model\.model\.(?:model\.)?(.*)\.lora_(?:embedding_)?A")  # In a saved weight's name
 _FOR_IMAGES = re.compile(r"\.(?:visual|vision_\w+|audio_\w+|multi_modal_projector)\.")
 
 
@@ -104,14 +105,11 @@ def with_layers_of(model: Any, folder: str) -> Any:
     config.inference_mode, config.base_model_name_or_path = False, None  # peft fills that in again.
     is_text_alone = not any(_NESTED in name for name, _ in model.named_modules())
     if is_text_alone and isinstance(config.target_modules, str | set) and _is_nested(folder):
-        layers = (
-            re.match(r"base_model\.model\.(?:model\.)?(.*)\.lora_(?:embedding_)?A", own)
-            for own in _saved_weights(folder)
-        )
+        layers = map(_ADAPTED_LAYER.match, _saved_weights(folder))
         config.target_modules = {layer[1] for layer in layers if layer and not _FOR_IMAGES.search(layer[0])}
         for by_layer in ("rank_pattern", "alpha_pattern"):
-            values = getattr(config, by_layer, {})
-            setattr(config, by_layer, {re.sub(rf"^.*{_NESTED}\\?\.", "", name): own for name, own in values.items()})
+            pairs = getattr(config, by_layer, {}).items()
+            setattr(config, by_layer, {re.sub(rf"^.*{_NESTED}\\?\.", "", name): value for name, value in pairs})
     return get_peft_model(model, config)
 
 
@@ -122,11 +120,11 @@ def set_weights(model: Any, folder: str) -> None:
     needed = get_peft_model_state_dict(model, save_embedding_layers=False, **active)
     if missing := [name for name in needed if _text_name(name) not in saved]:
         raise SetupError(f"the adapter in {folder} has no weights for {missing[0]}, so it was made on another model")
-    own_names = {_text_name(name): name for name in (*model.state_dict(), *needed)}
-    if spare := [name for name in saved if "lora_" in name and name not in own_names and not _FOR_IMAGES.search(name)]:
+    names = {_text_name(name): name for name in (*model.state_dict(), *needed)}
+    if spare := [name for name in saved if "lora_" in name and name not in names and not _FOR_IMAGES.search(name)]:
         raise SetupError(f"the adapter in {folder} has {spare[0]}, for a layer that its base model lacks")
     try:
-        set_peft_model_state_dict(model, {own_names.get(name, name): own for name, own in saved.items()}, **active)
+        set_peft_model_state_dict(model, {names.get(name, name): weight for name, weight in saved.items()}, **active)
     except RuntimeError as error:
         raise SetupError(f"the adapter in {folder} has other shapes than its base model") from error
 
@@ -149,8 +147,8 @@ def add_nested_names(file: Path) -> None:
     """We train the text part of Qwen3.5, say. Its published class has the same layers under longer names."""
     weights = load_file(file)
     if not any(_NESTED in name for name in weights):
-        nested = {name.replace(".model.model.", f".model.model.{_NESTED}."): own for name, own in weights.items()}
-        save_file({name: own.clone() for name, own in nested.items()} | weights, file, {"format": "pt"})
+        nested = {name.replace(".model.model.", f".model.model.{_NESTED}."): value for name, value in weights.items()}
+        save_file({name: weight.clone() for name, weight in nested.items()} | weights, file, {"format": "pt"})
 
 
 def _text_name(name: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grpo.records import Batch, Group, samples_of
-from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.gpu import to_device
 
 Item = TypeVar("Item")
 # Sampling keeps a cache but no activations, so the same memory holds this many times the update's tokens.

@@ -6,43 +6,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from grpo.config import Config
 from grpo.errors import SetupError
-from grpo.model import adapters
-from grpo.model.load import seeded, weights_dtype
+from grpo.model import adapters, tokens
+from grpo.model.load import from_pretrained, seeded
 from grpo.model.processes import has_bf16_gpu
-from grpo.model.tokens import base_model_of, loading
+from grpo.model.tokens import base_model_of, load_config, loading
 from grpo_kernels.paths import without_hub_layers
 
 
 def load(name: str, config: Config, peft_config: Any, **options: Any) -> Any:
     """A model or an adapter, with `from_pretrained`'s options."""
+    base, options = base_model_of(name), {"trust_remote_code": False} | options
+    is_frozen = bool(base or peft_config or config.lora_r)
+    model = from_pretrained(base or name, is_frozen and config.bf16 and has_bf16_gpu(), **options)
     with loading(name):
-        base = base_model_of(name)
-        is_frozen = bool(base or peft_config or config.lora_r)
-        dtype = weights_dtype(config_of(name, options), is_frozen and config.bf16 and has_bf16_gpu())
-        model = AutoModelForCausalLM.from_pretrained(base or name, **options | {"dtype": dtype, "use_kernels": False})
         return adapters.load_adapter(model, name) if base else model
 
 
 def load_tokenizer(name: str, options: Mapping[str, Any]) -> Any:
-    with loading(name):
-        source = name if (Path(name) / "tokenizer_config.json").exists() else base_model_of(name) or name
-        return AutoTokenizer.from_pretrained(source, **_for_any_file(options))
+    return tokens.load_tokenizer(name, base_model_of(name) or name, **options)
 
 
 def config_of(model: Any, options: Mapping[str, Any]) -> Any:
     """Of a loaded model, or of one by name."""
-    if hasattr(model, "config"):
-        return model.config
-    with loading(str(model)):
-        return AutoConfig.from_pretrained(base_model_of(str(model)) or model, **_for_any_file(options))
-
-
-def _for_any_file(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: options[key] for key in ("revision", "token", "cache_dir", "trust_remote_code") if key in options}
+    return model.config if hasattr(model, "config") else load_config(base_model_of(str(model)) or str(model), **options)
 
 
 def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) -> Any:
@@ -86,10 +75,10 @@ def restore(model: Any, folder: Path) -> None:
         if _is_adapted(model):
             return adapters.set_weights(model, str(folder))
         # Through its class, as the names in a file are not always those in memory.
-        saved = dict(type(model).from_pretrained(folder, dtype=torch.float32, use_kernels=False).named_parameters())
+        saved = type(model).from_pretrained(folder, dtype=torch.float32, use_kernels=False, trust_remote_code=False)
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            weight.data.copy_(saved[name])
+            weight.data.copy_(saved.get_parameter(name))
 
 
 def fingerprint(model: Any) -> str:

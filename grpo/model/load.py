@@ -1,13 +1,14 @@
 """From a name or a folder to a policy, with its adapter and its fast paths."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from grpo.config import Config
 from grpo.errors import SetupError
@@ -15,18 +16,16 @@ from grpo.model import adapters
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes, has_bf16_gpu
 from grpo.model.sharded import splits_model
-from grpo.model.sharded.load import give_back_freed_memory, sharded_policy
-from grpo.model.sharded.shards import layers_of
-from grpo.model.tokens import Tokenization, loading
-from grpo_kernels.cache import checkpoint_activations
-from grpo_kernels.gpu.casts import Casts
-from grpo_kernels.gpu.frozen import keep_narrow
+from grpo.model.sharded.policy import ShardedPolicy
+from grpo.model.sharded.shards import Shards, give_back_freed_memory, layers_of
+from grpo.model.tokens import Tokenization, load_config, loading
 from grpo_kernels.gpu.passes import Passes
-from grpo_kernels.layers import speed_up_layers
-from grpo_kernels.linear import HAS_BF16
+from grpo_kernels.gpu.weights import Casts, keep_narrow
+from grpo_kernels.linear import HAS_BF16, speed_up_layers
 from grpo_kernels.lines import StaticLines
-from grpo_kernels.paths import Unavailable, choose_paths
-from grpo_kernels.probe import Probe
+from grpo_kernels.paths import Paths, Unavailable, choose_paths, plain_paths
+from grpo_kernels.prefix import checkpoint_activations
+from grpo_kernels.trial import Probe
 
 # A CPU gains little from more than a thousand tokens at once. A GPU needs several to be kept busy.
 TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
@@ -44,11 +43,62 @@ def load_policy(
     config: Config, text: Tokenization, processes: Processes, checkpoint: Path | None = None, trains: bool = True
 ) -> Policy:
     device = processes.accelerator.device
+    bf16 = _computes_in_bf16(config, device)
     if splits_model(config):
-        return _load_sharded(config, text, processes, str(checkpoint or config.model))
+        give_back_freed_memory(device)
+        device = torch.device("cpu")  # The model waits on the host, as the device may have no room for all of it.
     with seeded(config.seed):
-        model = _load_model(config, text, str(checkpoint or config.model), device, _computes_in_bf16(config, device))
+        model = _load_model(config, text, str(checkpoint or config.model), device, bf16)
     return policy_of(model, config, text, processes, trains)
+
+
+def policy_of(model: Any, config: Config, text: Tokenization, processes: Processes, trains: bool = True) -> Policy:
+    """Puts a loaded model on its fast paths. It must be in fp32, but for any frozen weights."""
+    device, sharded = processes.accelerator.device, splits_model(config)
+    bf16, budget = _computes_in_bf16(config, device), token_budget(config, device.type)
+    if device.type == "cpu" and not sharded:
+        _copy_out_of_file(model)
+    if bf16:
+        keep_narrow(model)
+    elif device.type == "cpu":
+        speed_up_layers(model)
+    model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
+
+    inner, probe = adapters.unwrap(model), Probe.in_tokens_of(text.tokenizer)
+    replays = trains and not config.activation_checkpointing  # Graphs keep their memory, of which there is then little.
+    try:
+        if sharded:
+            paths = _paths_for_shards(inner, config, device, bf16)
+        else:
+            paths = choose_paths(inner, bf16, config.attn_implementation, probe, budget if replays else 0)
+    except Unavailable as error:
+        raise SetupError(f"attn_implementation: {error}") from error
+    for warning in paths.warnings:
+        processes.say(f"Warning: {config.model}: {warning}.")
+    if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":  # Only now, as the paths' trials allow for no rounding.
+        speed_up_layers(model, bf16=True)
+        paths.bf16_products = True
+    _set_checkpointing(config, model)
+
+    if sharded:
+        return ShardedPolicy(model, text, processes, bf16, budget, paths, None, shards=Shards(model, device, bf16))
+    lines = StaticLines(graphs=True) if paths.cuda_graphs else None
+    passes = Passes(paths.replayed_tokens) if paths.replayed_tokens else None
+    casts = Casts() if bf16 and paths.shared_prompts else None
+    return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes, casts=casts)
+
+
+def from_pretrained(name: str, frozen_in_bf16: bool, **options: Any) -> Any:
+    """A whole model, with no adapter. `options` are those of transformers' function of this name."""
+    dtype = weights_dtype(load_config(name, **options), frozen_in_bf16)
+    with loading(name):
+        return AutoModelForCausalLM.from_pretrained(name, **options | {"dtype": dtype, "use_kernels": False})
+
+
+def weights_dtype(stored: Any, frozen_in_bf16: bool) -> torch.dtype:
+    """fp32 for weights that are trained, whatever the checkpoint holds, as bf16 would round a small update away."""
+    is_narrow = torch.bfloat16 in (stored.dtype, stored.get_text_config().dtype)
+    return torch.bfloat16 if frozen_in_bf16 and is_narrow else torch.float32
 
 
 @contextmanager
@@ -60,53 +110,12 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def policy_of(model: Any, config: Config, text: Tokenization, processes: Processes, trains: bool = True) -> Policy:
-    """For a model on this process's device, in fp32 but for any frozen weights."""
-    device = processes.accelerator.device
-    bf16 = _computes_in_bf16(config, device)
-    if device.type == "cpu":
-        # Loaded weights may be views of the file, whose alignment changes how products round. Copying the others too
-        # would leave their memory stranded in the heaps of the threads that loaded them.
-        for weight in model.parameters():
-            if not weight.untyped_storage().resizable():
-                weight.data = weight.data.clone()
-        speed_up_layers(model)
-    elif bf16:
-        keep_narrow(model)
-    model.eval()  # Dropout would make the policy that is trained differ from the one that sampled.
-    probe = Probe.in_tokens_of(text.tokenizer)
-    budget = token_budget(config, device.type)
-    replays = trains and not config.activation_checkpointing  # Graphs keep their memory, of which there is then little.
-    with _about_attention():
-        paths = choose_paths(adapters.unwrap(model), bf16, config.attn_implementation, probe, budget if replays else 0)
-    for warning in paths.warnings:
-        processes.say(f"Warning: {config.model}: {warning}.")
-    if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":  # Only now, as the paths' trials allow for no rounding.
-        speed_up_layers(model, bf16=True)
-        paths.bf16_products = True
-    _set_checkpointing(config, model)
-    lines = StaticLines(graphs=True) if paths.cuda_graphs else None
-    passes = Passes(paths.replayed_tokens) if paths.replayed_tokens else None
-    casts = Casts() if bf16 and paths.shared_prompts else None
-    return Policy(model, text, processes, bf16, budget, paths, lines, passes=passes, casts=casts)
-
-
-@contextmanager
-def _about_attention() -> Iterator[None]:
-    try:
-        yield
-    except Unavailable as error:
-        raise SetupError(f"attn_implementation: {error}") from error
-
-
 def check_model(config: Config, text: Tokenization, processes: Processes) -> None:
-    """Those of `load_policy`'s checks that can be made on the model's outline, with no weights."""
-    bf16, adapted = _computes_in_bf16(config, processes.accelerator.device), text.base_name != config.model
-    adapters.quantization(config, adapted or config.lora_r > 0, bf16)
-    attention = (
-        {} if config.attn_implementation == "auto" or bf16 else {"attn_implementation": config.attn_implementation}
-    )
-    model = meta_model(config, text, **attention)
+    """Those of `load_policy`'s checks that can be made with no weights."""
+    bf16 = _computes_in_bf16(config, processes.accelerator.device)
+    adapters.quantization(config, _has_adapter(config, text), bf16)
+    is_named = config.attn_implementation != "auto" and not bf16  # A GPU's attention is checked by running it.
+    model = meta_model(config, text, attn_implementation=config.attn_implementation if is_named else None)
     _set_checkpointing(config, model)
     if config.sharding == "full":
         layers_of(model)
@@ -115,11 +124,9 @@ def check_model(config: Config, text: Tokenization, processes: Processes) -> Non
 
 def meta_model(config: Config, text: Tokenization, **options: Any) -> Any:
     """The model with its adapter, on the meta device."""
-    trust = {"trust_remote_code": config.trust_remote_code}
+    options["trust_remote_code"] = config.trust_remote_code
     with loading(text.base_name), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(text.base_name, **trust), **trust, **options
-        )
+        model = AutoModelForCausalLM.from_config(load_config(text.base_name, **options), **options)
         if text.base_name != config.model:
             adapters.with_layers_of(model, config.model)
         elif config.lora_r:
@@ -132,6 +139,21 @@ def check_weights(folder: Path) -> None:
         with loading(str(folder)):
             for file in list(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:
                 safe_open(file, "pt")  # It reads the header, and checks the size.
+
+
+def _load_model(config: Config, text: Tokenization, source: str, device: torch.device, bf16: bool) -> Any:
+    """`source` is `config.model` or a checkpoint. Where either is an adapter, its base is loaded first."""
+    adapted = _has_adapter(config, text)
+    options = {"trust_remote_code": config.trust_remote_code, **adapters.quantization(config, adapted, bf16)}
+    model = from_pretrained(text.base_name if adapted else source, adapted and bf16, device_map=device, **options)
+    if not adapted:
+        return model
+    with loading(source):
+        return adapters.attach(model, config, source if source != text.base_name else None)
+
+
+def _has_adapter(config: Config, text: Tokenization) -> bool:
+    return config.lora_r > 0 or text.base_name != config.model
 
 
 def _computes_in_bf16(config: Config, device: torch.device) -> bool:
@@ -149,34 +171,37 @@ def _set_checkpointing(config: Config, model: Any) -> None:
             raise SetupError(f"turn activation_checkpointing off for {config.model}: {error}") from error
 
 
-def _load_sharded(config: Config, text: Tokenization, processes: Processes, source: str) -> Policy:
-    """By way of the host's memory, as the device may have no room for the whole model."""
-    device = processes.accelerator.device
-    bf16 = _computes_in_bf16(config, device)
-    give_back_freed_memory(device)
+def _copy_out_of_file(model: Any) -> None:
+    """Loaded weights may be views of the file, whose alignment changes how a CPU's products round."""
+    for weight in model.parameters():
+        # Copying the others too would leave their memory stranded in the heaps of the threads that loaded them.
+        if not weight.untyped_storage().resizable():
+            weight.data = weight.data.clone()
+
+
+def _paths_for_shards(model: Any, config: Config, device: torch.device, bf16: bool) -> Paths:
+    """The trial needs a whole model on one device, so a miniature of the same architecture stands in."""
     with seeded(config.seed):
-        model = _load_model(config, text, source, torch.device("cpu"), bf16)
-    _set_checkpointing(config, model)
-    with _about_attention(), seeded(config.seed):
-        return sharded_policy(model, config, text, processes, bf16, token_budget(config, device.type))
+        miniature = _miniature(model, device)
+    if miniature:
+        paths = choose_paths(miniature, bf16, config.attn_implementation, sharded=True)
+        # Directly, as transformers would warn of flash-attention in a model that is on the host, in fp32.
+        model.config._attn_implementation = paths.attention
+    else:
+        paths = plain_paths(model, config.attn_implementation)
+    if not paths.packed_rows:
+        paths.warnings.append("sharded, it takes the plain path, which is exact but reads a prompt once for each reply")
+    return paths
 
 
-def weights_dtype(stored: Any, frozen_in_bf16: bool) -> torch.dtype:
-    """fp32 for weights that are trained, whatever the checkpoint holds, as bf16 would round a small update away."""
-    is_narrow = torch.bfloat16 in (stored.dtype, stored.get_text_config().dtype)
-    return torch.bfloat16 if frozen_in_bf16 and is_narrow else torch.float32
-
-
-def _load_model(config: Config, text: Tokenization, source: str, device: torch.device, bf16: bool) -> Any:
-    adapted = config.lora_r > 0 or text.base_name != config.model
-    name = text.base_name if adapted else source
-    options = {"trust_remote_code": config.trust_remote_code, **adapters.quantization(config, adapted, bf16)}
-    with loading(name):
-        dtype = weights_dtype(
-            AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code), adapted and bf16
-        )
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, use_kernels=False, **options)
-    if adapted:
-        with loading(source):
-            model = adapters.attach(model, config, source if source != text.base_name else None)
-    return model
+def _miniature(model: Any, device: torch.device) -> Any:
+    """Random weights, for the first few layers and a small vocabulary, or None if its config cannot be cut so."""
+    config = copy.deepcopy(model.config)
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or []
+    depth = max(map(kinds.index, kinds), default=0) + 1  # One layer of each kind, at least
+    with suppress(AttributeError, ValueError), device:
+        text.update({"num_hidden_layers": depth, "vocab_size": 256, "pad_token_id": None})
+        text.update({"layer_types": kinds[:depth]} if kinds else {})
+        return type(model)(config).float().eval()
+    return None

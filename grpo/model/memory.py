@@ -11,8 +11,8 @@ from grpo.config import Config
 from grpo.model.batching import SAMPLING_HEADROOM
 from grpo.model.load import token_budget, weights_dtype
 from grpo_kernels.attention import can_share_keys
-from grpo_kernels.gpu.frozen import can_stay_narrow
 from grpo_kernels.gpu.passes import MAX_WORK
+from grpo_kernels.gpu.weights import can_stay_narrow
 from grpo_kernels.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from grpo_kernels.prefix import MAX_SHARED_BRANCH
 

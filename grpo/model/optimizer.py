@@ -54,13 +54,7 @@ def check_optimizer(config: Config) -> None:
 
 def learning_rate(config: Config, step: int, max_steps: int) -> float:
     """The schedule as a function of the step, so that it has no state to save, or to tick twice."""
-    kind, warm_up = config.lr_scheduler_type, config.warmup_steps
-    warm_up = math.ceil(warm_up * max_steps) if warm_up < 1 else warm_up
-    if config.lr_scheduler_kwargs or kind not in ("linear", "cosine", "constant", "constant_with_warmup"):
-        stand_in = torch.optim.SGD([torch.zeros(1)], lr=config.learning_rate)
-        schedule = get_scheduler(kind, stand_in, warm_up, max_steps, dict(config.lr_scheduler_kwargs))
-        return float(config.learning_rate * schedule.lr_lambdas[0](step))
-    if kind != "constant" and step < warm_up:
-        return config.learning_rate * step / warm_up
-    done = (step - warm_up) / max(1, max_steps - warm_up)
-    return config.learning_rate * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}.get(kind, 1)
+    warm_up = math.ceil(config.warmup_steps * max_steps) if config.warmup_steps < 1 else config.warmup_steps
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=config.learning_rate)
+    schedule = get_scheduler(config.lr_scheduler_type, stand_in, warm_up, max_steps, dict(config.lr_scheduler_kwargs))
+    return float(config.learning_rate * schedule.lr_lambdas[0](step))

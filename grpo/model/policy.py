@@ -19,11 +19,10 @@ from grpo.model.tokens import Tokenization
 from grpo.records import Batch, Group, Sample, samples_of
 from grpo_kernels.choose import Fork, choose, plain_choose
 from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
-from grpo_kernels.gpu.casts import Casts
 from grpo_kernels.gpu.graphs import has_hooks
 from grpo_kernels.gpu.passes import Passes
-from grpo_kernels.joined import JoinedLines, can_join
-from grpo_kernels.lines import DecodeCache
+from grpo_kernels.gpu.weights import Casts
+from grpo_kernels.lines import DecodeCache, JoinedLines, can_join
 from grpo_kernels.packed import are_short, packed_score
 from grpo_kernels.paths import Paths
 from grpo_kernels.prefix import PrefixCache
@@ -70,7 +69,7 @@ class Policy:
         """The policy as it is now. What is never trained, such as an adapter's base model, is shared."""
         shared = [weight for weight in self.model.parameters() if not weight.requires_grad]
         shared += [weight.quant_state for weight in shared if hasattr(weight, "quant_state")]  # The scales of 4 bits
-        model = copy.deepcopy(self.model, {id(own): own for own in shared}).requires_grad_(False)
+        model = copy.deepcopy(self.model, {id(kept): kept for kept in shared}).requires_grad_(False)
         passes, casts = self.passes and Passes(self.paths.replayed_tokens), self.casts and Casts()
         return replace(self, model=model, lines=None, passes=passes, casts=casts)
 
@@ -111,7 +110,8 @@ class Policy:
 
     def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
         """For each prompt, the probability of each reply if nothing else may be written."""
-        model, packed = adapters.unwrap(self.model), self.paths.packed_rows and are_short(prompts, [replies.opening])
+        model = adapters.unwrap(self.model)
+        packed = self.paths.packed_rows and self.device.type == "cpu" and are_short(prompts, [replies.opening])
         with self._autocast():
             if self.paths.shared_prompts:
                 return choose(model, prompts, replies, packed)

@@ -1,4 +1,4 @@
-"""Working as one of several processes under Accelerate. With one process, all of this does next to nothing.
+"""This process's device, and its work as one of several under Accelerate. Alone, it has next to nothing to do here.
 
 The model is not wrapped in DistributedDataParallel, which expects every process to run the same passes. Here each
 runs however many micro-batches its groups need, or none, and the gradients are summed once a step.
@@ -21,50 +21,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from grpo.errors import SetupError, TrainingError
-from grpo.model.sharded import turns
-
-# Which device a run takes, and in what precision it computes there.
-
-FIRST_WITH_BF16 = (8, 0)  # Ampere. torch says that older cards have it too, and then emulates it, slowly.
-
-
-def has_gpu() -> bool:
-    """Raises for an NVIDIA card that this torch cannot run on."""
-    if not torch.cuda.is_available():
-        return False
-    with warnings.catch_warnings(action="ignore"):  # torch's own account of that is a page long, and it goes on.
-        major, minor = torch.cuda.get_device_capability()
-    builds = torch.cuda.get_arch_list()
-    if builds and not torch.version.hip and not any(_runs_on(build, major, minor) for build in builds):
-        raise SetupError(
-            f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name()} (sm_{major}{minor}). "
-            "Install a build that has, from pytorch.org, or set CUDA_VISIBLE_DEVICES= to use the CPU."
-        )
-    return True
-
-
-def has_bf16_gpu() -> bool:
-    return has_gpu() and torch.cuda.get_device_capability() >= FIRST_WITH_BF16
-
-
-@cache
-def say_what_is_not_used() -> None:
-    if has_gpu() and not has_bf16_gpu():
-        print(f"The {torch.cuda.get_device_name()} has no bf16, so it computes in fp32.", file=sys.stderr)
-    elif not has_gpu() and torch.backends.mps.is_available():
-        print("This runs on the CPU: only NVIDIA's GPUs are used, and not Apple's.", file=sys.stderr)
-
-
-def _runs_on(build: str, major: int, minor: int) -> bool:
-    """Machine code, such as sm_80, serves the later cards of its generation. PTX, such as compute_80, serves all."""
-    kind, _, number = build.partition("_")
-    built_for = divmod(int(number.rstrip("af")), 10)
-    return built_for <= (major, minor) and (kind == "compute" or built_for[0] == major)
-
+from grpo.model.sharded.shards import communicating, wait_for_all
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 ENGINES = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG")  # Accelerate's own ways to split a model
+FIRST_WITH_BF16 = (8, 0)  # Ampere. torch says that older cards have it too, and then emulates it, slowly.
 
 
 class Processes:
@@ -107,8 +69,8 @@ class Processes:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        turns.wait()
-        with turns.contact():
+        wait_for_all()
+        with communicating():
             dist.all_gather_object(values, value)
         return values
 
@@ -130,16 +92,50 @@ class Processes:
 
     def map(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
         """Each process does its share of `items`, and all get all the results, in the items' order."""
-        own = self.share(items)
-        shares = self.together(lambda: work(own) if own else [])
+        share = self.share(items)
+        shares = self.together(lambda: work(share) if share else [])
         return [shares[number % self.count][number // self.count] for number in range(len(items))]
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
         if self.count > 1:
-            turns.wait()
-            with turns.contact():
+            wait_for_all()
+            with communicating():
                 for request in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                     request.wait()
+
+
+def has_gpu() -> bool:
+    """Raises for an NVIDIA card that this torch cannot run on."""
+    if not torch.cuda.is_available():
+        return False
+    with warnings.catch_warnings(action="ignore"):  # torch's own account of that is a page long, and it goes on.
+        major, minor = torch.cuda.get_device_capability()
+    builds = torch.cuda.get_arch_list()
+    if builds and not torch.version.hip and not any(_runs_on(build, major, minor) for build in builds):
+        raise SetupError(
+            f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name()} (sm_{major}{minor}). "
+            "Install a build that has, from pytorch.org, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+        )
+    return True
+
+
+def has_bf16_gpu() -> bool:
+    return has_gpu() and torch.cuda.get_device_capability() >= FIRST_WITH_BF16
+
+
+@cache
+def say_what_is_not_used() -> None:
+    if has_gpu() and not has_bf16_gpu():
+        print(f"The {torch.cuda.get_device_name()} has no bf16, so it computes in fp32.", file=sys.stderr)
+    elif not has_gpu() and torch.backends.mps.is_available():
+        print("This runs on the CPU: only NVIDIA's GPUs are used, and not Apple's.", file=sys.stderr)
+
+
+def _runs_on(build: str, major: int, minor: int) -> bool:
+    """Machine code, such as sm_80, serves the later cards of its generation. PTX, such as compute_80, serves all."""
+    kind, _, number = build.partition("_")
+    built_for = divmod(int(number.rstrip("af")), 10)
+    return built_for <= (major, minor) and (kind == "compute" or built_for[0] == major)
 
 
 def _refuse(engines: Sequence[str]) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from grpo.errors import SetupError
 from grpo.model.batching import pack
-from grpo.model.tokens import Tokenization, loading
+from grpo.model.tokens import Tokenization, load_config, loading
 from grpo.records import Prompt
-from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.gpu import to_device
 from grpo_kernels.paths import without_hub_layers
 
 TOKENS_AT_ONCE = 4096
@@ -25,8 +25,7 @@ class RewardModel:
         self._given, self._trust, loaded = model, trust, None if isinstance(model, str) else model
         name = model if loaded is None else model.config.name_or_path
         self.__name__ = name.rstrip("/").rpartition("/")[2] or type(model).__name__
-        with loading(name if loaded is None else "a reward model"):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=trust) if loaded is None else model.config
+        config = load_config(name, trust_remote_code=trust) if loaded is None else model.config
         if config.num_labels != 1:
             raise SetupError(f"{name} is no reward model, which is a sequence classifier with one output")
         self._text = Tokenization(name, template_options, trust, tokenizer, loaded)
@@ -73,9 +72,11 @@ def as_functions(funcs: Any, template_options: Mapping[str, Any], trust: bool, t
     tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers] * len(listed)
     if len(tokenizers) != len(listed):
         raise SetupError(f"there are {len(tokenizers)} reward_processing_classes for {len(listed)} reward functions")
+    return [
+        RewardModel(func, template_options, trust, tokenizer) if _is_model(func) else func
+        for func, tokenizer in zip(listed, tokenizers, strict=True)
+    ]
 
-    def is_model(func: Any) -> bool:
-        return isinstance(func, str) or (isinstance(func, torch.nn.Module) and hasattr(func, "config"))
 
-    pairs = zip(listed, tokenizers, strict=True)
-    return [RewardModel(func, template_options, trust, own) if is_model(func) else func for func, own in pairs]
+def _is_model(func: Any) -> bool:
+    return isinstance(func, str) or (isinstance(func, torch.nn.Module) and hasattr(func, "config"))

@@ -1,4 +1,7 @@
-"""Between text and token ids: prompts, replies, stop tokens and the context limit."""
+"""Between text and token ids: prompts, replies, stop tokens and the context limit.
+
+That needs only a model's config and tokenizer, which are loaded here too, so input is checked before any weights load.
+"""
 
 import contextlib
 import json
@@ -34,15 +37,16 @@ class Tokenization:
         loaded: Any = None,
     ) -> None:
         """With a `loaded` model and its `tokenizer`, `model` is only a name for messages."""
-        self._model, self.base_name, trust = model, model, {"trust_remote_code": trust_remote_code}
+        self._model = self.base_name = model
         if loaded is not None:
             whole_config, generation = loaded.config, getattr(loaded, "generation_config", None)
         else:
-            self.base_name, whole_config, generation = _read_configs(model, trust)
+            self.base_name = base_model_of(model) or model
+            whole_config, generation = load_config(self.base_name, trust_remote_code=trust_remote_code), None
+            with contextlib.suppress(OSError):  # Not every checkpoint has one.
+                generation = GenerationConfig.from_pretrained(self.base_name)
         if tokenizer is None:
-            source = model if (Path(model) / "tokenizer_config.json").exists() else self.base_name
-            with loading(source):
-                tokenizer = AutoTokenizer.from_pretrained(source, **trust)
+            tokenizer = load_tokenizer(model, self.base_name, trust_remote_code=trust_remote_code)
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
         model_config = whole_config.get_text_config()
         # Whether it is published inside a model that also sees, as Qwen3.5 is even if it was loaded without
@@ -54,7 +58,7 @@ class Tokenization:
         self._all_embedded = len(self.tokenizer) <= self._embedded
         closing = self.tokenizer.chat_template and self.template.end_of_turn
         self.end_of_turn: int | None = self.tokenizer.convert_tokens_to_ids(closing) if closing else None
-        declared = [getattr(own, "eos_token_id", None) for own in (self.tokenizer, model_config, generation)]
+        declared = [getattr(source, "eos_token_id", None) for source in (self.tokenizer, model_config, generation)]
         listed = (ids if isinstance(ids, list) else [ids] for ids in declared)
         self._eos_ids = frozenset(id_ for ids in listed for id_ in ids if id_ is not None)
         self._anchor = self.encode_bare("a")
@@ -112,7 +116,7 @@ class Tokenization:
     def spell(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Exactly the text that these add to what came before. By themselves, they might lose a first space."""
         options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-        before, whole = (self.tokenizer.decode(own, **options) for own in (self._anchor, [*self._anchor, *ids]))
+        before, whole = (self.tokenizer.decode(tokens, **options) for tokens in (self._anchor, [*self._anchor, *ids]))
         return str(whole[len(before) :])
 
     def answer(self, ids: Sequence[int], context: Sequence[int], prompt: Prompt) -> str | None:
@@ -172,17 +176,6 @@ class Tokenization:
             )
 
 
-def _read_configs(model: str, trust: Mapping[str, bool]) -> tuple[str, Any, Any]:
-    """The name of the whole model, its config and its generation config."""
-    with loading(model):
-        base = base_model_of(model) or model
-    with loading(base):
-        config, generation = AutoConfig.from_pretrained(base, **trust), None
-    with contextlib.suppress(OSError):  # Not every checkpoint has one.
-        generation = GenerationConfig.from_pretrained(base)
-    return base, config, generation
-
-
 def _rope_limit(config: Any) -> int | None:
     """LongRoPE turns to other frequencies for a whole batch once any position in it is past this."""
     rope = getattr(config, "rope_parameters", None) or {}
@@ -191,8 +184,27 @@ def _rope_limit(config: Any) -> int | None:
 
 def base_model_of(name: str) -> str | None:
     """The model that `name` adapts, or None if it is a whole model."""
-    found = find_adapter_config_file(name)
-    return str(json.loads(Path(found).read_text("utf-8"))["base_model_name_or_path"]) if found else None
+    with loading(name):
+        found = find_adapter_config_file(name)
+        return str(json.loads(Path(found).read_text("utf-8"))["base_model_name_or_path"]) if found else None
+
+
+def load_config(name: str, **options: Any) -> Any:
+    with loading(name):
+        return AutoConfig.from_pretrained(name, **_for_any_file(options))
+
+
+def load_tokenizer(name: str, base: str, **options: Any) -> Any:
+    """An adapter's folder may lack one, and then its `base` model's serves."""
+    source = name if (Path(name) / "tokenizer_config.json").exists() else base
+    with loading(source):
+        return AutoTokenizer.from_pretrained(source, **_for_any_file(options))
+
+
+def _for_any_file(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the options for loading a model. Left unset, `trust_remote_code` would make transformers offer to run it."""
+    shared = {key: options[key] for key in ("revision", "token", "cache_dir") if key in options}
+    return shared | {"trust_remote_code": bool(options.get("trust_remote_code"))}
 
 
 @contextlib.contextmanager
@@ -209,7 +221,7 @@ def loading(name: str) -> Iterator[None]:
             "A file there is missing or damaged." if os.path.isdir(name) else "Give a Hugging Face name or a folder."
         )
         if "trust_remote_code" in str(error):
-            advice = "To run that code, set train.trust_remote_code, or give `grpo export` --trust-remote-code."
+            advice = "Only training, with train.trust_remote_code, and `grpo export --trust-remote-code` run that code."
         elif Path(name).parent.name == "checkpoints" and os.path.isdir(name):
             advice += " Delete that checkpoint to go on from the one before it, or else from the start."
         raise SetupError(f"cannot load the model {name!r}: {cause.rstrip('.')}. {advice}") from error

@@ -2,7 +2,7 @@
 
 A row attends to its prefix and to its own tokens separately, and the two results are mixed by their softmax
 denominators (as in Hydragen, arXiv:2402.05099). All the rows of one prefix meet its keys in one matrix product.
-The plain twin is `cache.fork`, which copies the keys and leaves attention to the model.
+The plain twin is `Prefix.fork`, which copies the keys and leaves attention to the model.
 
 More shapes:  H  query heads     K  key heads     E  a head's size     U  a row's own tokens so far
 """
@@ -48,20 +48,20 @@ class Layout:
     seats: Tensor  # [B]
     rows: Tensor  # [P * G]
     prefix_bias: Tensor  # [P, 1, 1, S], added to the scores
-    own_bias: Tensor  # [H / K * T, U], likewise
+    row_bias: Tensor  # [H / K * T, U], likewise
 
     @classmethod
-    def of(cls, config: Any, seats: Tensor, rows: Tensor, prefix_mask: Tensor, own_mask: Tensor) -> "Layout":
-        """`prefix_mask` [P, S] is false on padding, and `own_mask` [T, U] on the future."""
-        own_mask = own_mask.repeat(config.num_attention_heads // config.num_key_value_heads, 1)
+    def of(cls, config: Any, seats: Tensor, rows: Tensor, prefix_mask: Tensor, row_mask: Tensor) -> "Layout":
+        """`prefix_mask` [P, S] is false on padding, and `row_mask` [T, U] on the future."""
+        row_mask = row_mask.repeat(config.num_attention_heads // config.num_key_value_heads, 1)
         # Finite, as rounded sizes leave prefixes that are all padding.
-        return cls(seats, rows, ~prefix_mask[:, None, None] * -1e30, ~own_mask * -1e30)
+        return cls(seats, rows, ~prefix_mask[:, None, None] * -1e30, ~row_mask * -1e30)
 
     def seated(self, tensor: Tensor) -> Tensor:  # [B, K, N, ...] -> [P, K, G * N, ...]
         return tensor.index_select(0, self.rows).unflatten(0, (len(self.prefix_bias), -1)).transpose(1, 2).flatten(2, 3)
 
     def unseated(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (-1, len(self.own_bias))).transpose(1, 2).flatten(0, 1).index_select(0, self.seats)
+        return tensor.unflatten(2, (-1, len(self.row_bias))).transpose(1, 2).flatten(0, 1).index_select(0, self.seats)
 
 
 @dataclass(frozen=True)
@@ -114,11 +114,11 @@ def is_fused(tensor: Tensor) -> bool:
 def _mix(
     queries: Tensor, keys: Tensor, values: Tensor, prefix_keys: Tensor, prefix_values: Tensor, at: Layout, scale: float
 ) -> tuple[Tensor, Tensor]:
-    own, own_total = _read(queries, keys, values, at.own_bias, scale)
+    private, private_total = _read(queries, keys, values, at.row_bias, scale)
     seated, seated_total = _read(at.seated(queries), prefix_keys, prefix_values, at.prefix_bias, scale)
     shared, shared_total = at.unseated(seated), at.unseated(seated_total)
-    total = torch.logaddexp(own_total, shared_total)
-    return torch.lerp(own, shared, (shared_total - total).exp()[..., None]), total
+    total = torch.logaddexp(private_total, shared_total)
+    return torch.lerp(private, shared, (shared_total - total).exp()[..., None]), total
 
 
 def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -150,15 +150,15 @@ class _FusedMix(torch.autograd.Function):
         # Given the whole softmax's result and denominator, the usual backward pass is exact for any part of the keys.
         queries, keys, values, *prefix, mixed, total = ctx.saved_tensors
         at, upstream = ctx.layout, grads[0].contiguous()
-        own = upstream, queries, keys, values, mixed, total
-        d_queries, *d_own = _BACKWARD(*own, 0.0, False, attn_mask=at.own_bias, scale=ctx.scale)
+        inputs = upstream, queries, keys, values, mixed, total
+        d_queries, *d_private = _BACKWARD(*inputs, 0.0, False, attn_mask=at.row_bias, scale=ctx.scale)
         # An empty seat gets a denominator so large that it attends to nothing.
         empty = at.seats[at.rows] != torch.arange(len(at.rows))
         empty = empty.view(len(prefix[0]), 1, -1).repeat_interleave(total.shape[2], 2)
         totals = at.seated(total).masked_fill(empty, 1e30)
         inputs = at.seated(upstream), at.seated(queries), *prefix, at.seated(mixed), totals
         d_seated, *d_prefix = _BACKWARD(*inputs, 0.0, False, attn_mask=at.prefix_bias, scale=ctx.scale)
-        return d_queries + at.unseated(d_seated), *d_own, *d_prefix, None, None
+        return d_queries + at.unseated(d_seated), *d_private, *d_prefix, None, None
 
 
 AttentionInterface.register(NAME, attend)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.gpu import to_device
 from grpo_kernels.head import Head
 from grpo_kernels.packed import BLOCK, Tree
 from grpo_kernels.prefix import Ids, common_length, pad, prefill
@@ -34,7 +34,7 @@ def tree_of(replies: Sequence[Ids], numbers: Sequence[int] | None = None) -> For
     if all(len(replies[number]) > depth for number in numbers):
         for number in numbers:
             by_token.setdefault(replies[number][depth], []).append(number)
-    ways = {token: tree_of(replies, own) for token, own in by_token.items()}
+    ways = {token: tree_of(replies, passing) for token, passing in by_token.items()}
     return Fork(numbers, tuple(replies[numbers[0]][:depth]), ways)
 
 
@@ -48,9 +48,9 @@ def plain_choose(model: Any, prompts: Sequence[Ids], root: Fork) -> list[list[fl
         ids = torch.tensor([[*prompt, *fork.opening]], device=model.device)
         shares = model(input_ids=ids, use_cache=False).logits[0, -1, list(fork.ways)].double().softmax(0).tolist()
         found = (walk(prompt, way, mass * share) for way, share in zip(fork.ways.values(), shares, strict=True))
-        return {number: probability for own in found for number, probability in own.items()}
+        return {number: probability for below in found for number, probability in below.items()}
 
-    return [[own for _, own in sorted(walk(prompt, root, 1.0).items())] for prompt in prompts]
+    return [[probability for _, probability in sorted(walk(prompt, root, 1.0).items())] for prompt in prompts]
 
 
 @torch.no_grad()
@@ -64,7 +64,8 @@ def choose(model: Any, prompts: Sequence[Ids], root: Fork, packed: bool = False)
     head = replace(head, weight=head.weight[offered], bias=None if head.bias is None else head.bias[offered])
     column = {token: number for number, token in enumerate(tokens)}
 
-    states, read_on = (_read_packed if packed else _read_padded)(model, [[*own, *root.opening] for own in prompts])
+    trunks = [[*prompt, *root.opening] for prompt in prompts]
+    states, read_on = _read_packed(model, trunks) if packed else _read_padded(model, trunks)
     level = [(row, root, 1.0) for row in range(len(prompts))]  # For each of `states` [B, D]: row, fork and its mass
     while True:
         deeper = []

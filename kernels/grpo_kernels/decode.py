@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.gpu import to_device
 from grpo_kernels.head import Head
 from grpo_kernels.lines import DecodeCache, lines_for
 from grpo_kernels.prefix import Ids, Prefix, prefill

@@ -1,7 +1,10 @@
-"""The decoder's memory: one line for each distinct text that is being written.
+"""The decoder's cache, which has one *line* for each distinct text that is being written.
 
-`StaticLines` keeps them in buffers that never move, which is what lets a GPU replay a step as a CUDA graph.
-`ForkedLines` is its plain twin, and serves the models whose attention we do not replace.
+`ForkedLines` is the plain twin. It leaves attention to the model, and so serves any whose cache can be forked.
+`StaticLines` keeps the lines in buffers that never move, which is what lets a GPU replay a step as a CUDA graph.
+`JoinedLines` has the same buffers, and its own pass through the layers.
+
+More shapes:  H  query heads     K  key heads     E  a head's size     U  a line's tokens so far
 """
 
 import copy
@@ -10,16 +13,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
-from grpo_kernels.attention import NAME, Branches, Layout, can_share_keys, implementation, seat
-from grpo_kernels.cache import recurrent_layer
+from grpo_kernels.attention import NAME, Branches, Layout, attend, can_share_keys, implementation, seat
+from grpo_kernels.gpu import to_device
 from grpo_kernels.gpu.graphs import Tape, addresses, can_record
-from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.linear import inverse_rms
 from grpo_kernels.prefix import Prefix
 
 Tokens = list[int] | Tensor  # [B]. As a tensor they need not have reached the host.
+_JOINABLE_MODELS = {"llama", "qwen2", "qwen3"}
+_USUAL_ROWS = 16  # oneDNN arranges the weights for this many.
 
 
 class DecodeCache(Protocol):
@@ -90,17 +95,17 @@ class StaticLines:
                 buffers[0][:count, :, :known], buffers[1][:count, :, :known] = layer.keys, layer.values
             else:
                 buffers[0][:count], buffers[1][:count] = layer.conv_states[0], layer.recurrent_states[0]
-        self._prefixes, self._owners, self._written = self._round(count, 1), list(range(count)), 0
+        self._prefixes, self._prefix_of, self._written = self._round(count, 1), list(range(count)), 0
 
     def advance(self, parents: list[int], tokens: Tokens) -> Tensor:
         count, room, prefixes = len(parents), self._room, self._prefixes
         if parents != list(range(count)):
             index = to_device(parents, self._inputs.device)
-            for lines in [*(own[:, :, : self._written] for own in self._own), *self._states]:
+            for lines in [*(buffer[:, :, : self._written] for buffer in self._keys_values), *self._states]:
                 lines[:count] = lines[index]
-        self._owners = [self._owners[parent] for parent in parents]
-        seats, rows = seat(self._owners, prefixes, room.width)
-        columns = self._owners, seats, rows, [self._written]
+        self._prefix_of = [self._prefix_of[parent] for parent in parents]
+        seats, rows = seat(self._prefix_of, prefixes, room.width)
+        columns = self._prefix_of, seats, rows, [self._written]
         table = [column + [0] * (self._inputs.shape[1] - len(column)) for column in columns]
         self._inputs[1:].copy_(torch.tensor(table), non_blocking=True)
         self._inputs[0, :count].copy_(torch.as_tensor(tokens), non_blocking=True)
@@ -120,7 +125,7 @@ class StaticLines:
         self._inputs = torch.zeros(5, room.prefixes * room.width, dtype=torch.long, device=model.device)
         self._prefix_mask = prefix.mask.new_zeros(room.prefixes, room.prefix_length)
         self._buffers: list[list[Tensor]] = []
-        self._own: list[Tensor] = []  # Each [B, K, T, E]
+        self._keys_values: list[Tensor] = []  # Each [B, K, T, E]
         self._states: list[Tensor] = []  # Each [B, ...]
         # Rounded sizes read past what was written, where a stray NaN would survive the mask.
         blank = Tensor.new_zeros if self._rounded else Tensor.new_empty
@@ -128,8 +133,8 @@ class StaticLines:
             if isinstance(layer, DynamicLayer):
                 pair = layer.keys.to(layer.values.dtype), layer.values  # Under autocast, rotation has widened the keys.
                 shared = [t.new_zeros(room.prefixes, t.shape[1], room.prefix_length, t.shape[3]) for t in pair]
-                self._own += [blank(t, (room.lines, t.shape[1], room.length, t.shape[3])) for t in pair]
-                self._buffers.append(shared + self._own[-2:])
+                self._keys_values += [blank(t, (room.lines, t.shape[1], room.length, t.shape[3])) for t in pair]
+                self._buffers.append(shared + self._keys_values[-2:])
             else:
                 states = layer.conv_states[0], layer.recurrent_states[0]
                 self._states += [blank(state, (room.lines, *state.shape[1:])) for state in states]
@@ -138,18 +143,18 @@ class StaticLines:
     def _step(self, size: _Size) -> Tensor:
         """Reads and writes nothing but the buffers, and never waits for a value from the device."""
         model: Any = self._model
-        (prefixes, count, length), (tokens, owners, seats, rows, written) = size, self._inputs
-        positions = self._prefix_mask.sum(1)[owners[:count]] + written[0]  # [B]
-        own_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
+        (prefixes, count, length), (tokens, prefix_of, seats, rows, written) = size, self._inputs
+        positions = self._prefix_mask.sum(1)[prefix_of[:count]] + written[0]  # [B]
+        row_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
         rows = rows[: prefixes * self._room.width]
-        layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask[:prefixes], own_mask)
+        layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask[:prefixes], row_mask)
         self._cache.layers = []
         for buffers in self._buffers:
             if buffers[2:]:
-                shared, own = (t[:prefixes] for t in buffers[:2]), (t[:count, :, :length] for t in buffers[2:])
-                self._cache.layers.append(Branches(layout, *shared, *own, position=written[:1]))  # type: ignore[misc]
+                shared, lines = (t[:prefixes] for t in buffers[:2]), (t[:count, :, :length] for t in buffers[2:])
+                self._cache.layers.append(Branches(layout, *shared, *lines, position=written[:1]))  # type: ignore[misc]
             else:
-                self._cache.layers.append(recurrent_layer(*(state[:count] for state in buffers)))
+                self._cache.layers.append(_recurrent_layer(*(state[:count] for state in buffers)))
         return self._read(model, tokens[:count, None], positions[:, None])
 
     def _read(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:  # Both [B, 1]
@@ -172,3 +177,111 @@ class StaticLines:
             warnings.warn(f"decoding goes on without CUDA graphs, as one could not be recorded: {error}", stacklevel=1)
             self._graphs, self._capturing = {}, False
         return hidden
+
+
+def _recurrent_layer(conv_state: Tensor, recurrent_state: Tensor) -> LinearAttentionLayer:
+    """A stock layer, which updates these two tensors in place."""
+    layer = LinearAttentionLayer()
+    layer.conv_states[0], layer.recurrent_states[0] = conv_state, recurrent_state
+    layer.is_conv_states_initialized[0] = layer.is_recurrent_states_initialized[0] = layer.has_previous_state[0] = True
+    layer.conv_kernel_size[0] = conv_state.shape[-1]
+    return layer
+
+
+class JoinedLines(StaticLines):
+    """A quicker step for Llama's kind of model on a CPU. It copies the weights, so it must not outlive an update.
+
+    With a few rows, a product spends most of its time on being set up, and on rearranging its weights. So projections
+    that read the same input are joined, which leaves four products in a layer instead of seven, and their weights are
+    arranged once.
+    """
+
+    def __init__(self, bf16: bool = False) -> None:
+        super().__init__()
+        self._dtype, self._layers = torch.bfloat16 if bf16 else torch.float32, list[_JoinedLayer]()
+
+    def start(self, model: Any, prefix: Prefix, widths: Sequence[int], length: int) -> None:
+        super().start(model, prefix, widths, length)
+        if length > 1 and not self._layers:
+            self._layers = [_JoinedLayer.of(layer, self._dtype) for layer in model.base_model.layers]
+
+    def _read(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
+        body, config = model.base_model, model.config
+        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+        hidden = body.embed_tokens(tokens)[:, 0]  # [B, D]
+        cos, sin = (part[:, None] for part in body.rotary_emb(hidden, positions))  # [B, 1, 1, E]
+        half = sin.shape[-1] // 2
+        sin = torch.cat([-sin[..., :half], sin[..., half:]], dim=-1)  # With the sign here, a rotation is a roll.
+        for layer, cache in zip(self._layers, self._cache.layers, strict=True):
+            original, attention = layer.original, layer.original.self_attn
+            projected = layer.queries_keys_values(_normed(hidden, original.input_layernorm))
+            projected = projected.view(len(hidden), -1, 1, 2 * half)  # [B, H + 2K, 1, E]
+            turned, values = projected[:, :-key_heads], projected[:, -key_heads:]  # Queries and keys turn by position.
+            if config.model_type == "qwen3":
+                turned = torch.cat([attention.q_norm(turned[:, :heads]), attention.k_norm(turned[:, heads:])], dim=1)
+            turned = (turned * cos).addcmul_(turned.roll(half, -1), sin)
+            cache.update(turned[:, heads:], values)
+            mixed, _ = attend(attention, turned[:, :heads], cache, scaling=attention.scaling)  # [B, 1, H, E]
+            hidden = layer.output(mixed.flatten(1)).add_(hidden)
+            gate, up = layer.gate_up(_normed(hidden, original.post_attention_layernorm)).chunk(2, dim=1)
+            hidden = layer.down(nn.functional.silu(gate).mul_(up)).add_(hidden)
+        return body.norm(hidden)[:, None]
+
+
+def _normed(hidden: Tensor, norm: Any) -> Tensor:
+    return (hidden * inverse_rms(hidden, norm.variance_epsilon)).mul_(norm.weight)
+
+
+def can_join(model: Any) -> bool:
+    """Only if its layers are transformers' own, with no adapter or hook, and have gradients to make room."""
+    config, x86 = model.config, torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (
+        x86
+        and torch.backends.mkldnn.is_available()
+        and config.model_type in _JOINABLE_MODELS
+        and can_share_keys(config)
+    ):
+        return False
+    body = model.base_model
+    are_stock = all(map(_is_stock, [body, *body.layers.modules()]))
+    return (
+        are_stock and config.hidden_act == "silu" and all(weight.requires_grad for weight in body.layers.parameters())
+    )
+
+
+def _is_stock(module: nn.Module) -> bool:
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return type(module).__module__.startswith(("torch.nn.modules.", "transformers.")) and not has_hooks
+
+
+class _JoinedLinear:
+    """Linear layers with one input, as one whose outputs are theirs side by side."""
+
+    def __init__(self, dtype: torch.dtype, *layers: nn.Linear) -> None:
+        weights = [layer.weight.to(dtype) for layer in layers]
+        weight = torch.cat(weights) if weights[1:] else weights[0]
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self._weight.dtype)
+        return torch.ops.mkldnn._linear_pointwise.default(rows, self._weight, self._bias, "none", [], "").float()
+
+
+class _JoinedLayer(NamedTuple):
+    original: Any
+    queries_keys_values: _JoinedLinear
+    output: _JoinedLinear
+    gate_up: _JoinedLinear
+    down: _JoinedLinear
+
+    @classmethod
+    def of(cls, layer: Any, dtype: torch.dtype) -> "_JoinedLayer":
+        attention, mlp = layer.self_attn, layer.mlp
+        return cls(
+            layer,
+            _JoinedLinear(dtype, attention.q_proj, attention.k_proj, attention.v_proj),
+            _JoinedLinear(dtype, attention.o_proj),
+            _JoinedLinear(dtype, mlp.gate_proj, mlp.up_proj),
+            _JoinedLinear(dtype, mlp.down_proj),
+        )

@@ -1,8 +1,11 @@
-"""Short rows, scored in one pass with no padding. The plain twin is `score.plain_score`.
+"""Rows that are scored in one pass, with no padding. The plain twin is `score.plain_score`.
 
 The rows form a tree of tokens, in which an opening that several have is one path. The tree's nodes go through the model
-as one sequence, and each attends only to its ancestors. They do so in blocks, so that the cost of attention grows with
-the number of nodes and not with its square.
+as one sequence, and each attends only to its ancestors. On a CPU, short rows do so in blocks, so that the cost of
+attention grows with the number of nodes and not with its square.
+
+A sharded model is scored in this way whatever its rows. `score` would call it two or three times, with gradients that
+flow between the calls through a cache, unseen by FSDP.
 
 More shapes:  M  blocks     Q  nodes in a block     H  query heads     K  key heads     E  a head's size
 """
@@ -17,8 +20,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from grpo_kernels.attention import can_share_keys, implementation
-from grpo_kernels.cache import new_cache
-from grpo_kernels.prefix import Ids
+from grpo_kernels.gpu import flash, to_device
+from grpo_kernels.prefix import Ids, new_cache
 from grpo_kernels.score import read_off
 
 NAME = "grpo_packed"
@@ -48,27 +51,37 @@ class Tree:
     def __init__(self, model: Any, keep: bool = False) -> None:
         self._model, self._cache = model, new_cache(model.config) if keep else None
         self._nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its number
-        self._lineages: list[list[int]] = []  # For each node, the path from the root to it
-        self._unread: list[int] = []  # The newest nodes' tokens
+        self._unread: list[tuple[int, int]] = []  # The token and position of each node that no pass has read
+        self._pieces: list[flash.Piece] = []  # The paths that end in those nodes
 
     def add(self, tokens: Ids, after: Sequence[int] = ()) -> list[int]:
         """The path of nodes that goes on from the path `after` by these tokens."""
-        path = list(after)
+        path, known = list(after), len(self._nodes)
         for token in tokens:
             path.append(self._nodes.setdefault((path[-1] if path else -1, token), len(self._nodes)))
-            if path[-1] == len(self._lineages):
-                self._lineages.append(path.copy())
-                self._unread.append(token)
+        if new := len(self._nodes) - known:
+            self._unread += zip(tokens[-new:], range(len(path) - new, len(path)), strict=True)
+            self._pieces.append((path, new))
         return path
 
-    def read(self, block: int) -> Tensor:
+    def read(self, block: int | None) -> Tensor:
         """The hidden states [N, D] of the nodes that have been added since the last pass."""
-        model, lineages = self._model, self._lineages[-len(self._unread) :]
-        ids, self._unread = torch.tensor([self._unread], device=model.device), []  # [1, N]
-        positions = torch.tensor([[len(lineage) - 1 for lineage in lineages]], device=model.device)  # [1, N]
-        inputs = {"input_ids": ids, "position_ids": positions, "blocks": _blocks(lineages, block, model.device)}
-        with implementation(model.config, NAME):
-            return model.base_model(**inputs, cache=self._cache, use_cache=self._cache is not None).last_hidden_state[0]
+        model, pieces = self._model, self._pieces
+        ids, positions = to_device(self._unread, model.device).T[:, None]  # [1, N]
+        inputs = {
+            "input_ids": ids,
+            "position_ids": positions,
+            "cache": self._cache,
+            "use_cache": self._cache is not None,
+        }
+        self._unread, self._pieces = [], []
+        if block:
+            with implementation(model.config, NAME):
+                return model.base_model(**inputs, blocks=_blocks(pieces, block)).last_hidden_state[0]
+        if flash.is_on(model.config):
+            return flash.read(model, flash.Spans.of_pieces(pieces, model.device), **inputs)[0]
+        with implementation(model.config, "sdpa"):
+            return model.base_model(**inputs, attention_mask=_mask(pieces, model.device)).last_hidden_state[0]
 
 
 def packed_score(
@@ -77,21 +90,33 @@ def packed_score(
     tree, places = Tree(model), []  # For each row, the nodes that predict its completion's tokens
     for prompt, completion in zip(prompts, completions, strict=True):
         places.append(tree.add([*prompt, *completion[:-1]])[len(prompt) - 1 :])  # The last token predicts nothing.
-    return read_off(model, tree.read(BLOCK), places, completions, temperature)
+    in_blocks = model.device.type == "cpu" and are_short(prompts, completions, episodes=True)
+    return read_off(model, tree.read(BLOCK if in_blocks else None), places, completions, temperature)
 
 
-def _blocks(lineages: list[list[int]], size: int, device: torch.device) -> Blocks:
+def _mask(pieces: list[flash.Piece], device: torch.device) -> Tensor:
+    """[1, 1, N, N], for a tree that is read whole. A node sees its piece's path, as far as itself."""
+    piece_of = [number for number, (_, new) in enumerate(pieces) for _ in range(new)]
+    on_path = torch.zeros(len(pieces), len(piece_of), dtype=torch.bool)
+    for number, (path, _) in enumerate(pieces):
+        on_path[number, path] = True
+    return to_device(on_path, device)[to_device(piece_of, device)].tril()[None, None]
+
+
+def _blocks(pieces: list[flash.Piece], size: int) -> Blocks:
+    lineages = [path[: end + 1] for path, new in pieces for end in range(len(path) - new, len(path))]  # One a node
     keys, visible = [], []
     for start in range(0, len(lineages), size):
-        own = lineages[start : start + size]
-        own += [own[-1]] * (size - len(own))  # A spare place must attend to something, or its softmax is NaN.
-        seen, columns = np.unique(np.concatenate(own), return_inverse=True)
+        block = lineages[start : start + size]
+        block += [block[-1]] * (size - len(block))  # A spare place must attend to something, or its softmax is NaN.
+        seen, columns = np.unique(np.concatenate(block), return_inverse=True)
         table = np.zeros((len(seen), size), dtype=bool)  # [S, Q]
-        table[columns, np.repeat(np.arange(size), [len(lineage) for lineage in own])] = True
+        table[columns, np.repeat(np.arange(size), [len(lineage) for lineage in block])] = True
         keys.append(torch.from_numpy(seen))
         visible.append(torch.from_numpy(table))
-    mask = pad_sequence(visible, batch_first=True).mT[:, None].contiguous()
-    return Blocks(pad_sequence(keys, batch_first=True).to(device), mask.to(device))
+    return Blocks(
+        pad_sequence(keys, batch_first=True), pad_sequence(visible, batch_first=True).mT[:, None].contiguous()
+    )
 
 
 def attend(

@@ -1,7 +1,5 @@
 """Choosing a model's fast paths at start-up. Each is tried against its plain twin, and dropped if it fails."""
 
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
@@ -15,15 +13,11 @@ from huggingface_hub import constants, is_offline_mode
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import flash, recurrent
 from grpo_kernels.gpu.graphs import can_record
-from grpo_kernels.gpu.passes import Passes
-from grpo_kernels.gpu.timing import replaying_wins, time_passes
-from grpo_kernels.joined import can_join
-from grpo_kernels.lines import ForkedLines, StaticLines
-from grpo_kernels.packed import can_pack
-from grpo_kernels.probe import BYTES, Probe, fast_path_obstacle, joining_agrees, packing_agrees, relative_error, trial
-from grpo_kernels.score import plain_score, score
-
-MAX_ERROR = 0.25  # However much a model amplifies rounding, a result that is further off than this is of no use.
+from grpo_kernels.gpu.passes import Passes, replaying_wins, time_passes
+from grpo_kernels.lines import JoinedLines, StaticLines, can_join, lines_for
+from grpo_kernels.packed import can_pack, packed_score
+from grpo_kernels.score import score
+from grpo_kernels.trial import BYTES, Bf16Trial, Probe, fp32_fault
 
 
 class Unavailable(Exception):
@@ -46,36 +40,59 @@ class Paths:
     pass_seconds: dict[int, dict[str, float]] = field(default_factory=dict)  # See `time_passes`.
     warnings: list[str] = field(default_factory=list)
 
+    def accepts(self, name: str, fault: str | None) -> bool:
+        """Whether a path has passed its trial. If it has not, the warnings say why."""
+        if fault:
+            self.warnings.append(f"{name} is off: {fault}")
+        return not fault
+
 
 def choose_paths(
-    model: Any, bf16: bool, attention: str = "auto", probe: Probe = BYTES, replay_budget: int = 0, graphs: bool = True
+    model: Any, bf16: bool, attention: str = "auto", probe: Probe = BYTES, replay_budget: int = 0, sharded: bool = False
 ) -> Paths:
     """Leaves the model set up for them. The GPU's paths are for `bf16` alone.
 
-    Whole passes are replayed only as far as that is faster, and never past `replay_budget` tokens.
+    Whole passes are replayed only as far as that is faster, and never past `replay_budget` tokens. With `sharded`, only
+    those paths are tried that a model can take once it is split among processes.
     """
     without_hub_layers(model)
     packages = [name for name in recurrent.FUNCTIONS if recurrent.switch(model, name, on=False)]
-    obstacle = fast_path_obstacle(model, probe)
-    paths = Paths(model.config._attn_implementation, not obstacle, not obstacle and can_share_keys(model.config))
-    if obstacle:
-        paths.warnings.append(f"it takes the plain path, which is exact but much slower: {obstacle}")
-    elif bf16 and (tried := _Trial(model, probe, paths)).passes("sharing prompts in bf16"):
-        _add_recurrent_kernels(tried, packages)
-        _add_attention(tried, attention)
-        with_triton = partial(score, triton=True)
-        paths.triton_head = bool(find_spec("triton")) and tried.passes("the Triton head", scorer=with_triton)
-        if graphs and paths.shared_keys:
-            _add_graphs(tried, replay_budget)
+    paths, on_cpu = Paths(model.config._attn_implementation), model.device.type == "cpu"
+    if fault := fp32_fault(model, probe, score, lines_for(model)):
+        paths.warnings.append(f"it takes the plain path, which is exact but much slower: {fault}")
     elif bf16:
-        paths.shared_prompts = paths.shared_keys = False
-    elif model.device.type == "cpu" and can_pack(model.config):  # On a GPU, padding costs little.
-        paths.packed_rows = packing_agrees(model, probe)
-        paths.joined_decoding = can_join(model) and joining_agrees(model, probe)
+        trial = Bf16Trial(model, probe)
+        paths.bounds, paths.shared_prompts = trial.bounds, paths.accepts("sharing prompts in bf16", trial.fault())
+        if paths.shared_prompts:
+            _add_recurrent_kernels(paths, model, trial, packages)
+            _add_attention(paths, model, trial, attention)
+            if sharded:
+                paths.packed_rows = can_pack(model.config) and paths.accepts(
+                    "packing", trial.fault(scorer=packed_score)
+                )
+            else:
+                _add_triton_head(paths, trial)
+                _add_graphs(paths, model, trial, replay_budget)
+    else:
+        paths.shared_prompts = True
+        if can_pack(model.config) and (on_cpu or sharded):  # On a GPU, padding costs little.
+            paths.packed_rows = paths.accepts("packing", fp32_fault(model, probe, packed_score))
+        if on_cpu and not sharded and can_join(model):
+            paths.joined_decoding = paths.accepts("joined decoding", fp32_fault(model, probe, lines=JoinedLines()))
     if attention != "auto" and not (paths.shared_prompts and bf16):
         use_attention(model, attention)
     paths.attention = model.config._attn_implementation
+    paths.shared_keys = paths.shared_prompts and can_share_keys(model.config)
     return paths
+
+
+def plain_paths(model: Any, attention: str) -> Paths:
+    """For a model that cannot be given a trial."""
+    for package in recurrent.FUNCTIONS:
+        recurrent.switch(model, package, on=False)
+    if attention != "auto":
+        use_attention(model, attention)
+    return Paths(model.config._attn_implementation)
 
 
 def without_hub_layers(model: Any) -> None:
@@ -97,50 +114,19 @@ def use_attention(model: Any, name: str) -> None:
         raise Unavailable(f"{name} cannot be used: this model cannot change its attention")
 
 
-class _Trial:
-    """Holds paths in bf16 to the plain one in fp32, and notes in `paths` why any of them fails."""
-
-    def __init__(self, model: Any, probe: Probe, paths: Paths) -> None:
-        self.model, self.paths, self._probe = model, paths, probe
-        # How far bf16 alone strays from fp32 says how far a sound kernel may.
-        self._exact, rounded = (trial(model, probe, bf16, plain_score, ForkedLines()) for bf16 in (False, True))
-        paths.bounds = {part: min(3 * error + 0.01, MAX_ERROR) for part, error in self._errors(rounded).items()}
-
-    def passes(self, name: str, switch_on: Callable[[], object] = lambda: None, **options: Any) -> bool:
-        bounds = self.paths.bounds
-        try:
-            switch_on()
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", ".* without CUDA graphs")  # Or it would pass by falling back.
-                errors = self._errors(trial(self.model, self._probe, True, casts=True, **options))
-            part = max(errors, key=lambda part: errors[part] / bounds[part])
-            if errors[part] <= bounds[part]:
-                return True
-            cause = f"it differs from its plain twin by {errors[part]:.0%} in {part}, over {bounds[part]:.0%}"
-        except Exception as error:  # Compilers, drivers and downloads each have errors of their own.
-            cause = " ".join(str(error).split())[:300] or type(error).__name__
-        self.paths.warnings.append(f"{name} is off: {cause}")
-        return False
-
-    def _errors(self, found: dict[str, torch.Tensor]) -> dict[str, float]:
-        return {part: relative_error(found[part], exact) for part, exact in self._exact.items()}
-
-
-def _add_recurrent_kernels(tried: _Trial, packages: list[str]) -> None:
-    model, paths = tried.model, tried.paths
+def _add_recurrent_kernels(paths: Paths, model: Any, trial: Bf16Trial, packages: list[str]) -> None:
     for package in packages:
         if package == "fla" and _fla_would_miscompile(model.device):
             paths.warnings.append("fla is off: on this GPU it needs tilelang, or the Triton of torch 2.13 or later")
-        elif tried.passes(package, partial(recurrent.switch, model, package, on=True)):
+        elif paths.accepts(package, trial.fault(partial(recurrent.switch, model, package, on=True))):
             paths.recurrent_kernels.append(package)
         else:
             recurrent.switch(model, package, on=False)
 
 
-def _add_attention(tried: _Trial, attention: str) -> None:
-    model, paths = tried.model, tried.paths
+def _add_attention(paths: Paths, model: Any, trial: Bf16Trial, attention: str) -> None:
     for name in flash.offered(_capability(model.device)) if attention == "auto" else [attention]:
-        if tried.passes(name, partial(use_attention, model, name)):
+        if paths.accepts(name, trial.fault(partial(use_attention, model, name))):
             return
         model.config._attn_implementation = paths.attention
         if attention != "auto":
@@ -149,15 +135,21 @@ def _add_attention(tried: _Trial, attention: str) -> None:
             paths.warnings.pop()  # It is absent, and has not failed.
 
 
-def _add_graphs(tried: _Trial, replay_budget: int) -> None:
-    model, paths = tried.model, tried.paths
-    paths.cuda_graphs = tried.passes("decoding by CUDA graphs", lines=StaticLines(graphs=True))
+def _add_triton_head(paths: Paths, trial: Bf16Trial) -> None:
+    if find_spec("triton"):
+        paths.triton_head = paths.accepts("the Triton head", trial.fault(scorer=partial(score, triton=True)))
+
+
+def _add_graphs(paths: Paths, model: Any, trial: Bf16Trial, replay_budget: int) -> None:
+    if can_share_keys(model.config):
+        paths.cuda_graphs = paths.accepts("decoding by CUDA graphs", trial.fault(lines=StaticLines(graphs=True)))
     is_recordable = model.config._attn_implementation == "sdpa" or flash.is_on(model.config)
     if not (paths.cuda_graphs and replay_budget and is_recordable and can_record(model)):
         return
     passes = Passes(token_budget=1024, patience=0)
-    if tried.passes("replaying whole passes", scorer=partial(score, read=passes.read_trees), read=passes.prefill):
-        del passes
+    fault = trial.fault(scorer=partial(score, read=passes.read_trees), read=passes.prefill)
+    del passes  # Its graphs hold memory that the timing needs.
+    if paths.accepts("replaying whole passes", fault):
         paths.pass_seconds = time_passes(model, replay_budget)
         won = [size for size, timing in paths.pass_seconds.items() if replaying_wins(timing)]
         paths.replayed_tokens = max(won, default=0)

@@ -5,13 +5,14 @@ its branches are the distinct remainders. Trunks are read first, then branches f
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.gpu import to_device
 from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
 from grpo_kernels.prefix import Ids, common_length, pad, prefill
 
@@ -59,6 +60,24 @@ def score(
     return read_off(model, hidden, places, completions, temperature, triton)
 
 
+def padded_score(
+    model: Any, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float, usual_head: bool
+) -> tuple[Tensor, Tensor]:
+    """`plain_score` in one call of any model, as sharding needs. With `usual_head`, `Head.of` gives its logits."""
+    rows = [[*prompt, *completion[:-1]] for prompt, completion in zip(prompts, completions, strict=True)]
+    ids, _ = pad(rows, model.device)  # [B, S]. No token sees what follows it, so padding needs no mask.
+    starts = [row * ids.shape[1] + len(prompt) - 1 for row, prompt in enumerate(prompts)]
+    lengths = [len(completion) for completion in completions]
+    places = [list(range(start, start + length)) for start, length in zip(starts, lengths, strict=True)]
+    if usual_head:
+        hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state  # [B, S, D]
+        return read_off(model, hidden.flatten(0, 1), places, completions, temperature)
+    logits = model(input_ids=ids, use_cache=False).logits.flatten(0, 1)[list(chain(*places))]  # [N, V]
+    by_token = plain_token_logprobs(logits, to_device(list(chain(*completions)), model.device), temperature)
+    logprobs, entropy = (pad_sequence(list(part.split(lengths)), batch_first=True) for part in by_token)
+    return logprobs, entropy
+
+
 def read_off(
     model: Any,
     hidden: Tensor,
@@ -76,7 +95,7 @@ def read_off(
     logprobs, entropy = token_logprobs(hidden.index_select(0, sources), Head.of(model), targets, temperature, triton)
     index, real = (padded[:, : max(map(len, completions))] for padded in pad(numbers, model.device))  # [B, T]
     # index_select, unlike indexing, adds up a repeated entry's gradients in a fixed order on a CPU.
-    logprobs, entropy = (own.index_select(0, index.flatten()).view_as(index) for own in (logprobs, entropy))
+    logprobs, entropy = (part.index_select(0, index.flatten()).view_as(index) for part in (logprobs, entropy))
     return logprobs.where(real, 0), entropy.where(real, 0)
 
 

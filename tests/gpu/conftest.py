@@ -48,15 +48,17 @@ def _launches_in_place_of_time(request, monkeypatch):
     if request.config.getoption("simulate_gpu"):
         from tests.simulated.counts import launches
 
-        monkeypatch.setattr("grpo_kernels.gpu.timing.seconds", launches)
-        monkeypatch.setattr("grpo_kernels.gpu.timing.SIZES", (256,))
+        monkeypatch.setattr("grpo_kernels.gpu.passes.seconds", launches)
+        monkeypatch.setattr("grpo_kernels.gpu.passes.TIMED_SIZES", (256,))
 
 
 @pytest.fixture(autouse=True)
 def _a_trainer_repeats_no_trial(request, monkeypatch):
     """On the simulated card, that takes longer than most tests do. One that is about the trial calls it itself."""
 
-    def once(model, bf16, attention, probe, budget):
+    def once(model, bf16, attention, probe=None, budget=0, sharded=False):
+        if sharded:
+            return choose_paths(model, bf16, attention, sharded=True)
         key = (
             bf16,
             attention,

@@ -16,7 +16,7 @@ def test_exact_groups_from_a_local_judge_and_then_predict(folder, model_folder, 
     Path("messages.csv").write_text("text\n" + "".join(f"Case {number}\n" for number in range(40)))
     task = ["--state", "text", "--question", "Team?", "--options", "a", "b", "--judge", f"local:{model_folder('t5')}"]
     settings = [f"model={folder}", "max_steps=3", "prompts_per_step=2", "max_completion_length=20"]
-    assert main(["train", "messages.csv", *task, "--out", "run", *(f"--set=train.{own}" for own in settings)]) == 0
+    assert main(["train", "messages.csv", *task, "--out", "run", *(f"--set=train.{item}" for item in settings)]) == 0
     recorded = json.loads(Path("run/paths.json").read_text())
     assert recorded["bf16"] and recorded["cuda_graphs"] and not recorded["warnings"]
     assert sum(recorded["update_passes"].values()) >= 3

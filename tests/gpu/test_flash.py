@@ -6,16 +6,16 @@ from functools import partial
 import pytest
 import torch
 
+from grpo import Config
 from grpo.errors import SetupError
-from grpo.model.sharded.load import _choose_kernels
-from grpo.model.sharded.policy import flat_score, padded_score
-from grpo_kernels.cache import checkpoint_activations
+from grpo.model.load import _paths_for_shards
 from grpo_kernels.gpu import flash
 from grpo_kernels.lines import ForkedLines
-from grpo_kernels.packed import can_pack
+from grpo_kernels.packed import can_pack, packed_score
 from grpo_kernels.paths import choose_paths, use_attention
-from grpo_kernels.probe import decoding
-from grpo_kernels.score import plain_score, score
+from grpo_kernels.prefix import checkpoint_activations
+from grpo_kernels.score import padded_score, plain_score, score
+from grpo_kernels.trial import decoding
 from launch.pipeline.report import write_report
 from tests import tiny
 from tests.grpo import sharded_script
@@ -48,7 +48,7 @@ def test_every_way_of_scoring_calls_it_and_equals_row_by_row(name, model, stand_
     use_attention(model, name)
     if name.endswith("2"):
         checkpoint_activations(model)
-    for scorer in (score, flat_score if can_pack(model.config) else partial(padded_score, usual_head=True)):
+    for scorer in (score, packed_score if can_pack(model.config) else partial(padded_score, usual_head=True)):
         for rows, twin in zip(cases, expected, strict=True):
             stand_ins.calls.clear()
             logprobs, gradient = value_and_gradient(scorer, model, rows, bf16=True)
@@ -99,7 +99,7 @@ def test_a_build_with_no_backward_pass_is_caught_and_the_next_is_taken(model, st
         )
 
     monkeypatch.setattr(stand_ins, "attend", planted)
-    paths = choose_paths(model, bf16=True, graphs=False)
+    paths = choose_paths(model, bf16=True, sharded=True)
     (warning,) = paths.warnings
     assert paths.attention == "flash_attention_2" and "flash_attention_3 is off" in warning and "gradient" in warning
 
@@ -107,7 +107,7 @@ def test_a_build_with_no_backward_pass_is_caught_and_the_next_is_taken(model, st
 def test_heads_that_are_too_large_keep_sdpa_unless_it_was_asked_for(tmp_path, make_trainer, monkeypatch):
     monkeypatch.setitem(tiny.SIZES, "head_dim", 264)
     folder = tiny.save_model(tmp_path / "wide", "qwen3")
-    paths = choose_paths(tiny.load(folder).cuda(), bf16=True, graphs=False)
+    paths = choose_paths(tiny.load(folder).cuda(), bf16=True, sharded=True)
     assert paths.attention == "sdpa" and ["head size" in warning for warning in paths.warnings] == [True, True]
     with pytest.raises(SetupError, match="head size"):
         make_trainer(model=folder, attn_implementation="flash_attention_2")
@@ -142,12 +142,13 @@ def test_one_token_at_a_time_is_read_by_version_2(model):
         assert tiny.relative_error(decoding(model, ForkedLines()), expected) < 0.02
 
 
-def test_a_model_that_is_to_be_sharded_gets_the_kernels_that_its_miniature_passed(folder, make_trainer, monkeypatch):
-    model, processes, switched = tiny.load(folder), make_trainer(bf16=False).policy.processes, {}
+def test_a_model_that_is_to_be_sharded_gets_the_kernels_that_its_miniature_passed(folder, monkeypatch):
+    model, switched = tiny.load(folder), {}
     monkeypatch.setattr("grpo_kernels.paths._fla_would_miscompile", lambda _: False)
     monkeypatch.setattr(
         "grpo_kernels.gpu.recurrent.switch", lambda _, package, on: switched.update({package: on}) or package == "fla"
     )
-    paths = _choose_kernels(model, "auto", processes, bf16=True)
-    assert model.config._attn_implementation == paths.attention == "flash_attention_3" and not paths.warnings
+    paths = _paths_for_shards(model, Config(model=folder), torch.device("cuda", 0), bf16=True)
+    assert model.config._attn_implementation == paths.attention == "flash_attention_3"
+    assert paths.packed_rows == can_pack(model.config) and not any("is off" in warning for warning in paths.warnings)
     assert paths.recurrent_kernels == ["fla"] and switched == {"fla": True, "causal_conv1d": False}

@@ -57,7 +57,7 @@ def test_a_hub_layer_with_no_backward_pass_never_reaches_training(
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder(), device_map="cuda")
     assert not gate_learns(model)
     if way == "the trial":
-        choose_paths(model, bf16=True, graphs=False)
+        choose_paths(model, bf16=True, sharded=True)
     else:
         config = Config(model=model_folder(), output_dir=tmp_path, max_completion_length=4)
         model = Trainer(config, PROMPTS, tiny.low_ids, model=model if way == "loaded" else None).model

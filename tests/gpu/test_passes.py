@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from grpo_kernels.gpu import passes as module
-from grpo_kernels.gpu import timing
 from grpo_kernels.gpu.graphs import Replay
 from grpo_kernels.gpu.passes import Passes, Shape
 from grpo_kernels.lines import StaticLines
@@ -51,7 +50,7 @@ def compare_with_ordinary_passes(model, passes, tolerance, bf16=True):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_padding_and_replaying_change_nothing(bf16, model, request):
-    choose_paths(model, bf16, graphs=False)
+    choose_paths(model, bf16, sharded=True)  # That sets its attention, and spends no time on trying graphs.
     exact = 1e-5 if request.config.getoption("simulate_gpu") else 2e-3  # A real card's convolutions use tf32.
     compare_with_ordinary_passes(model, passes := Passes(1024, patience=0), 0.03 if bf16 else exact, bf16)
     assert all(isinstance(replay, Replay) for replay in passes._replays.values())
@@ -112,8 +111,8 @@ def test_the_trial_drops_faulty_replays(plant, model_folder, monkeypatch, no_fla
 
 @pytest.mark.parametrize(("replayed", "tokens"), [([3], 0), ([1, 3], 256), ([1, 1], 512)])
 def test_passes_are_replayed_up_to_the_size_at_which_that_is_faster(replayed, tokens, model_folder, monkeypatch):
-    monkeypatch.setattr(timing, "SIZES", (256, 1024))
-    monkeypatch.setattr(timing, "seconds", Mock(side_effect=[seconds for time in replayed for seconds in (2, time)]))
+    monkeypatch.setattr(module, "TIMED_SIZES", (256, 1024))
+    monkeypatch.setattr(module, "seconds", Mock(side_effect=[seconds for time in replayed for seconds in (2, time)]))
     model = tiny.load(model_folder()).cuda()
     chosen = choose_paths(model, bf16=True, replay_budget=512)
     assert chosen.replayed_tokens == tokens and not chosen.warnings
@@ -122,10 +121,10 @@ def test_passes_are_replayed_up_to_the_size_at_which_that_is_faster(replayed, to
 
 def test_a_graph_that_finds_no_room_never_wins_the_timing(model_folder, monkeypatch):
     times = [1, 2]  # Taken from the end, so that falling back would look the faster
-    monkeypatch.setattr(timing, "seconds", lambda work: work() or times.pop())
+    monkeypatch.setattr(module, "seconds", lambda work: work() or times.pop())
     monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=torch.OutOfMemoryError("no room")))
     with pytest.warns(UserWarning, match="without CUDA graphs"):
-        assert timing.time_passes(tiny.load(model_folder()).cuda(), 256) == {}
+        assert module.time_passes(tiny.load(model_folder()).cuda(), 256) == {}
 
 
 def test_only_a_small_shape_that_comes_again_is_recorded_and_only_while_the_weights_stay(model_folder, monkeypatch):

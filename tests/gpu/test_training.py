@@ -9,8 +9,8 @@ import torch
 from grpo.model.messages import Call
 from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.paths import choose_paths
-from grpo_kernels.probe import BYTES, decoding
 from grpo_kernels.score import plain_score, score
+from grpo_kernels.trial import BYTES, decoding
 from judge import Decision
 from judge.local import LocalJudge
 from tests import tiny

@@ -29,7 +29,7 @@ RANK = int(os.environ.get("RANK", 0))
 def rollouts(prompts, trainer):
     """The same on any process."""
     draws = [random.Random(f"{text} {n % 4} {trainer.state.global_step}") for n, text in enumerate(prompts)]
-    completions = [[own.randrange(5, 200) for _ in range(own.randint(1, 12))] for own in draws]
+    completions = [[draw.randrange(5, 200) for _ in range(draw.randint(1, 12))] for draw in draws]
     return {"prompt_ids": trainer.processing_class(prompts)["input_ids"], "completion_ids": completions}
 
 
@@ -52,7 +52,7 @@ def plant(fault, out):
 
 
 def held(tensors):
-    return sum((own.to_local() if isinstance(own, DTensor) else own).numel() for own in tensors)
+    return sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel() for tensor in tensors)
 
 
 def run(out, samples=False, in_bf16=False, fault=None, **settings):
@@ -68,7 +68,7 @@ def run(out, samples=False, in_bf16=False, fault=None, **settings):
         load._computes_in_bf16 = usual
     trainer.train()
     trainer.save_model(Path(out, "copy"))
-    states = [own for state in trainer._optimizer.state.values() for own in state.values() if own.dim()]
+    states = [value for state in trainer._optimizer.state.values() for value in state.values() if value.dim()]
     seen = {"weights": held(trainer.policy.weights().values()), "state": held(states)}
     if config.sharding == "full" and RANK == 1:  # A pass whose backward half never comes must not hold up the others.
         trainer.model(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)

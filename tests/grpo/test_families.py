@@ -4,8 +4,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from grpo import Config, Trainer
+from grpo.model.load import _paths_for_shards
 from grpo.model.messages import assistant_message
 from grpo.model.template import ASKED
 from tests import families, tiny
@@ -43,11 +45,15 @@ def row(family, folder):
     model = families.save(folder / "model", template or "smollm2", model_type=model_type, **settings)
     small = {"max_steps": 1, "prompts_per_step": 1, "num_generations": 4, "max_completion_length": 3}
     config = Config(model=model, output_dir=folder / "run", lora_r=2, learning_rate=0.01, **small)
-    trainer = Trainer(config, [{"prompt": "Hi"}], lambda completion_ids, **_: [sum(own) for own in completion_ids])
+    trainer = Trainer(config, [{"prompt": "Hi"}], lambda completion_ids, **_: list(map(sum, completion_ids)))
     before = tiny.flat(trainer.model)
     trainer.train()
     lora = "No" if before.equal(tiny.flat(trainer.model)) else "Yes"
     paths = trainer.policy.paths
+    # A sharded run tries a miniature in the model's place, which must come to the same.
+    assert (
+        _paths_for_shards(tiny.load(model), config, torch.device("cpu"), False).shared_prompts == paths.shared_prompts
+    )
     fast = "Prompts and keys" if paths.shared_keys else "Prompts" if paths.shared_prompts else "None"
     tools, thinking = text_columns(trainer.policy.text) if template else ("Not tried", "Not tried")
     return f"| {family} | {fast} | {tools} | {thinking} | {lora} |"

@@ -189,7 +189,7 @@ def test_a_thought_that_the_template_opened_and_the_model_never_closes_is_not_pa
     script(monkeypatch, lambda _, noise: r"Maybe \boxed{12}" + "\n</think>\n\nAnswer: 12" * (noise < 0.5))
     model, reward = families.save(tmp_path / "model", "qwen3_5_think"), verifiers.maths().as_reward("answer")
     make_trainer(reward, [{"prompt": CHAT, "answer": 12}], model=model, max_completion_length=50).train()
-    paid = {("</think>" in own["completion"], own["reward"]) for own in tiny.lines(tmp_path / "run/completions.jsonl")}
+    paid = {("</think>" in row["completion"], row["reward"]) for row in tiny.lines(tmp_path / "run/completions.jsonl")}
     assert paid == {(True, 1), (False, 0)}
 
 

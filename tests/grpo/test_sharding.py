@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from grpo import Config, Trainer
 from grpo.errors import SetupError
 from grpo.model import load
-from grpo.model.sharded import turns
+from grpo.model.sharded import shards
 from grpo.records import Sample
 from tests import tiny
 from tests.grpo import sharded_script
@@ -43,7 +43,7 @@ def succeed(ranks):
 
 def weights(folder):
     (file,) = folder.glob("*.safetensors")
-    return torch.cat([own.flatten() for _, own in sorted(load_file(file).items())])
+    return torch.cat([weight.flatten() for _, weight in sorted(load_file(file).items())])
 
 
 def seen(run, rank=0):
@@ -54,8 +54,8 @@ def assert_same_training(run, expected, tolerance=1e-4):
     """The error is relative to the updates since the first checkpoint, though it has gathered over all."""
     origin = weights(min(expected.glob("checkpoints/*")))
     assert tiny.relative_error(weights(run / "model") - origin, weights(expected / "model") - origin) < tolerance
-    for own, other in zip(*(tiny.lines(folder / "metrics.jsonl") for folder in (run, expected)), strict=True):
-        assert own | {"step_time": 0} == pytest.approx(other | {"step_time": 0}, rel=tolerance, abs=tolerance / 10)
+    for line, other in zip(*(tiny.lines(folder / "metrics.jsonl") for folder in (run, expected)), strict=True):
+        assert line | {"step_time": 0} == pytest.approx(other | {"step_time": 0}, rel=tolerance, abs=tolerance / 10)
 
 
 def compare(cases, folder, count=2):
@@ -157,14 +157,14 @@ def test_under_a_gpus_autocast_the_update_is_within_bf16s_rounding(model_folder,
     for name, case in cases.items():
         run, exact = tmp_path / name, tmp_path / "exact" / name
         sharded_script.run(exact, **case, optim="sgd")
-        found, expected = (weights(own / "model") - weights(own / "checkpoints/step-000001") for own in (run, exact))
+        found, expected = (weights(out / "model") - weights(out / "checkpoints/step-000001") for out in (run, exact))
         assert 1e-4 < tiny.relative_error(found, expected) < 0.03, name
 
 
 def test_standing_in_for_the_reference_leaves_no_cast_weight_behind(make_trainer, monkeypatch, request):
     torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
     request.addfinalizer(torch.distributed.destroy_process_group)
-    monkeypatch.setattr(turns, "_models", [])
+    monkeypatch.setattr(shards, "_models", [])
     monkeypatch.setattr(load, "_computes_in_bf16", lambda *_: True)
     monkeypatch.setattr(load, "give_back_freed_memory", lambda _: None)  # It would slow the tests that follow.
     policy = make_trainer(architecture="mamba", sharding="full", rollout_func=sharded_script.rollouts).policy
@@ -173,8 +173,8 @@ def test_standing_in_for_the_reference_leaves_no_cast_weight_behind(make_trainer
         for weight in policy.weights().values():
             weight *= 2
         undisturbed, _ = policy.logprobs(samples, 1.0)
-        others = [turns.Wish(turns.Job.READ, copy=reference.copy)]
-        monkeypatch.setattr(turns, "_most_urgent", lambda own: others.pop() if others else own)
+        others = [shards.Request(shards.Job.READ, copy=reference.copy)]
+        monkeypatch.setattr(shards, "_most_urgent", lambda request: others.pop() if others else request)
         assert policy.logprobs(samples, 1.0)[0].equal(undisturbed) and not others
 
 

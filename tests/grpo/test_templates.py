@@ -33,7 +33,9 @@ def user(content):
 
 def markup(text):
     """All its added tokens, but for images, which some templates refuse."""
-    return "".join(own.content for own in text.tokenizer.added_tokens_decoder.values() if "image" not in own.content)
+    return "".join(
+        token.content for token in text.tokenizer.added_tokens_decoder.values() if "image" not in token.content
+    )
 
 
 def everything_arrives_or_is_refused(text):
@@ -46,7 +48,7 @@ def everything_arrives_or_is_refused(text):
         ([*ASK, call, {"role": "tool", "name": "look_up", "content": {"sum": 18}}], ["Calling.", "ARGUMENT", "18"]),
     ]:
         with suppress(SetupError):
-            assert all(own in text.spell(text.encode(prompt)) for own in words)
+            assert all(word in text.spell(text.encode(prompt)) for word in words)
     turns = [user("First."), assistant_message("Second."), user("Third.")]
     assert re.search("First.*Second.*Third", text.spell(text.encode(turns)), re.S)
     parts = [{"type": "text", "text": "Refund ", "image": None}, {"type": "text", "text": "order 7."}]
@@ -63,7 +65,7 @@ def users_text_stays_text(text):
     assert [id_ for id_ in ids if id_ in added] == [id_ for id_ in harmless if id_ in added]
     # One template puts in spaces itself, and to SentencePiece, the low block in DeepSeek's tokens is a space.
     spelt = text.spell(ids), text.spell(harmless).replace("az", hostile)
-    assert len({re.sub("[ \u2581]", "", own) for own in spelt}) == 1
+    assert len({re.sub("[ \u2581]", "", form) for form in spelt}) == 1
     assert text.tokenizer.eos_token_id not in text.encode_reply("a<eos>b")
     assert text.tokenizer.eos_token_id in text.encode("a<eos>b")
 
@@ -104,7 +106,7 @@ def tools_work(text):
     assert "look_up" in prompt and "Its number." in prompt and "order 7" in prompt
     said = text.answer(first[:-1], sample.prompt_ids, ASK)
     assert first[-1] in dialect.stop_ids and dialect.read(said or text.spell(first[:-1])) == ("", [call])
-    assert "TOTAL-18" in text.spell([id_ for id_, own in zip(sample.ids, sample.mask, strict=True) if not own])
+    assert "TOTAL-18" in text.spell([id_ for id_, learnt in zip(sample.ids, sample.mask, strict=True) if not learnt])
     assert [id_ for id_ in hostile.ids if id_ in added] == [id_ for id_ in sample.ids if id_ in added]
     return dialect.is_native
 

@@ -5,11 +5,10 @@ import torch
 import transformers
 
 from grpo_kernels.decode import Sampling, decode, plain_decode
-from grpo_kernels.joined import JoinedLines, can_join
-from grpo_kernels.lines import ForkedLines
+from grpo_kernels.lines import ForkedLines, JoinedLines, can_join
 from grpo_kernels.paths import choose_paths
 from grpo_kernels.prefix import PrefixCache
-from grpo_kernels.probe import decoding
+from grpo_kernels.trial import decoding
 from tests import tiny
 
 OPENING = list(range(10, 50))
@@ -99,7 +98,7 @@ def test_turns_that_recall_their_context_equal_turns_read_afresh(architecture, m
     for _ in range(3):
         draws = assert_as_plain(model, contexts, recall=recall)
         results = [[60 + row] * (row % 3) for row in range(4)]
-        contexts = [[*own, *draw.ids, *more] for own, draw, more in zip(contexts, draws, results, strict=True)]
+        contexts = [[*old, *draw.ids, *more] for old, draw, more in zip(contexts, draws, results, strict=True)]
     assert_as_plain(model, [[7, 8, 9], contexts[0]], recall=recall)  # One goes on from nothing that was read.
 
 

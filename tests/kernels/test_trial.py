@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo import Config
 from grpo.model import adapters
-from grpo_kernels import attention, paths
-from grpo_kernels.gpu.frozen import keep_narrow
+from grpo_kernels import attention, trial
+from grpo_kernels.gpu.weights import keep_narrow
 from grpo_kernels.lines import StaticLines
-from grpo_kernels.paths import MAX_ERROR, choose_paths
-from grpo_kernels.probe import BYTES, TEXT, Probe
+from grpo_kernels.paths import choose_paths
 from grpo_kernels.score import score
+from grpo_kernels.trial import BYTES, MAX_ERROR, TEXT, Probe
 from tests import tiny
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,9 +44,9 @@ def faults(chosen):
     return [warning for warning in chosen.warnings if "Triton" not in warning]  # That has no CPU to run on.
 
 
-def in_bf16(faulty, sound):
+def in_bf16(faulty, right):
     """A GPU's kernels would not be at work in the fp32 check that comes first."""
-    return lambda *args, **kwargs: (faulty if torch.is_autocast_enabled("cpu") else sound)(*args, **kwargs)
+    return lambda *args, **kwargs: (faulty if torch.is_autocast_enabled("cpu") else right)(*args, **kwargs)
 
 
 def no_backward_pass(patch):
@@ -57,11 +57,13 @@ def no_backward_pass(patch):
 
 def ignored_tokens(patch):
     read = StaticLines._read
-    patch.setattr(StaticLines, "_read", in_bf16(lambda own, model, ids, at: read(own, model, ids * 0 + 40, at), read))
+    patch.setattr(
+        StaticLines, "_read", in_bf16(lambda lines, model, ids, at: read(lines, model, ids * 0 + 40, at), read)
+    )
     return "sharing prompts in bf16 is off", "decoding"
 
 
-def test_sound_paths_pass_within_bounds_that_mean_something(folder, probe):
+def test_right_paths_pass_within_bounds_that_mean_something(folder, probe):
     chosen = choose_paths(tiny.load(folder), bf16=True, probe=probe)
     assert chosen.cuda_graphs and not faults(chosen)
     assert max(chosen.bounds.values()) < MAX_ERROR
@@ -75,12 +77,13 @@ def test_a_planted_fault_is_caught(plant, folder, probe, monkeypatch):
 
 
 def test_a_model_that_amplifies_rounding_gets_no_wider_bound(model_folder, monkeypatch):
-    trial = paths.trial
+    results = trial.results
 
     def noisy(model, probe, bf16, *args, **kwargs):
-        return {part: own * (1.5 if bf16 else 1) for part, own in trial(model, probe, bf16, *args, **kwargs).items()}
+        found = results(model, probe, bf16, *args, **kwargs)
+        return {part: values * (1.5 if bf16 else 1) for part, values in found.items()}
 
-    monkeypatch.setattr(paths, "trial", noisy)
+    monkeypatch.setattr(trial, "results", noisy)
     chosen = choose_paths(tiny.load(model_folder()), bf16=True)
     assert set(chosen.bounds.values()) == {MAX_ERROR} and not chosen.shared_prompts
 
@@ -124,8 +127,10 @@ def test_frozen_weights_in_bf16_give_what_their_fp32_copy_gives(architecture, bf
         model = adapted(folder, dtype)
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             logprobs = score(model, BYTES.prompts, BYTES.short, 1.0)[0]
-        gradients = torch.autograd.grad(logprobs.sum(), [own for own in model.parameters() if own.requires_grad])
-        results.append((logprobs, torch.cat([own.flatten() for own in gradients])))
+        gradients = torch.autograd.grad(
+            logprobs.sum(), [weight for weight in model.parameters() if weight.requires_grad]
+        )
+        results.append((logprobs, torch.cat([part.flatten() for part in gradients])))
         assert (torch.bfloat16 in {weight.dtype for weight in model.parameters()}) == (dtype == torch.bfloat16)
     for found, expected in zip(*results, strict=True):
         # Loading in bf16 rounds the constant by which Gemma scales its embeddings.

@@ -7,16 +7,14 @@ import transformers
 from grpo_kernels import choose, packed
 from grpo_kernels import head as head_module
 from grpo_kernels import linear as linear_module
-from grpo_kernels.cache import checkpoint_activations
 from grpo_kernels.decode import Sampling, decode, pick, plain_decode
 from grpo_kernels.head import Head, plain_token_logprobs, token_logprobs
-from grpo_kernels.layers import speed_up_layers
-from grpo_kernels.linear import linear
-from grpo_kernels.lines import StaticLines
+from grpo_kernels.linear import linear, speed_up_layers
+from grpo_kernels.lines import StaticLines, lines_for
 from grpo_kernels.paths import choose_paths
-from grpo_kernels.prefix import prefill
-from grpo_kernels.probe import fast_path_obstacle
+from grpo_kernels.prefix import checkpoint_activations, prefill
 from grpo_kernels.score import plain_score, score
+from grpo_kernels.trial import BYTES, fp32_fault
 from tests import tiny
 
 FORKABLE = ["llama", "qwen3", "qwen3_5", "qwen3_5_vision", "gemma2", "gemma3", "gpt2"]
@@ -50,7 +48,7 @@ def value_and_gradient(function, model, prompts, completions):
 def test_shared_scoring_equals_row_by_row(architecture, checkpointing, model_folder):
     plain, fast = tiny.load(model_folder(architecture)), tiny.load(model_folder(architecture))
     speed_up_layers(fast)
-    assert fast_path_obstacle(fast) is None
+    assert fp32_fault(fast, BYTES, score, lines_for(fast)) is None
     if checkpointing:
         checkpoint_activations(fast)
     for name, rows in TREES.items():
@@ -144,7 +142,7 @@ def test_buffers_and_so_graphs_outlast_turns_and_tasks_of_other_shapes(model_fol
         fast, plain = decode(model, rows, noise, sampling, memory=memory), plain_decode(model, rows, noise, sampling)
         assert [draw.ids for draw in fast] == [draw.ids for draw in plain]
         inputs.append(memory._inputs)
-    assert all(own is inputs[1] for own in inputs[1:])
+    assert all(buffer is inputs[1] for buffer in inputs[1:])
 
 
 def test_calls_that_are_too_unlike_do_not_add_up_their_buffers(model_folder):
@@ -152,7 +150,7 @@ def test_calls_that_are_too_unlike_do_not_add_up_their_buffers(model_folder):
     for widths, length in (([1] * 16, 2), ([2], 400), ([1] * 16, 2)):
         with torch.no_grad():
             memory.start(model, prefill(model, [[5, 6 + row] for row in range(len(widths))])[1], widths, length)
-        assert memory._own[0].shape[::2] == (sum(widths), length)
+        assert memory._keys_values[0].shape[::2] == (sum(widths), length)
 
 
 def test_finished_rows_leave_the_batch(model_folder):
@@ -232,11 +230,11 @@ def test_the_head_keeps_no_logits_for_the_backward_pass():
 def test_the_probe_notices_a_model_that_does_more_to_its_logits(model_folder):
     model = tiny.load(model_folder())
     model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
-    assert "off by" in fast_path_obstacle(model)
+    assert "off by" in choose_paths(model, bf16=False).warnings[0]
 
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "recomputed"])
-@pytest.mark.parametrize("block", [4, 64])
+@pytest.mark.parametrize("block", [4, 64, None])  # Without blocks, as for a sharded model's long rows
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"])
 def test_packed_scoring_equals_row_by_row(architecture, block, checkpointing, model_folder, monkeypatch):
     monkeypatch.setattr(packed, "BLOCK", block)

@@ -13,7 +13,7 @@ from benchmarks.models import RANDOM
 from grpo import Config
 from grpo.model.load import load_text, meta_model
 from grpo.model.memory import Sizes, Work, estimate, total
-from grpo_kernels.gpu.frozen import keep_narrow
+from grpo_kernels.gpu.weights import keep_narrow
 from launch.cli import main
 from tests import tiny
 
@@ -33,12 +33,13 @@ def test_the_weights_gradients_and_moments_are_those_that_a_run_holds(settings, 
         frozen = [weight for weight in trainer.model.parameters() if not weight.requires_grad]
         frozen += [weight.quant_state.absmax for weight in frozen if hasattr(weight, "quant_state")]
         trained, states = trainer.policy.weights().values(), trainer._optimizer.state.values()
-        held["frozen weights"] = sum(own.nbytes for own in frozen)
-        held["trained weights and gradients"] = sum(own.nbytes + own.grad.nbytes for own in trained)
-        held["optimiser"] = sum(own["exp_avg"].nbytes + own["exp_avg_sq"].nbytes for own in states)
+        held["frozen weights"] = sum(weight.nbytes for weight in frozen)
+        held["trained weights and gradients"] = sum(weight.nbytes + weight.grad.nbytes for weight in trained)
+        held["optimiser"] = sum(state["exp_avg"].nbytes + state["exp_avg_sq"].nbytes for state in states)
         reference = list(trainer.policy.reference.model.parameters())
         reference += [weight.quant_state.absmax for weight in reference if hasattr(weight, "quant_state")]
-        held["reference"] = sum(own.nbytes for own in reference if own.data_ptr() not in {t.data_ptr() for t in frozen})
+        shared = {weight.data_ptr() for weight in frozen}
+        held["reference"] = sum(weight.nbytes for weight in reference if weight.data_ptr() not in shared)
 
     trainer = make_trainer(optim="adamw", beta=0.1, max_steps=1, on_step=weigh, **settings)
     trainer.train()
@@ -88,7 +89,7 @@ def sums(tmp_path):
 
 def test_the_14b_recipe_is_estimated_to_fit_and_not_without_its_settings(large, sums, tmp_path, capsys):
     def on_a_gpu(*settings):
-        overrides = [word for own in (f"model={large}", *settings) for word in ("--set", f"train.{own}")]
+        overrides = [word for item in (f"model={large}", *settings) for word in ("--set", f"train.{item}")]
         assert main(["train", "qlora-14b", "--dry-run", "--out", str(tmp_path / "run"), *sums, *overrides]) == 0
         size, largest = re.search(r"on a GPU, an estimate: (\S+) GB.*\n(.*)", capsys.readouterr().out).groups()
         return float(size), largest
@@ -109,15 +110,15 @@ def test_the_14b_recipe_is_estimated_to_fit_and_not_without_its_settings(large, 
 )
 def test_each_remedy_is_named_and_lowers_the_estimate(remedy, device, large):
     config = Config(model=large, beta=0.1, token_budget=4096)
-    before, after = (parts_of(own, device, 2).values() for own in (config, replace(config, **remedy)))
+    before, after = (parts_of(each, device, 2).values() for each in (config, replace(config, **remedy)))
     assert total(after) < total(before) and any(next(iter(remedy)) in part.remedy for part in before)
 
 
 def test_the_14b_recipes_stages_on_a_tiny_model(model_folder, sums, tmp_path, monkeypatch):
     def command(*words, model, settings=()):
         small = (f"model={model}", "max_steps=2", "warmup_steps=0", "prompts_per_step=2", "max_completion_length=12")
-        overrides = [f"train.{own}" for own in small] + list(settings)
-        assert main([*words, *sums, *(word for own in overrides for word in ("--set", own))]) == 0
+        overrides = [f"train.{item}" for item in small] + list(settings)
+        assert main([*words, *sums, *(word for item in overrides for word in ("--set", item))]) == 0
 
     monkeypatch.chdir(tmp_path)
     # A random model answers nothing rightly, but sometimes keeps to one word.

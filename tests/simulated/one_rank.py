@@ -32,5 +32,5 @@ def join_group(patch):
     for name in ("free_storage", "alloc_storage"):
         patch.setattr(_fsdp_param, name, lambda _: None)
     patch.setattr(dist, "all_gather", lambda gathered, tensor: gathered[0].copy_(tensor))
-    patch.setattr("grpo.model.sharded.turns._models", [])
+    patch.setattr("grpo.model.sharded.shards._models", [])
     dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())

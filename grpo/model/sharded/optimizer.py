@@ -1,4 +1,7 @@
-"""An optimiser that is given only this process's rows of each weight, and so keeps state only for those."""
+"""An optimiser that is given only this process's rows of each weight, and so keeps state only for those.
+
+That state goes to disk through `torch.distributed.checkpoint`, so any number of processes can read it back.
+"""
 
 import pickle
 import warnings
@@ -13,51 +16,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from grpo.model.sharded.shards import as_split, own_rows, runs_of
-from grpo.model.sharded.turns import contact
+from grpo.model.sharded import as_split, local_rows, runs_of
+from grpo.model.sharded.shards import communicating
 
 Groups = list[dict[str, Any]]
-HEIGHTS = "heights"  # In each of its `param_groups`, how many rows each whole weight has
-
-
-def split_optimizer(build: Callable[[Groups], Optimizer], groups: Groups) -> Optimizer:
-    """`build(groups)`, to the same effect. The gradients must have been summed by the time of its `step`."""
-    weights: list[Tensor] = [weight for group in groups for weight in group["params"]]
-    whole = [weight for weight in weights if not isinstance(weight, DTensor)]  # FSDP passes the others round itself.
-    for weight in whole:
-        weight.data = weight.data.contiguous()  # Or its rows could not be sent.
-    optimizer = build(list(map(_with_own_rows, groups)))
-    parts = [part for group in optimizer.param_groups for part in group["params"]]
-
-    def lend_gradients(*_: Any) -> None:
-        for part, weight in zip(parts, weights, strict=True):
-            part.grad = None if weight.grad is None else own_rows(weight.grad)
-
-    def swap_rows(*_: Any) -> None:
-        optimizer.zero_grad()  # Its views would keep the gradients' memory from being released.
-        with contact():
-            runs = [(run, rank) for weight in whole for rank, run in enumerate(runs_of(weight)) if len(run)]
-            for request in [dist.broadcast(run, rank, async_op=True) for run, rank in runs]:
-                request.wait()
-
-    optimizer.register_step_pre_hook(lend_gradients)
-    optimizer.register_step_post_hook(swap_rows)
-    return optimizer
-
-
-def is_split(optimizer: Optimizer) -> bool:
-    return HEIGHTS in optimizer.param_groups[0]
-
-
-def _with_own_rows(group: dict[str, Any]) -> dict[str, Any]:
-    heights = [(weight.shape or torch.Size([1]))[0] for weight in group["params"]]
-    return group | {"params": list(map(own_rows, group["params"])), HEIGHTS: heights}
-
-
-# A split optimiser's state on disk, through `torch.distributed.checkpoint`. Any number of processes can read it.
-
 StateDict = dict[str, Any]  # An optimiser's
-# All that an index of tensors is made of. With `BytesStorageMetadata`, torch would unpickle the entry itself.
+HEIGHTS = "heights"  # In each of its `param_groups`, how many rows each whole weight has
+# All that a checkpoint's index of tensors is made of. With `BytesStorageMetadata`, torch would unpickle an entry.
 _INDEX = {
     "torch": {"Size", "float32", "float64", "float16", "bfloat16"},
     "torch.serialization": {"_get_layout"},
@@ -72,6 +37,40 @@ _INDEX = {
         "_MEM_FORMAT_ENCODING",
     },
 }
+
+
+def split_optimizer(build: Callable[[Groups], Optimizer], groups: Groups) -> Optimizer:
+    """`build(groups)`, to the same effect. The gradients must have been summed by the time of its `step`."""
+    weights: list[Tensor] = [weight for group in groups for weight in group["params"]]
+    whole = [weight for weight in weights if not isinstance(weight, DTensor)]  # FSDP passes the others round itself.
+    for weight in whole:
+        weight.data = weight.data.contiguous()  # Or its rows could not be sent.
+    optimizer = build(list(map(_with_local_rows, groups)))
+    parts = [part for group in optimizer.param_groups for part in group["params"]]
+
+    def lend_gradients(*_: Any) -> None:
+        for part, weight in zip(parts, weights, strict=True):
+            part.grad = None if weight.grad is None else local_rows(weight.grad)
+
+    def swap_rows(*_: Any) -> None:
+        optimizer.zero_grad()  # Its views would keep the gradients' memory from being released.
+        with communicating():
+            runs = [(run, rank) for weight in whole for rank, run in enumerate(runs_of(weight)) if len(run)]
+            for request in [dist.broadcast(run, rank, async_op=True) for run, rank in runs]:
+                request.wait()
+
+    optimizer.register_step_pre_hook(lend_gradients)
+    optimizer.register_step_post_hook(swap_rows)
+    return optimizer
+
+
+def is_split(optimizer: Optimizer) -> bool:
+    return HEIGHTS in optimizer.param_groups[0]
+
+
+def _with_local_rows(group: dict[str, Any]) -> dict[str, Any]:
+    heights = [(weight.shape or torch.Size([1]))[0] for weight in group["params"]]
+    return group | {"params": list(map(local_rows, group["params"])), HEIGHTS: heights}
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -92,18 +91,18 @@ class _Reader(dcp.FileSystemReader):
 
 
 def write_rows(optimizer: Optimizer, folder: Path) -> StateDict:
-    """Each process writes its own. Returns the rest of the state, which is small and the same on all."""
+    """Each process writes its rows. Returns the rest of the state, which is small and the same on all."""
     saved, heights = optimizer.state_dict(), _heights(optimizer)
     rows, rest = dict[str, Tensor](), {}
     for number, state in saved["state"].items():
-        rows |= {f"{number}.{key}": as_split(own, heights[number]) for key, own in state.items() if own.dim()}
-        rest[number] = {key: own for key, own in state.items() if not own.dim()}
+        rows |= {f"{number}.{key}": as_split(value, heights[number]) for key, value in state.items() if value.dim()}
+        rest[number] = {key: value for key, value in state.items() if not value.dim()}
     try:
-        with contact():
+        with communicating():
             dcp.save(rows, checkpoint_id=folder)
     except dcp.CheckpointException as error:
         raise OSError(_first_cause(error)) from error
-    groups = [{key: own for key, own in group.items() if key != HEIGHTS} for group in saved["param_groups"]]
+    groups = [{key: value for key, value in group.items() if key != HEIGHTS} for group in saved["param_groups"]]
     return {"state": rest, "param_groups": groups}
 
 
@@ -114,8 +113,8 @@ def read_rows(optimizer: Optimizer, folder: Path, rest: StateDict) -> None:
     try:
         for name in _Reader(folder).read_metadata().state_dict_metadata:
             number, key = name.split(".")
-            own = rest["state"][int(number)][key] = torch.empty_like(weights[int(number)])
-            wanted[name] = as_split(own, heights[int(number)]) if heights else torch.atleast_1d(own)
+            rows = rest["state"][int(number)][key] = torch.empty_like(weights[int(number)])
+            wanted[name] = as_split(rows, heights[int(number)]) if heights else torch.atleast_1d(rows)
         with warnings.catch_warnings(action="ignore"):  # That it is on its own, as it was told to be
             dcp.load(wanted, storage_reader=_Reader(folder), no_dist=True)
     except dcp.CheckpointException as error:
@@ -125,7 +124,7 @@ def read_rows(optimizer: Optimizer, folder: Path, rest: StateDict) -> None:
 def keep_own_rows(whole: StateDict) -> None:
     """Of the state of an optimiser that was not split. They are copies, so the file can be let go."""
     for state in whole["state"].values():
-        state |= {key: (own if key == "step" else own_rows(own)).clone() for key, own in state.items()}
+        state |= {key: (value if key == "step" else local_rows(value)).clone() for key, value in state.items()}
 
 
 def _heights(optimizer: Optimizer) -> list[int]:

@@ -1,72 +1,83 @@
-"""A model under FSDP2. Each layer's weights are gathered as a pass reaches it, and dropped again behind it."""
+"""A model under FSDP2. Each layer's weights are gathered as a pass reaches it, and dropped again behind it.
 
-import math
+So every pass needs all the processes, though their work is uneven. They therefore take *turns*. Before a pass, and
+before it waits for the others, a process says which job it wants, and the most urgent request is granted. Those that
+wanted another *stand in*: they make the same pass on two dummy tokens, and ask again. No caller has to count passes.
+"""
+
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo.errors import SetupError
+from grpo.errors import SetupError, TrainingError
 from grpo.model import adapters
-from grpo.model.sharded import turns
-from grpo.model.sharded.turns import Job, Wish
+from grpo.model.sharded import local_rows, mesh_on
 from grpo_kernels.attention import implementation
 
-# How a tensor is split: by rows, into a run for each process, as FSDP does it. The last runs may be short or empty.
+M_MMAP_THRESHOLD, LARGE_BLOCK = -3, 2**17  # glibc's name for the setting, and bytes
+
+# Like the process group, this belongs to the whole process. It keeps no model alive.
+_models: list[ref["Shards"]] = []
 
 
-def runs_of(whole: Tensor) -> list[Tensor]:
-    """Each process's rows, as views."""
-    rows, count = torch.atleast_1d(whole.detach()), dist.get_world_size()
-    size = math.ceil(len(rows) / count)
-    return [rows[rank * size : (rank + 1) * size] for rank in range(count)]
+class Job(IntEnum):
+    """From the least urgent to the most."""
+
+    WAIT = 0
+    COLLECT = 1  # Whole weights, for the main process
+    READ = 2  # A forward pass
+    LEARN = 3  # A forward and a backward pass
 
 
-def own_rows(tensor: Tensor) -> Tensor:
-    """This process's, as a plain view, of a tensor that is either whole or split."""
-    if isinstance(tensor, DTensor):
-        with torch.no_grad():
-            return tensor.to_local().detach()
-    return runs_of(tensor)[dist.get_rank()]
+class Request(NamedTuple):
+    job: int = Job.WAIT
+    model: int = 0  # Its place in `_models`
+    copy: int = 0  # 0 is the weights that are trained. The others are frozen copies.
 
 
-def as_split(own: Tensor, height: int) -> DTensor:
-    """The tensor of `height` rows of which this process has `own`."""
-    whole = torch.empty(height, *own.shape[1:], device="meta")
-    return DTensor.from_local(own, mesh_on(own.device), [Shard(0)], shape=whole.shape, stride=whole.stride())
+def wait_for_all() -> None:
+    """Stands in until every process waits. If no model was ever sharded, it returns at once."""
+    if _models:
+        _take_turn(Request())
 
 
-def mesh_on(device: torch.device) -> DeviceMesh:
-    """Of the one group that Accelerate has made, so that `ddp_timeout` holds here too."""
-    assert dist.group.WORLD
-    return DeviceMesh.from_group(dist.group.WORLD, device.type)
+def _take_turn(request: Request) -> None:
+    """Returns when all the processes are about to do this job."""
+    for model in filter(None, (weak() for weak in _models)):
+        model.finish_backward()
+    while (granted := _most_urgent(request)) != request:
+        if not (wanted := _models[granted.model]()):
+            raise TrainingError("another process is using a sharded model that this one has dropped")
+        wanted.stand_in(granted)
 
 
-def layers_of(model: Any) -> list[nn.Module]:
-    """Those that are gathered one at a time, with any that lie inside others first."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
-        raise SetupError(f'sharding "full" finds no layers to split in a {type(model).__name__}. Use "optimizer".')
-    return layers[::-1]
+def _most_urgent(request: Request) -> Request:
+    sent = torch.tensor(request, device="cuda" if torch.cuda.is_available() else "cpu")
+    requests = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
+    with communicating():
+        dist.all_gather(requests, sent)
+        return Request(*max(torch.stack(requests).tolist()))
 
 
-class _Root(nn.Module):
-    """Owns what is in no layer, such as the embedding and the head. Those stay gathered after a forward pass."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+@contextmanager
+def communicating() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        advice = "Run the same command again to resume from the last checkpoint."
+        raise TrainingError(f"another process died or stopped answering. {advice}") from error
 
 
 class Shards:
@@ -77,28 +88,30 @@ class Shards:
         self._root, self._attention = _split(model, device, bf16), self._model.config._attn_implementation
         # A gathered weight takes its shard's place in the model, so the model cannot be asked for these later.
         self.trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._copies: list[dict[str, Tensor]] = [{}]  # Own rows of the frozen copies, which count from 1
+        self._copies: list[dict[str, Tensor]] = [{}]  # Local rows of the frozen copies, which count from 1
         self._copy_in_use, self._is_in_turn = 0, False
-        self._unsettled: Tensor | None = None  # The output of a pass whose backward half is still to come
+        self._pending: Tensor | None = None  # The output of a pass whose backward half is still to come
         for module in (self._model, self._model.base_model):
             module.forward = update_wrapper(partial(self._forward, module.forward), module.forward)
-        self._number = turns.enrol(self)
+        wait_for_all()
+        self._number = len(_models)
+        _models.append(ref(self))
 
     def freeze(self) -> int:
         """Keeps the trained weights as they are now, and returns that copy's number."""
-        self._copies.append({name: own_rows(weight).clone() for name, weight in self.trained.items()})
-        turns.wait()  # Nobody may ask for it before all have it.
+        self._copies.append({name: local_rows(weight).clone() for name, weight in self.trained.items()})
+        wait_for_all()  # Nobody may ask for it before all have it.
         return len(self._copies) - 1
 
     def assign(self, copy: int, weights: dict[str, Tensor]) -> None:
         """From whole weights."""
         with self._swapped_in(copy):
             for name, whole in weights.items():
-                own_rows(self.trained[name]).copy_(own_rows(whole))
+                local_rows(self.trained[name]).copy_(local_rows(whole))
 
     def collect(self, copy: int) -> dict[str, Tensor]:
         """A state dict of whole weights in the host's memory, on the main process. Under an adapter, only its own."""
-        turns.take(Wish(Job.COLLECT, self._number, copy))
+        _take_turn(Request(Job.COLLECT, self._number, copy))
         return self._collect(copy)
 
     @contextmanager
@@ -109,22 +122,22 @@ class Shards:
         finally:
             self._copy_in_use = 0
 
-    def settle(self) -> None:
-        """Makes the backward pass that the others are waiting for, with no effect. The head may not have run yet."""
-        if self._unsettled is not None:
+    def finish_backward(self) -> None:
+        """Makes any backward pass that the others still wait for, with no effect. The head may not have run."""
+        if self._pending is not None:
             head = [weight for weight in self._model.get_output_embeddings().parameters() if weight.requires_grad]
-            ends = [self._unsettled, *head]
+            ends = [self._pending, *head]
             with torch.autocast(self._device.type, enabled=False):
                 torch.autograd.backward(ends, list(map(torch.zeros_like, ends)))
 
-    def stand_in(self, wish: Wish) -> None:
-        if wish.job == Job.COLLECT:
-            self._collect(wish.copy)
+    def stand_in(self, request: Request) -> None:
+        if request.job == Job.COLLECT:
+            self._collect(request.copy)
             return
         # This may interrupt a call that has chosen an attention of its own.
-        with torch.set_grad_enabled(wish.job == Job.LEARN), implementation(self._model.config, self._attention):
-            self._pass(self.empty_pass, wish.copy)
-        self.settle()
+        with torch.set_grad_enabled(request.job == Job.LEARN), implementation(self._model.config, self._attention):
+            self._pass(self.empty_pass, request.copy)
+        self.finish_backward()
 
     def empty_pass(self) -> Any:
         """Of two tokens, as one would take decoding kernels, which have no backward."""
@@ -134,7 +147,7 @@ class Shards:
         if self._is_in_turn:  # The model is calling its body.
             return forward(*args, **kwargs)
         learns = torch.is_grad_enabled() and not self._copy_in_use
-        turns.take(Wish(Job.LEARN if learns else Job.READ, self._number, self._copy_in_use))
+        _take_turn(Request(Job.LEARN if learns else Job.READ, self._number, self._copy_in_use))
         with torch.set_grad_enabled(learns):
             return self._pass(partial(forward, *args, **kwargs), self._copy_in_use)
 
@@ -146,16 +159,16 @@ class Shards:
         finally:
             self._is_in_turn = False
         if torch.is_grad_enabled():
-            self._unsettled = output.logits if hasattr(output, "logits") else output[0]
-            self._unsettled.register_hook(lambda _: setattr(self, "_unsettled", None))
+            self._pending = output.logits if hasattr(output, "logits") else output[0]
+            self._pending.register_hook(lambda _: setattr(self, "_pending", None))
         return output
 
     def _collect(self, copy: int) -> dict[str, Tensor]:
         model, wholes = self._root.model, dict[int, Tensor]()
-        with self._swapped_in(copy), torch.no_grad(), turns.contact():
+        with self._swapped_in(copy), torch.no_grad(), communicating():
             named = model.state_dict(keep_vars=True)
             named = named if model is self._model else self.trained
-            for tensor in {id(own): own for own in named.values()}.values():  # Tied weights stay one tensor.
+            for tensor in {id(tensor): tensor for tensor in named.values()}.values():  # Tied weights stay one tensor.
                 whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 if dist.get_rank() == 0:
                     wholes[id(tensor)] = whole.detach().to("cpu", copy=True)
@@ -167,9 +180,9 @@ class Shards:
 
         def swap() -> None:
             for name, frozen in self._copies[copy].items():
-                own, held = own_rows(self.trained[name]), frozen.clone()
-                frozen.copy_(own)
-                own.copy_(held)
+                rows, held = local_rows(self.trained[name]), frozen.clone()
+                frozen.copy_(rows)
+                rows.copy_(held)
 
         self._root.reshard()  # What the last pass left gathered may be another copy's, or from before an update.
         torch.clear_autocast_cache()  # So may its bf16 cast, which lasts as long as the caller's autocast does.
@@ -178,6 +191,17 @@ class Shards:
             yield
         finally:
             swap()
+
+
+class _Root(nn.Module):
+    """Owns what is in no layer, such as the embedding and the head. Those stay gathered after a forward pass."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
 
 
 def _split(model: Any, device: torch.device, bf16: bool) -> Any:
@@ -197,3 +221,17 @@ def _split(model: Any, device: torch.device, bf16: bool) -> Any:
     if hasattr(root, "set_reduce_scatter_unused_params"):  # An expert may have had no tokens on this process.
         units[-1].set_reduce_scatter_unused_params(True)
     return root
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    """Those that are gathered one at a time, with any that lie inside others first."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise SetupError(f'sharding "full" finds no layers to split in a {type(model).__name__}. Use "optimizer".')
+    return layers[::-1]
+
+
+def give_back_freed_memory(device: torch.device) -> None:
+    """Each gathered layer would leave a hole in glibc's heap, and the holes would outgrow all that sharding saves."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)

@@ -18,9 +18,10 @@ from transformers import AttentionInterface
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
 from grpo_kernels.attention import can_share_keys, implementation
-from grpo_kernels.gpu.transfer import to_device
+from grpo_kernels.gpu import to_device
 
 NAME = "grpo_flash"
+Piece = tuple[list[int], int]  # The places of a sequence's keys, and how many of the last are also its queries
 
 
 def offered(capability: tuple[int, int]) -> list[str]:
@@ -64,11 +65,10 @@ class Spans(NamedTuple):
         return cls(keys, _bounds(mask[:, -length:]), _bounds(mask), max(length, 2), mask.shape[1])
 
     @classmethod
-    def of_pieces(cls, pieces: Sequence[tuple[range, range]], device: torch.device) -> "Spans":
-        """For one row without padding. Each piece is the places of its prompt's tokens, if any, and of its own."""
-        keys = [place for prompt, tokens in pieces for place in (*prompt, *tokens)]
-        query_counts = [len(tokens) for _, tokens in pieces]
-        key_counts = [len(prompt) + len(tokens) for prompt, tokens in pieces]
+    def of_pieces(cls, pieces: Sequence[Piece], device: torch.device) -> "Spans":
+        """For one row without padding, whose queries are those of each piece in turn."""
+        keys = [place for places, _ in pieces for place in places]
+        query_counts, key_counts = [queries for _, queries in pieces], [len(places) for places, _ in pieces]
         bounds = to_device([[0, *accumulate(counts)] for counts in (query_counts, key_counts)], device).int()
         return cls(to_device(keys, device), bounds[0], bounds[1], max(2, *query_counts), max(key_counts))
 

@@ -18,8 +18,9 @@ def can_record(model: Any) -> bool:
 
 def has_hooks(model: Any) -> bool:
     """A replay would pass them over."""
-    on_layers = (own._forward_hooks or own._forward_pre_hooks or own._backward_hooks for own in model.modules())
-    return any(on_layers) or any(own._backward_hooks or own._post_accumulate_grad_hooks for own in model.parameters())
+    on_layers = (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks for layer in model.modules())
+    on_weights = (weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters())
+    return any(on_layers) or any(on_weights)
 
 
 def addresses(model: Any) -> list[int]:
@@ -58,13 +59,13 @@ class Replay:
     """
 
     def __init__(self, tape: Tape, function: Callable[..., Any], model: Any, inputs: Sequence[Tensor]) -> None:
-        self._tape, self._inputs, call = tape, [own.clone() for own in inputs], _Call(function, model)
+        self._tape, self._inputs, call = tape, [tensor.clone() for tensor in inputs], _Call(function, model)
         self._learns = torch.is_grad_enabled()
-        rehearsed = call.on_fresh_leaves(self._inputs)
+        warmed_up = call.on_fresh_leaves(self._inputs)
         if self._learns:
-            self._upstream = torch.zeros_like(rehearsed)  # Zeros leave the gradients as they are.
-            _backward(rehearsed, self._upstream)
-        del rehearsed
+            self._upstream = torch.zeros_like(warmed_up)  # Zeros leave the gradients as they are.
+            _backward(warmed_up, self._upstream)
+        del warmed_up
         with tape.recording() as self._forward_graph:
             self._output = call.on_fresh_leaves(self._inputs)
         if self._learns:
@@ -78,8 +79,8 @@ class Replay:
         return self.forward(inputs)
 
     def forward(self, inputs: Sequence[Tensor]) -> Any:
-        for buffer, own in zip(self._inputs, inputs, strict=True):
-            buffer.copy_(own)
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(tensor)
         self._forward_graph.replay()
         self._tape.last_inputs = inputs
         return self._output

@@ -1,14 +1,17 @@
 """Whole passes through a small model as CUDA graphs. The plain twins are `score.read_trees` and `prefix.prefill`.
 
 On a few thousand tokens, a GPU should finish each kernel before Python has launched the next. A graph has no such gaps,
-but its shapes are fixed, so a batch is padded to fit one that has been recorded. `timing` finds up to what size
-that pays on a card. The limits below are not yet tuned.
+but its shapes are fixed, so a batch is padded to fit one that has been recorded. `time_passes` finds up to what
+size that pays on a card. The limits below are not yet tuned.
 """
 
 import math
+import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +19,19 @@ from torch import Tensor
 
 from grpo_kernels import prefix
 from grpo_kernels.attention import seat
-from grpo_kernels.cache import new_cache
-from grpo_kernels.gpu import flash
+from grpo_kernels.gpu import flash, to_device
 from grpo_kernels.gpu.graphs import Replay, Tape, addresses
-from grpo_kernels.gpu.transfer import to_device
-from grpo_kernels.prefix import MAX_SHARED_BRANCH, Ids, Prefix, pad
-from grpo_kernels.score import Trees, read_trees
+from grpo_kernels.prefix import MAX_SHARED_BRANCH, Ids, Prefix, new_cache, pad
+from grpo_kernels.score import ReadTrees, Trees, read_trees
 
 MAX_WORK = 8e12  # Weights times tokens. Past this the GPU is busy anyway, and padding would only add to that.
 FREE_WORK = 1e12  # Up to this, padding costs less than another graph would.
 MAX_GRAPHS = 24
+
+TIMED_SIZES = (256, 1024, 4096)  # Tokens in a pass
+TIMED_RUNS = 2
+PROMPT, REPLIES, REPLY = 128, 8, 16  # A group of 256 tokens, which needs no padding to fit a graph
+MARGIN = 0.9  # A graph must win by more than noise, as real batches are padded to fit it.
 
 
 class Shape(NamedTuple):
@@ -52,7 +58,7 @@ class Shape(NamedTuple):
         )
 
     def holds(self, other: "Shape") -> bool:
-        return all(own >= needed for own, needed in zip(self, other, strict=True))
+        return all(size >= needed for size, needed in zip(self, other, strict=True))
 
 
 Key = tuple[Callable[..., Any], bool, Shape]  # What is run, whether with gradients, and on what
@@ -147,3 +153,60 @@ def _read_trees(model: Any, ids: Tensor, mask: Tensor, *branches: Tensor) -> Ten
     hidden, read = _read_trunks(model, ids, mask)
     parts = [hidden, read.share(model, *branches)] if branches else [hidden]
     return torch.cat([part.flatten(0, 1) for part in parts])
+
+
+def time_passes(model: Any, token_budget: int) -> dict[int, dict[str, float]]:
+    """By size, the seconds of a forward and backward pass each way. It ends at the first size where graphs lose."""
+    limit = min(token_budget, MAX_WORK / sum(weight.numel() for weight in model.parameters()))
+    timings: dict[int, dict[str, float]] = {}
+    with _scratch_gradients(model), suppress(torch.OutOfMemoryError):  # What has no room here would have none later.
+        for size in sorted({min(size, int(limit)) for size in TIMED_SIZES}):
+            if not (groups := size // (PROMPT + REPLIES * REPLY)):
+                break
+            trunks = [[group + 1] * PROMPT for group in range(groups)]
+            trees = Trees(trunks, 1, [*range(groups)] * REPLIES, [[1] * REPLY] * (groups * REPLIES))
+            passes = Passes(size, patience=0)
+            ways = {"launched": read_trees, "replayed": passes.read_trees}
+            timing = {way: seconds(partial(_learn, model, read, trees)) for way, read in ways.items()}
+            if passes.has_failed:  # Both ways were then the same.
+                break
+            timings[size] = timing
+            if not replaying_wins(timing):
+                break
+    return timings
+
+
+def replaying_wins(timing: dict[str, float]) -> bool:
+    return timing["replayed"] < MARGIN * timing["launched"]
+
+
+def seconds(work: Callable[[], None]) -> float:
+    work()  # Kernels are compiled, and graphs recorded.
+    times = []
+    for _ in range(TIMED_RUNS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+@contextmanager
+def _scratch_gradients(model: Any) -> Iterator[None]:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    before = [weight.grad for weight in trained]
+    try:
+        for weight in trained:
+            weight.grad = torch.zeros_like(weight)
+        with torch.enable_grad():
+            yield
+    finally:
+        for weight, gradient in zip(trained, before, strict=True):
+            weight.grad = gradient
+
+
+def _learn(model: Any, read: ReadTrees, trees: Trees) -> None:
+    with torch.autocast(model.device.type, torch.bfloat16):
+        trunks, branches = read(model, trees)
+    (trunks.sum() + branches.sum()).backward()

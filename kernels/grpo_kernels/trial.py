@@ -1,5 +1,9 @@
-"""Small trials of a model, by which a fast path is compared with its plain twin before it is trusted."""
+"""Small trials of a model, by which a fast path is compared with its plain twin before it is trusted.
 
+Each returns the path's *fault* as a sentence, or None if it has passed.
+"""
+
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -10,10 +14,8 @@ import torch
 from torch import Tensor
 
 from grpo_kernels.decode import Prefill
-from grpo_kernels.gpu.casts import Casts
-from grpo_kernels.joined import JoinedLines
+from grpo_kernels.gpu.weights import Casts
 from grpo_kernels.lines import DecodeCache, ForkedLines, lines_for
-from grpo_kernels.packed import packed_score
 from grpo_kernels.prefix import MIN_SHARED_OPENING, prefill
 from grpo_kernels.score import plain_score, score
 
@@ -27,7 +29,8 @@ TEXT = (
     "way round, which adds twenty minutes to the journey."
 )
 Scorer = Callable[..., tuple[Tensor, Tensor]]
-TOLERANCE = 1e-2  # In fp32
+FP32_TOLERANCE = 1e-2
+MAX_ERROR = 0.25  # However much a model amplifies rounding, a result that is further off than this is of no use.
 # Each step's parent lines. They part, go on and end; the second list comes twice to each of two sizes of graph.
 FEW_STEPS = [[0, 0, 1], [0, 1, 2], [2, 0]]
 MANY_STEPS = [[0, 0, 1], [0, 1, 2], [0, 1, 2] * 3, list(range(9)), [8, 0]]
@@ -58,29 +61,45 @@ BYTES = Probe.of(TEXT.encode())  # For random weights, to which one token is as 
 
 
 @torch.no_grad()
-def fast_path_obstacle(model: Any, probe: Probe = BYTES) -> str | None:
-    """Why this model must take the plain paths, or None if a small padded, forked batch scores as they score it."""
-    expected, _ = plain_score(model, probe.prompts, probe.short, 1.0)
+def fp32_fault(model: Any, probe: Probe, scorer: Scorer | None = None, lines: DecodeCache | None = None) -> str | None:
+    """A quick trial, without gradients, of a way to score or to decode. Only rounding may set it apart."""
+    gap, rows = 0.0, (probe.prompts, probe.short)
     try:
-        gaps = score(model, probe.prompts, probe.short, 1.0)[0] - expected
-        decoded, twin = decoding(model, lines_for(model), probe), decoding(model, ForkedLines(), probe)
+        if scorer:
+            gap = (scorer(model, *rows, 1.0)[0] - plain_score(model, *rows, 1.0)[0]).abs().max().item()
+        if lines:
+            gap = max(gap, _relative_error(decoding(model, lines, probe), decoding(model, ForkedLines(), probe)))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # An architecture that we have never seen can fail in any way.
-        return str(error) or type(error).__name__
-    gap = max(gaps.abs().max().item(), relative_error(decoded, twin))
-    return None if gap <= TOLERANCE else f"results through its forked cache are off by {gap:.2g}"
+        return _cause(error)
+    return None if gap <= FP32_TOLERANCE else f"its results are off by {gap:.2g}"
 
 
-@torch.no_grad()
-def packing_agrees(model: Any, probe: Probe) -> bool:
-    packed, plain = (scorer(model, probe.prompts, probe.short, 1.0)[0] for scorer in (packed_score, plain_score))
-    return (packed - plain).abs().max().item() <= TOLERANCE
+class Bf16Trial:
+    """Holds a GPU's paths to the plain one in fp32. How far bf16 alone strays from that says how far a path may."""
 
+    def __init__(self, model: Any, probe: Probe) -> None:
+        self._model, self._probe = model, probe
+        self._exact, rounded = (results(model, probe, bf16, plain_score, ForkedLines()) for bf16 in (False, True))
+        self.bounds = {part: min(3 * error + 0.01, MAX_ERROR) for part, error in self._errors(rounded).items()}
 
-@torch.no_grad()
-def joining_agrees(model: Any, probe: Probe) -> bool:
-    return relative_error(decoding(model, JoinedLines(), probe), decoding(model, ForkedLines(), probe)) <= TOLERANCE
+    def fault(self, switch_on: Callable[[], object] = lambda: None, **path: Any) -> str | None:
+        """`path` is the keywords of `results`."""
+        try:
+            switch_on()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".* without CUDA graphs")  # Or it would pass by falling back.
+                errors = self._errors(results(self._model, self._probe, True, casts=True, **path))
+        except Exception as error:  # Compilers, drivers and downloads each have errors of their own.
+            return _cause(error)
+        worst = max(errors, key=lambda part: errors[part] / self.bounds[part])
+        if errors[worst] <= self.bounds[worst]:
+            return None
+        return f"it differs from its plain twin by {errors[worst]:.0%} in {worst}, over {self.bounds[worst]:.0%}"
+
+    def _errors(self, found: dict[str, Tensor]) -> dict[str, float]:
+        return {part: _relative_error(found[part], exact) for part, exact in self._exact.items()}
 
 
 @torch.no_grad()
@@ -98,7 +117,7 @@ def decoding(
     return torch.cat([lines.advance(*step).float().clone() for step in zip(steps, tokens, strict=True)])
 
 
-def trial(
+def results(
     model: Any,
     probe: Probe,
     bf16: bool,
@@ -140,7 +159,7 @@ def _only_an_offset_learns(model: Any) -> Iterator[Tensor]:
     try:
         for weight in trained:
             weight.requires_grad_(False)
-        with embedding.register_forward_hook(lambda own, _, output: output + own.offset):
+        with embedding.register_forward_hook(lambda layer, _, output: output + layer.offset):
             yield embedding.offset.grad
     finally:
         del embedding.offset
@@ -148,5 +167,9 @@ def _only_an_offset_learns(model: Any) -> Iterator[Tensor]:
             weight.requires_grad_(True)
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
+def _relative_error(found: Tensor, expected: Tensor) -> float:
     return ((found - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

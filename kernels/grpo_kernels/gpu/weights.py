@@ -1,8 +1,11 @@
-"""Frozen weights that are held in 16 or 4 bits, in a model that otherwise behaves as one in fp32.
+"""Weights that are held in fewer bits than fp32. The plain twin is the fp32 model under autocast.
 
-Under autocast, a product rounds its weight to bf16 anyway. Only a weight that is updated needs the other 16 bits.
+Under autocast, a product rounds its weight to bf16 anyway, so only the update needs the other 16 bits. Frozen weights
+can therefore stay in 16 or 4 bits, and the decoder can read a bf16 copy of those that are trained.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,7 +44,7 @@ def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def _four_bit(module: Any, inputs: Tensor) -> Tensor:
-    """bitsandbytes computes in one precision whatever autocast says, which would leave no exact result to try by."""
+    """bitsandbytes computes in one precision whatever autocast says, which would leave the trial no fp32 result."""
     from bitsandbytes import matmul_4bit
 
     dtype = torch.bfloat16 if torch.is_autocast_enabled(inputs.device.type) else torch.float32
@@ -60,3 +63,44 @@ class _Widened(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return grads[0] @ ctx.saved_tensors[0].to(grads[0].dtype), None
+
+
+class Casts:
+    """A bf16 copy of each linear layer's weight, at a fixed address. Autocast in a graph would cast at every token."""
+
+    def __init__(self) -> None:
+        self.lasts = False  # Whether one cast serves call after call, as it may between two updates
+        self._copies: list[Tensor] = []
+        self._cast_from: list[tuple[int, int]] = []  # Each weight's address and version
+
+    def expire(self) -> None:
+        self.lasts, self._cast_from = False, []
+
+    @contextmanager
+    def in_place_of_weights(self, model: Any) -> Iterator[None]:
+        """For passes under autocast and without gradients."""
+        layers: list[Any] = [layer for layer in model.modules() if _is_linear_in_fp32(layer)]
+        weights = [layer.weight for layer in layers]
+        self._refresh(weights)
+        try:
+            for layer, copy in zip(layers, self._copies, strict=True):
+                layer._parameters["weight"] = copy
+            yield
+        finally:
+            for layer, weight in zip(layers, weights, strict=True):
+                layer._parameters["weight"] = weight
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _refresh(self, weights: list[Tensor]) -> None:
+        if [weight.shape for weight in weights] != [copy.shape for copy in self._copies]:
+            self._copies = [torch.empty_like(weight, dtype=torch.bfloat16) for weight in weights]
+        present = [(weight.data_ptr(), weight._version) for weight in weights]
+        if weights and present != self._cast_from:
+            torch._foreach_copy_(self._copies, weights)
+        self._cast_from = present if self.lasts else []  # A write through `.data` leaves the version as it was.
+
+
+def _is_linear_in_fp32(layer: nn.Module) -> bool:
+    weight = layer._parameters.get("weight")  # Pruning, for one, computes it in a hook.
+    return type(layer) is nn.Linear and weight is not None and weight.dtype == torch.float32
