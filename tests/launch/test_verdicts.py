@@ -120,7 +120,8 @@ def test_a_row_is_known_again_when_a_column_is_added_or_dropped():
 def test_a_reworded_template_keeps_the_split_and_the_hashes(plain):
     Path("mine.py").write_text("def passes(*_):\n    return True")
     first, second = (
-        load_data(load_settings("plain.toml", {"problems.prompt": own})) for own in ("A {prompt}", "{prompt}?")
+        load_data(load_settings("plain.toml", {"problems.prompt": template}))
+        for template in ("A {prompt}", "{prompt}?")
     )
     assert first.lineage == second.lineage and not any(map(first.lineage.has, second.pooled("held_out")))
 
@@ -302,24 +303,37 @@ def test_the_estimate_is_within_a_quarter_of_what_is_sent(options, mode, model_f
     assert (int(words[0]), int(words[2])) == pytest.approx((usage["requests"], usage["input_tokens"]), rel=0.25)
 
 
+JUDGED = ("blend", "flawed-judge", "quickstart", "qwen", "sampled/quickstart")
+REFUSALS = {(recipe, "export"): "this reward needs a judge" for recipe in JUDGED}
+REFUSALS |= {("mopd", command): "generate their problems" for command in ("eval", "select", "pairs", "export")}
+REFUSALS |= {("mopd", "train"): "OPENROUTER_API_KEY", ("refunds", "pairs"): "cannot mask out tool results"}
+
+
 @pytest.mark.parametrize("recipe", recipe_names())
-def test_no_command_ends_in_a_traceback_on_any_recipe(recipe, model_folder, tmp_path, grpo, monkeypatch):
-    """Each stops at its first reply, or earlier with a message."""
+def test_each_command_takes_each_recipe_or_says_why_not(recipe, model_folder, tmp_path, grpo, monkeypatch):
+    """One that asks the model is interrupted at its first reply, and so exits with 130."""
 
     def no_further(*_):
         raise KeyboardInterrupt
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
     monkeypatch.setattr("grpo.model.policy.Policy.sample", no_further)
     monkeypatch.setattr("problems.io.table.load_data_set", lambda source: [{"question": source, "answer": "1"}])
-    small = [f"train.model={model_folder()}", *["judge.spec=mock"] * (load_settings(recipe).judge is not None)]
+    shutil.copytree(model_folder(), "model")
+    Path("model/config.json").write_text(json.dumps(read("model/config.json") | {"max_position_embeddings": 4096}))
+    small = ["train.model=model", *["judge.spec=mock"] * (load_settings(recipe).judge is not None)]
     task = [f"--task={name}" for name in list(load_settings(recipe).tasks)[:1]]
-    for command in (
-        ["train", recipe, "--dry-run"],
-        ["modal", recipe, "--dry-run"],
-        ["eval", model_folder(), recipe],
-        *(["problems", name, recipe, f"--out={name}", *task] for name in ("select", "pairs", "export")),
+    for name, command, expected in (
+        ("train", ["train", recipe, "--dry-run"], 0),
+        ("modal", ["modal", recipe, "--dry-run"], 0),
+        ("eval", ["eval", "model", recipe], 130),
+        ("select", ["problems", "select", recipe, "--out=selected", *task], 130),
+        ("pairs", ["problems", "pairs", recipe, "--out=pairs", *task], 130),
+        ("export", ["problems", "export", recipe, "--out=export", *task], 0),
     ):
         status, _, err = grpo(*command, settings=small)
-        assert status in (0, 130) or (status == 2 and err.splitlines()[-1].startswith("grpo: ")), command
-        assert "mopd" not in recipe or command[0] in ("train", "modal") or "generate their problems" in err
+        if refusal := REFUSALS.get((recipe, name)):
+            assert status == 2 and refusal in err.splitlines()[-1], name
+        else:
+            assert status == expected, (name, err)
