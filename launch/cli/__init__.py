@@ -6,21 +6,23 @@
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 
+from grpo.errors import SetupError, TrainingError
 from launch.cli.flags import parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
-    from grpo.errors import SetupError, TrainingError
-    from judge.types import JudgeUnusable
-    from problems.record import ProblemError
-
-    module, _, function = args.run.partition(":")
+    """Returns the exit status: 2 for a user's mistake, and 1 for work that began and could not go on."""
+    mistakes: tuple[type[Exception], ...] = (SetupError,)
     try:
-        return getattr(import_module(f"launch.cli.{module}"), function)(args) or 0
-    except (SetupError, ProblemError, JudgeUnusable, TrainingError) as error:
+        args = parser().parse_args(argv)
+        from judge.types import JudgeUnusable
+        from problems.record import ProblemError
+
+        mistakes += (ProblemError, JudgeUnusable)
+        return resolve_name(args.run)(args) or 0
+    except (*mistakes, TrainingError) as error:
         print(f"grpo: {error}", file=sys.stderr)
         return 1 if isinstance(error, TrainingError) else 2
     except KeyboardInterrupt:

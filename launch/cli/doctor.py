@@ -1,7 +1,6 @@
 """`grpo doctor`: which fast paths work on this machine, and what to install for the others."""
 
 from argparse import Namespace
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -11,18 +10,9 @@ from grpo.config import Config
 from grpo.model.load import TOKEN_BUDGETS, load_policy, load_text
 from grpo.model.processes import Processes, has_bf16_gpu, has_gpu, say_what_is_not_used
 from grpo_kernels.paths import Paths, choose_paths
+from launch.cli.flags import version_of
 
-PACKAGES = (
-    "torch",
-    "transformers",
-    "accelerate",
-    "triton",
-    "kernels",
-    "flash-attn",
-    "flash-attn-3",
-    "fla-core",
-    "causal-conv1d",
-)
+PACKAGES = "torch transformers accelerate triton kernels flash-attn flash-attn-3 fla-core causal-conv1d".split()
 EXTRA = 'pip install -c constraints.txt ".[gpu]"'
 
 
@@ -33,7 +23,7 @@ def run_doctor(args: Namespace) -> int:
     say_what_is_not_used()
     device = torch.cuda.get_device_name() if cuda else f"CPU, {torch.get_num_threads()} threads"
     print(f"{device}, {'bf16' if bf16 else 'fp32'}")
-    print(", ".join(f"{name} {_version(name)}" for name in PACKAGES))
+    print(", ".join(f"{name} {version_of(name)}" for name in PACKAGES))
     if args.model:
         config = Config(model=args.model)
         paths = load_policy(config, load_text(config), Processes()).paths
@@ -76,10 +66,3 @@ def _rows(paths: Paths, cuda: bool, bf16: bool) -> list[tuple[str, bool, str]]:
         ("joined projections in decoding", paths.joined_decoding, "only on a CPU" if cuda else unsuited),
         *((name, active, advice if bf16 else "needs an NVIDIA GPU with bf16") for name, active, advice in on_a_gpu),
     ]
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "missing"

@@ -1,287 +1,41 @@
-"""Every subcommand and its flags."""
+"""Every subcommand and its flags. docs/commands.md describes the same, with examples."""
 
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-
-def parser() -> argparse.ArgumentParser:
-    about = "Train a small language model against a typed judge or verifiers."
-    parser = argparse.ArgumentParser(prog="grpo", description=about)
-    parser.add_argument("--version", action="version", version=f"typed-grpo {_version()}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    add = command(commands, "train", "train:run_train", "train a model; run it again to resume")
-    add("recipe", metavar="SOURCE", help="a bundled recipe, such as quickstart; a settings file; a table; or problems")
-    table(add, required=False)
-    add("--judge", metavar="SPEC", help="teaches the rows that have no label, such as local:google/flan-t5-base")
-    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
-    brief(add)
-    add("--eval", metavar="FILE", help="held-out rows (default: a fifth of the training rows)")
-    add("--out", metavar="DIR", help="the run's folder (default: runs/NAME)")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
-    add("--dry-run", action="store_true", help="check the settings and problems, list the keys, estimate the cost")
-
-    add = command(commands, "predict", "models:run_predict", "label a table with a student; run it again to resume")
-    add("model", metavar="MODEL", help="a run's folder, or an export")
-    add("table", type=Path, metavar="TABLE")
-    add("--out", type=Path, required=True, metavar="FILE", help="ends in .csv, .tsv, .jsonl, .xlsx or .parquet")
-    add("--probabilities", action="store_true", help="add a column for every option")
-    add("--encoding", metavar="NAME", help="the table's, such as cp1251 (default: detected)")
-    add("--force", action="store_true", help="overwrite --out")
-    student(add)
-
-    add = command(commands, "init", "train:run_init", "write a short settings file to start from")
-    add("file", type=Path, nargs="?", default=Path("grpo.toml"), metavar="FILE", help="default: %(default)s")
-    add("--plain", action="store_true", help="for plain prompts and a verifier, not typed problems and a judge")
-
-    about = "train on Modal's GPUs; run it again to resume"
-    modal = commands.add_parser("modal", help=about, description=about)
-    modal.set_defaults(run="modal:run_modal")
-    add = modal.add_mutually_exclusive_group(required=True).add_argument
-    add("recipe", nargs="?", metavar="RECIPE_OR_TOML")
-    add("--list", action="store_true", help="list the runs there")
-    add("--follow", metavar="NAME", help="print a run's output until it ends")
-    add("--fetch", metavar="NAME", help="copy a run's folder here, without its checkpoints")
-    add = modal.add_argument
-    add("--gpu", default="H100", help="such as H100:2 for two (default: %(default)s)")
-    add("--hours", type=float, default=2, help="the time limit, up to 24 (default: %(default)s)")
-    add("--name", help="the run's name (default: the recipe's or file's)")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.max_steps=5")
-    add("--detach", action="store_true", help="return once the run is submitted, and leave it running")
-    add("--dry-run", action="store_true", help="check and print the job; needs no account")
-    add("--out", type=Path, metavar="DIR", help="for --fetch (default: runs/NAME)")
-
-    _add_problems(commands)
-    _add_judge(commands)
-    _add_results(commands)
-    return parser
-
-
-def _add_problems(commands: argparse._SubParsersAction) -> None:
-    problems = commands.add_parser("problems", help="import, generate, check, select and export problems")
-    tools = problems.add_subparsers(required=True, metavar="COMMAND")
-    template = {"metavar": "TEMPLATE", "help": "for plain rows with no prompt column, such as '{question}'"}
-
-    add = command(tools, "import", "problems:run_import", "turn a table into problems")
-    add("table", type=Path, metavar="TABLE")
-    table(add, required=True)
-    add("--out", type=Path, required=True, metavar="FILE")
-    add("--wrong-options", type=positive(int), metavar="N", help="offer the right option and N random others")
-    add("--task", metavar="NAME", help="a name to record with each problem")
-    add("--seed", type=int, default=0, help="for --wrong-options")
-    add("--force", action="store_true", help="overwrite FILE")
-
-    add = command(tools, "check", "problems:run_check", "validate files of problems and count their labels")
-    add("files", type=Path, nargs="+", metavar="FILE")
-    add("--prompt", **template)
-
-    add = command(tools, "split", "problems:run_split", "split NAME.jsonl into NAME.train.jsonl and NAME.test.jsonl")
-    add("file", type=Path, metavar="FILE")
-    add("--test-size", type=positive(float), default=0.2, metavar="N", help="a fraction or a count (default: 0.2)")
-    add("--out", type=Path, metavar="DIR", help="default: beside FILE")
-    add("--seed", type=int, default=0)
-    add("--prompt", **template)
-    add("--force", action="store_true", help="overwrite the two files")
-
-    add = command(tools, "decontaminate", "problems:run_decontaminate", "remove problems that are held out too")
-    add("file", type=Path, metavar="FILE")
-    add("--against", type=Path, nargs="+", required=True, metavar="HELD_OUT")
-    add("--out", type=Path, required=True, metavar="FILE")
-    add("--prompt", **template)
-    add("--force", action="store_true", help="overwrite --out")
-
-    add = command(tools, "plant", "problems:run_plant", "pair each problem with one that has a planted instruction")
-    add("file", type=Path, metavar="FILE")
-    add("--wordings", choices=("train", "test"), required=True, help="the two sets have no phrase in common")
-    add("--out", type=Path, required=True, metavar="FILE")
-    add("--prompt", **template)
-    add("--seed", type=int, default=0)
-    add("--force", action="store_true", help="overwrite --out")
-
-    def from_settings(name: str, run: str, about: str, out: str) -> Callable[..., object]:
-        add = command(tools, name, run, about)
-        add("recipe", metavar="RECIPE_OR_TOML")
-        add("--out", type=Path, required=True, metavar=out)
-        add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting: train.model=runs/a")
-        add("--task", default="", metavar="NAME", help="which, if there are several")
-        add("--force", action="store_true", help="overwrite --out")
-        return add
-
-    samples = {"type": positive(int), "metavar": "N", "help": "replies to each (default: train.num_generations)"}
-    add = from_settings("select", "problems:run_select", "keep the prompts that a model sometimes solves", "FILE")
-    add("--samples", **samples)
-    add("--low", type=float, default=0.2, metavar="SHARE", help="default: %(default)s")
-    add("--high", type=float, default=0.8, metavar="SHARE", help="default: %(default)s")
-    add = from_settings("pairs", "problems:run_pairs", "mine a model's own samples for DPO's pairs", "FILE")
-    add("--samples", **samples)
-    from_settings("export", "problems:run_environment", "write an environment for the package verifiers", "DIR")
-
-    add = command(tools, "generate", "problems:run_generate", "have a model write problems; run it again to top up")
-    add("--task", metavar="TEXT", help="what the student should learn, in your own words")
-    question(add, "your own, for every problem (default: the model writes one for each)")
-    add("--count", type=positive(int), default=300, metavar="N", help="in FILE, for this task (default: 300)")
-    add("--out", type=Path, required=True, metavar="FILE")
-    add("--kinds", nargs="+", choices=KINDS, default=KINDS, help="default: all three, in equal shares")
-    add("--model", default="deepseek/deepseek-v4.1-flash", help="default: %(default)s")
-    add("--url", metavar="BASE", help="an OpenAI-compatible endpoint, ending in /v1 (default: OpenRouter)")
-    add("--max-cost", type=positive(float), metavar="USD", help="a cap on all that is ever spent on FILE")
-    add("--seed", type=int, default=0, help="for the styles that are asked for")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a connection setting: concurrency=2")
-
-
-def _add_judge(commands: argparse._SubParsersAction) -> None:
-    judge = commands.add_parser("judge", help="ask or certify a judge, or have it audit a verifier")
-    judges = judge.add_subparsers(required=True, metavar="COMMAND")
-    add = command(judges, "ask", "judge:run_ask", "print a judge's answer to each problem, as JSON Lines")
-    add("file", type=Path, metavar="FILE")
-    add("--judge", required=True, metavar="SPEC", help="local:, student:, systemone: or chat:MODEL; mock; or replay")
-    connection(add)
-
-    add = command(judges, "certify", "judge:run_certify", "measure a judge against labels")
-    add("file", type=Path, metavar="FILE", help='labelled problems; or without --judge, rows of "label" and "verdict"')
-    add("--judge", metavar="SPEC")
-    connection(add)
-    add("--bar", type=float, default=0.8, help="the rate that each true answer must reach (default: %(default)s)")
-    add("--tolerance", type=int, default=0, metavar="N", help="levels by which a score may miss (default: 0)")
-    add("--out", type=Path, metavar="FILE", help="write the certificate, for judge.certificate")
-    add("--json", action="store_true")
-
-    add = command(judges, "audit", "judge:run_audit", "have a judge look over a verifier's rejections in a run")
-    add("run_folder", type=Path, metavar="RUN")
-    add("--verifier", required=True, metavar="NAME")
-    add("--judge", required=True, metavar="SPEC")
-    connection(add)
-    add("--sample", type=positive(int), default=50, metavar="N", help="how many to ask about (default: %(default)s)")
-    add("--json", action="store_true")
-
-    add = command(judges, "correct", "judge:run_correct", "correct a judged rate for the judge's errors")
-    add("certificate", type=Path, metavar="CERTIFICATE")
-    add("--passed", type=int, required=True, metavar="N", help="how many the judge passed, or gave the win")
-    add("--of", type=positive(int), required=True, metavar="N")
-    add("--json", action="store_true")
-
-
-def _add_results(commands: argparse._SubParsersAction) -> None:
-    add = command(commands, "eval", "models:run_eval", "score a model on a frozen set")
-    add("model", metavar="MODEL", help="a run, model or adapter; or chat:MODEL, systemone:MODEL or local:MODEL")
-    add("file", type=Path, metavar="FILE", help="typed problems; or a recipe or TOML, for its held-out set")
-    add("--url", metavar="BASE", help="the model's address, ending in /v1")
-    add("--judge", metavar="SPEC", help="also measure agreement with this judge")
-    add("--judge-url", metavar="BASE")
-    brief(add)
-    add("--cache", type=Path, metavar="FILE", help="for the judge's answers")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge], for either address")
-    add("--samples", type=positive(int), default=0, metavar="N", help="also draw N replies to each, for pass@k")
-    add("--max-tokens", type=positive(int), metavar="N", help="for a reply (default: 96)")
-    add("--fields", nargs="*", choices=("confidence", "reason"), help="to ask for (default: as it was trained)")
-    add("--out", type=Path, metavar="FILE", help="keep the scores and every problem's row, for grpo compare")
-    add("--include-trained", action="store_true", help="also score problems that the model was trained on")
-    add("--wrong", type=Path, metavar="FILE", help="write every problem that it gets wrong to this CSV")
-    add("--json", action="store_true")
-
-    add = command(commands, "compare", "models:run_compare", "say whether one evaluation beats another")
-    add("base", type=Path, metavar="BASE", help="a file from grpo eval, a run's eval-before.json, or a run")
-    add("new", type=Path, nargs="+", metavar="NEW", help="likewise; several are repeats with different seeds")
-    add("--gain", type=positive(float), default=5, metavar="POINTS", help="a gain to size the set for (default: 5)")
-    add("--json", action="store_true")
-
-    add = command(commands, "report", "models:run_report", "write a run's report.html")
-    add("run_folder", type=Path, metavar="RUN")
-
-    add = command(commands, "serve", "serve:run_serve", "answer over HTTP, to OpenAI's and TypeSafe's clients")
-    add("model", metavar="MODEL", help="a run's folder, an export, local:MODEL, or mock")
-    add("--host", default="127.0.0.1", help="any but loopback needs a key in GRPO_API_KEY (default: %(default)s)")
-    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    student(add)
-
-    add = command(commands, "export", "models:run_export", "write a run's model for Hugging Face and Ollama")
-    add("run_folder", type=Path, metavar="RUN")
-    add("--out", type=Path, required=True, metavar="DIR")
-    add("--improving", action="store_true", help="instead, each checkpoint that beats its parent by the anchor")
-    add("--force", action="store_true", help="replace an earlier export")
-    add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
-
-    add = command(commands, "doctor", "doctor:run_doctor", "check this machine's fast paths")
-    add("model", nargs="?", metavar="MODEL", help="default: a small random Qwen3.5, which needs no download")
-
-
-def _version() -> str:
-    try:
-        return metadata.version("typed-grpo")
-    except metadata.PackageNotFoundError:  # As on Modal, where the packages are mounted and not installed
-        return "(not installed)"
-
-
-# Flags that several subcommands have.
+from grpo.errors import SetupError
 
 KINDS = ("choice", "decision", "score")
-MANY = {"action": "extend", "nargs": "+", "default": []}
+TYPES = dict.fromkeys(("FILE", "DIR", "TABLE", "RUN"), Path) | {"SHARE": float}  # By a value's name in the help
+REPEATS: dict[str, Any] = {"action": "append", "default": []}  # --flag A --flag B
+SEVERAL: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}  # The same, or --flag A B
+
+Flag = tuple[str, dict[str, Any]]  # What `add_argument` takes
 
 
-class _Once(argparse.Action):
-    def __call__(
-        self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = None
-    ) -> None:
-        if getattr(given, self.dest) is not None:
-            parser.error(f"this command takes {flag} once")
-        setattr(given, self.dest, value)
+def flag(usage: str, about: str, **options: Any) -> Flag:
+    """`usage` is "--switch", "--flag VALUE", or for an argument that has no flag, "name VALUE"."""
+    name, _, value = usage.partition(" ")
+    about += " (default: %(default)s)" if options.get("default") else ""
+    takes = {"metavar": value, "type": TYPES.get(value, str)} if value else {"action": "store_true"}
+    return name, {"help": about, **takes, **options}
 
 
-def command(group: argparse._SubParsersAction, name: str, run: str, about: str) -> Callable[..., object]:
-    sub = group.add_parser(name, help=about, description=about)
-    sub.set_defaults(run=run)
-    return sub.add_argument
+class Parser(argparse.ArgumentParser):
+    def flag(self, usage: str, about: str, **options: Any) -> None:
+        self.share(flag(usage, about, **options))
 
+    def share(self, *flags: Flag) -> None:
+        for name, options in flags:
+            self.add_argument(name, **options)
 
-def table(add: Callable[..., object], required: bool) -> None:
-    add("--state", action="append", required=required, metavar="COL", help="the column to ask about; may repeat")
-    add("--label", action="append", metavar="COL", help="the column with the true answer, if there is one")
-    add("--question", action="append", required=required, metavar="TEXT", help="what to ask; may repeat with --label")
-    add("--type", action="append", dest="kind", choices=(*KINDS, "tags"), help="default: by the labels")
-    _options(add, "append")
-    add("--keep", **MANY, metavar="LABEL", help="take only the rows with these labels")
-    add("--rename", **MANY, metavar="OLD=NEW", help="rename labels; giving two the same name merges them")
-    add("--family", metavar="COL", help="rows that agree in this column stay on one side of a split")
-    add("--encoding", metavar="NAME", help="the table's, such as cp1251 (default: detected)")
-    add("--skip-bad", action="store_true", help="list bad rows and use the rest, instead of stopping")
-
-
-def question(add: Callable[..., object], about: str) -> None:
-    add("--question", action=_Once, metavar="TEXT", help=about)
-    add("--type", dest="kind", choices=KINDS, help="default: decision if the options are yes and no, else choice")
-    _options(add, _Once)
-
-
-def _options(add: Callable[..., object], action: Any) -> None:
-    add("--options", **MANY, metavar="NAME", help="every option, or a score's levels from lowest to highest")
-    add("--options-file", action=action, type=Path, metavar="FILE", help="the same, as lines of 'name: description'")
-
-
-def student(add: Callable[..., object]) -> None:
-    """For the commands that put one to work."""
-    add("--state", action="append", metavar="COL", help="the column to ask about (default: as it was trained)")
-    question(add, "default: what it was trained on")
-    add("--fallback", metavar="SPEC", help="a judge, which answers where the student is unsure")
-    add("--agreement", type=float, metavar="SHARE", help="with that judge, to be met overall (default: 0.95)")
-    add("--calibration", type=Path, metavar="TABLE", help="rows like those to come, by which to choose the threshold")
-    add("--escalated", type=Path, metavar="FILE", help="keep the judge's answers here, as problems to train on")
-    connection(add)
-
-
-def brief(add: Callable[..., object]) -> None:
-    add("--guidelines", type=Path, metavar="FILE", help="text that the judge is shown each time")
-    add("--examples", type=Path, metavar="FILE", help="likewise a few labelled problems, or a table of text and answer")
-
-
-def connection(add: Callable[..., object]) -> None:
-    add("--url", metavar="BASE", help="the judge's address, ending in /v1")
-    add("--cache", type=Path, metavar="FILE", help="keep answers here, and ask for none twice")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of [judge]: max_cost=1")
-    brief(add)
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message}. See `{self.prog} --help`.")
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -291,3 +45,230 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         return kind(text)
 
     return number
+
+
+FORCE = flag("--force", "replace what is at --out already")
+JSON = flag("--json", "print the result as JSON")
+SEED = flag("--seed N", "the seed of the random choices (default: 0)", type=int, default=0)
+OUT = flag("--out FILE", "the file to write", required=True)
+PROBLEMS = flag("file FILE", "a file of problems")
+RUN = flag("run_folder RUN", "a run's folder")
+RECIPE = flag("recipe RECIPE_OR_TOML", "the name of a bundled recipe, or a settings file")
+SET = flag("--set KEY=VALUE", "change a setting, as in train.max_steps=5; may repeat", **REPEATS)
+TASK = flag("--task NAME", "which task, if the settings have several", default="")
+PROMPT = flag("--prompt TEMPLATE", "makes a prompt of a row that has no prompt column, as in '{question}'")
+ENCODING = flag("--encoding NAME", "the table's text encoding, such as cp1251")
+URL = flag("--url BASE", "the judge's address, ending in /v1")
+CACHE = flag("--cache FILE", "keep the judge's answers here, so that none is asked for twice")
+SET_JUDGE = flag("--set KEY=VALUE", "change a setting of [judge], as in max_cost=1; may repeat", **REPEATS)
+SPECS = "local:MODEL, systemone:MODEL, chat:MODEL, student:FOLDER, mock or replay"
+GUIDANCE = (
+    flag("--guidelines FILE", "a text that the judge is shown with every question"),
+    flag("--examples FILE", "labelled problems, or a table of text and answer, that the judge is shown too"),
+)
+CONNECTION = URL, CACHE, SET_JUDGE, *GUIDANCE
+OPTIONS = (
+    flag("--options NAME", "the possible answers; for a score, its levels from lowest to highest", **SEVERAL),
+    flag("--options-file FILE", "the possible answers, as lines of 'name: description'", **REPEATS),
+)
+QUESTION = (
+    flag("--question TEXT", "what to ask about every row, with --options", **REPEATS),
+    flag("--type KIND", "choice, decision or score (default: by the options)", choices=KINDS),
+    *OPTIONS,
+)
+TABLE = (
+    flag("--state COL", "the column with the text to ask about; may repeat", **REPEATS),
+    flag("--question TEXT", "what to ask about every row; give one for each --label", **REPEATS),
+    flag("--label COL", "the column with the true answer; may repeat", **REPEATS),
+    flag("--type KIND", "choice, decision, score or tags (default: by labels)", choices=(*KINDS, "tags"), **REPEATS),
+    *OPTIONS,
+    flag("--keep LABEL", "take only the rows with these labels", **SEVERAL),
+    flag("--rename OLD=NEW", "rename labels; giving two the same name merges them", **SEVERAL),
+    flag("--family COL", "rows with the same value in this column stay on one side of a split"),
+    flag("--skip-bad", "list the bad rows and use the rest, instead of stopping"),
+    ENCODING,
+)
+STUDENT = (
+    flag("--state COL", "the column with the text to ask about (default: as in training)", **REPEATS),
+    *QUESTION,
+    flag("--fallback SPEC", f"a judge to answer where the student is unsure: {SPECS}"),
+    flag("--agreement SHARE", "the share of all answers that must match that judge's (default: 0.95)"),
+    flag("--calibration TABLE", "rows like those to come, from which to learn when the student is sure enough"),
+    flag("--escalated FILE", "keep the judge's answers here, as problems to train on"),
+    *CONNECTION,
+)
+
+
+def parser() -> Parser:
+    grpo = Parser(prog="grpo", description="Train a small language model against a typed judge or verifiers.")
+    grpo.add_argument("--version", action="version", version=f"typed-grpo {version_of('typed-grpo')}")
+    commands = grpo.add_subparsers(required=True, metavar="COMMAND")
+
+    def group(name: str, about: str) -> Any:
+        return commands.add_parser(name, help=about, description=about).add_subparsers(required=True, metavar="COMMAND")
+
+    _runs(partial(_command, commands, "runs"))
+    _deploy(partial(_command, commands, "deploy"))
+    _problems(partial(_command, group("problems", "make, check and select problems to train on"), "problems"))
+    _judge(partial(_command, group("judge", "ask a judge, and measure how far it can be trusted"), "judge"))
+    _modal(_command(commands, "modal", "modal", "train on GPUs rented from Modal; run it again to resume"))
+    command = _command(commands, "doctor", "doctor", "check which fast paths work on this machine")
+    command.flag("model MODEL", "the model to check them on (default: a small random one, with no download)", nargs="?")
+    return grpo
+
+
+def _command(commands: Any, module: str, name: str, about: str) -> Parser:
+    """Its function is `run_NAME`, in that module of this folder."""
+    command: Parser = commands.add_parser(name, help=about, description=about)
+    command.set_defaults(run=f"launch.cli.{module}:run_{name}")
+    return command
+
+
+def _runs(add: Callable[[str, str], Parser]) -> None:
+    command = add("train", "train a model; run it again to resume")
+    command.flag("recipe SOURCE", "a bundled recipe such as quickstart, a settings file, a table or a file of problems")
+    command.flag("--out DIR", "the run's folder (default: runs/NAME)", type=str)
+    command.flag("--dry-run", "check the settings and problems, and estimate the cost and memory, without training")
+    command.flag("--eval FILE", "the rows to hold out for evaluation (default: a fifth of the rows)", type=str)
+    command.flag("--judge SPEC", f"answers the rows that have no label: {SPECS}")
+    command.share(URL, *GUIDANCE, SET, *TABLE)
+
+    command = add("init", "write a short settings file to start from")
+    command.flag("file FILE", "the file to write", nargs="?", default=Path("grpo.toml"))
+    command.flag("--plain", "for plain prompts and a verifier, instead of typed problems and a judge")
+
+    command = add("eval", "score a model on a set of problems")
+    command.flag("model MODEL", "a run, model or adapter; or chat:MODEL, systemone:MODEL or local:MODEL")
+    command.flag("file FILE", "typed problems; or a recipe or settings file, whose held-out problems are used")
+    command.flag("--url BASE", "the model's address, ending in /v1")
+    command.flag("--judge SPEC", "also measure how often the model agrees with this judge")
+    command.flag("--judge-url BASE", "the judge's address, ending in /v1")
+    command.flag("--samples N", "also sample N replies to each problem, for pass@k", type=positive(int), default=0)
+    command.flag("--max-tokens N", "the longest reply (default: 96)", type=positive(int))
+    command.flag("--fields FIELD", "also ask for confidence or reason", nargs="*", choices=("confidence", "reason"))
+    command.flag("--include-trained", "also score the problems that the model was trained on")
+    command.flag("--out FILE", "keep the scores and every reply here, for grpo compare")
+    command.flag("--wrong FILE", "write the problems that the model gets wrong to this CSV file")
+    command.share(CACHE, SET_JUDGE, *GUIDANCE, JSON)
+
+    command = add("compare", "say whether one evaluation beats another")
+    command.flag("base BASE", "a file from grpo eval --out, a run's eval-before.json, or a run", type=Path)
+    command.flag("new NEW", "the same; several are repeats with different seeds", type=Path, nargs="+")
+    command.flag("--gain POINTS", "say how many problems would show a gain this large", type=positive(float), default=5)
+    command.share(JSON)
+
+    add("report", "write a run's report.html").share(RUN)
+
+    command = add("export", "write a run's model as a folder for transformers and Ollama")
+    command.flag("--out DIR", "the folder to write", required=True)
+    command.flag("--improving", "export each checkpoint that beat the last such one on the development set")
+    command.flag("--trust-remote-code", "run the Python code that comes with the model")
+    command.share(RUN, FORCE)
+
+
+def _deploy(add: Callable[[str, str], Parser]) -> None:
+    command = add("predict", "label a table with a student; run it again to resume")
+    command.flag("model MODEL", "a run's folder, or an export")
+    command.flag("table TABLE", "the table to label")
+    command.flag("--out FILE", "the table to write: .csv, .tsv, .jsonl, .xlsx or .parquet", required=True)
+    command.flag("--probabilities", "add a column with the probability of each option")
+    command.share(ENCODING, FORCE, *STUDENT)
+
+    command = add("serve", "answer over HTTP, to OpenAI's and TypeSafe's clients")
+    command.flag("model MODEL", "a run's folder, an export, local:MODEL, or mock")
+    command.flag("--host HOST", "any but a loopback address needs a key in GRPO_API_KEY", default="127.0.0.1")
+    command.flag("--port N", "0 picks a free port", type=int, default=8000)
+    command.share(*STUDENT)
+
+
+def _problems(add: Callable[[str, str], Parser]) -> None:
+    command = add("import", "turn a table into problems")
+    command.flag("table TABLE", "the table to read")
+    command.share(*TABLE, OUT, SEED, FORCE)
+    command.flag("--wrong-options N", "offer only the right option and N random others", type=positive(int))
+    command.flag("--task NAME", "a name to record with each problem")
+
+    command = add("generate", "have a hosted model write problems; run it again to add more")
+    command.flag("--task TEXT", "what the student should learn, in your own words")
+    command.flag("--count N", "how many problems of this task the file should hold", type=positive(int), default=300)
+    command.flag("--kinds KIND", "any of choice, decision and score (default: all three)", nargs="+", choices=KINDS)
+    command.flag("--model MODEL", "the model that writes them", default="deepseek/deepseek-v4.1-flash")
+    command.flag("--url BASE", "an OpenAI-compatible address, ending in /v1 (default: OpenRouter's)")
+    command.flag("--max-cost USD", "the most that may ever be spent on this file", type=positive(float))
+    command.flag("--set KEY=VALUE", "change a setting of [generate], as in concurrency=2; may repeat", **REPEATS)
+    command.share(*QUESTION, OUT, SEED)
+
+    command = add("check", "validate files of problems, and count their labels")
+    command.flag("files FILE", "one or more files of problems", nargs="+")
+    command.share(PROMPT)
+
+    command = add("split", "split NAME.jsonl into NAME.train.jsonl and NAME.test.jsonl")
+    command.flag("--test-size N", "a share of the problems, or a count", type=positive(float), default=0.2)
+    command.flag("--out DIR", "the folder for the two files (default: that of FILE)")
+    command.share(PROBLEMS, SEED, PROMPT, FORCE)
+
+    command = add("decontaminate", "remove the problems that are also in a held-out set")
+    command.flag("--against FILE", "the files of held-out problems", nargs="+", required=True)
+    command.share(PROBLEMS, OUT, PROMPT, FORCE)
+
+    command = add("plant", "pair each problem with a copy whose text hides an instruction, which must not be obeyed")
+    command.flag("--wordings SET", "train or test; the two share no phrase", choices=("train", "test"), required=True)
+    command.share(PROBLEMS, OUT, SEED, PROMPT, FORCE)
+
+    samples = flag("--samples N", "replies to each prompt (default: train.num_generations)", type=positive(int))
+    command = add("select", "keep the prompts that a model solves sometimes, and not always")
+    command.flag("--low SHARE", "drop a prompt that is solved less often than this", default=0.2)
+    command.flag("--high SHARE", "drop a prompt that is solved more often than this", default=0.8)
+    command.share(RECIPE, OUT, samples, TASK, SET, FORCE)
+
+    command = add("pairs", "make pairs for DPO of a model's better and worse replies")
+    command.share(RECIPE, OUT, samples, TASK, SET, FORCE)
+
+    command = add("export", "write a task as an environment for the package verifiers")
+    command.flag("--out DIR", "the folder to write, which also names the package", required=True)
+    command.share(RECIPE, TASK, SET, FORCE)
+
+
+def _judge(add: Callable[[str, str], Parser]) -> None:
+    judge = flag("--judge SPEC", SPECS, required=True)
+    add("ask", "print a judge's answer to each problem, as JSON Lines").share(PROBLEMS, judge, *CONNECTION)
+
+    command = add("certify", "measure how often a judge is right, against labels")
+    command.flag("file FILE", 'labelled problems; or without --judge, rows of "label" and "verdict"')
+    command.flag("--judge SPEC", SPECS)
+    command.flag("--bar SHARE", "how often the judge must be right about each true answer", default=0.8)
+    command.flag("--tolerance N", "the levels by which a score may miss (default: 0)", type=int, default=0)
+    command.flag("--out FILE", "write the certificate here, for the setting judge.certificate")
+    command.share(*CONNECTION, JSON)
+
+    command = add("audit", "have a judge look over the replies that a verifier rejected in a run")
+    command.flag("--verifier NAME", "the verifier's name in that run", required=True)
+    command.flag("--sample N", "how many replies to ask about", type=positive(int), default=50)
+    command.share(RUN, judge, *CONNECTION, JSON)
+
+    command = add("correct", "correct a rate that a judge measured, for that judge's errors")
+    command.flag("certificate FILE", "the judge's certificate, from grpo judge certify --out")
+    command.flag("--passed N", "how many replies the judge passed, or preferred", type=int, required=True)
+    command.flag("--of N", "how many it was shown", type=positive(int), required=True)
+    command.share(JSON)
+
+
+def _modal(command: Parser) -> None:
+    command.flag("recipe RECIPE_OR_TOML", "the name of a bundled recipe, or a settings file, to train", nargs="?")
+    command.flag("--gpu GPU", "the kind of GPU, with a count as in H100:2 for several", default="H100")
+    command.flag("--hours HOURS", "the time limit, up to 24", type=float, default=2)
+    command.flag("--name NAME", "the run's name (default: that of the recipe or file)")
+    command.flag("--detach", "return once the run is submitted, and leave it running")
+    command.flag("--dry-run", "check and print the job, which needs no account")
+    command.share(SET)
+    command.flag("--list", "instead of training, list the runs on Modal")
+    command.flag("--follow NAME", "instead of training, print a run's output until it ends")
+    command.flag("--fetch NAME", "instead of training, copy a run's folder here, without its checkpoints")
+    command.flag("--out DIR", "where --fetch puts it (default: runs/NAME)")
+
+
+def version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # As typed-grpo itself on Modal, where it is mounted
+        return "(not installed)"

@@ -1,10 +1,13 @@
 """Flags that several commands have, as the values that they stand for."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import SetupError
+from grpo.run.files import read_json, write_json
 from judge.types import Question, as_text
 from launch.settings.load import parsed
 from problems.io.files import explain, holds_problems, read_labelled
@@ -15,43 +18,68 @@ from problems.io.text import read_text
 from problems.record import Problem, ProblemError
 
 
+def picked(args: Namespace, names: str) -> dict[str, Any]:
+    """These flags, for a function that takes them under the same names."""
+    return {name: getattr(args, name) for name in names.split()}
+
+
 def given_question(args: Namespace) -> Question | None:
-    described = read_options(args.options_file) if args.options_file else {}
-    options = list(described) or split_names(args.options, [])
-    if args.options and described:
+    """For a command that asks one question."""
+    if len(args.question) > 1 or len(args.options_file) > 1:
+        raise SetupError("this command takes --question once, and --options-file once")
+    if args.options and args.options_file:
         raise SetupError("give --options or --options-file, and not both")
-    if args.question is None and not options and not args.kind:
+    described = read_options(args.options_file[0]) if args.options_file else {}
+    options = list(described) or split_names(args.options, [])
+    if not args.question and not options and not args.type:
         return None
-    if not (args.question or "").strip() or not (options or args.kind == "decision"):
+    if not "".join(args.question).strip() or not (options or args.type == "decision"):
         raise SetupError("give --question TEXT together with --options NAME..., --options-file or --type decision")
+    kind = args.type or ("decision" if is_yes_or_no(options) else "choice")
     try:
-        kind = args.kind or ("decision" if is_yes_or_no(options) else "choice")
-        return make_question(kind, args.question, options, described)
+        return make_question(kind, args.question[0], options, described)
     except ValueError as error:
         raise SetupError(f"--options: {explain(error)}") from error
 
 
+@contextmanager
+def result_file(path: Path | None, keys: set[str]) -> Iterator[dict[str, Any]]:
+    """Yields a result to fill in, and writes it to `path`. That may replace only a result with the same `keys`."""
+
+    def check() -> None:
+        with suppress(SetupError):
+            if not path or not path.exists() or keys <= read_json(path, 1).keys():
+                return
+        raise SetupError(f"{path} exists and holds something else. Choose another name.")
+
+    check()
+    yield (found := dict[str, Any]())
+    check()  # Hours may have passed.
+    if path:
+        write_json(path, found)
+
+
 def judge_overrides(args: Namespace) -> dict[str, Any]:
     """Those of --set, with --guidelines and --examples as the settings of [judge] that hold their contents."""
-    return {f"judge.{key}": value for key, value in read_guidelines(args.guidelines, args.examples).items()} | parsed(
-        args.set
-    )
+    shown: dict[str, Any] = {"guidelines": read_text(args.guidelines).strip()} if args.guidelines else {}
+    shown |= {"examples": _examples(args.examples)} if args.examples else {}
+    if empty := next((key for key, contents in shown.items() if not contents), None):
+        raise ProblemError(f"{getattr(args, empty)} holds no {empty}")
+    return {f"judge.{key}": contents for key, contents in shown.items()} | parsed(args.set)
 
 
-# The user's guidelines and examples for a judge, from their files.
-
-
-def read_guidelines(guidelines: Path | None, examples: Path | None) -> dict[str, Any]:
-    """As settings of [judge]."""
-    brief: dict[str, Any] = {"guidelines": read_text(guidelines).strip()} if guidelines else {}
-    if examples:
-        brief["examples"] = (
-            list(map(_example, read_labelled(examples))) if holds_problems(examples) else _rows(examples)
-        )
-    for key, path in (("guidelines", guidelines), ("examples", examples)):
-        if path and not brief[key]:
-            raise ProblemError(f"{path} holds no {key}")
-    return brief
+def _examples(path: Path) -> list[dict[str, Any]]:
+    if holds_problems(path):
+        return list(map(_example, read_labelled(path)))
+    examples = []
+    for row in read_table(path, [], []):
+        cells = row.by_name()
+        answer = cells.pop("answer", None) if "answer" in cells else cells.pop("label", None)
+        if len(cells) != 1 or not as_text(answer).strip() or not (state := state_of(cells)):
+            needs = 'an example needs two filled columns: a text, and one that is headed "answer" or "label"'
+            raise ProblemError(f"{path}, line {row.line}: {row.fault or needs}")
+        examples.append({"state": state, "answer": answer.strip() if isinstance(answer, str) else answer})
+    return examples
 
 
 def _example(problem: Problem) -> dict[str, Any]:
@@ -59,17 +87,3 @@ def _example(problem: Problem) -> dict[str, Any]:
     if question.type == "score":  # A judge is shown the levels' descriptions, and not their numbers.
         answer = as_text(question.options()[str(answer)]) or answer
     return {"state": problem.state, "question": as_text(question.instructions), "answer": answer}
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    examples = []
-    for row in read_table(path, [], []):
-        cells = row.by_name()
-        answer = cells.pop("answer", None) if "answer" in cells else cells.pop("label", None)
-        if len(cells) != 1 or not as_text(answer).strip() or not (state := state_of(cells)):
-            fault = (
-                row.fault or 'an example needs two filled columns: a text, and one that is headed "answer" or "label"'
-            )
-            raise ProblemError(f"{path}, line {row.line}: {fault}")
-        examples.append({"state": state, "answer": answer.strip() if isinstance(answer, str) else answer})
-    return examples

@@ -12,13 +12,11 @@ from evaluation.render.summary import audit_summary, certificate_summary
 from evaluation.trust.certify import audit, certify_judge, certify_recorded, correct
 from grpo.errors import SetupError
 from grpo.run import logs
-from grpo.run.files import write_json
 from judge.cache import CachedJudge, NotRecorded
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.types import Judge, JudgeError, likeliest
-from launch.cli.given import judge_overrides
-from launch.cli.models import check_replaceable
+from launch.cli.given import judge_overrides, result_file
 from launch.prepare.trust import read_certificate
 from launch.settings.load import settings_from_flags
 from launch.student import open_judge
@@ -53,13 +51,11 @@ def run_certify(args: Namespace) -> None:
         raise SetupError("--bar must be between 0 and 1, and --tolerance at least 0")
     if not args.judge and (args.url or args.cache):
         raise SetupError("--url and --cache go with --judge")
-    check_replaceable(args.out, "classes")
-    if args.judge:
-        found = _with_judge(args, lambda judge: certify_judge(judge, args.file, args.bar, args.tolerance))
-    else:
-        found = certify_recorded(args.file, args.bar, args.tolerance)
-    if args.out:
-        write_json(args.out, found)
+    with result_file(args.out, {"status", "bar", "classes"}) as found:
+        if args.judge:
+            found |= _with_judge(args, lambda judge: certify_judge(judge, args.file, args.bar, args.tolerance))
+        else:
+            found |= certify_recorded(args.file, args.bar, args.tolerance)
     print(json.dumps(found) if args.json else certificate_summary(found))
 
 

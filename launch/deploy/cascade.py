@@ -1,64 +1,63 @@
-"""A student that answers where it is sure, and hands the rest to its judge."""
+"""A student that answers where it is sure, and hands the rest to a judge."""
 
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from evaluation.probabilities import rows_needed, threshold_for
 from grpo.errors import SetupError
-from judge.cache import CachedJudge
+from judge import JudgeError, JudgeSettings, JudgeUnusable, Question, Verdict
 from judge.log import Log
-from judge.meter import Usage
-from judge.types import (
-    JudgeError,
-    JudgeUnusable,
-    Probabilities,
-    Question,
-    Questions,
-    State,
-    Verdict,
-    all_of,
-    as_text,
-    likeliest,
-)
-from launch.deploy.spec import states_in
+from judge.meter import Meter
+from judge.types import Probabilities, Questions, State, all_of, as_text, likeliest
+from launch.deploy import states_in
 from launch.pipeline.start import tell
+from launch.student import open_judge
 from launch.student.card import StudentSpec
 from launch.student.lineage import read_lineage
 from problems.io.files import holds_problems, read_problems
 from problems.io.importer import NAME
-from problems.label import likeliest_answer, probabilities_of_all, reference_answer
+from problems.label import ask_each, likeliest_answer, probabilities_of_all, reference_answer
 from problems.record import Problem, ProblemError
-
-if TYPE_CHECKING:
-    from launch.student.model import Student
 
 ROUNDING = 1e-4  # A threshold is one row's probability, and that row must not pass it when computed in another batch.
 SAMPLE = 500  # Rows by which a threshold is chosen, unless the target needs more
 ROOM = 3  # A sample of so many times the least tolerates a few disagreements, where the least tolerates none.
 
 
-@dataclass
+class Answer(NamedTuple):
+    probabilities: Probabilities | None = None
+    by: str | None = None  # In a cascade, "student" or "judge"
+
+
 class Cascade:
-    student: "Student"
-    judge: CachedJudge
-    questions: Questions
-    escalated: "Escalated | None"
+    """`review` serves a table, and `ask` a server. `calibrate` comes before either."""
 
     remote = False
 
-    def __post_init__(self) -> None:
-        self.name, self.thresholds = self.student.name, dict[str, float]()  # By the question's name
-        self._answered = Counter[str]()  # By whom, over HTTP
+    def __init__(self, model: str, questions: Questions, judge: JudgeSettings, meter: Meter, kept: Path | None) -> None:
+        """The judge's answers are added to `kept`, as labelled problems."""
+        self.judge, self._meter, self._questions = open_judge(judge, meter), meter, questions
+        self._kept = Escalated(kept, self.judge.name) if kept else None
+        self._earlier_cost = meter.total().cost  # Before an interruption
+        self._thresholds: dict[str, float] = {}  # By the question's name
+        self._answered = Counter[str | None]()  # By whom. None counts those that the judge failed on.
+        self._judge_error: str | None = None
+
+        from launch.student.model import Student  # Only now torch, so that a mistake is reported at once.
+
+        self.student = Student(model)
+        self.name = self.student.name
 
     async def calibrate(self, states: Sequence[State], target: float) -> dict[str, Any]:
         """Chooses each question's threshold. Returns, by name, what that comes to on these states."""
         report = {}
-        for name, question in self.questions.items():
+        for name, question in self._questions.items():
             tell(f"Asking the student and the judge about {len(states)} rows, to choose a threshold for {name!r}.")
             problems = [Problem(state=state, question=question) for state in states]
             judged = await probabilities_of_all(self.judge, problems)
@@ -68,23 +67,26 @@ class Cascade:
             # Of rows less sure than any of these, nothing is known.
             lowest = min((probability for probability, _ in sample), default=1.0)
             threshold = max(threshold_for(sample, target) * (1 + ROUNDING), lowest * (1 - ROUNDING))
-            self.thresholds[name] = threshold = min(1.0, threshold)
-            kept = [agrees for probability, agrees in sample if probability > threshold]
+            self._thresholds[name] = threshold = min(1.0, threshold)
+            sure = [agrees for probability, agrees in sample if probability > threshold]
             rows, failed = len(sample), judged.count(None)
             report[name] = {"threshold": threshold, "rows": rows, "judge_failed": failed}
-            report[name]["escalated"] = (rows - len(kept)) / max(1, rows)
-            report[name]["agreement"] = (rows - failed - kept.count(False)) / max(1, rows)
+            report[name]["escalated"] = (rows - len(sure)) / max(1, rows)
+            report[name]["agreement"] = (rows - failed - sure.count(False)) / max(1, rows)
         return report
 
-    def is_sure(self, name: str, probabilities: Probabilities | None) -> bool:
-        return bool(probabilities) and max((probabilities or {}).values()) > self.thresholds[name]
-
-    async def escalate(self, name: str, state: State) -> Probabilities:
-        problem = Problem(state=state, question=self.questions[name], meta={NAME: name, "judge": self.judge.name})
-        found = await reference_answer(self.judge, problem)
-        if self.escalated:
-            self.escalated.add(problem.model_copy(update={"label": likeliest_answer(problem, found)}))
-        return found
+    async def review(self, name: str, states: Sequence[State], found: Sequence[Probabilities | None]) -> list[Answer]:
+        """`found` are the student's answers to the question of this name. The judge's replace the unsure ones."""
+        answers = [Answer(probabilities, "student") for probabilities in found]
+        unsure = [number for number, probabilities in enumerate(found) if not self._is_sure(name, probabilities)]
+        asking = ask_each(partial(self._escalate, name), [states[number] for number in unsure], hidden=True)
+        for number, judged in zip(unsure, [answer async for answer in asking], strict=True):
+            if isinstance(judged, Exception):  # The student's guess is no stand-in: the bound would not cover it.
+                answers[number], self._judge_error = Answer(), str(judged)
+            else:
+                answers[number] = Answer(judged, "judge")
+        self._answered.update(answer.by for answer in answers)
+        return answers
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         answers = await all_of(self._answer(state, question) for question in questions.values())
@@ -93,32 +95,45 @@ class Cascade:
         self._answered.update(answered_by.values())
         return Verdict(found, self.name, sum(verdict.input_tokens for verdict, _ in answers), answered_by)
 
-    def account(self, usage: Usage) -> str:
-        """Of the requests that have been served."""
-        answers, saved = self._answered.total(), ""
-        if self.judge.bought and usage.requests > usage.unpriced:
-            saved = f" That saved about ${usage.cost / self.judge.bought * answers - usage.cost:.4f}."
-        return f"Of {answers} answers, {self._answered['judge'] / max(1, answers):.1%} were escalated.{saved}"
-
-    async def close(self) -> None:
-        await self.judge.close()
-
     async def _answer(self, state: State, question: Question) -> tuple[Verdict, str]:
-        name = next((name for name, own in self.questions.items() if own == question), None)
+        name = next((name for name, known in self._questions.items() if known == question), None)
         if name:  # The bound says nothing about another question.
             with suppress(JudgeError):  # A state that is too long for the student
                 verdict = await self.student.ask(state, {"answer": question})
-                if self.is_sure(name, verdict.answers["answer"]):
+                if self._is_sure(name, verdict.answers["answer"]):
                     return verdict, "student"
         if not state or not as_text(state).strip():
             raise JudgeError("the state is empty")
         try:
             if name:
-                return Verdict({"answer": await self.escalate(name, state)}, self.name), "judge"
+                return Verdict({"answer": await self._escalate(name, state)}, self.name), "judge"
             return await self.judge.ask(state, {"answer": question}), "judge"
-        except JudgeError as error:  # The request is sound, so a client should take this for an outage.
+        except JudgeError as error:  # The request is valid, so a client should take this for an outage.
             self.judge.forget_failures()
             raise JudgeUnusable(f"this needs the judge, and the judge failed: {error}") from error
+
+    def _is_sure(self, name: str, probabilities: Probabilities | None) -> bool:
+        return probabilities is not None and max(probabilities.values()) > self._thresholds[name]
+
+    async def _escalate(self, name: str, state: State) -> Probabilities:
+        problem = Problem(state=state, question=self._questions[name], meta={NAME: name, "judge": self.judge.name})
+        found = await reference_answer(self.judge, problem)
+        if self._kept:
+            self._kept.add(problem.model_copy(update={"label": likeliest_answer(problem, found)}))
+        return found
+
+    def account(self, distinct: int | None = None) -> dict[str, Any]:
+        """Against buying every answer, or only the `distinct` ones, at the price of those that were just bought."""
+        usage, total, saved = self._meter.total(), self._answered.total(), None
+        needed = total if distinct is None else distinct
+        if self.judge.bought and usage.requests > usage.unpriced:
+            saved = (usage.cost - self._earlier_cost) / self.judge.bought * needed - usage.cost
+        found: dict[str, Any] = {"escalated": (total - self._answered["student"]) / max(1, total), "saved": saved}
+        found |= {"judge_failed": self._answered[None], "judge_error": self._judge_error}
+        return found | {"spared": max(0, needed - self.judge.asked), "usage": asdict(usage)}
+
+    async def close(self) -> None:
+        await self.judge.close()
 
 
 def _compared(students: Probabilities | None, judges: Probabilities | None) -> tuple[float, bool | None]:
@@ -150,23 +165,38 @@ class Escalated:
                 raise JudgeUnusable(f"cannot write {self._log.path}: {error.strerror}") from error
 
 
-def calibration_states(path: Path, duty: StudentSpec, target: float, encoding: str | None = None) -> list[State]:
-    """A fixed random sample from a table or a file of problems."""
-    if not holds_problems(path):
-        return drawn((state for _, state in states_in(path, duty.state, [], encoding)), sample_size(target))
+def calibration_sample(path: Path, model: str, spec: StudentSpec, target: float, encoding: str | None) -> list[State]:
+    """From a table or a file of problems that stands in for the rows to come."""
+    rows = _problems_states(path) if holds_problems(path) else (s for _, s in states_in(path, spec.state, [], encoding))
+    drawn = draw(rows, sample_size(target))
+    # On rows that it was trained on, a student agrees more than on others. But one that repeats will come again.
+    lineage, question, times = read_lineage(model), next(iter(spec.questions.values())), Counter(map(as_text, drawn))
+    sample = [s for s in drawn if times[as_text(s)] > 1 or not lineage.has(Problem(state=s, question=question))]
+    if left_out := len(drawn) - len(sample):
+        tell(f"Left {left_out} rows out of the threshold's sample, as the student was trained on them.")
+    if len(sample) < (needed := rows_needed(target)):
+        raise ProblemError(
+            f"{path} has {len(sample)} rows, and to promise {100 * target:g}% agreement takes at least {needed}, "
+            "or better several times that. Give a table of such rows as --calibration. They need no labels."
+        )
+    return sample
+
+
+def _problems_states(path: Path) -> Iterable[State]:
+    """A row that was asked several questions is one row, and a repeat is another."""
     states, times = {}, Counter[tuple[str, str]]()
-    for problem in read_problems(path):  # A row that was asked several questions is one row, and a repeat is another.
+    for problem in read_problems(path):
         text = as_text(problem.state)
         times[text, problem.question_id] += 1
         states[text, times[text, problem.question_id]] = problem.state
-    return drawn(states.values(), sample_size(target))
+    return states.values()
 
 
 def sample_size(target: float) -> int:
     return max(SAMPLE, ROOM * rows_needed(target))
 
 
-def drawn(rows: Iterable[State | None], size: int) -> list[State]:
+def draw(rows: Iterable[State | None], size: int) -> list[State]:
     """Each row that is not empty is as likely as any other, so a state that repeats weighs as it does in the table."""
     states, rng, sample = (state for state in rows if state is not None), random.Random(0), list[State]()
     for count, state in enumerate(states, 1):  # Reservoir sampling, which never holds the table
@@ -177,29 +207,8 @@ def drawn(rows: Iterable[State | None], size: int) -> list[State]:
     return sample
 
 
-def unseen(states: list[State], model: str, duty: StudentSpec) -> list[State]:
-    """On rows that it was trained on, a student agrees more than on others. But one that repeats will come again."""
-    lineage, question = read_lineage(model), next(iter(duty.questions.values()))
-    times = Counter(map(as_text, states))
-    kept = [
-        state
-        for state in states
-        if times[as_text(state)] > 1 or not lineage.has(Problem(state=state, question=question))
-    ]
-    if len(kept) < len(states):
-        tell(f"Left {len(states) - len(kept)} rows out of the threshold's sample, as the student was trained on them.")
-    return kept
-
-
-def require_enough(states: Sequence[State], source: Path, target: float) -> None:
-    if len(states) < (needed := rows_needed(target)):
-        raise ProblemError(
-            f"{source} has {len(states)} rows, and to promise {100 * target:g}% agreement takes at least {needed}, "
-            "or better several times that. Give a table of such rows as --calibration. They need no labels."
-        )
-
-
-def checked_target(fallback: str | None, agreement: float | None, others: Iterable[object]) -> float:
+def checked_target(fallback: str | None, agreement: float | None, *others: object) -> float:
+    """The share of answers that must be the judge's. `others` are the other flags that only a cascade reads."""
     if not fallback and (agreement is not None or any(others)):
         raise SetupError("--agreement, --calibration, --escalated and the judge's settings go with --fallback SPEC")
     if agreement is not None and not 0 < agreement <= 0.9999:

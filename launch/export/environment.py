@@ -43,12 +43,12 @@ package-data = {{ {package} = ["**/*"] }}
 """
 
 
-def export_environment(own: TaskSettings, data: TaskData, out: Path, force: bool) -> None:
+def export_environment(task: TaskSettings, data: TaskData, out: Path, force: bool) -> None:
     name = out.resolve().name
     package = name.replace("-", "_")
     if not re.fullmatch("[a-z][a-z0-9_]*", package) or package in TAKEN or keyword.iskeyword(package):
         raise SetupError(f"--out also names the package, and {name!r} cannot. Choose one like refunds-env.")
-    reward = own.reward
+    reward = task.reward
     judged = reward.imitates_judge and (reward.imitation or reward.score_within or reward.confidence)
     if reward.reviews or (data.typed and judged):
         advice = 'Remove its checks, and for typed problems set reward.teacher = "labels".'
@@ -68,7 +68,7 @@ def export_environment(own: TaskSettings, data: TaskData, out: Path, force: bool
         shutil.copytree(RECIPES / "environment", home, ignore=ignore)
         for module in (judge, problems):
             shutil.copytree(Path(str(module.__file__)).parent, home / "library" / module.__name__, ignore=ignore)
-        exported = _with_code(own.model_dump(mode="json"), home)
+        exported = _with_code(task.model_dump(mode="json"), home)
         manifest = {"typed": data.typed, "reward": exported["reward"], "tools": exported["problems"]["tools"]}
         write_json(home / MANIFEST, {"version": VERSION, **manifest})
         for split, items in (("train", data.train), ("test", data.held_out)):
@@ -81,9 +81,9 @@ def _with_code(settings: dict[str, Any], home: Path) -> dict[str, Any]:
     folders: dict[Path, str] = {}
     for key, holder, place in leaves(settings):
         if CODE.fullmatch(key) and (file := code.file_of(holder[place])):
-            folder = folders.setdefault(file.parent.resolve(), f"own_{len(folders)}")
-            for own in code.with_imports(file):
-                (copy := home / folder / own.relative_to(file.parent)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(own, copy)
+            folder = folders.setdefault(file.parent.resolve(), f"code_{len(folders)}")
+            for path in code.with_imports(file):
+                (copy := home / folder / path.relative_to(file.parent)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
             holder[place] = code.moved(holder[place], f"<environment>/{folder}/{file.name}")
     return settings

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -13,7 +14,7 @@ from grpo.errors import SetupError
 from grpo.sampling.vllm import serve
 from launch.prepare import costs
 from launch.settings.load import CODE, PATHS, leaves
-from launch.settings.recipes import settings_file
+from launch.settings.recipes import RECIPES, settings_file
 from launch.settings.schema import Settings
 from problems.io import code
 from problems.io.formats import HUB
@@ -25,73 +26,91 @@ GPUS |= {"L40S": 8, "L4": 8, "RTX-PRO-6000": 8, "A10": 4}
 MIN_HOURS, MAX_HOURS = 0.1, 24
 INPUTS, MODELS, CACHES, RUNS = map(PurePosixPath, ("/inputs", "/models", "/caches", "/runs"))
 VOLUMES = {MODELS: "typed-grpo-models", CACHES: "typed-grpo-caches", RUNS: "typed-grpo-runs"}
+PYTHON, REQUIREMENTS, VLLM = "3.12", RECIPES / "modal-requirements.txt", "vllm==0.28.0"
+SHOWN_PINS = ("torch", "transformers", "accelerate", "triton", "kernels", "flash-linear-attention")
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
     gpu: str
+    gpus: int
     seconds: int
     secrets: list[str]  # Names of environment variables
     files: dict[str, Path]  # By where each file or folder lands
-    command: list[str]
-    folder: str
     seeds: dict[str, str]  # Files to copy to a volume, unless it has them already
+    folder: str
+    command: list[str]
     uses_vllm: bool
     server: list[str]  # The command for a vLLM server that has the last GPU to itself, if there is to be one
 
-    @property
-    def gpus(self) -> int:
-        return _gpu(self.gpu)[1]
+    def description(self) -> list[str]:
+        pins = [line for line in REQUIREMENTS.read_text().splitlines() if "==" in line and not line.startswith("#")]
+        shown = ", ".join(pin for pin in pins if pin.partition("==")[0] in SHOWN_PINS)
+        server = f"on the last GPU: {shlex.join(self.server)}" if self.server else "on the trainer's GPU"
+        return [
+            f"Run: {self.name}",
+            f"Image: Debian slim, Python {PYTHON}, {len(pins)} pinned packages ({shown})",
+            f"GPU: {self.gpu}, billed by Modal, for at most {self.seconds / 3600:g} hours from each start",
+            f"Volumes: {', '.join(f'{name} at {path}' for path, name in VOLUMES.items())}",
+            f"Secrets: {', '.join(self.secrets) or 'none'}",
+            *(f"File: {local} at {remote}" for remote, local in self.files.items()),
+            *[f"vLLM: {VLLM}, {server}"] * self.uses_vllm,
+            f"Command: {shlex.join(self.command)}",
+        ]
 
 
 def make_job(
     source: str, overrides: Sequence[str], settings: Settings, name: str, gpu: str, hours: float, root: str = ""
 ) -> Job:
     """`root` goes before every remote path, so that a job can be tried on this machine."""
-    check_name(name)
-    gpu, count = _gpu(gpu)
+    folder, gpus = f"{root}{RUNS}/{check_name(name)}", _count(gpu)
     if not MIN_HOURS <= hours <= MAX_HOURS:
         raise SetupError(f"--hours must be from {MIN_HOURS} to {MAX_HOURS}. A run that reaches its limit can resume.")
-    toml, seeds = f"{root}{INPUTS}/settings.toml", {}
-    files, moved, homes = {toml: settings_file(settings.recipe or source)}, {}, dict[Path, str]()
+    toml, (files, moved), seeds = f"{root}{INPUTS}/settings.toml", _travelling(settings, f"{root}{INPUTS}"), {}
+    files = {toml: settings_file(source)} | files
+    if cache := moved.get("judge.cache"):  # It grows, so it must be on a volume.
+        moved["judge.cache"] = f"{root}{CACHES}/{Path(cache).name}"
+        seeds = {cache: moved["judge.cache"]} if cache in files else {}
+
+    server = _server(settings.train, moved.get("train.model"), gpus)
+    trainers = gpus - bool(server)
+    launcher = ["accelerate", "launch", *["--multi_gpu"] * (trainers > 1), f"--num_processes={trainers}"]
+    sets = [*(item for item in overrides if item.partition("=")[0].strip() not in moved), *map("=".join, moved.items())]
+    command = [*launcher, "--num_machines=1", "--quiet", "-m", "grpo", "train", toml, f"--out={folder}"]
+    command += [f"--set={item}" for item in sets]
+
+    secrets = [*costs.keys(settings), *filter(costs.is_set, ["HF_TOKEN"])]
+    if "wandb" in settings.train.report_to:
+        secrets += ["WANDB_API_KEY", *filter(costs.is_set, ("WANDB_ENTITY", "WANDB_BASE_URL"))]
+    seconds, uses_vllm = round(hours * 3600), settings.train.use_vllm
+    return Job(name, gpu.upper(), gpus, seconds, secrets, files, seeds, folder, command, uses_vllm, server)
+
+
+def _travelling(settings: Settings, inputs: str) -> tuple[dict[str, Path], dict[str, str]]:
+    """The user's files and folders, by where they land; and the new value of each setting that names one."""
+    files, moved, homes = {}, {}, dict[Path, str]()
     for key, holder, place in leaves(settings.model_dump(mode="json")):
         value = holder[place]
         if PATHS.fullmatch(key) and value and not value.startswith(HUB):
-            local = Path(value)
-            moved[key] = remote = f"{root}{INPUTS}/{key}/{local.name}"
-            if local.exists():
-                files[remote] = local
-            if key.startswith("table.options_file"):  # The file may give one name, and not a list.
-                moved["table.options_file"] = json.dumps(
-                    [*json.loads(moved.get("table.options_file", "[]")), moved.pop(key)]
-                )
-            if key == "judge.cache":
-                moved[key] = f"{root}{CACHES}/{local.name}"
-                seeds = {remote: moved[key]} if local.exists() else {}
+            moved[key] = f"{inputs}/{key}/{Path(value).name}"
+            files |= {moved[key]: Path(value)} if Path(value).exists() else {}
         elif CODE.fullmatch(key) and (file := code.file_of(value)):
             # One place for each folder, as tools and verifiers may share a file's state.
-            home = homes.setdefault(file.parent.resolve(), f"{root}{INPUTS}/{key}")
-            files |= {f"{home}/{own.relative_to(file.parent).as_posix()}": own for own in code.with_imports(file)}
+            home = homes.setdefault(file.parent.resolve(), f"{inputs}/{key}")
+            files |= {f"{home}/{path.relative_to(file.parent).as_posix()}": path for path in code.with_imports(file)}
             moved[key] = code.moved(value, f"{home}/{file.name}")
+    # The settings file may give one name here, and not a list, so the list is set as a whole.
+    if options_files := [moved.pop(key) for key in list(moved) if key.startswith("table.options_file")]:
+        moved["table.options_file"] = json.dumps(options_files)
     kind, _, judge = (settings.judge.spec if settings.judge else "").partition(":")
     judge = judge if kind in ("local", "student") else ""
     for key, prefix, model in (("train.model", "", settings.train.model), ("judge.spec", f"{kind}:", judge)):
         if model and Path(model).is_dir():
-            remote = f"{root}{INPUTS}/{key}"
-            files[remote], moved[key] = Path(model), prefix + remote
+            files[f"{inputs}/{key}"], moved[key] = Path(model), f"{prefix}{inputs}/{key}"
         elif model.startswith((".", "/", "~")):
             raise SetupError(f"{key}: there is no folder {model}")
-    folder, server = f"{root}{RUNS}/{name}", _server(settings.train, moved.get("train.model"), count)
-    count -= bool(server)
-    launcher = ["accelerate", "launch", "--multi_gpu"] if count > 1 else ["accelerate", "launch"]
-    launcher += [f"--num_processes={count}", "--num_machines=1", "--quiet"]
-    sets = [*(item for item in overrides if item.partition("=")[0].strip() not in moved), *map("=".join, moved.items())]
-    command = [*launcher, "-m", "grpo", "train", toml, f"--out={folder}", *(f"--set={item}" for item in sets)]
-    secrets = [*costs.keys(settings), *["HF_TOKEN"] * costs.is_set("HF_TOKEN")]
-    if "wandb" in settings.train.report_to:
-        secrets += ["WANDB_API_KEY", *filter(costs.is_set, ("WANDB_ENTITY", "WANDB_BASE_URL"))]
-    return Job(name, gpu, round(hours * 3600), secrets, files, command, folder, seeds, settings.train.use_vllm, server)
+    return files, moved
 
 
 def check_reach(job: Job, settings: Settings) -> None:
@@ -108,9 +127,10 @@ def check_reach(job: Job, settings: Settings) -> None:
         raise SetupError("replay needs judge.cache to name the cache of a live run")
 
 
-def check_name(name: str) -> None:
+def check_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,49}", name):
         raise SetupError(f"{name!r} cannot name a run: give --name up to 50 letters, digits, dots, - or _")
+    return name
 
 
 def _server(config: Config, moved_model: str | None, gpus: int) -> list[str]:
@@ -134,10 +154,10 @@ def _is_public(host: str) -> bool:
         return "." in host and not host.endswith((".local", ".localhost", ".internal"))
 
 
-def _gpu(given: str) -> tuple[str, int]:
-    kind, colon, count = given.upper().partition(":")
+def _count(gpu: str) -> int:
+    kind, colon, count = gpu.upper().partition(":")
     if kind not in GPUS:
-        raise SetupError(f"--gpu {given}: not one of {', '.join(GPUS)}.{suggestion(kind, GPUS)}")
+        raise SetupError(f"--gpu {gpu}: not one of {', '.join(GPUS)}.{suggestion(kind, GPUS)}")
     if colon and count not in map(str, range(1, GPUS[kind] + 1)):
-        raise SetupError(f"--gpu {given}: write {kind}:N, with N from 1 to {GPUS[kind]}")
-    return given.upper(), int(count or 1)
+        raise SetupError(f"--gpu {gpu}: write {kind}:N, with N from 1 to {GPUS[kind]}")
+    return int(count or 1)

@@ -7,8 +7,6 @@ from judge.settings import JudgeSettings
 from judge.types import Judge, JudgeUnusable
 from launch.student.card import trained_folder
 
-# Opening a judge of any kind, a student included.
-
 
 def open_judge(settings: JudgeSettings, meter: Meter | None = None) -> CachedJudge:
     """`judge.open_judge`, which also takes student:FOLDER."""

@@ -17,6 +17,8 @@ from problems.prompt import LATEST_VERSION, PromptFormat
 from problems.record import Problem, by_question
 
 CARD, VERSION = "student.json", 1
+# A question belongs to the task, and not to some rows, if it is asked of this many. In a small set, a fifth will do.
+COMMON, COMMON_IN_A_SMALL_SET = 10, 3
 
 
 @dataclass(frozen=True)
@@ -26,36 +28,53 @@ class StudentSpec:
     questions: dict[str, Question] = field(default_factory=dict)  # By name. Empty if it was trained on too many.
     state: Sequence[str] = ()  # The columns that a table's row becomes a state by, if they are known
     temperature: float = 1.0  # Its answers' log-probabilities are divided by this.
+    public: Sequence[str] | None = None  # The questions that give no row away, which an export may hold. None: unknown
 
 
 def duty_for(problems: Sequence[Problem], columns: Sequence[str], parent: StudentSpec) -> StudentSpec:
-    """Of a student of these training problems. `parent` is that of the model that it began as."""
-    firsts = [alike[0] for alike in by_question(problems).values()]
-    if not 0 < len(firsts) <= MAX_QUESTIONS:
+    """Of a student of these problems. `columns` are their table's, and `parent` is of the model that it began as."""
+    groups = list(by_question(problems).values())
+    if not 0 < len(groups) <= MAX_QUESTIONS:
         return StudentSpec(state=columns)
-    if all(own.question in parent.questions.values() for own in firsts):
-        return StudentSpec(parent.questions, columns or parent.state)
-    names = [as_text(own.meta.get(NAME)) or own.task or "" for own in firsts]
-    if len(set(names) - {""}) < len(names):
-        names = [f"q{number}" for number in range(1, len(names) + 1)] if len(names) > 1 else ["answer"]
-    keys = list(state) if isinstance(state := firsts[0].state, dict) and len(state) > 1 else []
-    return StudentSpec({name: own.question for name, own in zip(names, firsts, strict=True)}, columns or keys)
+    new = [group[0] for group in groups if group[0].question not in parent.questions.values()]
+    # If it goes on with any of its parent's questions, it keeps those that these rows lack too.
+    kept = parent.questions if len(new) < len(groups) else {}
+    questions = kept | {name: problem.question for name, problem in zip(_names(new, len(kept)), new, strict=True)}
+    keys = list(state) if isinstance(state := problems[0].state, dict) and len(state) > 1 else []
+
+    enough = 1 if columns else min(COMMON, max(COMMON_IN_A_SMALL_SET, len(problems) // 5))  # A table's are its flags.
+    common = [group[0].question for group in groups if len(group) >= enough]
+    common += [parent.questions[name] for name in parent.public or ()]
+    public = [name for name, question in questions.items() if question in common]
+    return StudentSpec(questions, columns or (parent.state if kept else keys), public=public)
 
 
-def write_card(model: Path, config: Config, wording: PromptFormat | None, duty: StudentSpec) -> None:
+def _names(problems: Sequence[Problem], earlier: int) -> list[str]:
+    """For their questions: the names of their columns or tasks if those tell them apart, or else numbers."""
+    names = [as_text(problem.meta.get(NAME)) or problem.task or "" for problem in problems]
+    if len(set(names) - {""}) == len(names):
+        return names
+    total = earlier + len(names)
+    return [f"q{number + 1}" for number in range(earlier, total)] if total > 1 else ["answer"]
+
+
+def write_card(model: Path, config: Config, wording: PromptFormat | None, spec: StudentSpec) -> None:
     """`wording` is None for a model that was trained on no typed problems."""
-    own = wording or PromptFormat()
-    card = {"typed": wording is not None, "prompt_version": own.version, "fields": list(own.fields)}
-    card["frames_replies"] = True
-    card["unlisted"] = [question.model_dump() for question in own.unlisted]
+    prompt = wording or PromptFormat()
+    card = {"typed": wording is not None, "prompt_version": prompt.version, "fields": list(prompt.fields)}
+    card |= {"frames_replies": True, "unlisted": [question.model_dump() for question in prompt.unlisted]}
     card |= {"chat_template_kwargs": config.chat_template_kwargs, "load_in_4bit": config.load_in_4bit}
-    write_json(model / CARD, {"version": VERSION, **card, **TypeAdapter(StudentSpec).dump_python(duty, mode="json")})
+    write_json(model / CARD, {"version": VERSION, **card, **TypeAdapter(StudentSpec).dump_python(spec, mode="json")})
 
 
 def read_card(model: str) -> dict[str, Any] | None:
-    folder = trained_folder(model)
-    card = read_json(folder / CARD, VERSION) if folder else None
-    if card and card.get("prompt_version", 1) > LATEST_VERSION:
+    """A checkpoint has its run's card, but for the temperature, which holds only for the weights it was fitted to."""
+    if not (folder := trained_folder(model)):
+        run = Path(model).parent.parent
+        card = Path(model).parent.name == "checkpoints" and (read_card(str(run)) or read_card(str(run / "best")))
+        return card | {"temperature": 1.0} if card else None
+    card = read_json(folder / CARD, VERSION)
+    if card.get("prompt_version", 1) > LATEST_VERSION:
         raise SetupError(f"{model} was trained on a prompt from a newer typed-grpo. Upgrade to use it.")
     return card
 

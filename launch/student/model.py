@@ -1,6 +1,7 @@
 """A trained student, as a judge and as an examinee. It is asked with the prompt that it was trained on."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,12 +25,10 @@ from grpo_kernels.choose import tree_of
 from judge.batcher import Batcher, without_stalling
 from judge.local import revision
 from judge.thinking import separated
-from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, all_of, as_text, validated
+from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, as_text, validated
 from launch.student.card import duty_of, read_card, trained_folder, wording_of
 from problems.prompt import PromptFormat, reply_text
 from problems.record import Problem, answers_to
-
-# A model's probability for each answer to a problem. Unlike sampling, this never gives junk.
 
 HEADROOM = 4  # With no gradient, the same memory holds this many times an update's tokens.
 
@@ -39,9 +38,13 @@ Ids = list[int]
 def answer_probabilities(
     policy: Policy, wording: PromptFormat, problems: Sequence[Problem]
 ) -> list[Probabilities | None]:
-    """None for a problem that does not fit the model's context."""
+    """The probability of each valid answer. None for a problem that does not fit the model's context."""
     found: list[Probabilities | None] = [None] * len(problems)
-    for question, numbers in _by_question(problems):
+    by_question = defaultdict(list)
+    for number, problem in enumerate(problems):
+        by_question[problem.question_id].append(number)
+    for numbers in by_question.values():
+        question = problems[numbers[0]].question
         replies = [policy.text.encode_reply(reply) for reply in _replies(question, wording)]
         prompts = {number: policy.text.encode(wording.prompt(problems[number])) for number in numbers}
         room = (policy.text.context or torch.inf) - max(map(len, replies))
@@ -52,13 +55,6 @@ def answer_probabilities(
     return found
 
 
-def _by_question(problems: Sequence[Problem]) -> list[tuple[Question, list[int]]]:
-    numbers: dict[str, list[int]] = {}
-    for number, problem in enumerate(problems):
-        numbers.setdefault(problem.question_id, []).append(number)
-    return [(problems[own[0]].question, own) for own in numbers.values()]
-
-
 def _replies(question: Question, wording: PromptFormat) -> list[str]:
     """Each valid reply, as far as the answer's end."""
     replies = [reply_text(question, answer) for answer in answers_to(question)]
@@ -66,6 +62,7 @@ def _replies(question: Question, wording: PromptFormat) -> list[str]:
 
 
 def _by_forks(policy: Policy, prompts: dict[int, Ids], replies: list[Ids]) -> Iterator[tuple[int, list[float]]]:
+    """Wherever the replies' tokens differ, the probability is shared among the tokens on offer."""
     tree = tree_of(replies)
     for numbers in pack(list(prompts), lambda number: (len(prompts[number]), 0, 0), HEADROOM * policy.token_budget):
         yield from zip(numbers, policy.choose([prompts[number] for number in numbers], tree), strict=True)
@@ -93,7 +90,7 @@ class Student(Examinee):
         if not card.get("typed", True):
             raise SetupError(f"{model} was trained on plain prompts, not typed problems. `grpo export` writes it out.")
         self.name = next(part for part in reversed(Path(model).resolve().parts) if part != "model")
-        self.folder, self.duty = folder, duty_of(card)
+        self.folder, self.spec = folder, duty_of(card)
         self.wording = wording_of(card) if fields is None else replace(wording_of(card), fields=fields)
         options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
         config = Config(model=str(folder or model), max_completion_length=max_tokens, **options)
@@ -110,12 +107,13 @@ class Student(Examinee):
     def answers(self, problems: Sequence[Problem]) -> list[Probabilities | None]:
         """At its temperature. None for a problem that is too long for it."""
         found = answer_probabilities(self.policy, self.wording, problems)
-        return [own and tempered(own, self.duty.temperature) for own in found]
+        return [answer and tempered(answer, self.spec.temperature) for answer in found]
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         problems = [Problem.model_construct(state=state, question=question) for question in questions.values()]
         tokens = await without_stalling(lambda: sum(map(self._prompt_tokens, problems)), state, questions)
-        answers = await all_of(map(self._batcher.submit, problems))
+        # One at a time, so that other requests get their turns. Different questions share no pass in any case.
+        answers = [await self._batcher.submit(problem) for problem in problems]
         if None in answers:
             raise JudgeError(f"the request has {tokens} tokens; this model reads at most {self.policy.text.context}")
         return Verdict(validated(questions, dict(zip(questions, answers, strict=True))), self.name, tokens)
@@ -132,7 +130,7 @@ class Student(Examinee):
         return list(map(generated, Decoder(self.policy.text, self._options).greedy(self.policy, prompts)))
 
     async def samples(self, problems: Sequence[Problem], count: int) -> list[list[Generated]]:
-        groups = [Group(n, self.wording.prompt(own), [], position=n) for n, own in enumerate(problems)]
+        groups = [Group(n, self.wording.prompt(problem), [], position=n) for n, problem in enumerate(problems)]
         groups = Decoder(self.policy.text, replace(self._options, num_generations=count)).fill(self.policy, groups)
         return [list(map(generated, group.samples)) for group in groups]
 

@@ -12,6 +12,7 @@ from peft import PeftModel
 from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from launch.settings.recipes import RECIPES
+from launch.student.card import StudentSpec, duty_for, duty_of, read_card
 from launch.student.lineage import Lineage, read_lineage
 from problems import Problem, read_problems, write_problems
 from problems.io import code
@@ -62,6 +63,9 @@ def test_an_adapter_is_merged_and_comes_with_a_card_and_a_modelfile(task, studen
     assert "FROM ./model.gguf" in modelfile and tensors["blk.0.attn_k.weight"][:3].tolist() == keys[[0, 4, 1]].tolist()
     assert not Path("whole/adapter_config.json").exists() and Path("whole/student.json").exists()
     assert [grpo("export", "run", *flags)[0] for flags in (["--out=whole"], ["--out=whole", "--force"])] == [2, 0]
+    Path("whole/README.md").write_text(card + "Licence: mine.")
+    assert "README.md has been edited" in grpo("export", "run", "--out=whole", "--force")[2]
+    Path("whole/README.md").write_text(card)
     Path("whole/notes.txt").write_text("Mine.")
     for out in ("run/model", "whole", ".", "task.toml/x"):
         assert grpo("export", "run", f"--out={out}", "--force")[0] == 2
@@ -113,18 +117,67 @@ def test_verifiers_loads_an_installed_environment_and_scores_as_we_do(grpo, tmp_
     assert scores == [*(1 - abs(level - label) / 2 for level in range(3)), -0.5]
 
 
+def edit(path, change):
+    change(found := json.loads(Path(path).read_text()))
+    Path(path).write_text(json.dumps(found))
+
+
+def test_a_student_keeps_the_questions_of_the_parent_whose_task_it_goes_on_with():
+    def spec(parent, *wordings):
+        problems = [Problem(state="Hi", question={"type": "decision", "instructions": words}) for words in wordings]
+        return duty_for(problems, ["text"], parent)
+
+    def asked(found):
+        return {name: question.instructions for name, question in found.questions.items()}
+
+    parent = spec(StudentSpec(), "App?", "Card?")
+    assert asked(spec(parent, "Card?", "Loan?")) == {"q1": "App?", "q2": "Card?", "q3": "Loan?"}
+    assert asked(spec(parent, "Card?")) == asked(parent) and asked(spec(parent, "Loan?")) == {"answer": "Loan?"}
+
+
+def test_a_checkpoint_has_its_runs_card_and_not_its_temperature(student, tmp_path):
+    shutil.copytree(student, run := tmp_path / "run")
+    edit(run / "model/student.json", lambda card: card.update(temperature=2.0))
+    assert read_card(str(next((run / "checkpoints").iterdir()))) == read_card(str(run)) | {"temperature": 1.0}
+
+
+def test_eval_replaces_only_an_evaluation_even_if_another_file_appears_meanwhile(task, student, grpo, monkeypatch):
+    mine, scoring = '{"version": 1, "rows": [["mine"]]}', ("eval", student, "test.jsonl", "--max-tokens=1")
+    assert [grpo(*scoring, "--out=scores.json")[0] for _ in range(2)] == [0, 0]
+    Path("mine.json").write_text(mine)
+    monkeypatch.setattr("launch.cli.runs.evaluate", lambda *_, **__: {"written": Path("late.json").write_text(mine)})
+    for name in ("mine.json", "late.json"):
+        assert "holds something else" in grpo(*scoring, f"--out={name}")[2] and Path(name).read_text() == mine
+
+
 def test_an_export_holds_neither_a_row_nor_its_hash(task, grpo, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(task / "cache"))
     rows = [
-        Problem(state=f"Patient {n}", question={"type": "decision", "instructions": f"Has Mr {n} gout?"}, label=True)
+        Problem(state=f"Patient {n}", question={"type": "decision", "instructions": f"Mr {n // 2}'s gout?"}, label=True)
         for n in range(4)
     ]
     write_problems("train.jsonl", [*read_problems("train.jsonl"), *rows], overwrite=True)
     assert grpo("train", "task.toml", "--out=run", settings=["train.max_steps=1"])[0] == 0
-    assert grpo("export", "run", "--out=shared")[0] == 0
-    contents = b" ".join(path.read_bytes() for path in Path("shared").iterdir())
-    secrets = ["Patient", "gout", str(task), *read_lineage("run").states]
-    assert not [secret for secret in secrets if secret.encode() in contents] and b"Late?" in contents
+    write_problems("train.jsonl", read_problems("train.jsonl")[1:12:3], overwrite=True)
+    assert grpo("train", "task.toml", "--out=next", settings=["train.max_steps=1", "train.model=run"])[0] == 0
+    shutil.copytree("run", "old")  # Whose card does not say which questions are public, and whose verdict quotes one
+    edit("old/model/student.json", lambda card: card.pop("public"))
+    edit("old/eval-before.json", lambda found: found["rows"].append({"question": "Mr 0's gout?"}))
+    edit(
+        "old/eval.json",
+        lambda found: found["warnings"].append(f"it never says no to {rows[0].question.instructions!r}"),
+    )
+    for run, out in (("run", "shared"), ("next", "shared-next"), ("old", "shared-old")):
+        status, _, err = grpo("export", run, f"--out={out}")
+        contents = b" ".join(path.read_bytes() for path in Path(out).iterdir())
+        secrets = ["Patient", "gout", str(task), *read_lineage(run).states]
+        assert status == 0 and "leaves out 2 questions" in err
+        assert not [secret for secret in secrets if secret.encode() in contents]
+        assert [question.instructions for question in duty_of(read_card(out)).questions.values()] == [
+            "Team?",
+            "Late?",
+            "Mood?",
+        ]
     assert read_lineage("shared") == read_lineage("run") and read_lineage("shared").has(rows[0])
     monkeypatch.setenv("XDG_CACHE_HOME", str(task / "elsewhere"))
     assert read_lineage("shared") == Lineage(known=False)

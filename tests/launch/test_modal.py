@@ -23,8 +23,8 @@ from packaging.requirements import Requirement
 
 from grpo.sampling.vllm.client import Client
 from grpo_kernels.gpu.recurrent import hopper_trap
-from launch.modal import container, submit, volume
-from launch.modal.job import make_job
+from launch.modal import client, container
+from launch.modal.job import REQUIREMENTS, VLLM, make_job
 from launch.settings.load import load_settings
 from launch.settings.recipes import RECIPES
 from tests import tiny
@@ -40,7 +40,11 @@ def run_here(source, overrides, root, gpu="H100"):
     for target, local in job.files.items():
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.copytree(local, target, dirs_exist_ok=True) if local.is_dir() else shutil.copy(local, target)
-    return submit.build(job)[1].local(*submit.arguments(job))
+    return client.build(job)[1].local(*client.arguments(job))
+
+
+def stored_state(run):
+    return json.loads((run / "status.json").read_text())["state"]
 
 
 class Folder:
@@ -93,6 +97,8 @@ def test_a_dry_run_needs_no_account_and_shows_no_key(grpo, monkeypatch):
         ("modal mopd --dry-run --set=train.use_vllm=true --set=train.vllm_mode=server", "ask for two"),
         ("modal quickstart --set=train.report_to=wandb", "WANDB_API_KEY first"),
         ("train mopd --set=problems.answers=absent.jsonl", "absent.jsonl"),
+        ("modal mopd --list", "give one of these"),
+        ("modal", "give one of these"),
         ("modal mopd", "OPENROUTER_API_KEY first"),
         ("train mopd", "OPENROUTER_API_KEY first"),
     ],
@@ -133,7 +139,7 @@ def test_the_flagship_is_interrupted_and_resumed_and_pays_for_nothing_twice(shor
         ]
         with pytest.raises(KeyboardInterrupt):
             run_here("mopd", overrides, tmp_path)
-        assert volume.state(Folder(tmp_path / "runs"), "run") == "interrupted" and len(tiny.lines(metrics)) < steps
+        assert stored_state(metrics.parent) == "interrupted" and len(tiny.lines(metrics)) < steps
         assert run_here("mopd", overrides, tmp_path) == 0
     run = metrics.parent
     assert "Resuming from" in (run / "log.txt").read_text()
@@ -153,7 +159,7 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
     assert str(task) not in (root / "runs/run/config.json").read_text()
     assert (root / "caches/mine.jsonl").read_bytes().startswith((task / "mine.jsonl").read_bytes())
 
-    monkeypatch.setattr(submit, "runs_volume", lambda: Folder(root / "runs"))
+    monkeypatch.setattr(client, "runs_volume", lambda: Folder(root / "runs"))
     assert grpo("modal", "--list")[1].split()[2:] == ["finished", "run"]
     assert grpo("modal", "--follow=run")[:2] == (0, (root / "runs/run/log.txt").read_text())
     assert [grpo("modal", "--fetch=run")[0] for _ in range(2)] == [0, 0]
@@ -161,7 +167,7 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
     assert not (task / "runs/run/checkpoints").exists()
     assert grpo("modal", "--fetch=run", "--out=.")[0] == grpo("modal", "--follow=other")[0] == 2
 
-    monkeypatch.delattr(submit, "build")
+    monkeypatch.delattr(client, "build")
     (root / "runs/run/status.json").write_text(json.dumps({"version": 1, "state": "running", "time": time.time()}))
     assert "running already" in grpo("modal", "task.toml", "--name=run")[2]
     (root / "runs/run/status.json").write_text(json.dumps({"version": 1, "state": "running", "time": 0}))
@@ -171,17 +177,17 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
 def test_a_vllm_server_gets_the_last_gpu_and_lasts_as_long_as_the_trainer(model_folder, tmp_path, monkeypatch):
     overrides = ["train.use_vllm=true", "train.vllm_mode=server", "train.lora_r=20"]
     job = make_job("qwen", overrides, load_settings("qwen", overrides), "run", "H100:3", 1, str(tmp_path))
-    assert "--num_processes=2" in job.command and any("on the last GPU" in line for line in submit.describe(job))
+    assert "--num_processes=2" in job.command and any("on the last GPU" in line for line in job.description())
     ask = "import sys, urllib.request as r; print(url := sys.argv[1].split('=')[2]); r.urlopen(url + '/weight_info')"
     job, run = replace(job, command=[sys.executable, "-c", ask]), tmp_path / "runs/run"
     with standing_in(model_folder()) as server:
         put_on_path(server, tmp_path, monkeypatch)
-        assert submit.build(job)[1].local(*submit.arguments(job)) == 0 and server.calls[-1] == "weight_info"
+        assert client.build(job)[1].local(*client.arguments(job)) == 0 and server.calls[-1] == "weight_info"
         assert not Client((run / "log.txt").read_text().strip(), 5).is_up()
     assert re.match("serve Qwen/.* --max-lora-rank=32 .* on GPU 2", (run / "vllm.log").read_text())
 
-    assert container.run(*submit.arguments(replace(job, server=["sh", "-c", "echo out of memory"]))) == 1
-    assert "out of memory" in (run / "log.txt").read_text() and volume.state(Folder(run.parent), "run") == "failed"
+    assert container.run(*client.arguments(replace(job, server=["sh", "-c", "echo out of memory"]))) == 1
+    assert "out of memory" in (run / "log.txt").read_text() and stored_state(run) == "failed"
 
 
 def test_an_interruption_reaches_the_trainer_alone_and_a_failed_commit_ends_nothing(tmp_path, monkeypatch):
@@ -202,23 +208,23 @@ def test_an_interruption_reaches_the_trainer_alone_and_a_failed_commit_ends_noth
 def test_a_submitted_run_is_known_before_its_container_starts(outcome, status, state, grpo, tmp_path, monkeypatch):
     app, function = Mock(run=lambda detach: suppress(KeyboardInterrupt)), Mock()
     function.spawn().get.side_effect = outcome
-    monkeypatch.setattr(submit, "build", lambda _: (app, function))
-    monkeypatch.setattr(submit, "runs_volume", lambda: Folder(tmp_path))
+    monkeypatch.setattr(client, "build", lambda _: (app, function))
+    monkeypatch.setattr(client, "runs_volume", lambda: Folder(tmp_path))
     assert grpo("modal", "quickstart", *["--detach"] * (outcome is None))[0] == status
-    assert volume.state(Folder(tmp_path), "quickstart") == state
+    assert client.state("quickstart") == state
 
 
 def test_the_images_pins_meet_our_requirements_and_are_the_tested_versions(pytestconfig):
     def pins(path):
         return dict(line.lower().split("==") for line in path.read_text().splitlines() if not line.startswith("#"))
 
-    image, tested = pins(submit.REQUIREMENTS), pins(pytestconfig.rootpath / "constraints.txt")
+    image, tested = pins(REQUIREMENTS), pins(pytestconfig.rootpath / "constraints.txt")
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     for needed in map(Requirement, [*project["dependencies"], *extras["gpu"], *extras["peft"]]):
         assert image[needed.name.replace(".", "-")] in needed.specifier
     assert all(image[name] == tested[name] for name in ("torch", "transformers", "accelerate", "triton"))
-    assert extras["vllm"] == [submit.VLLM]
+    assert extras["vllm"] == [VLLM]
     assert not hopper_trap(image["triton"], (9, 0))
 
 
@@ -231,7 +237,7 @@ def test_accelerate_reads_the_bundled_configs(name, shape):
 def test_a_wheel_holds_every_file_of_every_package(pytestconfig, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(pytestconfig.rootpath, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "build"))
-    homes = [source / ("kernels" if name == "grpo_kernels" else "") / name for name in submit.PACKAGES]
+    homes = [source / ("kernels" if name == "grpo_kernels" else "") / name for name in client.PACKAGES]
     expected = {str(path.relative_to(home.parent)) for home in homes for path in home.rglob("*") if path.is_file()}
     build = f"from setuptools.build_meta import build_wheel; build_wheel({str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
@@ -245,7 +251,7 @@ def test_a_wheel_holds_every_file_of_every_package(pytestconfig, tmp_path):
 
 def test_volumes_are_committed_only_once_the_trainer_has_ended(tmp_path, monkeypatch):
     states = []
-    stored = SimpleNamespace(commit=lambda: states.append(json.loads((tmp_path / "status.json").read_text())["state"]))
+    stored = SimpleNamespace(commit=lambda: states.append(stored_state(tmp_path)))
     stand_in = SimpleNamespace(is_local=lambda: False, Volume=SimpleNamespace(from_name=lambda _: stored))
     monkeypatch.setattr(container, "modal", stand_in)
     assert container.run([sys.executable, "-c", ""], str(tmp_path), {}, ["runs"]) == 0 and states == ["finished"]

@@ -23,7 +23,7 @@ PROBLEMS = read_problems(RECIPES / "quickstart/test.jsonl")
 def save_qwen(folder, family):
     """In its published class, with Qwen's template and way of splitting text, and with no weight left at 0 or 1."""
     wording = "Which team should handle this? Options: Reply with JSON only: choice user assistant"
-    tokenizer = hf.Qwen3_5Tokenizer().train_new_from_iterator([wording, *(own.state for own in PROBLEMS)], 600)
+    tokenizer = hf.Qwen3_5Tokenizer().train_new_from_iterator([wording, *(problem.state for problem in PROBLEMS)], 600)
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>"]})
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = families.TEMPLATES["qwen3_5_nothink" if family == "qwen3_5" else family].read_text()

@@ -20,7 +20,8 @@ from pyarrow import parquet
 
 import launch
 from launch.deploy import predict as predicting
-from launch.deploy.cascade import calibration_states, unseen
+from launch.deploy.cascade import calibration_sample
+from launch.deploy.predict import Columns
 from launch.student.card import duty_of, read_card
 from launch.student.model import Student
 from problems import read_problems
@@ -63,7 +64,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture
 def computed(monkeypatch):
     states, answers = [], Student.answers
-    monkeypatch.setattr(Student, "answers", lambda self, own: states.extend(p.state for p in own) or answers(self, own))
+    monkeypatch.setattr(Student, "answers", lambda self, ask: states.extend(p.state for p in ask) or answers(self, ask))
     return states
 
 
@@ -111,8 +112,8 @@ def test_it_resumes_where_it_was_stopped(run, computed, monkeypatch):
     launch.predict(run, "in.csv", "whole.csv")
     monkeypatch.setattr(predicting, "CHUNK", 10)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        cells = predicting.own_cells
-        patch.setattr(predicting, "own_cells", lambda row, header: cells(row, header) if row.line < 15 else interrupt())
+        cells = Columns.cells
+        patch.setattr(Columns, "cells", lambda self, row, new: cells(self, row, new) if row.line < 15 else interrupt())
         launch.predict(run, "in.csv", "out.csv")
     computed.clear()
     assert not Path("out.csv").exists() and launch.predict(run, "in.csv", "out.csv")["distinct"] == 25
@@ -165,6 +166,9 @@ def test_a_large_table_is_never_held(suffix, run):
             "at least 299",
         ),
         (["in.csv", "--out=out.csv", "--question=Which?"], "together with --options"),
+        (["in.csv", "--out=out.csv", "--question=A?", "--question=B?", "--type=decision"], "--question once"),
+        (["in.csv", "--out=out.csv", "--type=tags"], "invalid choice"),
+        (["in.csv"], "required: --out. See `grpo predict --help`"),
     ],
 )
 def test_a_mistake_exits_2_and_writes_nothing(flags, complaint, run, grpo):
@@ -304,11 +308,11 @@ def test_rows_that_the_judge_fails_on_are_shown_and_never_count_as_agreeing(run,
 
 
 def test_a_state_that_repeats_keeps_its_weight_in_a_calibration_file(run):
-    duty, held_out = duty_of(read_card(str(run))), read_problems(run / "held-out.jsonl")
+    spec, held_out = duty_of(read_card(str(run))), read_problems(run / "held-out.jsonl")
     trained = [message(n) for n in range(400) if message(n) not in {problem.state for problem in held_out}]
-    records = [{"state": state, "question": duty.questions["answer"].model_dump()} for state in trained[:40]]
+    records = [{"state": state, "question": spec.questions["answer"].model_dump()} for state in trained[:40]]
     Path("like.jsonl").write_text("".join(json.dumps(record) + "\n" for record in [*records, *records[:1] * 4]))
-    kept = unseen(calibration_states(Path("like.jsonl"), duty, 0.95), str(run), duty)
+    kept = calibration_sample(Path("like.jsonl"), str(run), spec, 0.5, None)
     assert kept.count(trained[0]) == 5 and len(kept) < 20
 
 
@@ -318,7 +322,7 @@ def test_what_is_written_at_out_meanwhile_is_kept_and_so_are_the_answers(force, 
     if before:
         Path("out.tsv").write_text(before)
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="something else wrote"):
-        patch.setattr(predicting, "own_cells", lambda *_: [Path("out.tsv").write_text("a day's work")])
+        patch.setattr(Columns, "cells", lambda *_: [Path("out.tsv").write_text("a day's work")])
         launch.predict(run, "in.csv", "out.tsv", force=force)
     assert Path("out.tsv").rename("mine").read_text() == "a day's work"
     launch.predict(run, "in.csv", "out.tsv")
@@ -342,7 +346,7 @@ def test_a_resumed_job_clears_away_the_half_table_that_a_kill_left(run, monkeypa
     write("in.csv", [("text",), ("1 xxxx",)])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shutil, "rmtree", lambda *_, **__: None)
-        patch.setattr(predicting, "own_cells", lambda *_: interrupt())
+        patch.setattr(Columns, "cells", lambda *_: interrupt())
         launch.predict(run, "in.csv", "out.csv")
     assert [folder.stat().st_mode & 0o777 for folder in Path().glob("*.partial")] == [0o700]
     launch.predict(run, "in.csv", "out.csv")

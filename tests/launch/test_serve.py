@@ -13,7 +13,8 @@ from judge import Decision
 from judge.remote.handler import MAX_BODY_BYTES
 from judge.remote.server import make_app
 from judge.specs import MockJudge
-from launch.cli import serve
+from launch.cli import deploy
+from launch.student.model import Student
 from problems import read_problems, student_prompt
 from tests import tiny
 from tests.services import grpo_serve, outcomes, service, serving, systemone
@@ -107,8 +108,8 @@ def test_a_judge_is_shown_guidelines_and_examples_and_is_then_another_judge(task
     (task / "some.csv").write_text("message,label\nMy money!,a\n")
     with service(systemone) as (url, bodies):
         asking = "judge", "ask", "test.jsonl", "--judge=systemone:m", f"--url={url}", "--cache=cache"
-        for brief in ([], *[["--guidelines=rules.txt", "--examples=some.csv"]] * 2):
-            assert grpo(*asking, *brief)[0] == 0
+        for guidance in ([], *[["--guidelines=rules.txt", "--examples=some.csv"]] * 2):
+            assert grpo(*asking, *guidance)[0] == 0
     shown = "Guidelines:\nRefunds go to a.\n\nExample: My money!\nIts answer: a\n\nNow the text to judge:\nCase 1"
     assert len(bodies) == 12 and all(body["state"].startswith(shown) for body in bodies[6:])
 
@@ -131,22 +132,37 @@ def test_the_servers_key_is_not_sent_to_its_judge(student, task, grpo, monkeypat
         seen.append(request.headers.get("Authorization"))
         return await systemone(body)
 
-    async def open_cascade(model, duty, judge, *_):
-        await judge.ask("Hi", {"late": Decision(instructions="Late?")})
-        return MockJudge()
+    async def calibrate(cascade, *_):
+        await cascade.judge.ask("Hi", {"late": Decision(instructions="Late?")})
+        return {}
 
-    monkeypatch.setattr(serve, "open_cascade", open_cascade)
-    monkeypatch.setattr(serve, "_serve", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(deploy.Cascade, "calibrate", calibrate)
+    monkeypatch.setattr(deploy, "calibration_sample", lambda *_: [])
+    monkeypatch.setattr(deploy, "_listen", lambda *_: asyncio.sleep(0))
     with service(answer) as (url, _):
         for variable in ("GRPO_API_KEY", "GRPO_API_KEY_127_0_0_1"):
             monkeypatch.setenv("GRPO_API_KEY", "for-clients")
             monkeypatch.setenv(variable, "a-key")
-            assert grpo("serve", str(student), "--fallback=systemone:m", f"--url={url}", f"--cache={variable}")[0] == 0
+            flags = "--fallback=systemone:m", f"--url={url}", f"--cache={variable}", "--calibration=test.jsonl"
+            assert grpo("serve", student, *flags)[0] == 0
     assert seen == [None, "Bearer a-key"]
 
 
+def test_a_request_with_many_questions_lets_another_in_between_them(student, monkeypatch):
+    order, answers = [], Student.answers
+    monkeypatch.setattr(Student, "answers", lambda self, ask: order.extend(p.state for p in ask) or answers(self, ask))
+
+    async def both():
+        served, questions = Student(str(student)), {f"q{n}": Decision(instructions=f"{n}?") for n in range(4)}
+        await asyncio.gather(served.ask("many", questions), served.ask("one question", {"q": questions["q0"]}))
+
+    asyncio.run(both())
+    assert order == ["many", "one question", "many", "many", "many"]
+
+
 def test_a_stop_finishes_the_answers_under_way_and_drops_what_is_half_sent(capsys):
-    head = b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 14\r\n\r\n"
+    head = b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\n"
+    head += b"Content-Type: application/json\r\nContent-Length: 14\r\n\r\n"
     asked = asyncio.Event()
 
     class Slow(MockJudge):
@@ -157,7 +173,7 @@ def test_a_stop_finishes_the_answers_under_way_and_drops_what_is_half_sent(capsy
 
     async def run():
         app = make_app(Slow(), questions={"late": Decision(instructions="Late?")})
-        server = asyncio.create_task(serve._serve(app, "slow", "127.0.0.1", 0))
+        server = asyncio.create_task(deploy._listen(app, "slow", "127.0.0.1", 0))
         while not (found := re.search(r":(\d+)/v1", capsys.readouterr().err)):
             await asyncio.sleep(0.01)
         streams = [await asyncio.open_connection("127.0.0.1", int(found[1])) for _ in range(3)]
