@@ -30,4 +30,4 @@ rewards = [verifiers.maths().as_reward("answer"), verifiers.regex(r"Answer: \S+\
 trainer = Trainer(config, list(rows(train)), rewards, eval_dataset=list(rows(test))[:200])
 before = trainer.evaluate()
 after = trainer.train()
-print("Greedy accuracy:", *(f"{own['eval_greedy/rewards/maths/mean']:.1%}" for own in (before, after)))
+print("Greedy accuracy:", *(f"{scores['eval_greedy/rewards/maths/mean']:.1%}" for scores in (before, after)))

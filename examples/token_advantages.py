@@ -13,8 +13,8 @@ def discounted(rewards, groups):
     centred = (rewards - rewards.nanmean(dim=1, keepdim=True)).nan_to_num()  # [P, G]
     return [
         [
-            own * DISCOUNT ** torch.arange(len(sample.ids)).flip(0)
-            for own, sample in zip(row, group.samples, strict=True)
+            advantage * DISCOUNT ** torch.arange(len(sample.ids)).flip(0)
+            for advantage, sample in zip(row, group.samples, strict=True)
         ]
         for row, group in zip(centred, groups, strict=True)
     ]

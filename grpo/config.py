@@ -54,7 +54,7 @@ class Config:
     max_steps: int = -1  # Updates; -1 leaves it to num_train_epochs
     num_train_epochs: PositiveAmount = 3.0
     prompts_per_step: PositiveCount = 4  # Over all processes
-    updates_per_generation: PositiveAmount = 1  # Among which those prompts' completions are dealt; or 1/2, 1/3...
+    updates_per_generation: PositiveAmount = 1  # Among which those prompts' completions are split; or 1/2, 1/3...
     shuffle_dataset: bool = True
     chat_template_kwargs: dict[str, JsonValue] = field(default_factory=dict)
 

@@ -161,7 +161,8 @@ def load(name: str) -> tuple[Accelerator, Any, Any]:
     installed = {"flash_attention_3": is_flash_attn_3_available(), "flash_attention_2": is_flash_attn_2_available()}
     attention = next((flash for flash in installed if installed[flash] and has_bf16), None)
     options = {"attn_implementation": attention, "use_kernels": False}  # Some of the Hub's kernels have no gradient.
-    policy = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options).eval()  # No dropout
+    policy = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False, **options)
+    policy.eval()  # No dropout
     reference = accelerator.prepare_model(copy.deepcopy(policy).requires_grad_(False), evaluation_mode=True)
     return accelerator, policy, reference
 
@@ -170,7 +171,7 @@ async def train(args: argparse.Namespace, session: aiohttp.ClientSession) -> Non
     accelerator, model, reference = load(args.model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, weight_decay=0.0)
     policy, optimizer = accelerator.prepare(model, optimizer)  # On several processes, it sums their gradients.
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
     stops = model.generation_config.eos_token_id or tokenizer.eos_token_id
     stop_ids = torch.tensor(stops, device=accelerator.device)
     judge = Judge(session, args.judge_url, args.judge_model, args.out / "judge.jsonl")

@@ -109,7 +109,7 @@ class GRPOConfig(TrainingArguments):
     overwrite_output_dir: bool = False
 
     def __post_init__(self) -> None:
-        self._given = {own.name for own in fields(self) if getattr(self, own.name) != _default(own)}
+        self._given = {field.name for field in fields(self) if getattr(self, field.name) != _default(field)}
         self._given -= {"debug", "include_num_input_tokens_seen"}  # HfArgumentParser has other defaults for them.
         self.bf16 = not self.fp16 if self.bf16 is None else self.bf16
         self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()  # Or transformers would refuse bf16.
@@ -130,7 +130,7 @@ class GRPOConfig(TrainingArguments):
             )
             self.steps_per_generation = accumulation * next(whole)
         self.generation_batch_size = batch * self.steps_per_generation
-        self._settled = {own.name: getattr(self, own.name) for own in fields(self)}
+        self._settled = {field.name: getattr(self, field.name) for field in fields(self)}
 
     def changed(self) -> set[str]:
         """The settings that the script has moved from their defaults."""

@@ -23,8 +23,8 @@ from grpo.as_trl.settings import EARLIER, RUN
 from grpo.errors import SetupError
 from grpo.model.processes import Processes
 from grpo.run.callbacks import STATE_FILE
-from grpo.run.checkpoint import checkpoints
-from grpo.run.files import discard, read_json
+from grpo.run.checkpoint import _prune, checkpoints
+from grpo.run.files import read_json
 from grpo.run.folder import VERSION, check_writable, has_begun
 
 RESULTS = STATE_FILE, "all_results.json", "train_results.json", "eval_results.json", "training_args.bin"
@@ -112,7 +112,7 @@ def _best(output_dir: Path, state: Any) -> str | None:
 
 def _discard_all_but_best(output_dir: Path, candidates: list[Path], state: Any, most: int | None = None) -> None:
     for checkpoint in [path for path in candidates if _step(path) != _step(state.best_model_checkpoint)][:most]:
-        discard(checkpoint)
+        _prune(checkpoint, checkpoints(output_dir / RUN)[-1])
     _link_checkpoints(output_dir)
 
 
@@ -142,7 +142,7 @@ def prepare(output_dir: Path, resume: str | Path | bool | None, files: Files) ->
     run, latest = output_dir / RUN, checkpoints(output_dir / RUN)[-1:]
     check_writable(run)
     _check_is_ours(run)
-    leftovers = _checkpoints_of_trl(output_dir)
+    leftovers = _leftovers_of_trl(output_dir)
     if resume is True and not latest:
         raise SetupError(f"resume_from_checkpoint: there is no checkpoint of typed-grpo in {output_dir}")
     source = Path(resume).resolve() if resume and resume is not True else None
@@ -171,13 +171,13 @@ def _check_is_ours(run: Path) -> None:
         raise SetupError(f"{run} is not a run of typed-grpo, which needs that name. Move it, or change output_dir.")
 
 
-def _checkpoints_of_trl(output_dir: Path) -> list[str]:
+def _leftovers_of_trl(output_dir: Path) -> list[str]:
     """Left where they are, they would be taken for this run's."""
     others = [path for path in _named_as_checkpoints(output_dir) if not _is_our_link(path)]
     for path in others:
         if path.is_symlink() or not (path / STATE_FILE).is_file():
             raise SetupError(f"{path} would be taken for a checkpoint of this run. Move it, or change output_dir.")
-    return [path.name for path in others]
+    return [path.name for path in others] + ["completions"] * any(output_dir.glob("completions/completions_*.parquet"))
 
 
 def _unused(folder: Path, stem: str) -> Path:
@@ -197,10 +197,8 @@ def _start_from(checkpoint: Path, run: Path) -> None:
         shutil.copy(record, run)
 
 
-# Pushing output_dir's model to the Hugging Face Hub.
-
-# They hold prompts, replies, the optimiser and other runs' files.
-PRIVATE = [f"{RUN}/*", f"{RUN}-*", f"{RUN}.*", f"{EARLIER}-*", "checkpoint-*", "_*"]
+# Never pushed to the Hub, as they hold prompts, replies, the optimiser and other runs' files
+PRIVATE = [f"{RUN}/*", f"{RUN}-*", f"{RUN}.*", f"{EARLIER}-*", "checkpoint-*", "completions/*", "_*"]
 
 
 class Hub:
@@ -218,13 +216,12 @@ class Hub:
 class Pusher(TrainerCallback):
     """Pushes the model at each checkpoint."""
 
-    def __init__(self, hub: Hub, save: Callable[[Path], None]) -> None:
-        self._hub, self._save = hub, save
+    def __init__(self, push: Callable[[str], Any]) -> None:
+        self._push = push
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._save(Path(args.output_dir))
         try:
-            self._hub.push(Path(args.output_dir), f"Training in progress, step {state.global_step}")
+            self._push(f"Training in progress, step {state.global_step}")
         except Exception as error:  # Whatever the network does, it should cost no training.
             print(f"Warning: step {state.global_step} was not pushed: {error}", file=sys.stderr)
 

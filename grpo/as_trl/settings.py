@@ -13,7 +13,7 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.optimizer import check_optimizer
 from grpo.sampling.vllm import sampler
-from grpo.sampling.vllm.sync import adapter_obstacle
+from grpo.sampling.vllm.weights import adapter_obstacle
 
 RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
 EARLIER = "earlier"  # Files that were in the way go to numbered folders of this name.
@@ -78,7 +78,7 @@ def fate(name: str) -> str:
 
 def changed(args: GRPOConfig, to_be: str) -> list[str]:
     """A script's own subclass may have more settings, which are its own business."""
-    ours = {own.name for own in fields(GRPOConfig)}
+    ours = {field.name for field in fields(GRPOConfig)}
     return sorted(name for name in args.changed() & ours if fate(name) == to_be)
 
 
@@ -112,12 +112,8 @@ def translate(args: GRPOConfig, model: str, without_vllm: bool = False) -> tuple
 
 
 def _translated(args: GRPOConfig) -> dict[str, Any]:
-    steps, accumulation, iterations = (
-        args.steps_per_generation or 1,
-        args.gradient_accumulation_steps,
-        args.num_iterations,
-    )
-    prompts = max(1, (args.generation_batch_size or 0) // args.num_generations)
+    steps, accumulation = args.steps_per_generation or 1, args.gradient_accumulation_steps
+    prompts, iterations = max(1, (args.generation_batch_size or 0) // args.num_generations), args.num_iterations
     # TRL goes through a generation's micro-batches num_iterations times, and steps after each `accumulation` of them.
     if steps % accumulation == 0:  # Each pass takes one update or several.
         shape = prompts, steps // accumulation, iterations
@@ -163,11 +159,8 @@ def _for_vllm(args: GRPOConfig) -> dict[str, Any]:
 
 
 def _batch_faults(args: GRPOConfig) -> Iterator[str]:
-    steps, accumulation, size = (
-        args.steps_per_generation or 1,
-        args.gradient_accumulation_steps,
-        args.generation_batch_size,
-    )
+    steps, accumulation = args.steps_per_generation or 1, args.gradient_accumulation_steps
+    size = args.generation_batch_size
     if (size or 0) % args.num_generations:
         yield f"generation_batch_size={size} must be a multiple of num_generations={args.num_generations}"
     batch = args.per_device_train_batch_size * args.world_size

@@ -24,8 +24,7 @@ from grpo.run.callbacks import STATE_FILE
 from grpo.run.lifecycle import Lifecycle
 
 # The attributes of TRL's trainer. Our parts are built once, so a change to one is refused and never passed over.
-
-# TRL's trainer copies these from its args.
+# It copies these first ones from its args.
 FROM_ARGS = """beta entropy_coef importance_sampling_level log_completions log_multimodal log_unique_prompts loss_type
     mask_truncated_completions max_completion_length min_p multi_objective_aggregation num_completions_to_print
     num_generations num_iterations off_policy_mask_threshold repetition_penalty scale_rewards shuffle_dataset
@@ -92,11 +91,11 @@ class GRPOTrainer(Trainer):
         config, refusals = translate(args, name, bool(self._why_not_vllm))
         as_translated = built_in(args)  # A callback's on_init_end may change them.
         options = {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
-        options = {key: own for key, own in options.items() if key not in ("torch_dtype", "attn_implementation")}
+        options = {key: value for key, value in options.items() if key not in ("torch_dtype", "attn_implementation")}
         options |= {"quantization_config": quantization_config} if quantization_config else {}
         refusals += self._refusals(model, optimizers, eval_dataset, options, bool(peft_config))
         if refusals or not config:
-            raise SetupError("typed-grpo cannot honour these:\n" + "\n".join(f"- {own}" for own in refusals))
+            raise SetupError("typed-grpo cannot honour these:\n" + "\n".join(f"- {refusal}" for refusal in refusals))
 
         self._hub = folder.Hub(args) if args.push_to_hub and args.should_save else None
         if isinstance(model, str | Path):
@@ -158,8 +157,6 @@ class GRPOTrainer(Trainer):
         if self._run.weights:
             self._warm_up = None
             in_place.restore(self.model, self._run.weights)
-        elif self.args.eval_on_start:
-            self.evaluate()
         summary = super().train()
         steps, seconds = self.state.global_step - self._first_step, summary["train_runtime"]
         metrics = {name: summary[name] for name in ("train_runtime", "train_loss")} | {"epoch": self.state.epoch}
@@ -232,7 +229,7 @@ class GRPOTrainer(Trainer):
         for tracker in trackers:
             if isinstance(tracker, TensorBoardCallback) and args.logging_dir:
                 tracker.logging_dir = args.logging_dir
-        pushers = [folder.Pusher(self._hub, self._save)] if self._hub and args.hub_strategy != "end" else []
+        pushers = [folder.Pusher(self.push_to_hub)] if self._hub and args.hub_strategy != "end" else []
         checkpoints, guard = folder.Checkpoints(self._processes), EachStep(self._check_unchanged)
         self._listeners = [*trackers, checkpoints, *self._listeners, *pushers, guard]
         self._load(None, args)
@@ -293,7 +290,7 @@ class GRPOTrainer(Trainer):
     def _refusals(
         self, model: Any, optimizers: Any, eval_dataset: Any, options: Mapping[str, Any], is_adapted: bool
     ) -> Iterator[str]:
-        if any(own is not None for own in optimizers):
+        if any(part is not None for part in optimizers):
             yield "optimizers (set optim and lr_scheduler_type)"
         if self.args.eval_strategy != "no" and eval_dataset is None:
             yield "eval_strategy, with no eval_dataset"
@@ -322,7 +319,7 @@ class GRPOTrainer(Trainer):
             yield f"{sampler} samples in vLLM's place: {self._why_not_vllm}."
         if args._is_stretched:
             size = (args.generation_batch_size or 0) // config.parts
-            yield f"an update has {size} completions, so whole groups are dealt among {config.parts} updates."
+            yield f"an update has {size} completions, so whole groups are split among {config.parts} updates."
         averages = args.loss_type == "bnpo" or args.entropy_coef
         if averages and (args.gradient_accumulation_steps * args.world_size > 1 or config.updates_per_generation != 1):
             yield "bnpo and the entropy bonus are means over a generation here, and over a micro-batch in TRL."

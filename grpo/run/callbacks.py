@@ -43,6 +43,7 @@ class Callbacks(Watcher):
         self.state = TrainerState(is_world_process_zero=policy.processes.is_main, is_local_process_zero=is_first_here)
         self.control, self._unlogged = TrainerControl(), list[dict[str, Any]]()
         self.log: Callable[[dict[str, Any]], None] = self.record
+        self._rates = self._schedule.get_last_lr()  # As we last left them
         self.send("on_init_end")
 
     def forget(self) -> None:
@@ -54,14 +55,14 @@ class Callbacks(Watcher):
     @contextmanager
     def training(self, run: State, checkpoint: Path | None, steps_per_epoch: int) -> Iterator[None]:
         state, self._steps_per_epoch, self._in_epoch = self.state, steps_per_epoch, False
+        self._check_rates("the script")
+        self._evaluates_first = self._args.eval_on_start
         if checkpoint and (checkpoint / STATE_FILE).is_file():
             self._restore(TrainerState.load_from_json(str(checkpoint / STATE_FILE)))
         self._max_steps = run.max_steps  # A callback may lower the state's, in order to stop.
         state.global_step, state.max_steps = run.global_step, run.max_steps
-        state.epoch, state.num_train_epochs = (
-            run.global_step / steps_per_epoch,
-            math.ceil(run.max_steps / steps_per_epoch),
-        )
+        state.epoch = run.global_step / steps_per_epoch
+        state.num_train_epochs = math.ceil(run.max_steps / steps_per_epoch)
         state.compute_steps(self._args, run.max_steps)
         self.send("on_train_begin")
         before = self._optimizer.register_step_pre_hook(lambda *_: self.send("on_pre_optimizer_step"))
@@ -70,6 +71,9 @@ class Callbacks(Watcher):
             yield
 
     def step_begins(self) -> None:
+        if self._evaluates_first:  # Only now has a resumed run been restored whole.
+            self._evaluates_first = False
+            self._evaluate()
         if not self._in_epoch:
             self._in_epoch = True
             self.send("on_epoch_begin")
@@ -108,11 +112,15 @@ class Callbacks(Watcher):
         self.send("on_evaluate", metrics=metrics)
 
     def send(self, event: str, **more: Any) -> None:
-        rates = self._schedule.get_last_lr()
         self.control = getattr(self.handler, event)(self._args, self.state, self.control, **more)
-        if self._schedule.get_last_lr() != rates and event != "on_pre_optimizer_step":
-            cause = "which the schedule would undo. Do so in on_pre_optimizer_step."
-            raise SetupError(f"a callback's {event} set the optimizer's learning rate (lr), {cause}")
+        if event == "on_pre_optimizer_step":  # The loop has just set them, and a callback may have changed them.
+            self._rates = self._schedule.get_last_lr()
+        self._check_rates(f"a callback's {event}")
+
+    def _check_rates(self, who: str) -> None:
+        if self._schedule.get_last_lr() != self._rates:
+            advice = "Set learning_rate, or change it in a callback's on_pre_optimizer_step."
+            raise SetupError(f"{who} set the optimizer's learning rate (lr), which the schedule would undo. {advice}")
 
     def _stateful(self) -> list[Any]:
         return [callback for callback in self.handler.callbacks if isinstance(callback, ExportableState)]
@@ -152,5 +160,5 @@ class Callbacks(Watcher):
 
 def _averaged(steps: list[dict[str, Any]]) -> dict[str, Any]:
     names = dict.fromkeys(name for step in steps for name in step if name != "step")
-    series = {name: [own for step in steps if isinstance(own := step.get(name), int | float)] for name in names}
-    return {name: own[-1] if name in LATEST else fmean(own) for name, own in series.items() if own}
+    series = {name: [value for step in steps if isinstance(value := step.get(name), int | float)] for name in names}
+    return {name: values[-1] if name in LATEST else fmean(values) for name, values in series.items() if values}

@@ -37,10 +37,11 @@ def sampling_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["tools/call_frequency"] = len(faults) / len(samples)
         metrics["tools/failure_frequency"] = sum(map(bool, faults)) / max(1, len(faults))
         metrics |= {f"tools/{kind}": faults.count(kind) for kind in ("malformed", "failed", "timed_out")}
-        ran = [(own["name"], fault) for sample in samples for own, fault in sample.tool_results if fault != "malformed"]
+        results = [pair for sample in samples for pair in sample.tool_results]
+        ran = [(result["name"], fault) for result, fault in results if fault != "malformed"]
         for name in sorted({name for name, _ in ran}):
-            metrics[f"tools/{name}/calls"] = sum(own == name for own, _ in ran)
-            metrics[f"tools/{name}/failures"] = sum(own == name and bool(fault) for own, fault in ran)
+            metrics[f"tools/{name}/calls"] = sum(tool == name for tool, _ in ran)
+            metrics[f"tools/{name}/failures"] = sum(tool == name and bool(fault) for tool, fault in ran)
     return metrics
 
 
@@ -71,7 +72,7 @@ def logged_metrics(logged: Iterable[Logged]) -> Metrics:
     series: dict[str, list[tuple[float, int]]] = {}
     for name, value, weight in logged:
         series.setdefault(name, []).extend([(value, weight)] * math.isfinite(value))
-    return {name: fmean(*zip(*own, strict=True)) if own else None for name, own in series.items()}
+    return {name: fmean(*zip(*pairs, strict=True)) if pairs else None for name, pairs in series.items()}
 
 
 def completion_figures(batch: Batch, figures: Figures) -> list[dict[str, float]]:

@@ -65,10 +65,10 @@ _TAGGED: dict[str, tuple[str, str, str, dict[str, Any]]] = {
 }
 
 
-def readers(own_template: Mapping[str, Any] | None) -> Iterator[Reader]:
+def readers(response_template: Mapping[str, Any] | None) -> Iterator[Reader]:
     """First by a tokenizer's own `response_template`, if it has one."""
-    if own_template:
-        yield partial(_parse, own_template, None)
+    if response_template:
+        yield partial(_parse, response_template, None)
     for tag, before, after, body in _TAGGED.values():
         yield partial(_parse, _response_template(before, after, body), tag)
     yield _read_llama
@@ -101,7 +101,7 @@ def _parse(template: Mapping[str, Any], tag: str | None, turn: str, schemas: Sch
         raise ValueError(f"what follows {tag} is not in the form of a call")
     if found and turn.count("<parameter=") > turn.count("</parameter>"):
         raise ValueError("a <parameter> is not closed")
-    calls = [own for listed in found for own in (listed if isinstance(listed, list) else [listed])]
+    calls = [call for listed in found for call in (listed if isinstance(listed, list) else [listed])]
     return said.strip() if calls else turn, [_call(call.get("function"), "name") for call in calls]
 
 
@@ -109,8 +109,8 @@ def _with_objects(schema: dict[str, Any]) -> dict[str, Any]:
     """Where nothing is quoted, only a declared type tells 12 from "12", and transformers does not follow a $ref."""
     function = schema["function"]
     properties = {
-        name: {"type": "object"} | own if "$ref" in json.dumps(own) else own
-        for name, own in function["parameters"]["properties"].items()
+        name: {"type": "object"} | described if "$ref" in json.dumps(described) else described
+        for name, described in function["parameters"]["properties"].items()
     }
     return {"name": function["name"], "parameters": {"properties": properties}}
 

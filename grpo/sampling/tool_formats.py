@@ -32,10 +32,10 @@ _PROBE_SCHEMA = {
 class _Ending(NamedTuple):
     """What the template writes after a call's last value."""
 
-    own: str  # The model's part, up to its stop token
+    written: str  # The model's part, up to its stop token
     token: str  # The special token that comes next, if there is one
     is_stop: bool  # Whether that only ends a turn, so that any stop token will do in its place
-    unanswered: str  # All that follows `own` if no result does
+    unanswered: str  # All that follows `written` if no result does
 
 
 class ToolFormat:
@@ -47,8 +47,8 @@ class ToolFormat:
         self._reader = self._templates_reader() or read_plain
         self.is_native = self._reader is not read_plain
         self._ending = self._find_ending()
-        own_token = self.is_native and self._ending.token and not self._ending.is_stop
-        self._closing: int = text.encode_bare(self._ending.token)[-1] if own_token else text.closing_id([])
+        has_closing_token = self.is_native and self._ending.token and not self._ending.is_stop
+        self._closing: int = text.encode_bare(self._ending.token)[-1] if has_closing_token else text.closing_id([])
         self.stop_ids = text.stop_ids([]) | {self._closing}
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -86,8 +86,8 @@ class ToolFormat:
         It is rendered after a stand-in conversation. The real one is never rendered again, for a template may rewrite
         earlier turns, and text does not always encode back to the ids that were sampled.
         """
-        own, token, is_stop, _ = self._ending
-        after = self._after_the_value([self._template.marked(message, "tool") for message in messages])[len(own) :]
+        written, token, is_stop, _ = self._ending
+        after = self._after_the_value([self._template.marked(message, "tool") for message in messages])[len(written) :]
         if is_stop or self._text.spell([stopped_by]) == token:
             return self._text.encode_after(token, after.removeprefix(token))
         return self._text.encode_after("", after)
@@ -102,16 +102,16 @@ class ToolFormat:
         return self._template.render(turns, **options).partition(_VALUE)[2]
 
     def _find_ending(self) -> _Ending:
-        results = [{"role": "tool", "name": _PROBE.name, "content": own} for own in _RESULTS]
+        results = [{"role": "tool", "name": _PROBE.name, "content": result} for result in _RESULTS]
         unanswered, answered = self._after_the_value([]), self._after_the_value(results)
-        if not all(own in answered for own in _RESULTS):
+        if not all(result in answered for result in _RESULTS):
             raise SetupError("this model cannot use tools, as its chat template leaves out their results")
         stops = {self._text.spell([id_]) for id_ in self._text.all_stop_ids}
         shared = common_length([unanswered, answered])
         tokens = list(self._template.special.finditer(answered.partition(_RESULTS[0])[0]))
         # With no stop token there, the turn ends where the two renderings part.
-        found = next((own for own in tokens if own[0] in stops), None)
-        found = found or next((own for own in reversed(tokens) if own.start() <= shared <= own.end()), None)
+        found = next((token for token in tokens if token[0] in stops), None)
+        found = found or next((token for token in reversed(tokens) if token.start() <= shared <= token.end()), None)
         at = found.start() if found else shared
         is_stop = bool(found) and any(stop in unanswered[at:] for stop in stops)
         return _Ending(answered[:at], found[0] if found else "", is_stop, unanswered[at:])
@@ -150,7 +150,7 @@ def _plain(messages: Sequence[Message]) -> list[Message]:
     turns = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            turns.append({"role": "user", "content": "\n".join(f"Result: {own['content']}" for own in run)})
+            turns.append({"role": "user", "content": "\n".join(f"Result: {result['content']}" for result in run)})
         for message in () if are_results else run:
             calls = [{"tool": name, "arguments": arguments} for name, arguments in calls_of(message)]
             lines = [message["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]

@@ -1,4 +1,9 @@
-"""Python functions as tools: their descriptions for the model, and running a call so that nothing it does is fatal."""
+"""Python functions as tools: their descriptions for the model, and running a call so that nothing it does is fatal.
+
+Each call gets a thread of its own, so that calls overlap and one that hangs can be abandoned. But only the main thread
+may set a signal's handler, which is how many tools limit their own time. Such a tool is found out when it first tries,
+even if it catches every Exception, and from then on the waiting main thread runs its calls.
+"""
 
 import _signal  # type: ignore[import-not-found]
 import asyncio
@@ -22,63 +27,8 @@ from grpo import background
 from grpo.errors import SetupError
 from grpo.model.messages import Call
 
-# Which thread a tool runs on. Each call gets its own, so that calls overlap and one that hangs can be abandoned.
-#
-# But only the main thread may set a signal's handler, which is how many tools limit their own time. Such a tool is found
-# out when it first tries, even if it catches every Exception, and from then on the waiting main thread runs its calls.
-
-in_a_tool = ContextVar("in_a_tool", default=False)
-
-
-class NeedsMainThread(BaseException):
-    pass
-
-
-def on_own_thread(work: Callable[[], Any]) -> Future[Any]:
-    """The result is `NeedsMainThread` itself if the work was stopped for that."""
-
-    def watched() -> Any:
-        in_a_tool.set(True)
-        try:
-            return work()
-        except NeedsMainThread:
-            return NeedsMainThread
-
-    return background.call(watched, on_a_thread=True)
-
-
-class MainThread:
-    def __init__(self) -> None:
-        self._jobs = SimpleQueue[Callable[[], None] | None]()
-
-    def call(self, work: Callable[[], Any]) -> Future[Any]:
-        future = Future[Any]()
-        self._jobs.put(partial(background.settle, future, work))
-        return future
-
-    def serve(self, calls: Coroutine[Any, Any, None]) -> None:
-        """Waits for `calls`, and meanwhile does what they `call`."""
-        self._jobs = SimpleQueue()
-        jobs = self._jobs
-        set_handler = _signal.signal  # `signal.signal` ends here, by whatever name it was imported.
-
-        def guarded(*arguments: Any) -> Any:
-            if in_a_tool.get():
-                raise NeedsMainThread
-            return set_handler(*arguments)
-
-        _signal.signal = guarded
-        try:
-            done = background.submit(calls)
-            done.add_done_callback(lambda _: jobs.put(None))
-            for job in iter(jobs.get, None):
-                job()
-            done.result()
-        finally:
-            _signal.signal = set_handler
-
-
 ToolFunc = Callable[..., Any]
+in_a_tool = ContextVar("in_a_tool", default=False)
 
 
 class Result(NamedTuple):
@@ -108,9 +58,9 @@ class Tools:
 
     def with_methods(self, methods: Sequence[ToolFunc]) -> "Tools":
         """The same tools, with these of another object in place of their namesakes."""
-        own = copy.copy(self)
-        own._funcs = self._funcs | {method.__name__: method for method in methods}
-        return own
+        tools = copy.copy(self)
+        tools._funcs = self._funcs | {method.__name__: method for method in methods}
+        return tools
 
     def check(self, call: Call) -> None:
         """For a demonstration, which may show wrong values but no wrong names."""
@@ -154,11 +104,53 @@ class Tools:
         return {str(field.alias): field for field in self._models[tool].model_fields.values()}
 
 
+class NeedsMainThread(BaseException):
+    pass
+
+
+class MainThread:
+    def __init__(self) -> None:
+        self._jobs = SimpleQueue[Callable[[], None] | None]()
+
+    def call(self, work: Callable[[], Any]) -> Future[Any]:
+        future = Future[Any]()
+        self._jobs.put(partial(background.settle, future, work))
+        return future
+
+    def serve(self, calls: Coroutine[Any, Any, None]) -> None:
+        """Waits for `calls`, and meanwhile does what they `call`."""
+        self._jobs = SimpleQueue()
+        jobs = self._jobs
+        set_handler = _signal.signal  # `signal.signal` ends here, by whatever name it was imported.
+
+        def guarded(*arguments: Any) -> Any:
+            if in_a_tool.get():
+                raise NeedsMainThread
+            return set_handler(*arguments)
+
+        _signal.signal = guarded
+        try:
+            done = background.submit(calls)
+            done.add_done_callback(lambda _: jobs.put(None))
+            for job in iter(jobs.get, None):
+                job()
+            done.result()
+        finally:
+            _signal.signal = set_handler
+
+
 async def _run_on_own_thread(work: Callable[[], Any]) -> Result | None:
     """None if it needs the main thread."""
     start = time.monotonic()
+
+    def watched() -> Any:
+        in_a_tool.set(True)
+        with suppress(NeedsMainThread):
+            return work()
+        return NeedsMainThread
+
     try:
-        value = await asyncio.wrap_future(on_own_thread(work))
+        value = await asyncio.wrap_future(background.call(watched, on_a_thread=True))
         if value is NeedsMainThread:
             return None
         in_a_tool.set(True)

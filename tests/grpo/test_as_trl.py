@@ -119,7 +119,7 @@ def test_the_gist_whose_update_holds_less_than_a_group(name, capsys):
         GRPOTrainer(model=model, processing_class=tokenizer, reward_funcs=[tiny.low_ids], args=args, train_dataset=ROWS)
     )
     said = capsys.readouterr().err
-    assert "dealt among 4 updates" in said and "do nothing here: log_on_each_node." in said
+    assert "split among 4 updates" in said and "do nothing here: log_on_each_node." in said
     assert any(b"train/reward" in path.read_bytes() for path in Path("out").rglob("events*"))
 
 

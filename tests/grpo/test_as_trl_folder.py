@@ -157,3 +157,31 @@ def test_every_environment_of_every_kind_can_be_reached(make):
     trainer = GRPOTrainer(make().config.model, tiny.low_ids, args, rows, environment_factory={"a": Room, "b": Room})
     trainer.train()
     assert len(made) >= 4 and sorted(map(id, trainer.environments)) == sorted(map(id, made))
+
+
+def test_a_rate_that_the_script_sets_on_the_optimizer_is_refused(make):
+    trainer = make()
+    trainer.optimizer.param_groups[0]["lr"] = 0.0
+    with pytest.raises(ValueError, match="the script set the optimizer's learning rate"):
+        trainer.train()
+
+
+def test_eval_on_start_also_evaluates_a_resumed_run(make):
+    make(save_steps=1).train()
+    trainer = make(max_steps=3, eval_on_start=True)
+    trainer.train(resume_from_checkpoint=True)
+    assert [entry["step"] for entry in trainer.state.log_history if "eval_reward" in entry] == [2]
+
+
+def test_the_completions_that_trl_logged_are_moved_aside(make):
+    put("out/completions/completions_00010.parquet")
+    make().train()
+    assert is_intact("out/completions/completions_00010.parquet", "out/earlier-1/completions/completions_00010.parquet")
+
+
+def test_a_file_that_was_put_in_a_checkpoint_outlives_it(make):
+    make(save_steps=1).train()
+    put("out/checkpoint-2/notes")
+    make(max_steps=3, save_steps=1, save_total_limit=1).train(resume_from_checkpoint=True)
+    assert kept() == ["checkpoint-3"]
+    assert is_intact("out/checkpoint-2/notes", "out/run/checkpoints/kept-from-step-000002/notes")

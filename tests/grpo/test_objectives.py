@@ -211,8 +211,8 @@ def test_a_mistake_is_refused(settings, arguments, words, model_folder, tmp_path
 def advantages_by_mean(*marks):
     """Each mark is a reward, with False after it if the reply breaks a gate."""
     samples = [
-        Sample([5], [6], [True], reward=own[0], gates={"rule": own[1]})
-        for own in (mark if isinstance(mark, tuple) else (mark, True) for mark in marks)
+        Sample([5], [6], [True], reward=reward, gates={"rule": passes})
+        for reward, passes in (mark if isinstance(mark, tuple) else (mark, True) for mark in marks)
     ]
     (objective,) = objectives_for([Config(model="", scale_rewards="mean")], Hooks())
     return [sample.advantage for sample in objective.advantages([Group(7, "", samples)])[0].samples]
@@ -237,3 +237,15 @@ def advantages_by_mean(*marks):
 )
 def test_advantages_can_be_scaled_by_the_mean_reward(marks, expected):
     assert advantages_by_mean(*marks) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "codpo", "crpg", "crraft", "grpo"])
+def test_before_training_the_policy_is_its_own_reference(make_trainer, objective):
+    beta = {"beta": 0.1} if objective == "grpo" else {}
+    trainer = make_trainer(objective=objective, **beta)
+    metrics = trainer.evaluate(PROMPTS)
+    assert math.isfinite(metrics["eval_loss"]) and trainer.policy.frozen is None
+    if objective == "dpo":
+        assert metrics["eval_loss"] == pytest.approx(math.log(2))
+    if objective == "grpo":
+        assert metrics["eval_kl"] == pytest.approx(0, abs=1e-9)

@@ -4,7 +4,6 @@ The server keeps a label of what it holds: "BASE|CHECKSUMS", with a checksum fro
 remembered here, and a resumed run, a restarted server and one that another run has used all need no special care.
 """
 
-import hashlib
 import shutil
 import tempfile
 import time
@@ -13,104 +12,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 from transformers import AutoConfig, logging
 
-from grpo.errors import ServerError, SetupError
-from grpo.model import adapters
+from grpo.errors import ServerError
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.sampling.vllm.client import BRIEF, POLL, Client
-
-# A policy's weights as a server sees them: a base model, and perhaps an adapter.
-
-AS_STARTED, TRAINED = "default", "trained"  # Bases. The first is what vLLM calls the weights that it starts with.
-BEYOND_VLLM = """rank_pattern alpha_pattern modules_to_save trainable_token_indices use_dora bias lora_bias
-    layer_replication alora_invocation_tokens""".split()  # Of a LoraConfig's settings
-
-
-def base_name(policy: Policy) -> str:
-    """A resumed model's own name is its checkpoint's, which will be deleted."""
-    return str(adapters.unwrap(policy.model).config.name_or_path) if _adapter(policy) else policy.text.base_name
-
-
-def base_of(policy: Policy) -> str:
-    """What the server must hold beneath any adapter."""
-    if not _adapter(policy):
-        return TRAINED
-    if _is_in_4_bits(policy):
-        return policy.own_base or f"{base_name(policy)} in 4 bits"
-    is_packed = getattr(policy.model, "is_quantized", False)  # In some other way, which vLLM must read for itself
-    return policy.own_base if policy.own_base and not is_packed else AS_STARTED
-
-
-def lora_rank(policy: Policy) -> int:
-    """0 if there is no adapter."""
-    if not (own := _adapter(policy)):
-        return 0
-    if cause := adapter_obstacle(own):
-        raise SetupError(f"{cause}. Turn use_vllm off.")
-    return int(own.r)
-
-
-def adapter_obstacle(peft_config: Any) -> str | None:
-    if peft_config.peft_type != "LORA":
-        return f"vLLM cannot sample from an adapter of type {peft_config.peft_type.value}"
-    found = [name for name in BEYOND_VLLM if getattr(peft_config, name, None) not in (None, False, "none", [], {})]
-    return f"vLLM cannot sample from an adapter that has {found[0]}" if found else None
-
-
-def checksum(policy: Policy) -> str:
-    """Of this process's trained weights. It reads them, as an optimiser's step, a restore or a hook leaves no mark."""
-    parts = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in policy.weights().values())
-    sums = torch.stack([part.detach().float().view(torch.int32).sum(dtype=torch.int32) for part in parts])
-    scale = (own := _adapter(policy)) and (getattr(own, "lora_alpha", None), getattr(own, "use_rslora", None))
-    return hashlib.sha256(repr((sums.tolist(), scale)).encode()).hexdigest()[:16]
-
-
-def save_base(policy: Policy, folder: Path) -> None:
-    """What lies beneath the adapter. The caller may have merged another into it, or PiSSA taken this one out."""
-    if _is_in_4_bits(policy):
-        return _save_rounded_base(policy, folder)
-    model = adapters.unwrap(policy.model)
-    weights = {
-        name.replace(".base_layer.", "."): own for name, own in model.state_dict().items() if "lora_" not in name
-    }
-    model.save_pretrained(folder, state_dict=weights)
-
-
-def _save_rounded_base(policy: Policy, folder: Path) -> None:
-    """vLLM has no 4-bit bitsandbytes layers. Given the values that they stand for, it computes the same."""
-    folder.mkdir()
-    for number, (name, weight) in enumerate(adapters.unwrap(policy.model).named_parameters()):
-        if "lora_" not in name:
-            name = name.replace(".base_layer.", ".")
-            if policy.text.is_part_of_a_model and name.startswith("model.") and "language_model" not in name:
-                name = name.replace("model.", "model.language_model.", 1)
-            # A file each, so that only one is ever unpacked.
-            values = _unpacked(weight).to("cpu", torch.bfloat16 if policy.bf16 else torch.float32)
-            save_file({name: values.contiguous()}, folder / f"{number:05d}.safetensors", {"format": "pt"})
-
-
-def _unpacked(weight: Tensor) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    state = getattr(weight, "quant_state", None)
-    return dequantize_4bit(weight.data, state) if state else weight.data
-
-
-def _is_in_4_bits(policy: Policy) -> bool:
-    return getattr(policy.model, "is_loaded_in_4bit", False)
-
-
-def _adapter(policy: Policy) -> Any:
-    return getattr(policy.model, "active_peft_config", None)
-
+from grpo.sampling.vllm.weights import AS_STARTED, TRAINED, base_name, base_of, checksum, lora_rank, save_base
 
 ADAPTER = "policy"  # Its name on the server
+DESIGN = """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim
+    num_key_value_heads num_experts layer_types sliding_window rope_parameters tie_word_embeddings""".split()
 
 
 def label_on(client: Client) -> str:
@@ -206,14 +119,8 @@ def _replace_adapter(client: Client, folder: Path) -> None:
     client.post("/v1/load_lora_adapter", lora_name=ADAPTER, lora_path=str(folder))
 
 
-# Whether a server can sample for a policy. It is asked before any weights go, as wrong ones would crash it.
-
-DESIGN = """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim
-    num_key_value_heads num_experts layer_types sliding_window rope_parameters tie_word_embeddings""".split()
-
-
 def checked_model(client: Client, policy: Policy) -> str:
-    """The name or folder that the server was started on."""
+    """The name or folder that the server was started on. It is checked first, as wrong weights would crash it."""
     try:
         settings = client.get("/server_info?config_format=json")["vllm_config"]
     except ServerError:
@@ -236,7 +143,7 @@ def _needed_instead(model: Mapping[str, Any], policy: Policy) -> str | None:
         # is no proof of it, as the caller may have resized the model.
         with suppress(OSError, ValueError):
             theirs = AutoConfig.from_pretrained(model["model"], trust_remote_code=False, local_files_only=is_named)
-            designs = [own.get_text_config() for own in (policy.model.config, theirs)]
+            designs = [config.get_text_config() for config in (policy.model.config, theirs)]
             for key in DESIGN:
                 if (ours := getattr(designs[0], key, None)) != getattr(designs[1], key, None):
                     return f"{name}, whose {key} is {ours} here"
