@@ -225,7 +225,7 @@ def test_all_that_would_change_the_result_is_refused_in_one_message(name):
         GRPOTrainer(name, tiny.low_ids, GRPOConfig("out", max_prompt_length=5), ROWS)
     trainer = GRPOTrainer(name, tiny.low_ids, GRPOConfig("out"), ROWS)
     with pytest.raises(AttributeError, match="train_dataset"):
-        trainer.train_dataset = ROWS
+        trainer.train_dataset = ROWS[:1]
     trainer.args.learning_rate = 1.0
     with pytest.raises(ValueError, match=r"args\.learning_rate has changed"):
         trainer.train()

@@ -95,7 +95,7 @@ def test_every_attribute_of_trls_trainer_is_guarded_and_has_its_value_if_we_have
 
     def made(package):
         settings = {"epsilon": 0.1, "temperature": 0.7, "top_k": 5, "reward_weights": [2.0], "report_to": []}
-        args = package.GRPOConfig(str(tmp_path / "out"), use_cpu=True, bf16=False, **settings)
+        args = package.GRPOConfig(str(tmp_path / "out"), use_cpu=True, bf16=False, max_completion_length=8, **settings)
         return package.GRPOTrainer(model_folder(), tiny.low_ids, args, Dataset.from_list(harness.ROWS))
 
     ours, theirs = made(grpo), made(trl)
