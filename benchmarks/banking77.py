@@ -20,8 +20,8 @@ def read(path: Path, names: dict | None = None) -> list[tuple[str, str]]:
 
 def skewed(rows: list, common: object, seed: int = 0) -> list:
     """All the rows that end in `common`, and as many others as leave those 70%."""
-    own, others = [row for row in rows if row[-1] == common], [row for row in rows if row[-1] != common]
-    return own + random.Random(seed).sample(others, round(len(own) * (1 - SKEW) / SKEW))
+    frequent, others = [row for row in rows if row[-1] == common], [row for row in rows if row[-1] != common]
+    return frequent + random.Random(seed).sample(others, round(len(frequent) * (1 - SKEW) / SKEW))
 
 
 def write_tables(folder: Path) -> None:

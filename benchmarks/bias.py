@@ -35,7 +35,7 @@ def problem_sets(folder: Path) -> dict[str, list[Problem]]:
         options = dict.fromkeys(sorted(intents.values()))
         question = Choice(instructions="What is this customer's message about?", criteria=options)
         sets[name] = [
-            Problem(state=text, question=question, label=own) for text, own in read(folder / "train.csv", intents)
+            Problem(state=text, question=question, label=label) for text, label in read(folder / "train.csv", intents)
         ]
     return sets
 
@@ -57,7 +57,7 @@ def gains(rows: list, blank: np.ndarray) -> dict[str, float]:
         "similar texts": bias.to_neighbours(logits, texts) if enough else 0,
     }
     raw = (logits.argmax(1) == labels).mean()
-    return {way: 100 * (((logits + own).argmax(1) == labels).mean() - raw) for way, own in offsets.items()}
+    return {way: 100 * (((logits + offset).argmax(1) == labels).mean() - raw) for way, offset in offsets.items()}
 
 
 async def main(folder: Path, cache: Path) -> None:
@@ -69,18 +69,20 @@ async def main(folder: Path, cache: Path) -> None:
         )
         answers = await probabilities_of_all(judge, problems + blanks)
         chances = np.array([[answer[key] for key in keys] for answer in answers]) + FLOOR
-        rows = [(p.state, np.log(own), keys.index(key_of(p.label))) for p, own in zip(problems, chances, strict=False)]
+        rows = [
+            (p.state, np.log(chance), keys.index(key_of(p.label))) for p, chance in zip(problems, chances, strict=False)
+        ]
         for common in (None, *range(len(keys))):
-            own = gains(rows if common is None else skewed(rows, common), np.log(chances[len(rows) :].mean(0)))
+            by_way = gains(rows if common is None else skewed(rows, common), np.log(chances[len(rows) :].mean(0)))
             print(
                 name,
                 "as it is" if common is None else f"70% {keys[common]}",
-                *(f"{gain:+.1f}" for gain in own.values()),
+                *(f"{gain:+.1f}" for gain in by_way.values()),
             )
-            for way, gain in own.items():
+            for way, gain in by_way.items():
                 found["even" if common is None else "uneven", way].append(gain)
-    for (kind, way), own in found.items():
-        print(f"{len(own)} {kind} sets, {way}: mean {fmean(own):+.1f}, worst {min(own):+.1f}")
+    for (kind, way), changes in found.items():
+        print(f"{len(changes)} {kind} sets, {way}: mean {fmean(changes):+.1f}, worst {min(changes):+.1f}")
     await judge.close()
 
 

@@ -123,8 +123,8 @@ def main() -> int:
         parser.exit(2, "\n".join([*faults, ADVICE.format(root=ROOT)]))
     with tempfile.TemporaryDirectory() as folder:
         results = check_up(parts(args.model, args.scale, folder), args.out)
-    print("", *(f"{own['name']}: {own['status']}" for own in results), f"See {args.out}.", sep="\n")
-    return int(any(own["status"] != "passed" for own in results))
+    print("", *(f"{result['name']}: {result['status']}" for result in results), f"See {args.out}.", sep="\n")
+    return int(any(result["status"] != "passed" for result in results))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def run_ours(model, data, prompts, settings, clock, job) -> None:
     trainer = Trainer(config, data, checksum, tools=job["tools"], on_step=lambda _, metrics: clock.step_ended(metrics))
     policy = type(trainer.policy)
     clock.watch(policy, "sample", "sample")
-    clock.watch(policy, "logprobs", lambda own, *_: None if own.model is trainer.model else "reference")
+    clock.watch(policy, "logprobs", lambda scorer, *_: None if scorer.model is trainer.model else "reference")
     if "code" not in job:
         count_operations(trainer.model, clock)
     clock.facts["attention"] = trainer.model.config._attn_implementation
@@ -51,7 +51,7 @@ def count_operations(model, clock) -> None:
     after(model.get_input_embeddings(), "forward", lambda ids: add(body, ids.numel() * (ids.shape[1] > 1)))
     after(decode, "pick", lambda logits, *_: add(body + head, len(logits)))
     after(decode, "pick", lambda *_: clock.add("bytes_decoded", (2 if CUDA else 4) * head))
-    after(lines.StaticLines, "advance", lambda own, *_: clock.add("bytes_decoded", body * width(own)))
+    after(lines.StaticLines, "advance", lambda cache, *_: clock.add("bytes_decoded", body * width(cache)))
     after(graphs.Replay, "__call__", lambda _, inputs: add(body, sum(ids.numel() for ids in inputs[::5])))
     clock.watch(passes.Passes, "prefill", "prefill")
     clock.watch(decode, "prefill", "prefill")

@@ -50,7 +50,9 @@ def run(package: str, model: str, seed: int) -> list[tuple[float, float]]:
             if "reward" in logs:
                 points.append(((time.perf_counter() - self.start) / 60, logs["reward"]))
 
-    rows = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": own.state}]} for own in PROBLEMS])
+    rows = datasets.Dataset.from_list(
+        [{"prompt": [{"role": "user", "content": problem.state}]} for problem in PROBLEMS]
+    )
     with tempfile.TemporaryDirectory() as folder:
         config = library.GRPOConfig(folder, seed=seed, use_cpu=not CUDA, **SETTINGS)
         library.GRPOTrainer(model, apologises, config, rows, callbacks=[Callback()]).train()
@@ -68,8 +70,8 @@ def plot(runs: dict[str, list[list[tuple[float, float]]]], path: Path) -> None:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7.5, 2.8), layout="constrained")
         by_step, by_time = figure.subplots(1, 2, sharey=True)
-        for package, own in runs.items():
-            (name, colour), (minutes, rewards) = TRAINERS[package], np.array(own).T  # Both [steps, seeds]
+        for package, seeds in runs.items():
+            (name, colour), (minutes, rewards) = TRAINERS[package], np.array(seeds).T  # Both [steps, seeds]
             steps = np.indices(rewards.shape)[0] + 1
             for axes, along in ((by_step, steps), (by_time, minutes)):
                 axes.plot(along, rewards, color=colour, linewidth=0.7, alpha=0.3)

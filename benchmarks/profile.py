@@ -35,14 +35,14 @@ def profile_a_step(job: dict) -> None:
 def describe(events: list, step: float) -> None:
     """A GPU that is seldom busy is waiting for Python to launch its kernels."""
     if CUDA:
-        times = [(own.self_device_time_total, own) for own in events if own.device_type == DeviceType.CUDA]
+        times = [(event.self_device_time_total, event) for event in events if event.device_type == DeviceType.CUDA]
     else:
-        times = [(own.self_cpu_time_total, own) for own in events]
-    times = [(microseconds / 1e6, own) for microseconds, own in times if not own.is_user_annotation]
-    busy, count = sum(seconds for seconds, _ in times), sum(own.count for _, own in times)
+        times = [(event.self_cpu_time_total, event) for event in events]
+    times = [(microseconds / 1e6, event) for microseconds, event in times if not event.is_user_annotation]
+    busy, count = sum(seconds for seconds, _ in times), sum(event.count for _, event in times)
     print(f"A step takes {step:.3f} s. Its {count:,} {'GPU kernels' if CUDA else 'operations'} take {busy:.3f} s:")
-    for seconds, own in sorted(times, key=lambda pair: -pair[0])[:SHOWN]:
-        print(f"  {seconds / busy:4.0%} {own.count:>6}  {own.key[:140]}")
+    for seconds, event in sorted(times, key=lambda pair: -pair[0])[:SHOWN]:
+        print(f"  {seconds / busy:4.0%} {event.count:>6}  {event.key[:140]}")
 
 
 def main() -> None:

@@ -123,8 +123,8 @@ def trl_grpo(run, referee, rate) -> None:
         columns["completion_truncated"] = [ids[-1] not in run.text.all_stop_ids for ids in completion_ids]
         parts = [wait(function(**columns)) for function in task.training.functions]
         return [
-            sum(w * score for w, score in zip(task.training.weights, own, strict=True))
-            for own in zip(*parts, strict=True)
+            sum(w * score for w, score in zip(task.training.weights, scores, strict=True))
+            for scores in zip(*parts, strict=True)
         ]
 
     sizes = {
@@ -160,7 +160,7 @@ async def measure_judge(overrides: list[str]) -> tuple[float, float]:
     await answers_to_all(judge, train)
     seconds = (time.perf_counter() - start) / len(train)
     await judge.close()
-    return fmean(answer == own.label for answer, own in zip(answers, held_out, strict=True)), seconds
+    return fmean(answer == problem.label for answer, problem in zip(answers, held_out, strict=True)), seconds
 
 
 def main() -> None:

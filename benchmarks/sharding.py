@@ -21,7 +21,7 @@ WORKLOAD, STEPS = WORKLOADS["short"], 3
 def rollouts(prompts: list[str], trainer: Trainer) -> dict:
     """Random tokens stand in for a vLLM server's, so that every kind of sharding is given the same work."""
     draws = [random.Random(f"{text} {number}") for number, text in enumerate(prompts)]
-    completions = [own.choices(range(100, 1000), k=WORKLOAD.new_tokens) for own in draws]
+    completions = [draw.choices(range(100, 1000), k=WORKLOAD.new_tokens) for draw in draws]
     return {"prompt_ids": trainer.processing_class(prompts)["input_ids"], "completion_ids": completions}
 
 
@@ -46,12 +46,12 @@ def train(model: str, sharding: str, folder: str) -> None:
 def measure(model: str, sharding: str, processes: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-        own = ["-m", "benchmarks.sharding", f"--model={model}", f"--sharding={sharding}", f"--worker={folder}"]
-        done = subprocess.run([*launcher, *own], capture_output=True, text=True)
+        worker = ["-m", "benchmarks.sharding", f"--model={model}", f"--sharding={sharding}", f"--worker={folder}"]
+        done = subprocess.run([*launcher, *worker], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     found = json.loads(done.stdout.splitlines()[-1])
-    loading, whole = (", ".join(f"{peak / 1e9:.2f}" for peak in own) for own in zip(*found["peaks"], strict=True))
+    loading, whole = (", ".join(f"{peak / 1e9:.2f}" for peak in peaks) for peaks in zip(*found["peaks"], strict=True))
     return f"| `{sharding}` | {loading} | {whole} | {found['seconds']:.1f} | {found['grad_norm']:.5f} |"
 
 

@@ -30,13 +30,13 @@ def describe(title: str, steps: list[dict]) -> None:
 def against(title: str, ours: dict, theirs: dict) -> float | None:
     """How many times as fast we are, or None if a process failed."""
     try:
-        own, other = duel([ours, ours | theirs], ours["steps"], ours["untimed"])
+        mine, other = duel([ours, ours | theirs], ours["steps"], ours["untimed"])
     except Failed as error:
         print(f"  Against {title}, {error}", file=sys.stderr)
         return None
-    describe("typed-grpo", own)
+    describe("typed-grpo", mine)
     describe(title, other)
-    return mean(other, "seconds") / mean(own, "seconds")
+    return mean(other, "seconds") / mean(mine, "seconds")
 
 
 def against_trls_best(title: str, ours: dict, theirs: dict, start: int, also: list[int] | None) -> float | None:

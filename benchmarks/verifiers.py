@@ -13,8 +13,8 @@ from problems import verifiers
 
 def maths(path: Path) -> None:
     check, rows = verifiers.maths(), [json.loads(line) for line in path.read_text().splitlines()]
-    marked = [(own, row["ground_truth"]) for row in rows for own in row.values() if isinstance(own, dict)]
-    agreed = sum(check(own["solution"], truth).passed == own["is_correct"] for own, truth in marked)
+    marked = [(attempt, row["ground_truth"]) for row in rows for attempt in row.values() if isinstance(attempt, dict)]
+    agreed = sum(check(attempt["solution"], truth).passed == attempt["is_correct"] for attempt, truth in marked)
     print(f"maths: agrees with {agreed} of {len(marked)} marks")
     start = time.perf_counter()
     print(f"9^9^9^9: {check('9^9^9^9', '18')} after {time.perf_counter() - start:.1f} s")

@@ -46,7 +46,7 @@ def requests(name: str) -> list[dict]:
     """Those of the recipe `refunds`, with any demonstrations that have three turns."""
     found = []
     for row in map(json.loads, (RECIPES / "refunds" / name).read_text().splitlines()):
-        shown = {"completion": [own for own in row["completion"] if len(own) == 5]} if "completion" in row else {}
+        shown = {"completion": [turns for turns in row["completion"] if len(turns) == 5]} if "completion" in row else {}
         found.append({"prompt": [{"role": "user", "content": row["prompt"]}], **shown})
     return found
 

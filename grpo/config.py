@@ -3,21 +3,40 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic.dataclasses import dataclass
 
 from grpo.errors import SetupError
 
+
+def _also(aliases: Mapping[Any, Any]) -> BeforeValidator:
+    """Takes other spellings of a value, such as TRL's."""
+    return BeforeValidator(lambda value: aliases.get(value, value) if isinstance(value, str | bool) else value)
+
+
+def _trackers(value: Any) -> Any:
+    if value in (None, "none", ["none"]):
+        return ()
+    return (value,) if isinstance(value, str) else value
+
+
+NameOrPath = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 Count = Annotated[int, Field(ge=0)]
 PositiveCount = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 PositiveAmount = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Scaling = Annotated[Literal["group", "batch", "mean", "none"], _also({True: "group", False: "none"})]
+Optimizer = Annotated[
+    Literal["adamw", "sgd", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"],
+    _also({"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}),
+]
+Modules = Annotated[tuple[str, ...] | None, _also({"all-linear": None})]
 Correction = Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"]
 Schedule = Literal[
     "linear",
@@ -45,8 +64,8 @@ INSTEAD = dict.fromkeys(_BATCH_SIZES, "set prompts_per_step, and token_budget to
 class Config:
     """See docs/settings.md for what each setting does."""
 
-    model: str  # A Hugging Face name, or the folder of a model or adapter
-    output_dir: str = "runs/grpo"
+    model: NameOrPath  # A Hugging Face name, or the folder of a model or adapter
+    output_dir: NameOrPath = "runs/grpo"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     trust_remote_code: bool = False
 
@@ -74,7 +93,7 @@ class Config:
 
     # Rewards
     reward_weights: tuple[float, ...] | None = None
-    scale_rewards: Literal["group", "batch", "mean", "none"] = "group"
+    scale_rewards: Scaling = "group"
     reward_timeout: PositiveAmount | None = None  # Seconds for one call of one function
     reward_patience: Amount = 600.0  # Seconds to wait for a step that nothing can score
 
@@ -93,7 +112,7 @@ class Config:
     codpo_nll_weight: Amount = 1.0
 
     # Optimiser
-    optim: Literal["adamw", "sgd", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = "adamw"
+    optim: Optimizer = "adamw"
     learning_rate: Amount = 1e-6
     lr_scheduler_type: Schedule = "linear"
     lr_scheduler_kwargs: dict[str, JsonValue] = field(default_factory=dict)
@@ -111,7 +130,7 @@ class Config:
     # Adapters
     lora_r: Count = 0  # 0 trains every weight
     lora_alpha: PositiveAmount | None = None  # Becomes twice lora_r
-    lora_target_modules: tuple[str, ...] | None = None  # By default every linear layer but the output head
+    lora_target_modules: Modules = None  # By default every linear layer but the output head
     load_in_4bit: bool = False
 
     # Memory and precision
@@ -143,36 +162,8 @@ class Config:
     save_steps: PositiveCount = 50
     save_total_limit: PositiveCount = 2
     log_completions: bool = True
-    report_to: tuple[str, ...] = ()
+    report_to: Annotated[tuple[str, ...], BeforeValidator(_trackers)] = ()
     ddp_timeout: PositiveAmount = 1800.0  # Seconds to wait for another process
-
-    @field_validator("model", "output_dir", mode="before")
-    @classmethod
-    def _accept_paths(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("scale_rewards", mode="before")
-    @classmethod
-    def _accept_booleans(cls, value: Any) -> Any:
-        return ("group" if value else "none") if isinstance(value, bool) else value
-
-    @field_validator("optim", mode="before")
-    @classmethod
-    def _accept_trls_names(cls, value: Any) -> Any:
-        names = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
-        return names.get(value, value) if isinstance(value, str) else value
-
-    @field_validator("report_to", mode="before")
-    @classmethod
-    def _accept_one_tracker(cls, value: Any) -> Any:
-        if value in (None, "none", ["none"]):
-            return ()
-        return (value,) if isinstance(value, str) else value
-
-    @field_validator("lora_target_modules", mode="before")
-    @classmethod
-    def _accept_all_linear(cls, value: Any) -> Any:
-        return None if value == "all-linear" else value
 
     @model_validator(mode="before")
     @classmethod

@@ -82,7 +82,7 @@ class StandIn:
     def collective_rpc(self, method, kwargs):
         assert method == "reload_weights" and self.paused and not self.asleep
         files, self.base = Path(kwargs["weights_path"]).glob("*.safetensors"), copy.deepcopy(self.base)
-        weights = {name: own.clone() for file in files for name, own in load_file(file).items()}
+        weights = {name: weight.clone() for file in files for name, weight in load_file(file).items()}
         assert weights.keys() == dict(self.base.named_parameters()).keys()
         self.base.load_state_dict(weights, strict=False)
 
@@ -133,8 +133,10 @@ def worst_gap(trainer, samples, temperature=1.0):
     """Between the log-probabilities that came with the samples and the trainer's own, over the model's tokens."""
     with torch.no_grad():
         ours, _ = trainer.policy.logprobs(samples, temperature)
-    rows = (zip(own.logprobs, row, own.mask, strict=False) for own, row in zip(samples, ours.tolist(), strict=True))
-    return max(abs(theirs - own) for row in rows for theirs, own, kept in row if kept)
+    rows = (
+        zip(sample.logprobs, row, sample.mask, strict=False) for sample, row in zip(samples, ours.tolist(), strict=True)
+    )
+    return max(abs(theirs - value) for row in rows for theirs, value, kept in row if kept)
 
 
 def watching_gaps(make_trainer, **settings):

@@ -101,7 +101,7 @@ def test_the_qlora_notebook(name):
     lora = LoraConfig(r=2, lora_alpha=2, target_modules=["q_proj", "down_proj"])
     trainer = GRPOTrainer(model, tiny.low_ids, GRPOConfig("out", **SMALL, **more), ROWS, peft_config=lora)
     assert trainer.train().metrics["train_runtime"] > 0
-    assert any(own.any() for key, own in trainer.model.named_parameters() if "lora_B" in key)
+    assert any(weight.any() for key, weight in trainer.model.named_parameters() if "lora_B" in key)
     by_name = GRPOTrainer(name, tiny.low_ids, GRPOConfig("out"), ROWS, quantization_config=four_bits, peft_config=lora)
     assert by_name.model.is_loaded_in_4bit
 
@@ -241,11 +241,11 @@ def test_the_model_is_pushed_and_neither_the_run_nor_the_token(name, monkeypatch
         if "/preupload/" in request.path:
             files = (await request.json())["files"]
             return web.json_response(
-                {"files": [own | {"uploadMode": "regular", "shouldIgnore": False} for own in files]}
+                {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
             )
         if "/commit/" in request.path:
             parts = [json.loads(line) for line in (await request.text()).splitlines()]
-            commits.append({own["value"]["path"]: own["value"]["content"] for own in parts if own["key"] == "file"})
+            commits.append({part["value"]["path"]: part["value"]["content"] for part in parts if part["key"] == "file"})
             return web.json_response({"commitUrl": f"{request.url.origin()}/me/out/commit/1", "commitOid": "1"})
         return web.json_response({})
 

@@ -21,7 +21,7 @@ ONE_STEP = {"objective": "exact", "max_steps": 1, "prompts_per_step": 3, "max_gr
 
 def log_chance(completions, candidates, chances, **_):
     rows = zip(completions, candidates, chances, strict=True)
-    return [math.log(own[listed.index(text)]) for text, listed, own in rows]
+    return [math.log(shares[listed.index(text)]) for text, listed, shares in rows]
 
 
 def reply_logprobs(model, row):

@@ -204,7 +204,7 @@ def test_advice_fits_its_cause(make_trainer, tmp_path):
 
 
 def test_greedy_probabilities_do_not_follow_the_training_temperature(make_trainer):
-    cool, warm = (make_trainer(temperature=own, out=str(own)).generate(["Hi"])[0] for own in (0.5, 1.0))
+    cool, warm = (make_trainer(temperature=value, out=str(value)).generate(["Hi"])[0] for value in (0.5, 1.0))
     assert cool.logprobs == warm.logprobs
 
 

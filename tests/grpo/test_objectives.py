@@ -71,8 +71,8 @@ def by_the_paper(objective, model, reference, drifts):
 
 @pytest.mark.parametrize("objective", ["crpg", "crraft", "codpo"])
 def test_updates_follow_the_formulas(objective, make_trainer, model_folder):
-    own = {"beta": BETA, "codpo_nll_weight": NLL} if objective == "codpo" else {"kl_max": KL_MAX}
-    settings = {"prompts_per_step": 4, "max_steps": 3, "max_grad_norm": 0, "lr_scheduler_type": "constant", **own}
+    extra = {"beta": BETA, "codpo_nll_weight": NLL} if objective == "codpo" else {"kl_max": KL_MAX}
+    settings = {"prompts_per_step": 4, "max_steps": 3, "max_grad_norm": 0, "lr_scheduler_type": "constant", **extra}
     rows = [{"prompt": prompt, "baseline": "base"} for prompt in MARKS]
     trainer = make_trainer(
         reward, rows, gates=[gate], rollout_func=rollout, objective=objective, learning_rate=RATE, **settings

@@ -53,14 +53,14 @@ def test_the_usual_loss_and_an_entropy_term_can_be_written_by_the_user(loss_type
         return clipped, {"likely": logprobs.exp()}
 
     shared = {"loss_type": loss_type, "beta": 0.1, "num_iterations": 2}
-    own = make_trainer(loss_func=same, **shared)
-    assert tiny.relative_error(update(own), update(make_trainer(out="usual", **shared))) < 1e-5
-    assert 0 < own.state.log_history[0]["loss/likely"] < 1
+    custom = make_trainer(loss_func=same, **shared)
+    assert tiny.relative_error(update(custom), update(make_trainer(out="usual", **shared))) < 1e-5
+    assert 0 < custom.state.log_history[0]["loss/likely"] < 1
 
 
 def test_a_users_term_is_not_skipped_on_flat_groups(make_trainer):
-    own = make_trainer(flat_reward, loss_func=lambda logprobs, batch, entropy, clipped: clipped - 0.5 * entropy)
-    assert tiny.relative_error(update(own), update(make_trainer(flat_reward, out="bonus", entropy_coef=0.5))) < 1e-5
+    custom = make_trainer(flat_reward, loss_func=lambda logprobs, batch, entropy, clipped: clipped - 0.5 * entropy)
+    assert tiny.relative_error(update(custom), update(make_trainer(flat_reward, out="bonus", entropy_coef=0.5))) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -125,8 +125,8 @@ def test_a_run_on_a_loaded_model_resumes_exactly(kind, settings, model_folder, t
             "peft_config": lambda: {"peft_config": lora},
         }
         config = settings(output_dir=tmp_path / out, max_steps=4, optim="adamw", beta=0.1, updates_per_generation=2)
-        own = given.get(kind, lambda: {"model": model})()
-        return Trainer(config, PROMPTS, tiny.low_ids, on_step=lambda *_: stop, **own)
+        keywords = given.get(kind, lambda: {"model": model})()
+        return Trainer(config, PROMPTS, tiny.low_ids, on_step=lambda *_: stop, **keywords)
 
     trainer("broken", stop="A pause.").train()
     (whole := trainer("whole")).train()
@@ -148,7 +148,7 @@ def test_an_adapter_that_was_loaded_frozen_is_refused(settings, model_folder, tm
 
 def test_evaluation_is_sampled_and_greedy_and_changes_nothing(settings, make_trainer):
     def noisy(completion_ids, **_):
-        return [own + random.random() for own in tiny.low_ids(completion_ids)]
+        return [reward + random.random() for reward in tiny.low_ids(completion_ids)]
 
     rows = {"few": PROMPTS[:2], "all": PROMPTS}
     trainer = Trainer(settings(max_steps=3, eval_steps=2), PROMPTS, noisy, eval_dataset=rows)
@@ -156,7 +156,7 @@ def test_evaluation_is_sampled_and_greedy_and_changes_nothing(settings, make_tra
     assert ["eval_few_reward" in step and "eval_all_loss" in step for step in trainer.state.log_history] == [0, 1, 1]
     quiet = make_trainer(out="quiet")
     found, greedy = quiet.evaluate(PROMPTS), quiet.generate([row["prompt"] for row in PROMPTS])
-    assert found["eval_greedy/reward"] == pytest.approx(np.mean(tiny.low_ids([own.ids for own in greedy])))
+    assert found["eval_greedy/reward"] == pytest.approx(np.mean(tiny.low_ids([sample.ids for sample in greedy])))
     assert found["eval_reward_std"] > 0 and found["eval_groups_drawn"] == 5
 
 
@@ -238,7 +238,7 @@ def test_each_episode_has_an_environment_of_its_own(settings, monkeypatch):
             return float(self.total == self.target)
 
     def watch(prompts, completions, environments, **_):
-        seen.extend(zip(prompts, completions, [own.total for own in environments], strict=True))
+        seen.extend(zip(prompts, completions, [each.total for each in environments], strict=True))
         return [0.0] * len(prompts)
 
     call = '{"tool": "add", "arguments": {"step": 1}}'
@@ -260,7 +260,9 @@ def test_nothing_is_dropped_in_silence(make_trainer, monkeypatch):
         return [None, *range(len(completions) - 1)]
 
     rows, logged = [row | {"completions": "mine"} for row in PROMPTS], {}
-    trainer = make_trainer(partly, rows, on_step=lambda _, own: own.update(a=torch.tensor(1.5), b=np.float32(2)))
+    trainer = make_trainer(
+        partly, rows, on_step=lambda _, metrics: metrics.update(a=torch.tensor(1.5), b=np.float32(2))
+    )
     monkeypatch.setattr(trainer.accelerator, "log", lambda numbers, step: logged.update(numbers))
     trainer.train()
     assert (logged["a"], logged["b"]) == (1.5, 2) and trainer.state.warnings.keys() == {

@@ -62,7 +62,7 @@ def test_results_are_masked_and_sampled_ids_are_kept(play):
     # A special token that the text leaves out would be lost if the turn were encoded again.
     last = [tiny.BOS, 77, tiny.END_OF_TURN]
     sample, tokenizer = play(call("add", a="41"), last)
-    inserted = [id_ for id_, own in zip(sample.ids, sample.mask, strict=True) if not own]
+    inserted = [id_ for id_, kept in zip(sample.ids, sample.mask, strict=True) if not kept]
     assert tokenizer.decode(inserted) == "\n<turn>user\nResult: 42<end>\n<turn>assistant\n"
     assert sample.ids[-3:] == last and sample.length == sum(sample.mask) and not sample.truncated
     assert sample.messages[:2] == [
@@ -270,5 +270,5 @@ def test_arrows_padding_is_dropped_and_a_null_that_means_something_is_kept(model
     text, rows = load_text(Config(model=model_folder())), [row("add", a=1), row("add", a=1, b=2), row("echo", text="a")]
     episodes = Episodes(text, OPTIONS, [add, echo, limit])
     for given, padded in zip(rows, Dataset.from_list(rows), strict=True):
-        assert len({tuple(demonstrations(own, "completion", "", episodes)[0].ids) for own in (given, padded)}) == 1
+        assert len({tuple(demonstrations(row, "completion", "", episodes)[0].ids) for row in (given, padded)}) == 1
     assert '"to": null' in text.spell(demonstrations(row("limit", to=None), "completion", "", episodes)[0].ids)

@@ -191,7 +191,7 @@ def test_an_episode_asks_the_server_for_each_turn(server, make_trainer):
     server.completions = completions
     (sample,) = trainer.generate([[{"role": "user", "content": "Go."}]])
     assert [turn["content"] for turn in sample.messages[1:]] == ["42", "Done."] and sample.inserted
-    assert [sum(own) for own in asked] == [len(sample.prompt_ids) + 90] * 2
+    assert [sum(lengths) for lengths in asked] == [len(sample.prompt_ids) + 90] * 2
 
 
 def test_the_references_baselines_do_not_displace_the_policy(server, make_trainer):

@@ -6,10 +6,10 @@ from tests.parity.harness import TOLERANCE, Case, compare
 from tests.vllm_stand_in import standing_in
 
 MODIFIED = "sampling/frac_modified_importance_sampling_ratio"
-RATIOS = [f"sampling/{kind}importance_sampling_ratio/{own}" for kind in ("", "raw_") for own in ("min", "mean", "max")]
+RATIOS = [f"sampling/{kind}importance_sampling_ratio/{how}" for kind in ("", "raw_") for how in ("min", "mean", "max")]
 NOT_LOGGED = {*RATIOS, "sampling/sampling_logp_difference/max"} - {"sampling/importance_sampling_ratio/mean"}
 # To TRL, a completion that is cut off just after a padding token has ended.
-ENDED = {"completions/clipped_ratio", *(f"completions/{own}_terminated_length" for own in ("min", "mean", "max"))}
+ENDED = {"completions/clipped_ratio", *(f"completions/{how}_terminated_length" for how in ("min", "mean", "max"))}
 REUSE = {"num_iterations": 2, "learning_rate": 0.3}
 NARROW = {"vllm_importance_sampling_clip_min": 0.6, "vllm_importance_sampling_clip_max": 1.2}
 CASES = {

@@ -48,7 +48,7 @@ def test_updates_and_metrics_match(form, architecture, beta, model_folder, tmp_p
     start = tiny.flat(tiny.load(model))
     ours, theirs = [start], [start]
     config = Config(model=model, output_dir=tmp_path / "ours", objective="dpo", token_budget=60, **settings)
-    trainer = Trainer(config, rows, on_step=lambda own, _: ours.append(tiny.flat(own.model)))
+    trainer = Trainer(config, rows, on_step=lambda trained, _: ours.append(tiny.flat(trained.model)))
     trainer.train()
 
     class Record(transformers.TrainerCallback):

@@ -77,15 +77,15 @@ def test_a_script_makes_the_same_updates_under_both_imports(case, model_folder, 
 
 def test_signatures_and_defaults_are_trls():
     def defaults(config):
-        return {own.name: own.default for own in dataclasses.fields(config)}
+        return {field.name: field.default for field in dataclasses.fields(config)}
 
     assert defaults(trl.GRPOConfig).items() <= defaults(grpo.GRPOConfig).items()
-    ours, theirs = (inspect.signature(own.GRPOTrainer).parameters.values() for own in (grpo, trl))
-    assert [(own.name, own.default) for own in ours][:-1] == [(own.name, own.default) for own in theirs]
+    ours, theirs = (inspect.signature(package.GRPOTrainer).parameters.values() for package in (grpo, trl))
+    assert [(each.name, each.default) for each in ours][:-1] == [(each.name, each.default) for each in theirs]
 
 
 def test_every_step_that_a_subclass_of_trls_trainer_could_replace_is_known():
-    steps = {name for name, own in vars(trl.GRPOTrainer).items() if inspect.isroutine(own)}
+    steps = {name for name, member in vars(trl.GRPOTrainer).items() if inspect.isroutine(member)}
     assert steps - {*dir(transformers.Trainer), *dir(grpo.GRPOTrainer), *TRLS_STEPS} == set()
 
 
@@ -105,8 +105,8 @@ def test_every_attribute_of_trls_trainer_is_guarded_and_has_its_value_if_we_have
 
 
 def test_the_manual_counts_the_settings_and_names_those_that_are_refused():
-    fates = {own.name: fate(own.name) for own in dataclasses.fields(trl.GRPOConfig)}
+    fates = {field.name: fate(field.name) for field in dataclasses.fields(trl.GRPOConfig)}
     page = (ROOT / "docs/trl.md").read_text()
     for name, count in Counter(fates.values()).items():
         assert f"| {name.capitalize()} | {count} |" in page, (name, count)
-    assert [name for name, own in fates.items() if own == "refused" and f"`{name}`" not in page] == []
+    assert [name for name, kind in fates.items() if kind == "refused" and f"`{name}`" not in page] == []

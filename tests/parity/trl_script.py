@@ -22,7 +22,7 @@ def spread(completion_ids, trainer_state, **_):
 
 class Record(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
-        weights.append(torch.cat([own.detach().flatten() for own in model.parameters() if own.requires_grad]))
+        weights.append(torch.cat([weight.detach().flatten() for weight in model.parameters() if weight.requires_grad]))
 
     on_train_begin = on_step_end
 
