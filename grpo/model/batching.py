@@ -67,10 +67,10 @@ def pack(items: Sequence[Item], shape: Callable[[Item], tuple[int, int, int]], b
     runs: list[list[Item]] = []
     prompt = rows = length = 0
     for item in sorted(items, key=shape):
-        own = shape(item)
-        prompt, rows, length = max(prompt, own[0]), rows + own[1], max(length, own[2])
+        its_prompt, its_rows, its_length = shape(item)
+        prompt, rows, length = max(prompt, its_prompt), rows + its_rows, max(length, its_length)
         if not runs or (len(runs[-1]) + 1) * prompt + rows * length > budget:
             runs.append([])
-            prompt, rows, length = own
+            prompt, rows, length = its_prompt, its_rows, its_length
         runs[-1].append(item)
     return runs

@@ -1,4 +1,8 @@
-"""An estimate of one process's peak memory, from a model's outline. docs/scaling.md compares it with measurements."""
+"""An estimate of one process's peak memory, from a model with no weights. docs/figures.md has measurements beside it.
+
+Activations come from a formula. Counting what a pass saves on the meta device would miss the memory that is freed but
+stays with the process, which under LoRA on a CPU is about two fifths of the peak.
+"""
 
 import math
 from collections.abc import Sequence
@@ -70,22 +74,24 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Sizes":
         config, head = model.config.get_text_config(), model.get_output_embeddings()
-        linears = {name: own for name, own in model.named_modules() if type(own) is nn.Linear and own is not head}
-        linears = {name.removesuffix(".base_layer"): own for name, own in linears.items() if "lora_" not in name}
-        narrow = {own.weight for own in model.modules() if can_stay_narrow(own)}
-        narrow -= {weight for own in model.modules() if not can_stay_narrow(own) for weight in own.parameters(False)}
+        modules = {name.removesuffix(".base_layer"): module for name, module in model.named_modules()}
+        linears = {name: layer for name, layer in modules.items() if type(layer) is nn.Linear}
+        linears = {name: layer for name, layer in linears.items() if layer is not head and "lora_" not in name}
+        # A weight that two layers share stays narrow only if both allow it.
+        wide = {weight for layer in model.modules() if not can_stay_narrow(layer) for weight in layer.parameters(False)}
+        narrow = {layer.weight for layer in model.modules() if can_stay_narrow(layer)} - wide
         layers, hidden = config.num_hidden_layers, config.hidden_size
         recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
-        state = (getattr(config, f"linear_{own}", 0) for own in ("num_value_heads", "key_head_dim", "value_head_dim"))
+        state = (getattr(config, f"linear_{key}", 0) for key in ("num_value_heads", "key_head_dim", "value_head_dim"))
         # Where layers have other names, as in GPT-2, those of a usual Transformer stand in.
-        features = sum(own.in_features + own.out_features for own in linears.values()) or 16 * layers * hidden
-        cache = sum(own.out_features for name, own in linears.items() if name.endswith(("k_proj", "v_proj")))
+        features = sum(layer.in_features + layer.out_features for layer in linears.values()) or 16 * layers * hidden
+        cache = sum(layer.out_features for name, layer in linears.items() if name.endswith(("k_proj", "v_proj")))
         return cls(
             trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             frozen=sum(weight.numel() for weight in model.parameters() if not weight.requires_grad),
             narrow=sum(weight.numel() for weight in narrow) * (weights_dtype(model.config, True) == torch.bfloat16),
-            packable=sum(own.weight.numel() for own in linears.values() if not own.weight.requires_grad),
-            unlayered=sum(own.numel() for own in {head.weight, model.get_input_embeddings().weight}),
+            packable=sum(layer.weight.numel() for layer in linears.values() if not layer.weight.requires_grad),
+            unlayered=sum(weight.numel() for weight in {head.weight, model.get_input_embeddings().weight}),
             hidden=hidden,
             vocabulary=len(head.weight),
             layers=layers,
@@ -104,9 +110,9 @@ def estimate(
     budget = token_budget(config, device)
     parts = [Part("the program", PROGRAM[device]), *_weights(sizes, config, width, reference, processes)]
 
-    calls = [own for own in work if own.sampled]
-    calls += [Work(own.held_out, own.prompt, 1, config.max_completion_length, True) for own in work if own.held_out]
-    decodings = [_decoding(sizes, own, width, budget, shares_keys) for own in calls if not config.use_vllm]
+    calls = [task for task in work if task.sampled]
+    calls += [Work(task.held_out, task.prompt, 1, config.max_completion_length, True) for task in work if task.held_out]
+    decodings = [_decoding(sizes, call, width, budget, shares_keys) for call in calls if not config.use_vllm]
     lines = [lines for lines, _ in decodings]
     decoding = [Part("decoding", max((passing for _, passing in decodings), default=0), SHORTER)]
     if width == 2 and decodings and config.sharding != "full":
@@ -116,7 +122,7 @@ def estimate(
         parts.append(Part("the decoder's cache", sum(lines), SHORTER))
     else:
         decoding.append(Part("the decoder's cache", max(lines, default=0), SHORTER))
-    updates = [_update(sizes, own, config, device, budget) for own in work]
+    updates = [_update(sizes, task, config, device, budget) for task in work]
     return [part for part in (*parts, *max(decoding, *updates, key=total)) if part.size]
 
 

@@ -1,5 +1,10 @@
-"""A model's chat template. Each is a program of its own, so what it does is found out by trying it on marked text."""
+"""Chat messages, and the template that turns them into a model's text.
 
+People and libraries save messages in many forms, and `tidy` brings them to the one that every template reads. Each
+template is a program of its own, so what it does is found out by trying it on marked text.
+"""
+
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -9,14 +14,14 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from grpo.errors import SetupError
-from grpo.model.messages import Call, assistant_message, calls_of, thought_of, tidy
 from grpo.records import Message
 
-# Where a thinking model's thought ends and its answer begins. Nothing else in `grpo` knows the tags.
-
-_USUAL = "<think>", "</think>"
+ASKED: Message = {"role": "user", "content": "a question that marks its place"}
+ANSWER, _THOUGHT = "a reply that marks its place", "a thought that marks its place"
+# The tags around a thinking model's thought. Nothing else in `grpo` knows them.
+_USUAL_TAGS = "<think>", "</think>"
 # In the last three, what ends the thought is the header of the answer's channel, which also opens a reply without one.
-_OTHERS = (
+_OTHER_TAGS = (
     ("[THINK]", "[/THINK]"),  # Mistral
     ("<|channel>thought", "<channel|>"),  # Gemma 4
     ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),  # gpt-oss
@@ -25,13 +30,70 @@ _OTHERS = (
 )
 
 
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+def assistant_message(content: str, calls: Sequence[Call] = ()) -> Message:
+    listed = [{"type": "function", "function": call._asdict()} for call in calls]
+    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
+
+
+def calls_of(message: Message) -> list[Call]:
+    """Of a tidy message."""
+    return [Call(**call["function"]) for call in message.get("tool_calls", ())]
+
+
+def thought_of(message: Message) -> str:
+    return next((str(message[key]) for key in ("reasoning_content", "thinking", "reasoning") if message.get(key)), "")
+
+
+def tidy(message: Message) -> Message:
+    """Content as text, and calls in transformers' form. A key with no value, as Arrow pads rows with, is dropped."""
+    kept = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    calls = [_tidy_call(call) for call in message.get("tool_calls") or ()]
+    return kept | {"content": _content(message)} | ({"tool_calls": calls} if calls else {})
+
+
+def _content(message: Message) -> str:
+    content, role = message.get("content"), message["role"]
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list) or (role == "tool" and not any(map(_is_text_part, content))):
+        return json.dumps(content, ensure_ascii=False)
+    for part in content:
+        if not (isinstance(part, str) or _is_text_part(part)):
+            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+            raise SetupError(f"a message from the {role} has a part of the type {kind!r}, and only text can be read")
+    return "".join(part if isinstance(part, str) else part["text"] for part in content)
+
+
+def _is_text_part(part: Any) -> bool:
+    kinds = "text", "input_text", "output_text"
+    return isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get("text"), str)
+
+
+def _tidy_call(call: Any) -> dict[str, Any]:
+    """It may be bare, or in OpenAI's form, whose arguments are JSON text."""
+    try:
+        function = call.get("function") or call
+        given = function.get("arguments") or {}
+        tidied = Call(function["name"], dict(json.loads(given) if isinstance(given, str) else given))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise SetupError(f'a tool call needs a "name" and an object of "arguments": {str(call)[:200]}') from None
+    return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": tidied._asdict()}
+
+
 class Thoughts(NamedTuple):
+    """Where a thought ends and the answer begins."""
+
     opener: str
     closer: str
 
     @classmethod
     def of(cls, template: str) -> Self:
-        return cls(*next((tags for tags in _OTHERS if tags[0] in template), _USUAL))
+        return cls(*next((tags for tags in _OTHER_TAGS if tags[0] in template), _USUAL_TAGS))
 
     def left_open(self, before: str) -> bool:
         """Whether what follows this text is a thought already."""
@@ -53,10 +115,6 @@ class Thoughts(NamedTuple):
         return bool(re.search(rf"^[ \t]*{re.escape(self.opener)}", text.rpartition(self.closer)[2], re.MULTILINE))
 
 
-ASKED: Message = {"role": "user", "content": "a question that marks its place"}
-ANSWER, _THOUGHT = "a reply that marks its place", "a thought that marks its place"
-
-
 class Template:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any], model: str) -> None:
         self._tokenizer, self._model, self._options = tokenizer, model, dict(options)
@@ -72,21 +130,21 @@ class Template:
         self._authors_markup = _any_of(token for token in special if token not in "".join(self.thoughts))
         users_markup = _any_of(special | {token.content for token in added if token.content in source})
         self._markup = {"user": users_markup, "tool": _any_of(token.content for token in added)}
-        self._sound_shapes: set[Any] = set()
+        self._checked_shapes: set[Any] = set()
 
     def render(self, messages: Sequence[Message], **options: Any) -> str:
         """Tidy messages, as they are."""
-        return self._apply([_in_parts(own) for own in messages] if self._wants_parts else messages, **options)
+        return self._apply(list(map(_in_parts, messages)) if self._wants_parts else messages, **options)
 
     def render_safely(self, messages: Sequence[Message], as_prompt: bool = True, **options: Any) -> str:
-        """For `Text.encode_marked`. Every message is there, and none can spell the template's own tokens."""
+        """For `Tokenization.encode_marked`. Every message is there, and none can spell the template's own tokens."""
         messages = list(map(tidy, messages))
         if as_prompt and self.is_prefill(messages) and messages[:-1]:
             begun, before = self.marked(messages[-1]), self.render_safely(messages[:-1], **options)
             return before + (begun["content"] and self.reply(begun["content"], thought_of(begun)))
         options["add_generation_prompt"] = as_prompt
-        self._check_survival(messages, options)
-        return self.render([self.marked(own, own["role"]) for own in messages], **options)
+        self._check_nothing_is_lost(messages, options)
+        return self.render([self.marked(message, message["role"]) for message in messages], **options)
 
     def marked(self, value: Any, role: str = "assistant") -> Any:
         """Text or a message, with transformers' marks around whatever would be taken for a control token."""
@@ -158,35 +216,34 @@ class Template:
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._options | options))
         except (TemplateError, TypeError, ValueError) as error:
-            roles, cause = ", ".join(str(own["role"]) for own in messages[:8]), str(error).partition("\n")[0]
+            roles, cause = ", ".join(str(turn["role"]) for turn in messages[:8]), str(error).partition("\n")[0]
             raise SetupError(f"the chat template of {self._model} refuses these messages ({roles}): {cause}") from error
 
-    def _check_survival(self, messages: list[Message], options: Mapping[str, Any]) -> None:
+    def _check_nothing_is_lost(self, messages: list[Message], options: Mapping[str, Any]) -> None:
         """Once for each shape of conversation, as many templates pass over what they do not know without a word."""
         shape = (
             *options,
             options["add_generation_prompt"],
-            *((own["role"], bool(own["content"]), len(calls_of(own))) for own in messages),
+            *((message["role"], bool(message["content"]), len(calls_of(message))) for message in messages),
         )
-        if shape in self._sound_shapes:
+        if shape in self._checked_shapes:
             return
         marks: dict[str, str] = {}
 
         def mark(what: str) -> str:
-            marks[own := f"mark_{len(marks)}_here"] = what
-            return own
+            marks[text := f"mark_{len(marks)}_here"] = what
+            return text
 
-        stand_ins = []
+        stand_ins = []  # Copies, with marks for their text and their calls' arguments
         for number, message in enumerate(messages, 1):
             what = f'message {number}, whose role is "{message["role"]}"'
-            stand_ins.append(message | {"content": message["content"] and mark(f"the text of {what}")})
-            if calls := message.get("tool_calls"):
-                probes = [Call(own.name, {"key": mark(f"a tool call in {what}")}) for own in calls_of(message)]
-                stand_ins[-1]["tool_calls"] = [own | {"function": probes[n]._asdict()} for n, own in enumerate(calls)]
+            stand_ins.append(tidy(message) | {"content": message["content"] and mark(f"the text of {what}")})
+            for call in stand_ins[-1].get("tool_calls", ()):
+                call["function"]["arguments"] = {"key": mark(f"a tool call in {what}")}
         rendered = self.render(stand_ins, **options)
-        if lost := next((what for own, what in marks.items() if own not in rendered), None):
+        if lost := next((what for text, what in marks.items() if text not in rendered), None):
             raise SetupError(f"the chat template of {self._model} leaves out {lost}. Put it in another message.")
-        self._sound_shapes.add(shape)
+        self._checked_shapes.add(shape)
 
 
 def _in_parts(message: Message) -> Message:

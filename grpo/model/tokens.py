@@ -18,8 +18,7 @@ from transformers.utils import find_adapter_config_file
 from transformers.utils.chat_template_utils import encode_marked_chat
 
 from grpo.errors import SetupError
-from grpo.model.messages import tidy
-from grpo.model.template import ASKED, Template
+from grpo.model.template import ASKED, Template, tidy
 from grpo.records import Prompt
 
 TAIL = 40  # Tokens at the end of a prompt that are enough to hold a thought's opener

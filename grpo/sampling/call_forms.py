@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from grpo.model.messages import Call
+from grpo.model.template import Call
 
 Schemas = Sequence[dict[str, Any]]
 # From a turn's answer to what it says and what it calls. Raises ValueError for a call that cannot be read.

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from grpo.errors import SetupError, blaming, located
-from grpo.model.messages import tidy
+from grpo.model.template import tidy
 from grpo.model.tokens import Tokenization
 from grpo.records import Group, Row, Rows, Sample
 from grpo.sampling.decoder import SamplingOptions

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from grpo.interfaces import OnSampled
-from grpo.model.messages import Call, assistant_message
 from grpo.model.policy import Policy
+from grpo.model.template import Call, assistant_message
 from grpo.model.tokens import Tokenization
 from grpo.records import Group, Message, Prompt, Sample
 from grpo.sampling.backend import Noise

@@ -7,9 +7,8 @@ from typing import Any
 
 from grpo.errors import SetupError, located
 from grpo.interfaces import OnSampled, Sampler
-from grpo.model.messages import calls_of, thought_of, tidy
 from grpo.model.policy import Policy
-from grpo.model.template import ASKED
+from grpo.model.template import ASKED, calls_of, thought_of, tidy
 from grpo.model.tokens import Tokenization
 from grpo.records import Group, Message, Prompt, Row, Rows, Sample, is_chat
 from grpo.sampling.decoder import Decoder

@@ -7,8 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from grpo.errors import SetupError
-from grpo.model.messages import Call, assistant_message, calls_of, thought_of, tidy
-from grpo.model.template import ANSWER, ASKED
+from grpo.model.template import ANSWER, ASKED, Call, assistant_message, calls_of, thought_of, tidy
 from grpo.model.tokens import Tokenization
 from grpo.records import Message, Prompt
 from grpo.sampling.call_forms import Reader, read_plain, readers

@@ -25,7 +25,7 @@ from transformers.utils.chat_template_utils import parse_google_format_docstring
 
 from grpo import background
 from grpo.errors import SetupError
-from grpo.model.messages import Call
+from grpo.model.template import Call
 
 ToolFunc = Callable[..., Any]
 in_a_tool = ContextVar("in_a_tool", default=False)

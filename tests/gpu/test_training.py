@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from grpo.model.messages import Call
+from grpo.model.template import Call
 from grpo_kernels.lines import ForkedLines, StaticLines
 from grpo_kernels.paths import choose_paths
 from grpo_kernels.score import plain_score, score

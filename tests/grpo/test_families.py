@@ -8,8 +8,7 @@ import torch
 
 from grpo import Config, Trainer
 from grpo.model.load import _paths_for_shards
-from grpo.model.messages import assistant_message
-from grpo.model.template import ASKED
+from grpo.model.template import ASKED, assistant_message
 from tests import families, tiny
 from tests.grpo.test_templates import a_thought_is_not_the_answer, tools_work
 

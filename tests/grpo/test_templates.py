@@ -7,7 +7,7 @@ import pytest
 
 from grpo import Config
 from grpo.errors import SetupError
-from grpo.model.messages import Call, assistant_message
+from grpo.model.template import Call, assistant_message
 from grpo.sampling.decoder import Decoder, SamplingOptions
 from grpo.sampling.episodes import Episodes
 from grpo.sampling.given import demonstrations

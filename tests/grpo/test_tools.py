@@ -15,7 +15,7 @@ from transformers.utils import get_json_schema
 
 from grpo import Config
 from grpo.model.load import load_text
-from grpo.model.messages import Call, assistant_message
+from grpo.model.template import Call, assistant_message
 from grpo.sampling.decoder import SamplingOptions
 from grpo.sampling.episodes import Episodes
 from grpo.sampling.given import demonstrations

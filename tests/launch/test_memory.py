@@ -1,8 +1,10 @@
-"""The estimate in a dry run, and the recipe that it was made for. `benchmarks.memory` compares it with real peaks."""
+"""The estimate in a dry run, against what runs really hold, and the recipe that it was made for."""
 
 import json
+import platform
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ import transformers
 from safetensors.torch import save_file
 
 from benchmarks.models import RANDOM
-from grpo import Config
+from benchmarks.step import elsewhere
+from grpo import Config, Trainer
 from grpo.model.load import load_text, meta_model
 from grpo.model.memory import Sizes, Work, estimate, total
 from grpo_kernels.gpu.weights import keep_narrow
@@ -46,6 +49,30 @@ def test_the_weights_gradients_and_moments_are_those_that_a_run_holds(settings, 
     for config in (trainer.config, replace(trainer.config, model=f"{trainer.config.output_dir}/model", lora_r=0)):
         parts = parts_of(config)
         assert {name: parts[name].size if name in parts else 0 for name in held} == held
+
+
+def peak_of_a_run(config, rows):
+    """Bytes. `ru_maxrss` would not do, as it begins at the peak of the process that started this one."""
+    torch.set_num_threads(1)
+    Trainer(config, rows, tiny.low_ids).train()
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or torch.cuda.is_available(), reason="fitted to glibc, on a CPU")
+@pytest.mark.parametrize("lora_r", [0, pytest.param(16, marks=pytest.mark.slow)])
+def test_the_estimate_is_within_15_percent_of_a_measured_peak(lora_r, tmp_path):
+    layout = RANDOM["random:smollm2-135m"]()
+    layout.update({"num_hidden_layers": 8, "vocab_size": tiny.VOCAB})
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(layout).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    rows = [{"prompt": letter * 300} for letter in "ab"]
+    small = {"max_steps": 2, "prompts_per_step": 2, "num_generations": 8, "max_completion_length": 24}
+    config = Config(model=str(tmp_path / "model"), output_dir=tmp_path / "run", lora_r=lora_r, beta=0.04, **small)
+    work = Work(groups=2, prompt=300, rows=8, length=24, sampled=True)
+    program, *rest = estimate(meta_model(config, load_text(config)), config, [work], "cpu", reference=True)
+    assert total(rest) > program.size  # Or the constant for Python and its libraries would decide the test.
+    assert total([program, *rest]) == pytest.approx(elsewhere(peak_of_a_run, config, rows), rel=0.15)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
