@@ -37,6 +37,8 @@ def run_predict(args: Namespace) -> None:
     print(f"{found['out']}: {found['rows']:,} rows, with the new columns {listing(found['columns'], 4)}.")
     speed = f"{found['computed']:,} computed now, in {found['seconds']:.1f} s"
     print(f"Empty rows: {found['empty']:,}. Distinct answers: {found['distinct']:,}, of which {speed}.")
+    if any(name.startswith("answer_level") for name in found["columns"]):
+        print("For a score, answer and probability:N count the levels from 0. answer_level is on your own scale.")
     if found["too_long"]:
         print(f"Warning: {found['too_long']:,} answers are empty, as their rows are too long for the student.")
     if cascade := found.get("cascade"):

@@ -29,13 +29,13 @@ from problems.record import Problem
 def export(run: Path, out: Path, every_improving: bool, force: bool, trust_remote_code: bool = False) -> Iterator[Path]:
     """Yields each folder once it is written."""
     files = read_run(run)
-    card, result = _without_rows(read_card(str(run)) or read_card(str(run / "best")) or {}, files)
+    card = _public_card(read_card(str(run)) or read_card(str(run / "best")) or {}, files)
     jobs: list[tuple[Path, Path, dict[str, Any]]]
     if every_improving:
         jobs = [(run / "checkpoints" / name, out / name, {"look": look}) for name, look in improving(run, files)]
         card = card and card | {"temperature": 1.0}  # One holds only for the weights that it was fitted to.
     elif (run / "model").is_dir():
-        jobs = [(run / "model", out, {"result": result})]
+        jobs = [(run / "model", out, {"result": files.get("eval")})]
     else:
         raise SetupError(f"the run in {run} has not finished. Run its command again.")
     for _, folder, _ in jobs:
@@ -95,20 +95,17 @@ def _whole_model(source: Path, train: dict[str, Any], trust: bool) -> tuple[Any,
     return model, text
 
 
-def _without_rows(card: dict[str, Any], files: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The card and the run's result, less each question that few rows were asked, as that is part of those rows."""
-    spec, result = duty_of(card), files.get("eval")
-    wordings = {name: as_text(question.instructions)[:SHOWN_STATE] for name, question in spec.questions.items()}
-    held_out = Counter(row.get("question", "") for row in files.get("eval-before", {}).get("rows", ()))
+def _public_card(card: dict[str, Any], files: dict[str, Any]) -> dict[str, Any]:
+    """Without each question that only a few rows were asked, as that is part of those rows."""
+    spec = duty_of(card)
     public = spec.public
     if public is None:  # The card is too old to say, so a question must have been asked of two held-out rows too.
+        wordings = {name: as_text(question.instructions)[:SHOWN_STATE] for name, question in spec.questions.items()}
+        held_out = Counter(row.get("question") for row in files.get("eval-before", {}).get("rows", ()))
         public = [name for name, words in wordings.items() if held_out[words] >= 2 * [*wordings.values()].count(words)]
-    if left_out := len(wordings) - len(public):
+    if left_out := len(spec.questions) - len(public):
         tell(f"The export leaves out {left_out} questions, each of which could give away the few rows that it was for.")
-    private = [repr(words)[1:-1] for words in held_out.keys() - {"", *(wordings[name] for name in public)}]
-    warnings = [text for text in (result or {}).get("warnings", ()) if not any(words in text for words in private)]
-    questions = {name: card["questions"][name] for name in public}
-    return card and card | {"questions": questions, "public": public}, result and result | {"warnings": warnings}
+    return card and card | {"questions": {name: card["questions"][name] for name in public}, "public": public}
 
 
 # For the model card: it asks a student its question with nothing but transformers.

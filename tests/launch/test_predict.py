@@ -127,7 +127,8 @@ def interrupt():
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
-def test_a_large_table_is_never_held(suffix, run):
+def test_a_large_table_is_never_held(suffix, run, monkeypatch):
+    monkeypatch.setattr("problems.io.text.BUFFER_BYTES", 2**16)  # As small beside this table as beside a large one
     rows = [{"text": message(n % 7), "notes": "é" + "n" * 2000} for n in range(10_000)]
     if suffix == ".csv":
         write("in.csv", [rows[0], *(row.values() for row in rows)])
@@ -412,6 +413,13 @@ def test_a_served_cascade_says_who_answered_and_outlives_an_outage(run):
             down.clear()
             assert ask("1 " + "o" * 600).answered_by == {"answer": "judge"}
     assert set(who) == {"student", "judge"} and len(read_problems("kept.jsonl")) == who.count("judge") + 1
+
+
+def test_a_score_comes_with_word_of_how_its_levels_are_counted(run, grpo):
+    write("in.csv", [("text",), ("1 xxxx",)])
+    _, out, _ = grpo("predict", run, "in.csv", "--out=out.csv", "--question=Stars?", "--type=score", "--options", 1, 2)
+    (row,) = read("out.csv")
+    assert int(row["answer_level"]) == int(row["answer"]) + 1 and "count the levels from 0" in out
 
 
 def test_several_questions_about_several_columns(grpo, model_folder):

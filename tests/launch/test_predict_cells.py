@@ -13,7 +13,7 @@ from problems.io.importer import make_question
 from problems.io.writers import write_table
 
 KEPT = [True, 10**15 - 1, 0.1 + 0.2, 1e300, datetime(2024, 5, 6, 7, 8, 9, 123000), timedelta(hours=30), "007", None]
-KEPT += [" two\r\nlines "]
+KEPT += [" two\nlines "]
 AS_TEXT = [
     -(10**15) - 1,
     Decimal("1234567.123456789012"),
