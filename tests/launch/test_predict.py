@@ -152,7 +152,7 @@ def test_a_large_table_is_never_held(suffix, run, monkeypatch):
         (["in.csv", "--out=out.txt"], "must end in"),
         (["in.csv", "--out=out.csv", "--state=txet"], "Did you mean 'text'"),
         (["bad.csv", "--out=out.csv"], "bad.csv, line 3"),
-        (["odd.csv", "--out=out.csv"], "no column 'text'"),
+        (["odd.csv", "--out=out.csv"], "line 3 may be the header"),
         (["in.csv", "--out=out.csv", "--agreement=0.9"], "go with --fallback"),
         (["in.csv", "--out=out.csv", "--fallback=mock", "--agreement=95"], "such as 0.95"),
         (
