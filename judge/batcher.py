@@ -5,10 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from judge.types import Questions, State, as_text
+from judge.types import Questions, Result, State, as_text
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 BATCH_ROWS = 16
 LONG_REQUEST = 20_000  # Characters

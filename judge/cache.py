@@ -61,7 +61,7 @@ class CachedJudge:
         self._stopped: JudgeUnusable | None = None
         self.tells_outages = False  # Whether to raise JudgeDown in one, in place of a failure for each request
         self._answered: tuple[State, Questions] = SOUNDING  # The latest request that has an answer
-        self._sounding: asyncio.Task[Verdict] | None = None
+        self._probe: asyncio.Task[Verdict] | None = None
         self._refresh()
 
     @classmethod
@@ -114,8 +114,8 @@ class CachedJudge:
             for task in waiting:
                 task.cancel()
             await asyncio.wait(waiting)
-        if self._sounding:
-            self._sounding.cancel()
+        if self._probe:
+            self._probe.cancel()
         if self._judge:
             await self._judge.close()
 
@@ -155,23 +155,22 @@ class CachedJudge:
         self._store(key, {"model": verdict.model, "answers": verdict.answers})
         return verdict
 
-    async def _ask_unless_down(self, judge: Judge, state: State, questions: Questions) -> Verdict:
+    async def _ask_unless_down(self, judge: Judge, state: State, questions: Questions, tries: int = 2) -> Verdict:
         """A failure is the request's own only if the service answers another, and then fails this one again."""
-        for is_last in (False, True):
+        try:
+            return await judge.ask(state, questions)
+        except JudgeError as error:
+            if not (error.unanswered and self.tells_outages):
+                raise
+            if not self._probe or self._probe.done():  # One serves all the requests that fail together.
+                self._probe = asyncio.create_task(judge.ask(*self._answered))
             try:
-                return await judge.ask(state, questions)
-            except JudgeError as error:
-                if not (error.unanswered and self.tells_outages):
-                    raise
-                if not self._sounding or self._sounding.done():  # One serves all the requests that fail together.
-                    self._sounding = asyncio.create_task(judge.ask(*self._answered))
-                try:
-                    await asyncio.shield(self._sounding)
-                except JudgeError:
-                    raise JudgeDown(f"the judge is down: {error}") from error
-                if is_last:
-                    raise
-        raise AssertionError
+                await asyncio.shield(self._probe)
+            except JudgeError:
+                raise JudgeDown(f"the judge is down: {error}") from error
+            if tries == 1:
+                raise
+        return await self._ask_unless_down(judge, state, questions, tries - 1)
 
     def _store(self, key: str, outcome: dict[str, Any]) -> None:
         if self._log:

@@ -8,6 +8,7 @@ from judge.types import Decision, JudgeError, Probabilities, Question, State, al
 
 PROMPT_VERSION = 1
 LETTERS = ascii_uppercase
+POOL_SIZE = 16  # So many pools of so many options hold the 255 that a choice may have.
 
 
 def rotations(question: Question, orders: int, letters: int | None = len(LETTERS)) -> list[list[str]]:
@@ -40,30 +41,27 @@ def average(orders: list[list[str]], readings: list[list[float]]) -> Probabiliti
     return {key: sum(table[key] for table in tables) / len(tables) for key in orders[0]}
 
 
-# A choice with more options than a judge has letters for, put to it in heats and then a final.
-
-HEAT = 16  # Options. So many heats of so many hold the 255 that a choice may have.
-
-
 async def ask_in_rounds(
     question: Question, letters: int, ask: Callable[[Question], Awaitable[Probabilities]]
 ) -> Probabilities:
-    """An option keeps its odds against the winner of its heat, and the winners keep theirs from the final."""
+    """A choice with more options than the judge has letters is asked in pools, and their winners in a final.
+
+    An option keeps its odds against the winner of its pool, and the winners keep theirs from the final.
+    """
     options = question.options()
     if len(options) <= letters:
         return await ask(question)
 
     async def among(keys: list[str]) -> Probabilities:
-        return await ask_in_rounds(
-            question.model_copy(update={"criteria": {key: options[key] for key in keys}}), letters, ask
-        )
+        narrowed = question.model_copy(update={"criteria": {key: options[key] for key in keys}})
+        return await ask_in_rounds(narrowed, letters, ask)
 
-    count = math.ceil(len(options) / min(HEAT, letters))
-    heats = await all_of(among(list(options)[start::count]) for start in range(count))
-    winners = list(map(likeliest, heats))
+    count = math.ceil(len(options) / min(POOL_SIZE, letters))
+    pools = await all_of(among(list(options)[start::count]) for start in range(count))
+    winners = list(map(likeliest, pools))
     final = await among(winners)
     weights: Probabilities = {}
-    for heat, winner in zip(heats, winners, strict=True):
-        weights |= {key: final[winner] * p / heat[winner] for key, p in heat.items()}
+    for pool, winner in zip(pools, winners, strict=True):
+        weights |= {key: final[winner] * p / pool[winner] for key, p in pool.items()}
     total = math.fsum(weights.values())
     return {key: weights[key] / total for key in options}

@@ -18,18 +18,7 @@ from transformers.utils import cached_file, logging
 
 from judge.batcher import Batcher, without_stalling
 from judge.letters import LETTERS, PROMPT_VERSION, ask_in_rounds, average, lettered_prompt, option_text, rotations
-from judge.types import (
-    JudgeError,
-    JudgeUnusable,
-    Probabilities,
-    Question,
-    Questions,
-    State,
-    Verdict,
-    all_of,
-    as_text,
-    validated,
-)
+from judge.types import JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text, validated
 
 # With less of the next token's probability than this, the letters' order says nothing of what the model would answer.
 MIN_LETTER_MASS = 1e-3
@@ -45,8 +34,8 @@ class LocalJudge:
         _refuse_student(model)
         logging.disable_progress_bar()
         try:
-            self._config = AutoConfig.from_pretrained(model)
-            self._tokenizer = AutoTokenizer.from_pretrained(model)
+            self._config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise JudgeUnusable(f"cannot load the judge {model!r}: {str(error).strip().splitlines()[0]}") from error
         self._source, self._orders = model, orders or 4
@@ -69,24 +58,23 @@ class LocalJudge:
         lengths: list[int] = []
 
         def check() -> None:
-            for question in questions.values():  # So that a text that is too long is not encoded for every heat
+            for question in questions.values():  # A text that is too long is refused before every pool encodes it.
                 self._encode(lettered_prompt(state, question, []))
             self.check_readable(state, questions)
 
-        async def by_letters(question: Question) -> Probabilities:
+        async def by_letters(question: Question) -> dict[str, float]:
             orders = rotations(question, self._orders)
             prompts = (lettered_prompt(state, question, order) for order in orders)
-            rows = await without_stalling(lambda: list(map(self._encode, prompts)), state, {"heat": question})
+            rows = await without_stalling(lambda: list(map(self._encode, prompts)), state, {"asked": question})
             lengths.extend(map(len, rows))
-            logits = await all_of(map(self._batcher.submit, rows))
-            if (mass := max(own[: len(orders[0])].exp().sum().item() for own in logits)) < MIN_LETTER_MASS:
+            logprobs = torch.stack(await all_of(map(self._batcher.submit, rows)))[:, : len(orders[0])]  # [B, K]
+            if (mass := logprobs.exp().sum(1).max().item()) < MIN_LETTER_MASS:
                 raise JudgeError(f"the model would not answer with a letter: they have a probability of {mass:.1g}")
-            return average(orders, [own[: len(orders[0])].softmax(0).tolist() for own in logits])
+            return average(orders, logprobs.softmax(1).tolist())
 
         await without_stalling(check, state, questions)
-        found = await all_of(
-            ask_in_rounds(question, len(self._letter_ids), by_letters) for question in questions.values()
-        )
+        letters = len(self._letter_ids)
+        found = await all_of(ask_in_rounds(question, letters, by_letters) for question in questions.values())
         return Verdict(validated(questions, dict(zip(questions, found, strict=True))), self._version, sum(lengths))
 
     async def close(self) -> None:
@@ -190,8 +178,9 @@ def _refuse_student(model: str) -> None:
 def load_for_inference(kind: Any, source: str, device: torch.device) -> Any:
     """With the model's own layers. The Hub's kernels need a network, and would change answers under one name."""
     has_bf16 = device != CPU and _capability(device) >= (8, 0)  # An older card only emulates it.
+    dtype = torch.bfloat16 if has_bf16 else torch.float32
     try:
-        model = kind.from_pretrained(source, dtype=torch.bfloat16 if has_bf16 else torch.float32, use_kernels=False)
+        model = kind.from_pretrained(source, dtype=dtype, use_kernels=False, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise JudgeUnusable(f"cannot load {source!r}: {str(error).strip().splitlines()[0]}") from error
     return model.to(device).eval().requires_grad_(False)

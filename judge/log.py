@@ -7,14 +7,12 @@ unfinished is closed off by the next writer, and readers skip it.
 import logging
 import mmap
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
-from filelock import FileLock
+from filelock import lock_descriptor
 
 # Ends a torn line, and tells readers that it was an interrupted write rather than damage to a whole record.
 TORN = b" <torn>\n"
@@ -32,9 +30,10 @@ class Log:
 
     def append(self, record: dict[str, Any]) -> None:
         line = orjson.dumps(record) + b"\n"
-        if not os.path.exists(self.path):
+        if not self.path.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(self.path) as file:
+        with self.path.open("ab+") as file:
+            lock_descriptor(file.fileno(), poll_interval=0.001)  # Closing the file flushes it, and then unlocks it.
             if end := file.seek(0, os.SEEK_END):
                 file.seek(end - 1)
                 if file.read(1) != b"\n":
@@ -76,20 +75,6 @@ class Log:
         with self.path.open("rb") as file:
             file.seek(offset)
             return parse_line(file.readline()) or {}
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[BinaryIO]:
-    """The file, open for appending and ours alone. Locking the file itself is much quicker than a lock file."""
-    if sys.platform == "win32":
-        with FileLock(f"{path}.lock", poll_interval=0.001), path.open("ab+") as file:
-            yield file
-    else:
-        import fcntl
-
-        with path.open("ab+") as file:  # Closing it flushes it, and only then unlocks it.
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
 
 
 def is_damaged(line: bytes) -> bool:

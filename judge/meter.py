@@ -1,6 +1,6 @@
-"""Tokens, latency and cost. Kept in a file, the account is shared by processes and survives a restart."""
+"""What a service's replies cost in tokens, time and dollars, and whether the cap allows another request."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from judge.settings import ServiceSettings
 from judge.types import JudgeUnusable
 
 VERSION = 1
+BYTES_A_TOKEN = 4
 
 
 @dataclass
@@ -33,12 +34,14 @@ class Usage:
 
 
 class Meter:
+    """A running total. Kept in a file, it is shared by processes and survives a restart."""
+
     def __init__(self, path: Path | None = None) -> None:
         self._log, self._usage = Log(path) if path else None, Usage()
 
     def record(self, usage: Usage) -> None:
         if self._log is None:
-            return self._usage.add(asdict(usage))
+            return self._usage.add(vars(usage))
         try:
             self._log.append({"version": VERSION, **vars(usage)})
         except OSError as error:
@@ -52,12 +55,9 @@ class Meter:
         return self._usage
 
 
-# What a service's replies cost, and whether the cap allows another request.
-
-BYTES_A_TOKEN = 4
-
-
 class CostTracker:
+    """Prices one service's replies, records them on a meter, and holds the meter's total to `max_cost`."""
+
     def __init__(self, host: str, settings: ServiceSettings, meter: Meter) -> None:
         self._host, self._cap, self._meter = host, settings.max_cost, meter
         self._price_in, self._price_out = settings.input_price, settings.output_price

@@ -67,8 +67,9 @@ class JudgeSettings(ServiceSettings):
     @classmethod
     def _check_spec(cls, spec: str) -> str:
         kind, _, model = spec.partition(":")
-        if not (kind in ("local", "student", "systemone", "chat") and model) and kind != "replay" and spec != "mock":
-            specs = "local:MODEL, student:FOLDER, systemone:MODEL, chat:MODEL, mock or replay"
+        names_a_model = kind in ("local", "student", "systemone", "chat") and model
+        if not (names_a_model or kind == "replay" or spec == "mock" or re.fullmatch(r".+\.py:\w+", spec)):
+            specs = "local:MODEL, student:FOLDER, systemone:MODEL, chat:MODEL, file.py:name, mock or replay"
             raise ValueError(f"{spec!r} is not a judge. Write {specs}")
         return spec
 

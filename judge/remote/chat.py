@@ -86,7 +86,7 @@ class ChatJudge:
         orders = {name: rotations(question, self._orders) for name, question in questions.items()}
         replies = await all_of(self._read_letters(state, questions[n], order) for n in orders for order in orders[n])
         readings = (reading for reading, _ in replies)
-        answers = {name: average(own, [next(readings) for _ in own]) for name, own in orders.items()}
+        answers = {name: average(orders[name], [next(readings) for _ in orders[name]]) for name in orders}
         return Verdict(answers, replies[0][1])
 
     async def _read_letters(self, state: State, question: Question, order: list[str]) -> tuple[list[float], str]:
@@ -98,9 +98,9 @@ class ChatJudge:
                     if (letter := candidate["token"].strip(" \n.:()*")) in mass and candidate["logprob"] is not None:
                         mass[letter] += math.exp(min(0, candidate["logprob"]))
             except (LookupError, TypeError, AttributeError):
-                raise _NoLogprobs("the reply has no log-probabilities", 200) from None
+                raise _NoLogprobs("the reply has no log-probabilities") from None
             if (total := sum(mass.values())) < MIN_LETTER_MASS:
-                raise _NoLetter("the model did not answer with the letter of an option", 200)
+                raise _NoLetter("the model did not answer with the letter of an option")
             return [share / total for share in mass.values()], completion.model or self._model
 
         # Temperature 1, as some servers report probabilities after applying it; 16 tokens, as some refuse fewer.
@@ -112,7 +112,7 @@ class ChatJudge:
         orders = {name: rotations(question, self._orders, letters=None) for name, question in questions.items()}
         ballots = []
         for turn in range(self._orders):
-            asked = [(name, own[turn]) for name, own in orders.items() if turn < len(own)]
+            asked = [(name, orders[name][turn]) for name in orders if turn < len(orders[name])]
             ballots += [dict(asked[at : at + MAX_QUESTIONS]) for at in range(0, len(asked), MAX_QUESTIONS)]
         replies = await all_of(self._vote(state, questions, ballot) for ballot in ballots)
         votes = Counter(vote for chosen, _ in replies for vote in chosen.items())
@@ -128,7 +128,7 @@ class ChatJudge:
 
         def read(completion: completions.Completion) -> tuple[dict[str, str], str]:
             if completion.cut_off:
-                raise Refused("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
+                raise Refused(completions.CUT_OFF)
             given = completions.whole_json(completion.text)
             given = given if isinstance(given, dict) else {}
             chosen = {name: _option(given.get(id_), questions[name]) for id_, name in ids.items()}

@@ -3,21 +3,23 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 
 from judge.remote.transport import NotFound, Refused, Service
 from judge.thinking import spoken
-from judge.types import JudgeError
+from judge.types import JudgeError, Result
 
 ROUTE = "chat/completions"
+CUT_OFF = "the answer was cut off. If the model thinks first, turn that off in extra_body"
 ROOM_TO_THINK = 4096  # Tokens, for a model that cannot be told not to
 # By host. Thinking would use up the token limit, and one of OpenRouter's providers might drop a field in silence.
 NO_THINKING: dict[str, dict[str, Any]] = {
     "openrouter.ai": {"reasoning": {"effort": "none"}, "provider": {"require_parameters": True}},
     "api.deepseek.com": {"thinking": {"type": "disabled"}},
 }
+# For a pattern in a refusal, what to change in the next request
 _BY_WORDS = (
     ("max_completion_tokens", {"max_completion_tokens"}),
     ("temperature", {"no temperature"}),
@@ -25,8 +27,6 @@ _BY_WORDS = (
     ("response_format|json_schema", {"json_object"}),
     ("max_tokens or model output limit", {"room"}),
 )
-
-Result = TypeVar("Result")
 
 
 class _OnlyThought(Refused):
@@ -46,9 +46,8 @@ class Chat:
 
     def __init__(self, service: Service, model: str, room: int = ROOM_TO_THINK) -> None:
         self._service, self._model, self._room = service, model, room
-        self._concessions = frozenset(
-            ["max_completion_tokens"] * (service.host == "api.openai.com")
-        )  # That have worked
+        # The changes to our usual request that this model has turned out to need
+        self._concessions = frozenset(["max_completion_tokens"] if service.host == "api.openai.com" else [])
 
     async def complete(
         self, prompt: str, max_tokens: int, read: Callable[[Completion], Result], **fields: Any
@@ -71,17 +70,14 @@ class Chat:
     def _answer_in(self, reply: dict[str, Any]) -> Completion:
         completion = read_completion(reply)
         if self._room and completion.cut_off and not spoken(completion.text):
-            raise _OnlyThought("the answer was cut off. If the model thinks first, turn that off in extra_body", 200)
+            raise _OnlyThought(CUT_OFF)
         return completion
 
     def body(self, prompt: str, max_tokens: int, fields: dict[str, Any], concessions: frozenset[str]) -> dict[str, Any]:
         limit = "max_completion_tokens" if "max_completion_tokens" in concessions else "max_tokens"
         body: dict[str, Any] = {"model": self._model, "messages": [{"role": "user", "content": prompt}]}
-        body |= (
-            {limit: max_tokens + self._room * ("room" in concessions)}
-            | fields
-            | NO_THINKING.get(self._service.host, {})
-        )
+        body[limit] = max_tokens + (self._room if "room" in concessions else 0)
+        body |= fields | NO_THINKING.get(self._service.host, {})
         if "json_object" in concessions and "response_format" in body:
             body["response_format"] = {"type": "json_object"}  # Each prompt states the form too.
         return {key: value for key, value in body.items() if f"no {key}" not in concessions}
@@ -113,7 +109,7 @@ def read_completion(reply: dict[str, Any]) -> Completion:
     if isinstance(text, list):  # Mistral's, in which a thought is a part of another type
         text = "".join(str(part.get("text")) for part in text if isinstance(part, dict) and part.get("type") == "text")
     if not text and (choice["message"].get("refusal") or choice.get("finish_reason") == "content_filter"):
-        raise Refused(f"the model refused: {str(choice['message'].get('refusal') or 'a content filter')[:300]}", 200)
+        raise Refused(f"the model refused: {str(choice['message'].get('refusal') or 'a content filter')[:300]}")
     if not isinstance(text, str) or not (text.strip() or cut_off):
         raise JudgeError("the reply has no text")  # Seen on cold starts, so worth another try.
     return Completion(text, cut_off, str(reply.get("model") or ""), choice.get("logprobs"))

@@ -17,6 +17,7 @@ MAX_BODY_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_WAITING = 1024  # Requests; past this the server says that it is busy rather than queue without end
 QUESTIONS_A_TURN = 4  # Then other requests have theirs.
+MANY_OPTIONS = 16  # A question with more takes a turn to itself.
 PATIENCE = 60.0  # Seconds for a body to arrive, and at a stop, for the answers that are under way
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -65,8 +66,9 @@ class RequestHandler:
 
     async def _in_turns(self, state: State, questions: Questions) -> Verdict:
         asked, parts = list(questions.items()), []
-        for start in range(0, len(asked), QUESTIONS_A_TURN):
-            parts.append(await self.judge.ask(state, dict(asked[start : start + QUESTIONS_A_TURN])))
+        size = 1 if any(len(question.options()) > MANY_OPTIONS for _, question in asked) else QUESTIONS_A_TURN
+        for start in range(0, len(asked), size):
+            parts.append(await self.judge.ask(state, dict(asked[start : start + size])))
             await asyncio.sleep(0)  # A judge need not have yielded.
         answers = {name: answer for part in parts for name, answer in part.answers.items()}
         answered_by = {name: who for part in parts for name, who in part.answered_by.items()}

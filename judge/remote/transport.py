@@ -9,18 +9,17 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
+import tenacity
 
 from judge.meter import CostTracker, Meter
 from judge.settings import ServiceSettings, is_loopback
-from judge.types import JudgeError, JudgeUnusable
-
-Result = TypeVar("Result")
+from judge.types import JudgeError, JudgeUnusable, Result
 
 # A provider's key goes to that provider and nowhere else.
 KEY_VARIABLES = {
@@ -33,26 +32,27 @@ OWN_KEY_VARIABLE = "GRPO_API_KEY"
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_REPLY_BYTES = 16 * 2**20
 FIRST_BACKOFF, MAX_BACKOFF, MAX_RETRY_AFTER = 0.5, 20.0, 300.0  # Seconds
+_JITTER = random.Random()  # Not the global generator, whose state belongs to the run
 
 
 class Refused(JudgeError):
     """The service will not take this request, however often it is sent."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int = 200) -> None:
         super().__init__(message)
         self.status = status
 
 
 class NotFound(JudgeUnusable):
-    pass
+    """Of the model or route. Unlike other reasons to stop, it may hold for only one form of a request."""
 
 
 class _Busy(JudgeError):
-    """Or out of reach."""
+    """Or out of reach. `wait` is the pause that the service asked for."""
 
-    def __init__(self, message: str, wait: float | None = None, everyone: bool = False) -> None:
+    def __init__(self, message: str, wait: float | None = None) -> None:
         super().__init__(message)
-        self.wait, self.everyone = wait, everyone
+        self.wait = wait
 
 
 def key_variable(host: str) -> str:
@@ -75,7 +75,7 @@ def key_variables(urls: Iterable[str]) -> list[str]:
 class Service:
     def __init__(self, url: str, settings: ServiceSettings, meter: Meter) -> None:
         self.url, self.host = url, urlsplit(url).hostname or ""
-        self._settings, self._bill = settings, CostTracker(self.host, settings, meter)
+        self._settings, self._costs = settings, CostTracker(self.host, settings, meter)
         self._variable = key_variable(self.host)
         self._key = os.environ.get(self._variable, "").strip()
         if self.host in KEY_VARIABLES and not self._key:
@@ -104,53 +104,50 @@ class Service:
             raise JudgeError(f"the request cannot be sent as JSON: {error}") from error
         if len(data) > MAX_REQUEST_BYTES:
             raise JudgeError(f"the request is over {MAX_REQUEST_BYTES // 2**20} MB")
-        attempt = 0
-        while True:
-            try:
-                async with self._slots:
-                    return read(await self._attempt(route, data))
-            except Refused:
-                raise
-            except JudgeError as error:
-                attempt += 1
-                asked = error.wait if isinstance(error, _Busy) else None
-                if asked and asked > MAX_RETRY_AFTER:
-                    self._fatal = JudgeUnusable(f"{error} It asks for a pause of {asked:.0f} s. Try again then.")
-                    raise self._fatal from None
-                if attempt > self._settings.retries:
-                    failure = JudgeError(self._redact(f"{error} (attempt {attempt} and last)"))
-                    failure.unanswered = isinstance(error, _Busy)
-                    raise failure from None
-                if asked and isinstance(error, _Busy) and error.everyone:
-                    self._not_before = max(self._not_before, time.monotonic() + asked)
-            # Jitter keeps requests that failed together from coming back together.
-            backoff = min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(attempt - 1, 10))
-            await asyncio.sleep(backoff * _JITTER.uniform(0.5, 1) if asked is None else asked * _JITTER.uniform(1, 1.2))
+        attempts = self._settings.retries + 1
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(JudgeError) & tenacity.retry_if_not_exception_type(Refused),
+            stop=tenacity.stop_after_attempt(attempts),
+            wait=_pause,
+        )
+        try:
+            return await retrying(self._attempt, route, data, read)
+        except tenacity.RetryError as given_up:
+            last = given_up.last_attempt.exception()
+            failure = JudgeError(self._redact(f"{last} (attempt {attempts} and last)"))
+            failure.unanswered = isinstance(last, _Busy)
+            raise failure from None
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
             self._session = None
 
-    async def _attempt(self, route: str, data: bytes) -> dict[str, Any]:
-        await self._wait_for_turn()
-        self._bytes_in_flight += len(data)
-        try:
+    async def _attempt(self, route: str, data: bytes, read: Callable[[dict[str, Any]], Result]) -> Result:
+        async with self._slots:
+            await self._wait_for_turn()
+            self._bytes_in_flight += len(data)
             started = time.monotonic()
-            status, headers, content = await self._exchange(route, data)
-            # A service may repeat the key, in an error or anywhere else.
-            content = content.replace(self._key.encode(), b"[key]") if len(self._key) >= 8 else content
             try:
-                reply = orjson.loads(content)
-            except orjson.JSONDecodeError:
-                reply = None
-            usage = reply.get("usage") if isinstance(reply, dict) else None
-            if usage or (status == 200 and not _error_in(reply)):
-                self._bill.add(usage, time.monotonic() - started, len(data))
-            return self._accept(status, headers, reply, content)
-        finally:
-            self._bytes_in_flight -= len(data)
-            self._landed.set()
+                status, headers, content = await self._exchange(route, data)
+            finally:
+                self._bytes_in_flight -= len(data)
+                self._landed.set()
+        # A service may repeat the key, in an error or anywhere else.
+        content = content.replace(self._key.encode(), b"[key]") if len(self._key) >= 8 else content
+        try:
+            reply = orjson.loads(content)
+        except orjson.JSONDecodeError:
+            reply = None
+        error, usage = _error_in(reply), reply.get("usage") if isinstance(reply, dict) else None
+        succeeded = status == 200 and not error
+        if usage or succeeded:
+            self._costs.add(usage, time.monotonic() - started, len(data))
+        if not succeeded:
+            raise self._failure(status, headers, error, content)
+        if not isinstance(reply, dict):
+            raise _Busy(f"{self.url} answered with something other than a JSON object")
+        return read(reply)
 
     async def _wait_for_turn(self) -> None:
         while True:
@@ -158,7 +155,7 @@ class Service:
                 raise self._fatal
             if (pause := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
-            elif self._bill.allows(self._bytes_in_flight):
+            elif self._costs.allows(self._bytes_in_flight):
                 break
             else:
                 self._landed.clear()
@@ -182,50 +179,55 @@ class Service:
                 async for chunk in response.content.iter_any():
                     content += chunk
                     if len(content) > MAX_REPLY_BYTES:
-                        self._bill.estimate(len(data))
+                        self._costs.estimate(len(data))
                         raise JudgeError(f"the reply is over {MAX_REPLY_BYTES // 2**20} MB")
                 return response.status, response.headers, bytes(content)
         except TimeoutError:
-            self._bill.estimate(len(data))
+            self._costs.estimate(len(data))
             raise _Busy(f"no reply from {self.url} within {self._settings.timeout:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
             if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError):  # It was sent.
-                self._bill.estimate(len(data))
+                self._costs.estimate(len(data))
             raise _Busy(f"the connection to {self.url} failed: {type(error).__name__}") from None
 
-    def _accept(self, status: int, headers: Mapping[str, str], reply: Any, content: bytes) -> dict[str, Any]:
-        error = _error_in(reply)
-        if status == 200 and not error:
-            if isinstance(reply, dict):
-                return reply
-            raise _Busy(f"{self.url} answered with something other than a JSON object")
+    def _failure(self, status: int, headers: Mapping[str, str], error: Any, content: bytes) -> Exception:
+        """What an error reply means: try again, give up on this request, or stop."""
         details = error if isinstance(error, dict) else {}
         if status == 200:  # Some services have sent 200 before they know, and then put the status in the body.
             status = int(code) if (code := str(details.get("code"))).isdecimal() and len(code) == 3 else 502
         cause = details.get("message") or error or content.decode(errors="replace")
         message = f"{self.host} answered {status}: {' '.join(self._redact(str(cause)).split())[:300]}"
-        reserved = b"openrouter_in_flight_budget" in content  # The credit is only held by other requests.
-        if (status == 429 and b"insufficient_quota" in content) or (
-            status == 403 and b"key limit exceeded" in content.lower()
-        ):
-            self._fatal = JudgeUnusable(f"{message.rstrip('.')}. Add credit to the account, or raise the key's limit.")
-            raise self._fatal
-        if status in (408, 409, 429) or (status >= 500 and status != 501) or (status == 402 and reserved):
-            raise _Busy(message, retry_after(headers), everyone=status in (402, 429))
+        if status in (403, 429) and re.search(b"insufficient_quota|key limit exceeded", content.lower()):
+            return self._stop(f"{message.rstrip('.')}. Add credit to the account, or raise the key's limit.")
+        is_throttled = status == 429 or (status == 402 and b"openrouter_in_flight_budget" in content)
+        if is_throttled or status in (408, 409) or (status >= 500 and status != 501):
+            if (wait := retry_after(headers)) and wait > MAX_RETRY_AFTER:
+                return self._stop(f"{message} It asks for a pause of {wait:.0f} s. Try again then.")
+            if wait and is_throttled:  # The limit is the account's, so every request waits.
+                self._not_before = max(self._not_before, time.monotonic() + wait)
+            return _Busy(message, wait)
         if status in (401, 402):
             advice = f"Check the key in {self._variable}." if status == 401 else "Add credit to the account."
-            self._fatal = JudgeUnusable(f"{message} {advice}")
-            raise self._fatal
+            return self._stop(f"{message} {advice}")
         if status in (404, 405, 501) or status < 400:
             advice = "Try another model." if b"parameter" in content else "Check the URL and the model's name."
-            raise NotFound(f"{message} {advice}")
-        raise Refused(message, status)  # 403 too: it is often a filter that one request's text ran into.
+            return NotFound(f"{message} {advice}")
+        return Refused(message, status)  # 403 too: it is often a filter that one request's text ran into.
+
+    def _stop(self, message: str) -> JudgeUnusable:
+        self._fatal = JudgeUnusable(message)
+        return self._fatal
 
     def _redact(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
 
 
-_JITTER = random.Random()  # Not the global generator, whose state belongs to the run.
+def _pause(state: tenacity.RetryCallState) -> float:
+    """Before the next attempt. Jitter keeps requests that failed together from coming back together."""
+    error = state.outcome and state.outcome.exception()
+    if isinstance(error, _Busy) and error.wait is not None:
+        return error.wait * _JITTER.uniform(1, 1.2)
+    return tenacity.wait_exponential(FIRST_BACKOFF, MAX_BACKOFF)(state) * _JITTER.uniform(0.5, 1)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

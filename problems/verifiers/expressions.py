@@ -330,7 +330,7 @@ def _latex(value: Value, is_one_number: bool) -> str:
         maths = maths.replace(".", "").replace(",", ".")
     power, _ = _scale(value.after)
     maths += rf" \cdot 10^{{{power}}}" * bool(power)
-    # Written out in full, 1.6 × 10^-19 and 1.6e-19 keep every digit.
+    # Written out in full, 1.6 * 10^-19 and 1.6e-19 keep every digit.
     maths = re.sub(r"(?<=\d) *(?:\\cdot|\\times|[*×]) *10\^(?:\{(-?\d{1,3})\}|(-?\d{1,3})\b)", r"e\1\2", maths)
     scientific = r"(?<![\w.,/^])\d+(\.\d+)?[eE][+-]?\d{1,3}\b"
     maths = re.sub(scientific, lambda number: format(Decimal(number[0]), "f"), maths)

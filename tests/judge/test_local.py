@@ -1,4 +1,5 @@
 import asyncio
+import json
 import math
 import re
 import string
@@ -59,7 +60,7 @@ def test_what_does_not_fit_is_refused_rather_than_cut(model_folder):
 
 
 @pytest.mark.parametrize("count", [27, 77, 255])
-def test_many_options_in_heats_get_the_probabilities_that_they_would_get_together(count, model_folder, monkeypatch):
+def test_many_options_in_pools_get_the_probabilities_that_they_would_get_together(count, model_folder, monkeypatch):
     def by_number(judge, rows):
         listed = [re.findall(r"^[A-Z]\. (\d+)$", judge._tokenizer.decode(row), re.M) for row in rows]
         return [torch.tensor([math.sin(int(number)) for number in numbers]) for numbers in listed]
@@ -76,6 +77,16 @@ def test_another_model_in_the_same_folder_is_another_judge(tmp_path):
     name = LocalJudge(tiny.save_model(tmp_path), 1).name
     assert LocalJudge(tiny.save_model(tmp_path), 1).name == name
     assert LocalJudge(tiny.save_model(tmp_path, "qwen3"), 1).name != name
+
+
+def test_a_folders_own_code_is_never_offered_to_be_run(tmp_path, monkeypatch):
+    config = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    asked = []
+    monkeypatch.setattr("builtins.input", lambda prompt: asked.append(prompt) or "n")
+    with pytest.raises(JudgeUnusable, match="cannot load the judge"):
+        LocalJudge(str(tmp_path))
+    assert not asked
 
 
 def ids_read(judge, state, monkeypatch):

@@ -4,6 +4,8 @@ import asyncio
 import json
 import math
 import threading
+import urllib.error
+import urllib.request
 from typing import Literal
 
 import openai
@@ -12,7 +14,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from pydantic import BaseModel, create_model
 
 from judge import Choice, Decision, Score, specs
-from judge.remote import chat_route
+from judge.remote import server
 from judge.remote.handler import RequestHandler
 from judge.remote.server import make_app
 from judge.specs import MockJudge
@@ -54,29 +56,31 @@ def test_on_another_address_the_key_is_what_counts():
         assert client_of(url, "right").models.list(extra_headers={"Host": "students.invalid"}).data
 
 
-def test_a_request_with_many_questions_lets_another_through():
-    finished, desk = [], RequestHandler(MockJudge(), {}, str.strip)
+@pytest.mark.parametrize(("count", "options"), [(63, 2), (4, 250)])
+def test_a_heavy_request_lets_another_through(count, options):
+    finished, handler = [], RequestHandler(MockJudge(), {}, str.strip)
 
     async def ask(count):
-        verdict = await desk.ask("Hi", {str(n): Decision(instructions=n) for n in range(count)})
+        question = Choice(criteria=dict.fromkeys(map(str, range(options))))
+        verdict = await handler.ask("Hi", {str(n): question for n in range(count)})
         finished.append(len(verdict.answers))
 
     async def both():
-        await asyncio.gather(ask(63), ask(1))
+        await asyncio.gather(ask(count), ask(1))
 
     asyncio.run(both())
-    assert finished == [1, 63]
+    assert finished == [1, count]
 
 
 def test_it_answers_while_it_works_on_a_long_text(monkeypatch):
-    begun, answered, waits, answer = threading.Event(), threading.Event(), [], specs._answer
+    begun, answered, waits, answer = threading.Event(), threading.Event(), [], specs._arbitrary
 
     def slowly(state, question):
         begun.set()
         waits.append(answered.wait(20))
         return answer(state, question)
 
-    monkeypatch.setattr(specs, "_answer", slowly)
+    monkeypatch.setattr(specs, "_arbitrary", slowly)
     with serving(make_app(MockJudge(), questions=MOOD)) as url:
         long = ASKING | {"messages": [{"role": "user", "content": "word " * 10_000}]}
         thread = threading.Thread(target=client_of(url).chat.completions.create, kwargs=long)
@@ -112,6 +116,14 @@ REFUSED = [
     {"max_tokens": 0},
     {"stream_options": {"include_obfuscation": True}},
     {"response_format": {"type": "grammar"}},
+    {"response_format": {"type": "json_schema"}},
+    {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"schema": {"properties": {"choice": {"pattern": "a"}}}},
+        }
+    },
+    {"temperature": "hot"},
     {"guided_choice": ["a"]},
 ]
 
@@ -124,14 +136,41 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, chat):
 
 
 def test_each_of_openais_fields_has_been_considered():
-    known = {*chat_route._Request.model_fields, *chat_route.SAMPLING, *chat_route.BOOKKEEPING}
+    known = {*server._ChatRequest.model_fields, *server.BOOKKEEPING}
     assert CompletionCreateParamsStreaming.__annotations__.keys() <= known.union(*REFUSED)
 
 
 def test_what_demands_nothing_changes_nothing(chat):
-    fields = {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "auto", "temperature": 0.7, "n": 1}
+    fields = {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "auto", "temperature": 0, "n": 1}
     fields |= {"audio": None, "user": "me", "modalities": ["text"], "response_format": {"type": "json_object"}}
     assert chat(**fields, max_tokens=16, stop="\n").choices == chat().choices
+
+
+def test_a_temperature_samples_from_the_probabilities(chat):
+    def answer(seed, **fields):
+        return json.loads(chat(seed=seed, temperature=2, **fields).choices[0].message.content)["choice"]
+
+    probabilities = chat().probabilities["answer"]
+    weights = {key: math.sqrt(probability) for key, probability in probabilities.items()}
+    drawn, likeliest = list(map(answer, range(300))), max(probabilities, key=probabilities.get)
+    shares = {key: drawn.count(key) / 300 for key in weights}
+    assert shares == pytest.approx({key: weight / sum(weights.values()) for key, weight in weights.items()}, abs=0.05)
+    seed = next(seed for seed, key in enumerate(drawn) if key != likeliest)
+    assert answer(seed) == drawn[seed]
+    assert answer(seed, top_p=0.1) == answer(seed, top_k=1) == answer(seed, min_p=1) == likeliest
+
+
+def test_a_misspelt_field_of_a_typed_request_is_refused(client):
+    body = json.dumps({"state": "Hi", "question": {"type": "decision"}}).encode()
+    request = urllib.request.Request(f"{client.base_url}systemone", body, {"Content-Type": "application/json"})
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        urllib.request.urlopen(request)
+    assert json.load(caught.value)["error"]["message"] == "body.question: This server does not support it"
+
+
+def test_the_parts_of_a_schema_that_no_reply_reaches_are_not_read(chat):
+    schema = {"properties": {"choice": {"type": "string"}, "never sent": {"pattern": "a"}}}
+    assert chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}}).choices == chat().choices
 
 
 def test_logprobs_are_those_of_the_options(chat, client):

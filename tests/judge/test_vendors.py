@@ -130,7 +130,7 @@ def test_the_cap_counts_attempts_that_timed_out(ask):
 )
 def test_running_out_of_money_stops_everything_at_once(status, message, code, ask):
     results, bodies = ask(lambda _: refusal(status, message, code=code), "abc")
-    assert len(bodies) == 1 and all(isinstance(own, JudgeUnusable) and message in str(own) for own in results)
+    assert len(bodies) == 1 and all(isinstance(error, JudgeUnusable) and message in str(error) for error in results)
 
 
 @pytest.mark.parametrize(
@@ -158,13 +158,8 @@ def test_a_refusal_is_sent_once_and_keeps_its_reason(choice, reason, ask):
 )
 @pytest.mark.parametrize("status", [200, 400])
 def test_each_billed_token_is_counted_once(usage, status, ask):
-    meter = Meter()
-    ask(
-        lambda _: web.json_response(ANSWER | {"usage": usage}, status=status),
-        meter=meter,
-        input_price=1,
-        output_price=10,
-    )
+    meter, reply = Meter(), (ANSWER if status == 200 else {"error": "filtered"}) | {"usage": usage}
+    ask(lambda _: web.json_response(reply, status=status), meter=meter, input_price=1, output_price=10)
     assert (meter.total().input_tokens, meter.total().output_tokens) == (30, 700)
     assert meter.total().cost == pytest.approx(7030 / 1e6)
 
