@@ -109,7 +109,8 @@ def make_problems(path: Path, labelled: Iterable[tuple[Row, str]], how: Import) 
             raise ValueError(row.fault or f"the column {how.state[0]!r} is empty")
         if (value := values.get(folded(label))) is None and label:
             raise ValueError(f"the label {label[:80]!r} is not {expected}")
-        question, meta = question_with(_offered(state, value, how)), {NAME: how.name} if how.name else {}
+        question = question_with(_offered(state, value, how))
+        meta: dict[str, Any] = {NAME: how.name} if how.name else {}
         family = as_text(_tidy(row.cells[how.family])) if how.family else ""
         return Problem(state=state, question=question, label=value, task=how.task, family=family or None, meta=meta)
 

@@ -43,7 +43,8 @@ def read_lines(path: Path, notes: list[str] | None = None, encoding: str | None 
                 notes.append(f"{path} was read as Windows-1252. Do its letters look wrong? {_ADVICE}")
             for number, line in _numbered_lines(io.TextIOWrapper(file, name, "surrogateescape", newline="")):
                 if "\0" in line:
-                    raise ProblemError(f"{path} is not text. A workbook must be named .xlsx, and Parquet .parquet.")
+                    advice = "A workbook must be named .xlsx, and Parquet .parquet."
+                    raise ProblemError(f"{path} is not text: line {number} has a NUL character. {advice}")
                 if is_guess and (_NOT_WESTERN.search(line) or _UNDECODED.search(line)):
                     raise ProblemError(f"{path} is not all UTF-8, and line {number} is not Windows-1252. {_ADVICE}")
                 if not line.isascii() and _UNDECODED.search(line):
