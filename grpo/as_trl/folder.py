@@ -23,9 +23,8 @@ from grpo.as_trl.settings import EARLIER, RUN
 from grpo.errors import SetupError
 from grpo.model.processes import Processes
 from grpo.run.callbacks import STATE_FILE
-from grpo.run.checkpoint import _prune, checkpoints
-from grpo.run.files import read_json
-from grpo.run.folder import VERSION, check_writable, has_begun
+from grpo.run.checkpoint import prune
+from grpo.run.folder import RunFolder, checkpoints
 
 RESULTS = STATE_FILE, "all_results.json", "train_results.json", "eval_results.json", "training_args.bin"
 WEIGHTS = "model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*", "adapter_model.*"
@@ -112,7 +111,7 @@ def _best(output_dir: Path, state: Any) -> str | None:
 
 def _discard_all_but_best(output_dir: Path, candidates: list[Path], state: Any, most: int | None = None) -> None:
     for checkpoint in [path for path in candidates if _step(path) != _step(state.best_model_checkpoint)][:most]:
-        _prune(checkpoint, checkpoints(output_dir / RUN)[-1])
+        prune(checkpoint, checkpoints(output_dir / RUN)[-1])
     _link_checkpoints(output_dir)
 
 
@@ -140,7 +139,7 @@ def _link_checkpoints(output_dir: Path) -> None:
 def prepare(output_dir: Path, resume: str | Path | bool | None, files: Files) -> str | None:
     """Leaves the run's folder empty, or ending at the checkpoint. Returns a note if another run had to make way."""
     run, latest = output_dir / RUN, checkpoints(output_dir / RUN)[-1:]
-    check_writable(run)
+    RunFolder(run).check_writable()
     _check_is_ours(run)
     leftovers = _leftovers_of_trl(output_dir)
     if resume is True and not latest:
@@ -154,7 +153,7 @@ def prepare(output_dir: Path, resume: str | Path | bool | None, files: Files) ->
     with TemporaryDirectory(dir=output_dir, prefix=f"{RUN}.") as scratch:
         if source:
             _start_from(source, Path(scratch, RUN))
-        if has_begun(run) or (source and run.exists()):
+        if RunFolder(run).has_begun or (source and run.exists()):
             note = f"The earlier run in {run} is now in {run.replace(_unused(output_dir, RUN))}."
         if source:
             Path(scratch, RUN).replace(run)
@@ -165,7 +164,7 @@ def prepare(output_dir: Path, resume: str | Path | bool | None, files: Files) ->
 
 def _check_is_ours(run: Path) -> None:
     with suppress(SetupError):
-        if "identity" in read_json(run / "config.json", VERSION):
+        if RunFolder(run).is_run:
             return
     if {path.name for path in run.glob("*")} - {".lock", "vllm.log"}:  # These may come before config.json.
         raise SetupError(f"{run} is not a run of typed-grpo, which needs that name. Move it, or change output_dir.")

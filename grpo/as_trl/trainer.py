@@ -121,7 +121,8 @@ class GRPOTrainer(Trainer):
             **ours,
         )
         task = self._tasks[0]
-        self.reward_funcs, self.reward_func_names = list(self._given[0].reward_funcs), list(task.rewards.names)
+        self.reward_func_names = list(task.rewards.names)
+        self.reward_funcs = [task.rewards.funcs[name] for name in task.rewards.names]
         self.reward_weights = torch.tensor(task.config.reward_weights or [1.0] * len(self.reward_funcs))
         self.tools, self.use_vllm, self.model_wrapped = list(tools or ()), config.use_vllm, self.model
         self._files = folder.Files(self._processes.say)
@@ -150,7 +151,7 @@ class GRPOTrainer(Trainer):
         processes, output_dir = self._processes, Path(self.args.output_dir)
         if note := processes.on_main(lambda: folder.prepare(output_dir, resume_from_checkpoint, self._files)):
             processes.say(f"Note: {note}")
-        self._run = Lifecycle(self.config, processes, self._tasks, self._record, resumes_anything=True)
+        self._run = Lifecycle(self._plan, resumes_anything=True)
         self._first_step = self._run.state.global_step
         self._optimizer.state.clear()
         self._callbacks.forget()
@@ -218,9 +219,8 @@ class GRPOTrainer(Trainer):
     def is_world_process_zero(self) -> bool:
         return self._processes.is_main
 
-    def _open(self, record: Mapping[str, Any]) -> None:
+    def _open(self) -> None:
         """Only `train` says whether to resume, so the folder is claimed there."""
-        self._record = record
         args = self.args
         trackers = [
             TensorBoardCallback() if tracker is TensorBoardCallback else tracker
@@ -238,8 +238,8 @@ class GRPOTrainer(Trainer):
         self._callbacks.log, self.optimizer = self.log, self._optimizer  # A subclass may have its own `log`.
         self._check_prompt_lengths()
 
-    def _evaluation_on(self, rows: Any, task: str | None = None, generations: int | None = None) -> Any:
-        evaluation = super()._evaluation_on(rows, task, self.args.num_generations_eval)
+    def _evaluation_on(self, rows: Any, task: str | None = None) -> Any:
+        evaluation = self._plan.evaluation(rows, task, self.args.num_generations_eval)
         evaluation.is_also_greedy = False  # A reward that was written for TRL may count on whole groups.
         return evaluation
 
@@ -315,7 +315,7 @@ class GRPOTrainer(Trainer):
         if harmless := changed(args, "harmless"):
             yield f"these only tune TRL's own machinery, and do nothing here: {', '.join(harmless)}."
         if self._why_not_vllm:
-            sampler = "rollout_func" if self._rollout_func else "our own decoder"
+            sampler = "rollout_func" if self.rollout_func else "our own decoder"
             yield f"{sampler} samples in vLLM's place: {self._why_not_vllm}."
         if args._is_stretched:
             size = (args.generation_batch_size or 0) // config.parts

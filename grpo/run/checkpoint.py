@@ -17,28 +17,23 @@ from grpo.model.policy import Policy
 from grpo.model.sharded.optimizer import StateDict, is_split, keep_own_rows, read_rows, write_rows
 from grpo.records import State
 from grpo.run.files import delete, discard, read_json, replacing, unwritable, write_json
+from grpo.run.folder import checkpoints
 
 VERSION = 2  # With the optimiser's tensors in a folder of their own. Without that, a checkpoint is still version 1.
 SAVED_FIELDS = ("global_step", "prompts_drawn", "num_input_tokens_seen", "epoch", "warnings")
 LEFTOVER = re.compile(r"(optimizer|step-\d+)(\.old)?(\.typed-grpo)?\.partial")
 
 
-def checkpoints(folder: Path) -> list[Path]:
-    """The whole checkpoints in a run's folder, oldest first."""
-    found = (path for path in (folder / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
-
-
-def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, limit: int) -> None:
-    """Every process must make the call."""
-    processes, rows = policy.processes, folder / "checkpoints" / "optimizer.partial"
+def save(target: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, limit: int) -> None:
+    """Writes the checkpoint `target`, and keeps the newest `limit` of its run. Every process must make the call."""
+    processes, rows = policy.processes, target.with_name("optimizer.partial")
     random_states = processes.gather(random_state())
-    processes.on_main(lambda: _clear_leftovers(folder))
+    processes.on_main(lambda: _clear_leftovers(target.parent))
     kept = _write_rows(optimizer, rows) if is_split(optimizer) else optimizer.state_dict()
 
     def assemble() -> None:
-        earlier, version = checkpoints(folder), VERSION if is_split(optimizer) else 1
-        with replacing(folder / "checkpoints" / f"step-{state.global_step:06d}") as partial:
+        earlier = checkpoints(target.parent.parent)
+        with replacing(target) as partial:
             policy.save(partial)
             torch.save({"optimizer": kept, "random": random_states}, partial / "training.pt")
             if is_split(optimizer):
@@ -46,14 +41,14 @@ def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Opti
             if policy.frozen and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
                 torch.save(policy.frozen.read_weights(policy.weights()), partial / "reference.pt")
             fields = {key: getattr(state, key) for key in SAVED_FIELDS}
-            write_json(partial / "state.json", {"version": version} | fields)
-        for old in checkpoints(folder)[:-limit]:
-            _prune(old, checkpoints(folder)[-1])
+            write_json(partial / "state.json", {"version": VERSION if is_split(optimizer) else 1} | fields)
+        for old in checkpoints(target.parent.parent)[:-limit]:
+            prune(old, target)
 
     processes.on_main(assemble)
 
 
-def _prune(old: Path, newest: Path) -> None:
+def prune(old: Path, newest: Path) -> None:
     """Whatever else was put in a checkpoint outlives it."""
     if old.is_symlink() or not (old / "state.json").is_file():
         return
@@ -64,7 +59,7 @@ def _prune(old: Path, newest: Path) -> None:
 
 
 def _clear_leftovers(folder: Path) -> None:
-    for path in (folder / "checkpoints").glob("*.partial"):
+    for path in folder.glob("*.partial"):
         if LEFTOVER.fullmatch(path.name):
             delete(path)
 
@@ -85,7 +80,7 @@ def read_state(checkpoint: Path, max_steps: int) -> State:
 def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.Optimizer, rank: int) -> None:
     """All but the policy's weights, which `load_policy` reads."""
     training = _load(checkpoint / "training.pt", mapped=is_split(optimizer))
-    present = [{key: own for key, own in group.items() if key != "params"} for group in optimizer.param_groups]
+    present = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     if ("momentum" in present[0]) != ("momentum" in training["optimizer"]["param_groups"][0]):
         raise SetupError(f"{checkpoint} has the state of another optimiser. To change that, give it as the model.")
     if read_json(checkpoint / "state.json", VERSION)["version"] > 1:

@@ -1,8 +1,10 @@
-"""A fingerprint of the user's own code behind a function, by which an edited reward is told from the one that was run.
+"""Telling an edited reward, tool or hook from the one that a run began with.
 
-It covers the function, and the functions and constants of the user's that it names, in any file. Comments, layout and
-libraries are left out. The values that it captures are hashed one by one, so that those that prove to be state can be
-left out later.
+`code_fingerprint` hashes a function's source, with the user's functions and constants that it names, in any file.
+Comments, layout and libraries are left out. Runs store it, so what goes into it must never change.
+
+`captured_values` hashes the values that a function can read, such as those of a closure or an attribute. It hashes
+them one by one, so that those that prove to be state and not settings can be left out later.
 """
 
 import ast
@@ -101,10 +103,8 @@ def _contents(value: Any, names: set[str]) -> tuple[str, dict[str, Any]]:
 
 def _function_contents(func: FunctionType, names: set[str]) -> tuple[str, dict[str, Any]]:
     parts: dict[str, Any] = {"defaults": func.__defaults__, "keyword defaults": func.__kwdefaults__}
-    for name, cell in zip(func.__code__.co_freevars, func.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It has no value yet.
-            parts[name] = cell.cell_contents
-    used = {name for code in _nested(func.__code__) for name in code.co_names}
+    parts |= _closed_over(func)
+    used = _names_in(func)
     if _is_users(func) or str(func.__module__).startswith("problems.verifiers"):
         names |= used
     if not _is_users(func):
@@ -127,24 +127,19 @@ def _sources(value: Any, seen: dict[int, Any]) -> Iterator[str]:
     elif inspect.ismethod(value):
         parts = [value.__func__, type(value.__self__)]
     elif inspect.isclass(value):
-        own = [kind for kind in value.__mro__ if kind.__module__.partition(".")[0] not in _OURS]
-        members = [member for kind in own for member in vars(kind).values()]
+        bases = [base for base in value.__mro__ if base.__module__.partition(".")[0] not in _OURS]
+        members = [member for base in bases for member in vars(base).values()]
         parts = [getattr(member, "__func__", member) for member in members]
         parts = [part for part in parts if isinstance(part, FunctionType) and _is_users(part)]
     elif isinstance(value, FunctionType):
-        parts = [*_closed_over(value), getattr(value, "__wrapped__", None)]
+        parts = [*dict(_closed_over(value)).values(), getattr(value, "__wrapped__", None)]
         if _is_users(value):
             yield from _written(value.__code__)
             parts += _named_by(value)
     else:
         parts = [type(value), *filter(callable, getattr(value, "__dict__", {}).values() if callable(value) else ())]
     for part in parts:
-        yield from [part.text] if isinstance(part, _Constant) else _sources(part, seen)
-
-
-class _Constant:
-    def __init__(self, statement: ast.stmt) -> None:
-        self.text = ast.unparse(statement)
+        yield from [ast.unparse(part)] if isinstance(part, ast.stmt) else _sources(part, seen)
 
 
 def _is_users(func: FunctionType) -> bool:
@@ -160,15 +155,15 @@ def _is_users_file(file: str) -> bool:
     return not file.startswith(_LIBRARIES) and "site-packages" not in file and "dist-packages" not in file
 
 
-def _closed_over(func: FunctionType) -> Iterator[Any]:
-    for cell in func.__closure__ or ():
+def _closed_over(func: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(func.__code__.co_freevars, func.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
-            yield cell.cell_contents
+            yield name, cell.cell_contents
 
 
 def _written(code: CodeType) -> list[str]:
     def first_line(node: Any) -> int:
-        return int(min(own.lineno for own in (node, *getattr(node, "decorator_list", ()))))
+        return int(min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))))
 
     kinds = ast.Lambda if code.co_name == "<lambda>" else (ast.FunctionDef, ast.AsyncFunctionDef)
     nodes = [node for node in ast.walk(_tree(code.co_filename)) if isinstance(node, kinds)]
@@ -177,17 +172,21 @@ def _written(code: CodeType) -> list[str]:
 
 
 def _compiled(code: CodeType) -> str:
-    constants = [own for own in code.co_consts if not isinstance(own, CodeType | frozenset)]
+    constants = [value for value in code.co_consts if not isinstance(value, CodeType | frozenset)]
     return repr((code.co_code, code.co_names, constants))
 
 
 def _nested(code: CodeType) -> list[CodeType]:
-    return [code, *(inner for own in code.co_consts if isinstance(own, CodeType) for inner in _nested(own))]
+    return [code, *(inner for value in code.co_consts if isinstance(value, CodeType) for inner in _nested(value))]
+
+
+def _names_in(func: FunctionType) -> set[str]:
+    return {name for code in _nested(func.__code__) for name in code.co_names}
 
 
 def _named_by(func: FunctionType) -> Iterator[Any]:
-    """What it names at the top of its file, and of the user's modules that it names."""
-    names = {name for code in _nested(func.__code__) for name in code.co_names}
+    """The values that it names in its file and in the user's modules, and the statements that assign constants."""
+    names = _names_in(func)
     scopes = [(func.__code__.co_filename, func.__globals__)]
     for module in filter(_is_users_module, map(func.__globals__.get, names)):
         scopes.append((str(module and module.__file__), vars(module)))
@@ -198,9 +197,9 @@ def _named_by(func: FunctionType) -> Iterator[Any]:
     for file, scope in scopes:
         yield from map(scope.get, names)
         for statement in _tree(file).body:
-            if isinstance(statement, ast.Assign | ast.AnnAssign) and _is_literal(statement.value):
-                assigned = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-                yield from [_Constant(statement)] * bool(assigned & names)
+            is_constant = isinstance(statement, ast.Assign | ast.AnnAssign) and _is_literal(statement.value)
+            if is_constant and any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(statement)):
+                yield statement
 
 
 def _is_literal(value: ast.expr | None) -> bool:

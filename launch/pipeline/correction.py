@@ -2,34 +2,24 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from grpo.model.processes import Processes
-from grpo.run.files import write_json
-from grpo.run.folder import has_begun
 from judge.types import Probabilities, as_text, key_of, likeliest
-from launch.pipeline.resources import judged_probabilities
-from launch.pipeline.tasks import TypedTask
+from launch.pipeline.resources import Resources, judged_probabilities
+from launch.pipeline.tasks import RunTask
 from launch.prepare.costs import CORRECTION_SAMPLE, LEAST
 from problems.label import FLOOR
 from problems.plain import typed
 from problems.prepare import bias
 from problems.record import Problem, by_question
 
-FILE, VERSION = "correction.json", 1  # A run that began without it has the first rule, which guessed by default.
 
-
-def correct_teacher(task: TypedTask, processes: Processes) -> list[dict[str, Any]]:
+def correct_teacher(run: Resources, task: RunTask) -> list[dict[str, Any]]:
     """Returns what was done, for each question that enough problems ask. A resumed run finds the same in its cache."""
-    if not task.teacher.judge:
-        return []
-    first_rule = processes.on_main(lambda: _has_first_rule(Path(task.config.output_dir)))
-    reward = task.reward.guessing_bias() if first_rule else task.reward
-    if not reward.corrects_bias(task.config.objective):
+    reward, margin = (task.reward.guessing_bias(), 0.0) if run.bias_rule == 1 else (task.reward, bias.MARGIN)
+    if not task.teacher.judge or not reward.corrects_bias(task.config.objective):
         return []
     reports = []
     for problems in by_question(typed(task.data.train)).values():
@@ -46,23 +36,14 @@ def correct_teacher(task: TypedTask, processes: Processes) -> list[dict[str, Any
             continue
         # Not the run's seed: runs that are to be compared have one teacher.
         sample = random.Random(0).sample(evidence, min(len(evidence), CORRECTION_SAMPLE))
-        answers = judged_probabilities(task.teacher.judge, sample, processes, "training")
+        answers = judged_probabilities(task.teacher.judge, sample, run.processes, "training")
         answered = [(problem, answer) for problem, answer in zip(sample, answers, strict=True) if answer]
         if len(answered) >= LEAST[way]:
-            reports.append(_correct(task, way, answered, 0 if first_rule else bias.MARGIN))
+            reports.append(_correct(task, way, answered, margin))
     return reports
 
 
-def _has_first_rule(folder: Path) -> bool:
-    """A run keeps the teacher that it began with."""
-    if not has_begun(folder) or not (folder / "eval-before.json").is_file():
-        write_json(folder / FILE, {"version": VERSION})
-    return not (folder / FILE).is_file()
-
-
-def _correct(
-    task: TypedTask, way: str, answered: Sequence[tuple[Problem, Probabilities]], margin: float
-) -> dict[str, Any]:
+def _correct(task: RunTask, way: str, answered: list[tuple[Problem, Probabilities]], margin: float) -> dict[str, Any]:
     problems = [problem for problem, _ in answered]
     question, keys = problems[0].question, sorted(problems[0].question.options())
     logits = np.log(np.array([[answer[key] for key in keys] for _, answer in answered]) + FLOOR)  # [N, K]

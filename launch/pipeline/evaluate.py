@@ -9,18 +9,20 @@ from typing import Any
 from evaluation import result
 from evaluation.exam import ChatEndpoint, Examinee, TypedEndpoint, take_exam
 from grpo.errors import SetupError
-from judge.meter import Meter
+from judge.meter import Meter, Usage
+from judge.remote.transport import key_variables
 from judge.settings import JudgeSettings
 from judge.types import finish
 from launch.pipeline.report import lists_wrong, write_wrong
-from launch.pipeline.start import tell, with_plan
+from launch.pipeline.start import fitted_to_table, tell
 from launch.prepare.checks import stored_data
-from launch.prepare.data import without_trained
+from launch.prepare.costs import addresses_of
+from launch.prepare.data import UNKNOWN_LINEAGE, without_trained
 from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
 from launch.settings.recipes import is_recipe
 from launch.student import open_judge
 from launch.student.card import trained_folder
-from launch.student.lineage import read_lineage
+from launch.student.lineage import Lineage, read_lineage
 from problems.io.files import distinct, repeats
 from problems.io.table import read_items
 from problems.plain import typed
@@ -57,30 +59,29 @@ def evaluate(
         return _as_its_run_would(model, path, overrides, wrong)
     if not judge and (judge_url or cache):
         raise SetupError("--judge-url and --cache go with --judge")
-    if overrides and not judge and not model.startswith(("chat:", "systemone:", "local:")):
-        tell("Warning: with a file of problems, --set is only for --judge or an endpoint, so it does nothing here.")
-    asked, meter, judge_meter, max_tokens = _read(path, bool(judge)), Meter(), Meter(), max_tokens or MAX_TOKENS
-    if not include_trained:
-        notes: list[str] = []
-        try:
-            count, asked = len(asked), without_trained(asked, read_lineage(model), "given", notes)
-        except ProblemError as error:
-            raise ProblemError(f"{error}. {ALL_THE_SAME}") from None
-        tell(*notes, *[ALL_THE_SAME] * (len(asked) < count))
-    flags = {"spec": judge, "url": judge_url, "cache": cache}
-    teacher = open_judge(settings_from_flags(JudgeSettings, flags, overrides), judge_meter) if judge else None
-
-    examinee: Examinee
-    if model.startswith("chat:"):
-        endpoint = settings_from_flags(JudgeSettings, {"spec": model, "url": url}, overrides)
-        examinee = ChatEndpoint(endpoint, meter, fields or (), max_tokens)
-    elif model.startswith(("systemone:", "local:")):
-        if samples or fields:
-            raise SetupError(f"{model} writes no text, so --samples and --fields do not apply")
-        endpoint = settings_from_flags(JudgeSettings, {"spec": model, "url": url}, overrides)
-        examinee = TypedEndpoint(endpoint, meter)
-    elif url:
+    is_endpoint = model.startswith(("chat:", "systemone:", "local:"))
+    if url and not is_endpoint:
         raise SetupError("--url is for chat:MODEL or systemone:MODEL. The judge's address is --judge-url.")
+    if (samples or fields) and is_endpoint and not model.startswith("chat:"):
+        raise SetupError(f"{model} writes no text, so --samples and --fields do not apply")
+    if overrides and not judge and not is_endpoint:
+        tell("Warning: with a file of problems, --set is only for --judge or an endpoint, so it does nothing here.")
+    asked, warnings = _read(path, bool(judge)), list[str]()
+    if not include_trained:
+        asked, warnings = _without_trained(asked, model)
+    judge_flags, endpoint_flags = {"spec": judge, "url": judge_url, "cache": cache}, {"spec": model, "url": url}
+    judge_settings = settings_from_flags(JudgeSettings, judge_flags, overrides) if judge else None
+    endpoint = settings_from_flags(JudgeSettings, endpoint_flags, overrides) if is_endpoint else None
+    key_variables(addresses_of(judge_settings, endpoint))  # It refuses to send one key to two hosts.
+
+    both, max_tokens = Meter(), max_tokens or MAX_TOKENS
+    meter, judge_meter = _Share(both), _Share(both)
+    teacher = open_judge(judge_settings, judge_meter) if judge_settings else None
+    examinee: Examinee
+    if endpoint and model.startswith("chat:"):
+        examinee = ChatEndpoint(endpoint, meter, fields or (), max_tokens)
+    elif endpoint:
+        examinee = TypedEndpoint(endpoint, meter)
     else:
         from launch.student.model import Student
 
@@ -89,8 +90,41 @@ def evaluate(
     if wrong:
         write_wrong(Path(wrong), outcomes, asked)
     how = result.scoring_settings(examinee.wording, max_tokens, teacher.name if teacher else None)
-    costs = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total())}
-    return _as_stored(speed | costs | result.stored(model, asked, outcomes, how))
+    rest = {"usage": asdict(meter.spent()), "judge_usage": asdict(judge_meter.spent()), "warnings": warnings}
+    return _as_stored(speed | rest | result.stored(model, asked, outcomes, how))
+
+
+class _Share(Meter):
+    """One service's spending. Its `total`, by which `max_cost` goes, is that of all the services together."""
+
+    def __init__(self, everyone: Meter) -> None:
+        super().__init__()
+        self._everyone = everyone
+
+    def record(self, usage: Usage) -> None:
+        super().record(usage)
+        self._everyone.record(usage)
+
+    def total(self) -> Usage:
+        return self._everyone.total()
+
+    def spent(self) -> Usage:
+        return super().total()
+
+
+def _without_trained(problems: list[Problem], model: str) -> tuple[list[Problem], list[str]]:
+    """Also what the result must say if that cannot be known."""
+    lineage, notes = read_lineage(model), list[str]()
+    try:
+        kept = without_trained(problems, lineage, "given", notes)
+    except ProblemError as error:
+        raise ProblemError(f"{error}. {ALL_THE_SAME}") from None
+    tell(*notes, *[ALL_THE_SAME] * (len(kept) < len(problems)))
+    return kept, _warnings(lineage)
+
+
+def _warnings(lineage: Lineage) -> list[str]:
+    return [] if lineage.known else [f"{UNKNOWN_LINEAGE.format('of these')}."]
 
 
 def _as_stored(found: dict[str, Any]) -> dict[str, Any]:
@@ -112,14 +146,14 @@ def _read(path: Path, has_judge: bool) -> list[Problem]:
 def _as_its_run_would(model: str, recipe: Path, overrides: Overrides, wrong: str | Path | None) -> dict[str, Any]:
     settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
     data = stored_data(settings)
+    settings, _ = fitted_to_table(settings, data)  # For the length of its replies
     tell(*data.notes)
-    settings = with_plan(settings, data) if settings.table else settings
     from launch.pipeline.heldout import Exam
     from launch.pipeline.resources import opened
 
     with opened(settings, data) as run:
-        policy = run.load_policy()
-        found = Exam(run.tasks, run.processes).take(policy, model)
+        policy = run.load_policy()  # First, as a model that cannot load should cost no judging.
+        found = Exam(run).take(policy, model) | {"warnings": _warnings(data.lineage)}
     if wrong:
         write_wrong(Path(wrong), result.outcomes_of(found), typed(data.pooled("held_out")))
     return _as_stored(found)

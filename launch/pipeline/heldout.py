@@ -1,86 +1,147 @@
-"""Scoring a policy on a run's held-out or development problems, with the run's own verifiers and gates."""
+"""A policy's greedy replies to held-out or development problems, and their marks by the run's verifiers and gates.
+
+A reply is marked from its stored `Outcome` alone. So one from before training can be marked again after it, by the very
+same verifiers, and a verifier that has changed in between cannot pass for a gain.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from evaluation import result
-from evaluation.outcomes import Outcome
+from evaluation.outcomes import SHOWN_STATE, Outcome, outcome_of
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.records import Group, Sample, samples_of
+from grpo.run import migrate
+from grpo.sampling.given import pair
 from judge.thinking import spoken
 from judge.types import Value, as_text
-from launch.pipeline.resources import judged_answers, judged_probabilities
-from launch.pipeline.tasks import RunTask, TypedTask
+from launch.pipeline.resources import Resources, judged_answers, judged_probabilities
+from launch.pipeline.tasks import RunTask, given_row
+from launch.student.model import generated
 from problems.label import likeliest_answer
-from problems.plain import Item, typed
+from problems.plain import Item, reference_in, typed
 from problems.prompt import PromptFormat
 from problems.record import Problem
+from problems.verifiers.marking import Mark, tool_calls
 
 AT_ONCE = {"cpu": 128, "cuda": 1024}  # Problems: enough to keep the device busy, and few enough to show progress
+Answers = Sequence[Value | None]
 
 
 class Exam:
-    """A run's held-out problems, with the judge's answers to them."""
+    """A run's held-out problems. The judge is asked about them at once, so that its failure costs no training."""
 
-    def __init__(self, tasks: Sequence[RunTask], processes: Processes) -> None:
-        self._tasks = tasks
-        self._judged = [teacher_answers(task, task.data.held_out, processes, "held-out") for task in tasks]
+    def __init__(self, run: Resources) -> None:
+        self._run = run
+        self._judged = {
+            task: teacher_answers(task, task.data.held_out, run.processes, "held-out") for task in run.tasks
+        }
 
     def take(self, policy: Policy, name: str) -> dict[str, Any]:
         """The result as it is stored, under that `name` for the model."""
         outcomes = []
-        for task, judged in zip(self._tasks, self._judged, strict=True):
+        for task, judged in self._judged.items():
             outcomes += examine(task, policy, task.data.held_out, judged)
         return self._stored(name, outcomes)
 
-    def mark_again(self, earlier: dict[str, Any], processes: Processes) -> dict[str, Any] | None:
+    def mark_again(self, earlier: dict[str, Any]) -> dict[str, Any] | None:
         """The same replies under the verifiers, gates and judge as they are now. None if they had other tools."""
-        by_id, outcomes = {own.id: own for own in result.outcomes_of(earlier)}, []
-        for task, judged in zip(self._tasks, self._judged, strict=True):
-            kept = [by_id[f"{task.name}/{item.id}".lstrip("/")] for item in task.data.held_out]
-            tools = {name: own for name, own in task.code.items() if name in task.tool_names}
-            if tools and (any(own.messages is None for own in kept) or not tools.items() <= earlier["code"].items()):
+        rows, outcomes = {row["id"]: migrate.reply(row, spoken) for row in earlier["rows"]}, []
+        for task, judged in self._judged.items():
+            items = task.data.held_out
+            kept = [Outcome(**rows[_id(task, item)]) for item in items]
+            kept = [replace(outcome, judged=answer) for outcome, answer in zip(kept, judged, strict=True)]
+            lacks_turns = task.tool_code and any(outcome.messages is None for outcome in kept)
+            if lacks_turns or not task.tool_code.items() <= earlier.get("code", {}).items():
                 return None
-            kept = [replace(own, judged=answer) for own, answer in zip(kept, judged, strict=True)]
-            outcomes += processes.map(partial(marked_again, task), list(zip(task.data.held_out, kept, strict=True)))
+            outcomes += self._run.processes.map(partial(mark, task), list(zip(items, kept, strict=True)))
         return self._stored(earlier["model"], outcomes)
 
     def _stored(self, name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-        tasks = self._tasks
-        judge = next((task.judge.name for task in tasks if task.judge and task.judged), None)
+        run, tasks = self._run, self._run.tasks
+        judge = run.judge.name if run.judge and any(task.judged for task in tasks) else None
         longest = max(task.config.max_completion_length for task in tasks)
-        version = next((task.wording.version for task in tasks if isinstance(task, TypedTask)), 1)
-        how = result.scoring_settings(PromptFormat(version, tasks[0].reward.fields), longest, judge)
+        how = result.scoring_settings(PromptFormat(run.prompt_version, tasks[0].reward.fields), longest, judge)
         if truths := [task.reward.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
-        found = result.stored(name, [item for task in tasks for item in task.data.held_out], outcomes, how)
-        code = {name: own for task in tasks for name, own in task.code.items()}
-        return found | ({"code": code} if code else {})
+        stored = result.stored(name, run.data.pooled("held_out"), outcomes, how)
+        return stored | ({"code": run.code} if run.code else {})
 
 
-def marked_again(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list[Outcome]:
+def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Answers = ()) -> list[Outcome]:
+    """Greedy replies, with nothing constrained. `judged` is the judge's answer to each item, if it was asked."""
+    judged = judged or [None] * len(items)
+
+    def work(numbers: Sequence[int]) -> list[Outcome]:
+        samples = task.decoder.greedy(policy, [task.row(items[number])["prompt"] for number in numbers])
+        replies = zip(numbers, samples, strict=True)
+        return mark(task, [(items[n], unmarked(task, items[n], sample, judged[n], policy)) for n, sample in replies])
+
+    task.decoder.backend.sync(policy)
+    by_length = sorted(range(len(items)), key=lambda number: len(as_text(items[number].state)))
+    outcomes, size = dict[int, Outcome](), AT_ONCE[policy.device.type] * policy.processes.count
+    with policy.processes.progress(len(items), "problem") as bar:
+        for start in range(0, len(items), size):
+            numbers = by_length[start : start + size]
+            outcomes |= zip(numbers, policy.processes.map(work, numbers), strict=True)
+            bar.update(len(numbers))
+    return [outcomes[number] for number in range(len(items))]
+
+
+@torch.no_grad()
+def unmarked(task: RunTask, item: Item, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
+    """What the model did, with all that it takes to mark that later."""
+    if isinstance(item, Problem):
+        outcome = outcome_of(item, generated(sample), judged, task.reward.fields)
+    else:
+        failure = "cut_off" if sample.truncated else "bad_call" if "malformed" in sample.tool_faults else None
+        calls = [f"{name}({', '.join(map(str, given.values()))}) " for name, given in tool_calls(sample.messages or ())]
+        about = "plain", item.task, item.state[:SHOWN_STATE]
+        outcome = Outcome(item.id, "".join(calls) + sample.text, None, failure, item.label, None, *about, None)
+        if not task.reward.truth and reference_in(item, "chosen"):
+            # With no verifier to say what is right, a held-out pair is right if its chosen side is the likelier.
+            logprobs, _ = policy.logprobs(pair(given_row(item), "a held-out pair", policy.text), 1.0)  # [2, T]
+            outcome = replace(outcome, right=bool(logprobs[0].sum() > logprobs[1].sum()))
+    outcome = replace(outcome, id=_id(task, item), tokens=sample.length, truncated=sample.truncated)
+    return replace(outcome, messages=sample.messages, answer_length=len(sample.answer))
+
+
+def mark(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list[Outcome]:
     groups = []
-    for item, own in replies:
-        truncated = own.failure == "cut_off" if own.truncated is None else own.truncated
-        answer_length = len(spoken(own.text)) if own.answer_length is None else own.answer_length
-        thought_length, row = len(own.text) - answer_length, task.row(item)
-        sample = Sample([], [], [], own.text, truncated, messages=own.messages, thought_length=thought_length)
+    for item, outcome in replies:
+        text, row = outcome.text, task.row(item)
+        thought = len(text) - (outcome.answer_length or 0)
+        sample = Sample([], [], [], text, bool(outcome.truncated), messages=outcome.messages, thought_length=thought)
         groups.append(Group(0, row["prompt"], [sample], row=row))
-    groups = task.marking.score(groups, task.config.reward_timeout)
-    return [task.marked(own, group.samples[0]) for (_, own), group in zip(replies, groups, strict=True)]
+    scored = samples_of(task.marking.score(groups))
+    task.marking.take_metrics()  # Nobody logs them.
+    return [with_marks(task, outcome, sample) for (_, outcome), sample in zip(replies, scored, strict=True)]
 
 
-def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, what: str) -> list[Value | None]:
-    if task.judge and task.judged:
-        return judged_answers(task.judge, typed(items), processes, what)
-    return [None] * len(items)
+def with_marks(task: RunTask, outcome: Outcome, scored: Sample) -> Outcome:
+    """With all that the verifiers and gates have made of its reply."""
+    reward, names = task.reward, [verifier.name for verifier in task.reward.verifiers if not verifier.gate]
+    checks = {name: Mark(scored.rewards[name]).passed for name in names} | scored.gates
+    if task.data.typed:
+        return replace(outcome, checks=checks)
+    right = checks.pop(reward.truth, outcome.right)
+    mean = 0.0 if scored.violates else scored.reward and scored.reward / reward.plain_weight
+    return replace(outcome, right=right, reward=mean, checks=checks, unscored=bool(reward.truth) and right is None)
+
+
+def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, what: str) -> Answers:
+    """The judge's own answers, if the task imitates it."""
+    judge = task.teacher.judge
+    return judged_answers(judge, typed(items), processes, what) if judge else [None] * len(items)
 
 
 def taught_answers(
-    task: TypedTask, problems: Sequence[Problem], processes: Processes, what: str, labels_first: bool = False
+    task: RunTask, problems: Sequence[Problem], processes: Processes, what: str, labels_first: bool = False
 ) -> list[Value | None]:
     """What each would be taught. With `labels_first`, a label counts even if only the judge teaches."""
     teacher = task.teacher
@@ -92,22 +153,5 @@ def taught_answers(
     return [answers.get(problem.id) for problem in problems]
 
 
-def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Sequence[Value | None]) -> list[Outcome]:
-    """Greedy replies, with nothing constrained."""
-
-    def work(numbers: Sequence[int]) -> list[Outcome]:
-        rows = [task.row(items[number]) for number in numbers]
-        samples = task.decoder.greedy(policy, [row["prompt"] for row in rows])
-        groups = [Group(0, row["prompt"], [sample], row=row) for row, sample in zip(rows, samples, strict=True)]
-        samples = samples_of(task.marking.score(groups, task.config.reward_timeout))
-        return [task.outcome(items[n], sample, judged[n], policy) for n, sample in zip(numbers, samples, strict=True)]
-
-    task.decoder.backend.sync(policy)
-    by_length = sorted(range(len(items)), key=lambda number: len(as_text(items[number].state)))
-    outcomes, size = dict[int, Outcome](), AT_ONCE[policy.device.type] * policy.processes.count
-    with policy.processes.progress(len(items), "problem") as bar:
-        for start in range(0, len(items), size):
-            numbers = by_length[start : start + size]
-            outcomes |= zip(numbers, policy.processes.map(work, numbers), strict=True)
-            bar.update(len(numbers))
-    return [outcomes[number] for number in range(len(items))]
+def _id(task: RunTask, item: Item) -> str:
+    return f"{task.name}/{item.id}".lstrip("/")

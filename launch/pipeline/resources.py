@@ -16,15 +16,17 @@ from grpo.model.load import load_policy, load_text
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.model.tokens import Tokenization
+from grpo.run.folder import RunFolder
 from judge.cache import CachedJudge
 from judge.meter import Meter
 from judge.types import Judge, JudgeUnusable, Probabilities, Value
-from launch.pipeline.tasks import ExactTask, PlainTask, RunTask, TypedTask
+from launch.pipeline.tasks import RunTask
 from launch.prepare.data import Data
+from launch.prepare.trust import check_certificate
 from launch.settings.schema import Settings
 from launch.student import open_judge
 from launch.student.card import StudentSpec, duty_for, duty_of, read_card, wording_of, write_card
-from launch.student.lineage import Lineage, write_lineage
+from launch.student.lineage import write_lineage
 from problems.label import likeliest_answer, probabilities_of_all
 from problems.plain import typed
 from problems.prompt import PromptFormat, long_fixed_questions
@@ -32,60 +34,80 @@ from problems.record import Problem
 
 Result = TypeVar("Result")
 CLOSING_PATIENCE = 10.0  # Seconds for which requests in flight may still reach the cache
+BIAS_RULE = 2  # Version 1 guessed a judge's bias by default, and corrected it by labels on any evidence.
 
 
 @dataclass(frozen=True)
 class Resources:
-    config: Config
+    settings: Settings
+    data: Data
     text: Tokenization
     processes: Processes
     judge: CachedJudge | None
     meter: Meter
     tasks: list[RunTask]
-    duty: StudentSpec
-    lineage: Lineage
+    student: StudentSpec
 
-    def describe(self, model: Path, temperature: float = 1.0) -> None:
-        """Writes what travels with the run's weights."""
-        write_card(model, self.config, self.wording, replace(self.duty, temperature=temperature))
-        write_lineage(model, self.lineage)
+    @property
+    def config(self) -> Config:
+        return self.settings.train
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.output_dir)
+
+    @property
+    def typed_tasks(self) -> list[RunTask]:
+        return [task for task in self.tasks if task.data.typed]
+
+    @property
+    def prompt_version(self) -> int:
+        return next((task.wording.version for task in self.typed_tasks), 1)
+
+    @property
+    def code(self) -> dict[str, str]:
+        """Hashes of the files of the user's tools and verifiers, by name."""
+        return {name: fingerprint for task in self.tasks for name, fingerprint in task.code.items()}
+
+    @property
+    def bias_rule(self) -> int:
+        """The version of the rule by which a judge is corrected. A run keeps the teacher that it began with."""
+        return int(self.folder.begun_with.get("bias_rule", BIAS_RULE))
+
+    def check_certificate(self) -> dict[str, Any] | None:
+        taught = [problem for task in self.tasks if task.judged for problem in typed(task.data.train)]
+        return check_certificate(self.settings.judge, self.judge, taught)
 
     def load_policy(self, model: Path | None = None) -> Policy:
         config = replace(self.config, model=str(model or self.config.model))
         return load_policy(config, load_text(config) if model else self.text, self.processes)
 
-    @property
-    def typed_tasks(self) -> list[TypedTask]:
-        return [task for task in self.tasks if isinstance(task, TypedTask)]
-
-    @property
-    def wording(self) -> PromptFormat | None:
-        return next((task.wording for task in self.typed_tasks), None)
+    def describe(self, model: Path, temperature: float = 1.0) -> None:
+        """Writes what travels with the run's weights."""
+        wording = next((task.wording for task in self.typed_tasks), None)
+        write_card(model, self.config, wording, replace(self.student, temperature=temperature))
+        write_lineage(model, self.data.lineage)
 
 
 @contextmanager
-def opened(settings: Settings, data: Data, folder: Path | None = None) -> Iterator[Resources]:
-    """With a run's `folder`, the judge's answers and the spending are kept there."""
+def opened(settings: Settings, data: Data, accounts: RunFolder | None = None) -> Iterator[Resources]:
+    """The judge's answers and the spending are kept in the folder `accounts`, if there is one."""
     transformers.logging.disable_progress_bar()
-    config, meter, judge = settings.train, Meter(folder and folder / "spend.jsonl"), None
+    config, meter, judge = settings.train, Meter(accounts.spending if accounts else None), None
     processes, text = Processes(config.ddp_timeout, config.report_to, config.output_dir), load_text(config)
-    if settings.judge:
-        cache = settings.judge.cache or (folder and folder / "judge.jsonl")
-        judge = open_judge(settings.judge.model_copy(update={"cache": cache}), meter)
+    if judge_settings := settings.training_judge(accounts):
+        judge = open_judge(judge_settings, meter)
         judge.tells_outages = True
     try:
-        tasks, wording = list[RunTask](), _wording(settings, data)
-        for name, own in settings.all_tasks.items():
-            kind = ExactTask if own.train.get("objective", config.objective) == "exact" else TypedTask
-            task = (kind if data.tasks[name].typed else PlainTask)(name, own, data.tasks[name], config, text, judge)
-            if isinstance(task, TypedTask):
-                task.wording = replace(wording, fields=own.reward.fields)
-            tasks.append(task)
-        for warning in (warning for task in tasks for warning in task.check_lengths(data.place)):
+        tasks, wording = [], _wording(settings, data)
+        for name, task_data in data.tasks.items():
+            if task_data.train:  # Otherwise its problems are still to be generated.
+                tasks.append(RunTask(name, settings.all_tasks[name], task_data, config, text, judge, wording))
+        for warning in filter(None, [task.check_lengths(data.place) for task in tasks]):
             processes.say(warning)
         columns, parent = settings.table.state if settings.table else (), duty_of(read_card(config.model))
-        duty = duty_for(typed(data.pooled("train")), columns, parent)
-        yield Resources(config, text, processes, judge, meter, tasks, duty, data.lineage)
+        student = duty_for(typed(data.pooled("train")), columns, parent)
+        yield Resources(settings, data, text, processes, judge, meter, tasks, student)
     finally:
         if judge:
             close(judge)
@@ -101,7 +123,7 @@ def _wording(settings: Settings, data: Data) -> PromptFormat:
     card = read_card(settings.train.model)
     if card and card.get("typed", True):
         return wording_of(card)
-    if any(own.train.get("objective", settings.train.objective) == "exact" for own in settings.all_tasks.values()):
+    if any(settings.objective_of(task) == "exact" for task in settings.all_tasks.values()):
         return PromptFormat(2, unlisted=long_fixed_questions(typed(data.pooled("train"))))
     return PromptFormat(1)
 

@@ -11,8 +11,7 @@ from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.objectives.dpo import preference
 from grpo.records import Group, Sample
-from judge.types import Value
-from launch.pipeline.heldout import teacher_answers
+from launch.pipeline.heldout import Answers, teacher_answers, unmarked, with_marks
 from launch.pipeline.resources import Resources
 from launch.pipeline.tasks import RunTask
 from problems.plain import Item, PlainRow
@@ -24,12 +23,13 @@ FOLLOWS = 0.7  # The correlation within groups at which a reward is said to foll
 def select(run: Resources, task: RunTask, low: float, high: float) -> tuple[list[Item], str]:
     """The training problems that are solved from `low` to `high` of the time, and an account of the others."""
     items, policy = task.data.train, run.load_policy()
-    groups, judged = _sample(task, policy), list[Value | None]([None] * len(items))
+    groups = _sample(task, policy)
+    judged: Answers = [None] * len(items)
     if any(item.label is None for item in items):
         judged = teacher_answers(task, items, run.processes, "training")
     kept, dropped = [], {"too easy": 0, "too hard": 0, "unscored": 0}
-    for item, group, verdict in zip(items, groups, judged, strict=True):
-        outcomes = [task.outcome(item, sample, verdict, policy) for sample in group.samples]
+    for item, group, answer in zip(items, groups, judged, strict=True):
+        outcomes = [with_marks(task, unmarked(task, item, sample, answer, policy), sample) for sample in group.samples]
         measure = MEASURES["agreement" if item.label is None and task.judged else "accuracy"]
         marks = list(map(measure, outcomes))
         solved = fmean(map(bool, marks))  # A reply that could not be scored is no solution.
@@ -65,10 +65,9 @@ def _sample(task: RunTask, policy: Policy) -> list[Group]:
     """A scored group for each training problem, as training would draw it."""
     rows = [task.row(item, task.config.seed) for item in task.data.train]
     groups = [Group(number, row["prompt"], [], position=number, row=row) for number, row in enumerate(rows)]
-    scored = []
+    rewards, scored = task.rewards_of(task.sampled), []
     for start in tqdm(range(0, len(groups), PROMPTS_AT_ONCE), unit="batch", disable=None, leave=False):
-        sampled = task.decoder.fill(policy, groups[start : start + PROMPTS_AT_ONCE])
-        scored += task.training.score(sampled, task.config.reward_timeout)
+        scored += rewards.score(task.decoder.fill(policy, groups[start : start + PROMPTS_AT_ONCE]))
     return scored
 
 

@@ -1,4 +1,7 @@
-"""`train`, up to the training itself: every check that is free comes before anything that is paid for."""
+"""`train`, up to the training itself. `prepare` makes the checks that are free, before anything is loaded or paid for.
+
+torch takes seconds to import, so it is imported only once those checks have passed.
+"""
 
 import os
 import sys
@@ -7,18 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from grpo.errors import TrainingError
-from grpo.run.files import read_json
-from grpo.run.folder import has_begun
+from grpo.errors import SetupError, TrainingError
+from grpo.run.folder import RunFolder
 from launch.pipeline.report import check_folder
 from launch.prepare import costs
-from launch.prepare.checks import STORE, load_data
+from launch.prepare.checks import load_data
 from launch.prepare.data import Data, planned
 from launch.prepare.preflight import sound_judges
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.plain import typed
-from problems.prepare.generate import GenerateSettings, fill_store
+from problems.prepare.generate import fill_store
 
 
 def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> dict[str, Any]:
@@ -26,90 +28,83 @@ def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None 
     return start(load_settings(recipe, overrides, out))
 
 
-def start(settings: Settings) -> dict[str, Any]:
+def prepare(settings: Settings) -> tuple[Settings, Data, list[str]]:
+    """The settings in full, their data, and an account of both for the user. Nothing is written or sent."""
+    folder = RunFolder(settings.train.output_dir)
+    for stage in (folder, folder.exact_stage) if settings.exact else (folder,):
+        check_folder(stage.path, bool(settings.table))
+    if settings.generate and folder.has_begun_a_stage:  # Its problems are then fixed, and so is the held-out fifth.
+        if not folder.generated.is_file():
+            raise SetupError(f"{folder} holds a different run, with no {folder.generated.name}. Choose another folder.")
+        settings = settings.with_problems(folder.generated)
     if settings.table:
         tell(f"Reading {settings.problems.train}.")
-    data, folder = load_data(settings), Path(settings.train.output_dir)
-    _check_folders(settings)
-    tell(*data.notes)
-    if settings.table:
-        tell(*data.sizes())
-        settings = with_plan(settings, data)
-    if costs.addresses(settings):
-        tell(*costs.forecast(settings, data))
+    data = load_data(settings)
+    settings, plan = fitted_to_table(settings, data)
+    return settings, data, [*data.notes, *data.sizes(), *plan, *costs.forecast(settings, data)]
+
+
+def start(settings: Settings) -> dict[str, Any]:
+    settings, data, account = prepare(settings)
+    tell(*account)
     costs.require(costs.keys(settings))
+    folder = RunFolder(settings.train.output_dir)
     # The folder of a run that has begun may prove to be another's, and nothing is written there until that is known.
-    if os.environ.get("RANK", "0") == "0" and not has_begun(folder) and not (folder / "exact").exists():
+    if _is_main() and not folder.has_begun_a_stage:
         sound_judges(settings, data, folder)
-    if settings.generate:
-        settings = settings.with_problems(_generate(settings.generate, settings, data))
+
+    from launch.pipeline.dry_run import check_run
+    from launch.pipeline.train import train_and_examine
+
+    if settings.generate and not settings.problems.train:
+        check_run(settings, data, folder)  # A run that cannot start should not cost a file of problems.
+        if shortfall := fill_store(folder.generated, settings.generate, partial(print, file=sys.stderr)):
+            raise TrainingError(f"{shortfall} Run it again to go on, or lower generate.count.")
+        settings = settings.with_problems(folder.generated)
         data = load_data(settings)
         tell(*data.notes)
-
-    from launch.pipeline.train import train_and_examine  # Only now torch, so that a mistake is reported at once.
-
     if settings.exact:
-        first = settings.exact_stage()
-        tell(f"First, exact groups, in {first.train.output_dir}.")
-        train_and_examine(first, data, folder)
+        tell(f"First, exact groups, in {folder.exact_stage}.")
+        train_and_examine(settings.exact_stage(), data, folder)
         tell("Now sampled groups.")
         settings = settings.sampled_stage()
     return train_and_examine(settings, data, folder)
 
 
-def _check_folders(settings: Settings) -> None:
-    for stage in (settings, settings.exact_stage()) if settings.exact else (settings,):
-        check_folder(Path(stage.train.output_dir), bool(settings.table))
+def dry_run(settings: Settings) -> Iterator[str]:
+    """What `start` would say, and an estimate of memory. It makes every check that needs no weights and no answer."""
+    settings, data, account = prepare(settings)
+    yield from account
+    costs.require(costs.keys(settings))
+
+    from launch.pipeline.dry_run import check_run
+
+    folder = RunFolder(settings.train.output_dir)
+    if settings.exact:
+        check_run(settings.exact_stage(), data, folder)
+        settings = settings.sampled_stage() if folder.exact_stage.model.is_dir() else settings
+    yield from check_run(settings, data, folder)
 
 
-def with_plan(settings: Settings, data: Data) -> Settings:
+def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]]:
+    """A run from a table takes its batch, steps and rate from its rows. Also returns those in words."""
+    if not settings.table:
+        return settings, []
+    from grpo.model.load import load_text
     from grpo.model.processes import has_gpu
-    from grpo.model.tokens import Tokenization
     from grpo_kernels.linear import HAS_BF16
 
-    config, folder = settings.train, Path(settings.train.output_dir)
-    text = Tokenization(config.model, config.chat_template_kwargs, config.trust_remote_code)
-    bf16 = HAS_BF16 or has_gpu()
-    if (folder / "metrics.jsonl").is_file():  # A run keeps its plan on another machine.
-        bf16 = read_json(folder / "config.json", 1)["train"].get("cpu_bf16", False)
+    text, begun = load_text(settings.train), RunFolder(settings.train.output_dir).begun_with
+    bf16 = begun["train"].get("cpu_bf16", False) if begun else HAS_BF16 or has_gpu()  # It may have changed machine.
     settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_reply(reply)), bf16)
-    tell(words)
-    return settings
+    return settings, [words]
 
 
 def tell(*lines: str) -> None:
     """For the time before there are `Processes` to speak through."""
-    if os.environ.get("RANK", "0") == "0":
-        for line in lines:
-            print(line, file=sys.stderr)
+    for line in lines if _is_main() else ():
+        print(line, file=sys.stderr)
 
 
-def _generate(order: GenerateSettings, settings: Settings, data: Data) -> Path:
-    from launch.pipeline.rehearse import rehearse
-
-    folder = Path(settings.train.output_dir)
-    rehearse(settings, data, folder)  # A run that cannot start should not cost a store of problems.
-    # Once training has begun the store is frozen, and with it the held-out fifth.
-    if not has_begun(folder) and not (folder / "exact").exists():
-        shortfall = fill_store(folder / STORE, order, partial(print, file=sys.stderr))
-        if shortfall:
-            raise TrainingError(f"{shortfall} Run it again to go on, or lower generate.count.")
-    return folder / STORE
-
-
-def dry_run(settings: Settings) -> Iterator[str]:
-    """What `start` would say as it sets out, and then its checks. Nothing is written, sent or paid for."""
-    data, folder = load_data(settings), Path(settings.train.output_dir)
-    _check_folders(settings)
-    if settings.generate and (folder / STORE).is_file() and has_begun(folder):
-        data = load_data(settings := settings.with_problems(folder / STORE))
-    settings = with_plan(settings, data) if settings.table else settings
-    yield from (*data.notes, *data.sizes(), *costs.forecast(settings, data))
-    costs.require(costs.keys(settings))
-
-    from launch.pipeline.rehearse import rehearse
-
-    if settings.exact:
-        rehearse(settings.exact_stage(), data, folder)
-        settings = settings.sampled_stage() if (folder / "exact" / "model").is_dir() else settings
-    yield from rehearse(settings, data, folder, forecasts=True)
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"

@@ -1,217 +1,152 @@
-"""One task of a run, wired up: its rows, rewards and gates for the trainer, and how its replies are marked."""
+"""One task of a settings file, wired up: its prompts, its teacher, and the `Task` that the trainer is given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from evaluation.outcomes import SHOWN_STATE, Outcome, outcome_of
 from grpo.config import Config
-from grpo.model.policy import Policy
 from grpo.model.tokens import Tokenization
-from grpo.records import Group, Sample
+from grpo.records import Rows
 from grpo.rewards import RewardFunc, Rewards
 from grpo.sampling.decoder import SamplingOptions
 from grpo.sampling.episodes import make_decoder
-from grpo.sampling.given import pair, with_prompt
+from grpo.sampling.given import with_prompt
 from grpo.tasks import Task
 from judge.types import Judge, Value
 from launch.prepare.data import TaskData
 from launch.settings.schema import TaskSettings
-from launch.student.model import generated
 from problems.io import code
 from problems.label import Teacher
-from problems.plain import Item, PlainRow, reference_in, typed
+from problems.plain import Item, reference_in, typed
 from problems.prompt import PromptFormat, answer_rows, format_rows, reply_text, written_replies
 from problems.record import Problem, answers_to, by_question
 from problems.rewards.review import check_functions
 from problems.rewards.typed import ExactRewards, TypedRewards, exploration
-from problems.verifiers.marking import Mark, tool_calls
 
-
-@dataclass
-class Scoring:
-    functions: list[RewardFunc]
-    weights: list[float]
-    gates: list[RewardFunc]
-
-    def score(self, groups: Sequence[Group], timeout: float | None) -> list[Group]:
-        return Rewards(self.functions, self.gates, self.weights, timeout).score(groups)
+Paid = list[tuple[RewardFunc, float]]  # Reward functions, each with its weight
 
 
 class RunTask:
-    """What typed problems and plain rows have in common."""
-
-    judged = False  # Whether a judge's answers are what is imitated
-    training: Scoring
-    marking: Scoring  # As much of that as evaluation needs
+    """Its items are all typed problems or all plain rows. Only the former use `wording` and `teacher`."""
 
     def __init__(
-        self, name: str, own: TaskSettings, data: TaskData, config: Config, text: Tokenization, judge: Judge | None
-    ):
-        self.name, self.data, self.judge, self.reward, self._own = name, data, judge, own.reward, own
-        self.config = replace(config, **own.train)
-        self.decoder = make_decoder(text, SamplingOptions.of(self.config), data.tools)
-        self._wire_rewards()
-        # By the names that the trainer gives them, a hash of the files of each tool and each verifier of the user's
+        self,
+        name: str,
+        settings: TaskSettings,
+        data: TaskData,
+        config: Config,
+        text: Tokenization,
+        judge: Judge | None,
+        wording: PromptFormat,
+    ) -> None:
+        self.name, self.settings, self.reward, self.data, self.judge = name, settings, settings.reward, data, judge
+        self.config = config = replace(config, **settings.train)
+        self.decoder = make_decoder(text, SamplingOptions.of(config), data.tools)
+        self.wording = replace(wording, fields=self.reward.fields)
+        self.judged = data.typed and judge is not None and self.reward.imitates_judge  # Whether it imitates a judge
+        uses_labels = self.reward.teacher != "judge" or config.objective == "sft"
+        self.teacher = Teacher(judge if self.judged else None, uses_labels)
+
+        # Evaluation marks a typed reply by its answer, and needs only the verifiers and gates beside that.
+        paid, gates = self._judged_parts()
+        self.marking = self.rewards_of(self._task([], [] if data.typed else paid, gates))
+        if data.tools and "exploration" in self.reward.model_fields_set:
+            paid = [*paid, (exploration, self.reward.exploration)]
+        self.sampled = self._task([], paid, gates)  # What pays sampled replies, with no rows yet
+
+        # Hashes of the files of the user's tools and verifiers, by the names that the trainer gives those
         prefix = f"{name}: " if name else ""
-        tools = {prefix + tool.__name__: spec for tool, spec in zip(data.tools, own.problems.tools, strict=True)}
-        specs = tools | {prefix + verifier.name: verifier.use for verifier in own.reward.verifiers}
-        self.tool_names = set(tools)
-        self.code = {key: code.fingerprint(spec) for key, spec in specs.items() if ":" in spec}
+        tools = zip(data.tools, settings.problems.tools, strict=True)
+        self.tool_code = {prefix + tool.__name__: code.fingerprint(spec) for tool, spec in tools}
+        users = [verifier for verifier in self.reward.verifiers if ":" in verifier.use]
+        self.code = self.tool_code | {prefix + verifier.name: code.fingerprint(verifier.use) for verifier in users}
+
+    def row(self, item: Item, seed: int = 0) -> dict[str, Any]:
+        """It carries a label only if a verifier reads that. With the one seed, every model sees the same prompts."""
+        if isinstance(item, Problem):
+            row = {"prompt": self.wording.prompt(item, seed), "problem_id": item.id}
+        else:
+            row = {"prompt": given_row(item)["prompt"], "judge_reference": reference_in(item, None)}
+        baseline = reference_in(item, "baseline")
+        return row | self.data.rubric.references(item) | ({"baseline": baseline} if baseline else {})
 
     def for_trainer(self) -> Task:
-        data, objective, settings = self.data, self.config.objective, dict(self._own.train)
+        data, objective = self.data, self.config.objective
+        unrewarded = Task(self.name, [], weight=self.settings.weight, settings=self.settings.train)
         if objective == "sft":
-            return Task(self.name, self._demonstrations(data.train), (), (), data.tools, self._own.weight, settings)
+            return replace(unrewarded, train_dataset=self._demonstrations(data.train), tools=data.tools)
         if objective == "dpo" and (data.pairs or reference_in(data.train[0], "chosen")):
-            return Task(self.name, _given(data.pairs or data.train), weight=self._own.weight, settings=settings)
-        rows, scoring = [self.row(item, self.config.seed) for item in data.train], self.training
-        settings["reward_weights"] = tuple(scoring.weights)
-        return Task(self.name, rows, scoring.functions, scoring.gates, data.tools, self._own.weight, settings)
+            return replace(unrewarded, train_dataset=list(map(given_row, data.pairs or data.train)))
+        if objective == "exact":
+            return self._exact_task()
+        return replace(self.sampled, train_dataset=[self.row(item, self.config.seed) for item in data.train])
 
     def warm_up_rows(self) -> list[dict[str, Any]]:
-        """The given answers; or else for typed problems, their format."""
-        rows = self._demonstrations(self.data.answers) or self._format_rows()
+        """The given answers; or else for typed problems their format, unless the objective teaches that by itself."""
+        rows = self._demonstrations(self.data.answers)
+        if not rows and self.data.typed and self.config.objective not in ("sft", "exact"):
+            rows = format_rows(typed(self.data.train), self.config.seed, self.wording)
         return [row | {"task": self.name} for row in rows] if self.name else rows
 
-    def row(self, item: Any, seed: int = 0) -> dict[str, Any]:
-        """It carries a label only if a verifier reads that. With the one seed, every model sees the same prompts."""
-        baseline = reference_in(item, "baseline")
-        return self.data.rubric.references(item) | ({"baseline": baseline} if baseline else {})
+    def rewards_of(self, task: Task) -> Rewards:
+        """To score replies outside the trainer."""
+        return Rewards(task.reward_funcs, task.gates, task.settings["reward_weights"], self.config.reward_timeout)
 
-    @torch.no_grad()
-    def outcome(self, item: Any, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
-        found = self._outcome(item, sample, judged, policy)
-        found = replace(found, id=f"{self.name}/{found.id}".lstrip("/"), tokens=sample.length)
-        found = replace(found, truncated=sample.truncated, messages=sample.messages, answer_length=len(sample.answer))
-        return self.marked(found, sample)
-
-    def marked(self, outcome: Outcome, sample: Sample) -> Outcome:
-        """With all that the verifiers and gates have made of `sample`."""
-        marks = {own.name: sample.rewards[own.name] for own in self.reward.verifiers if not own.gate}
-        return replace(outcome, checks={name: Mark(score).passed for name, score in marks.items()} | sample.gates)
-
-    def check_lengths(self, place: Callable[[Item], str]) -> list[str]:
-        """Refuses a prompt that is too long, by its file and line. Returns any warnings."""
-        for item in self.data.items:
-            self.decoder.encode(self.row(item, self.config.seed)["prompt"], place(item))
-        return []
-
-    def _with_verifiers(self, functions: list[RewardFunc], weights: list[float], gates: list[RewardFunc]) -> Scoring:
-        rubric, own_weights = self.data.rubric, [own.weight for own in self.reward.verifiers if not own.gate]
-        return Scoring(functions + rubric.rewards, weights + own_weights, rubric.gates + gates)
-
-    def _format_rows(self) -> list[dict[str, Any]]:
-        return []
-
-    def _wire_rewards(self) -> None:
-        raise NotImplementedError
-
-    def _demonstrations(self, items: list[Any]) -> list[dict[str, Any]]:
-        raise NotImplementedError
-
-    def _outcome(self, item: Any, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
-        raise NotImplementedError
-
-
-class TypedTask(RunTask):
-    wording = PromptFormat()  # Set once all of the run's tasks are known
-
-    def row(self, item: Problem, seed: int = 0) -> dict[str, Any]:
-        return {"prompt": self.wording.prompt(item, seed), "problem_id": item.id, **super().row(item)}
-
-    def check_lengths(self, place: Callable[[Item], str]) -> list[str]:
+    def check_lengths(self, place: Callable[[Item], str]) -> str | None:
+        """Refuses a prompt that is too long, by its file and line. Returns a warning if a valid reply is too long."""
         text, limit = self.decoder.text, self.config.max_completion_length
-        for problem in typed(self.data.items):
-            prompt = self.wording.prompt(problem, self.config.seed)
-            if not text.surely_fits(prompt, limit):
-                self.decoder.encode(prompt, place(problem))
-        least: dict[str, Any] = {"confidence": 0.5, "reason": "It is so."}
-        fields = {name: least[name] for name in self.reward.fields}
+        for item in self.data.items:
+            prompt = self.row(item, self.config.seed)["prompt"]
+            if not self.data.typed or not text.surely_fits(prompt, limit):
+                self.decoder.encode(prompt, place(item))
+        shortest: dict[str, Any] = {"confidence": 0.5, "reason": "It is so."}
+        fields = {name: shortest[name] for name in self.reward.fields}
         questions = [alike[0].question for alike in by_question(typed(self.data.items)).values()]
         replies = {reply_text(question, answer, **fields) for question in questions for answer in answers_to(question)}
-        tokens, longest = max((len(text.encode_reply(reply)) + 1, reply) for reply in replies)
+        tokens, longest = max(((len(text.encode_reply(reply)) + 1, reply) for reply in replies), default=(0, ""))
         warning = f"Warning: the reply {longest} takes {tokens} tokens, so it will be cut off."
-        return [f"{warning} Raise train.max_completion_length."] if tokens > limit else []
+        return f"{warning} Raise train.max_completion_length." if tokens > limit else None
 
-    def _wire_rewards(self) -> None:
-        self.judged = self.judge is not None and self.reward.imitates_judge
-        uses_labels = self.reward.teacher != "judge" or self.config.objective == "sft"
-        self.teacher = Teacher(self.judge if self.judged else None, uses_labels)
-        parts = TypedRewards(typed(self.data.items), self.teacher, self.judge, self.reward)
-        self.training = self._with_verifiers(parts.functions(), list(self.reward.weights.values()), parts.gates())
-        self.marking = self._with_verifiers([], [], parts.gates())
+    def _judged_parts(self) -> tuple[Paid, list[RewardFunc]]:
+        """The rewards and gates that come from the teacher or the judge."""
+        if self.data.typed:
+            parts = TypedRewards(typed(self.data.items), self.teacher, self.judge, self.reward)
+            return list(zip(parts.functions(), self.reward.weights.values(), strict=True)), parts.gates()
+        functions, gates = check_functions(self.reward.asked, self.judge) if self.judge else ([], [])
+        return list(zip(functions, [check.weight for check in self.reward.asked if not check.gate], strict=True)), gates
 
-    def _format_rows(self) -> list[dict[str, Any]]:
-        if self.config.objective in ("sft", "exact"):  # They teach the format by themselves.
-            return []
-        return format_rows(typed(self.data.train), self.config.seed, self.wording)
+    def _task(self, rows: Rows, paid: Paid, gates: list[RewardFunc]) -> Task:
+        """With the verifiers beside those rewards and gates."""
+        rubric, verifiers = self.data.rubric, [verifier for verifier in self.reward.verifiers if not verifier.gate]
+        functions = [function for function, _ in paid] + rubric.rewards
+        weights = *(weight for _, weight in paid), *(verifier.weight for verifier in verifiers)
+        settings = {**self.settings.train, "reward_weights": weights}
+        return Task(self.name, rows, functions, rubric.gates + gates, self.data.tools, self.settings.weight, settings)
 
-    def _demonstrations(self, items: list[Problem]) -> list[dict[str, Any]]:
-        return answer_rows(items, self.config.seed, self.wording)
-
-    def _outcome(self, item: Problem, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
-        return outcome_of(item, generated(sample), judged, self.reward.fields)
-
-
-class ExactTask(TypedTask):
-    """Each row lists its valid replies. Where a label is the target, the others would get none, so it lists that."""
-
-    def for_trainer(self) -> Task:
+    def _exact_task(self) -> Task:
+        """Each row lists its valid replies. Where a label is the target, the others get none, so it lists only that."""
         problems, reward, seed = typed(self.data.train), self.reward.without_free_text(), self.config.seed
-        parts = ExactRewards(problems, self.teacher, self.judge, reward)
-        scoring = self._with_verifiers(parts.functions(), list(reward.weights.values()), parts.gates())
-        every_reply = {key: self._replies(alike[0]) for key, alike in by_question(problems).items()}
-        rows = []
+
+        def replies(problem: Problem, label: Value | None = None) -> list[str]:
+            answers = answers_to(problem.question) if label is None else [label]
+            return written_replies(problem, answers, seed, self.reward.fields)
+
+        rows, shared = [], {key: replies(alike[0]) for key, alike in by_question(problems).items()}
         for problem in problems:
-            is_own = self.teacher.knows(problem) or self.reward.fields
-            replies = self._replies(problem, by_label=True) if is_own else every_reply[problem.question_id]
-            rows.append(self.row(problem, seed) | {"candidates": replies})
-        settings = {**self._own.train, "reward_weights": tuple(scoring.weights)}
-        return Task(self.name, rows, scoring.functions, scoring.gates, weight=self._own.weight, settings=settings)
+            label = problem.label if self.teacher.knows(problem) else None
+            is_shared = label is None and not self.reward.fields  # A reason quotes the problem's own state.
+            candidates = shared[problem.question_id] if is_shared else replies(problem, label)
+            rows.append(self.row(problem, seed) | {"candidates": candidates})
+        parts = ExactRewards(problems, self.teacher, self.judge, reward)
+        return self._task(rows, list(zip(parts.functions(), reward.weights.values(), strict=True)), parts.gates())
 
-    def _replies(self, problem: Problem, by_label: bool = False) -> list[str]:
-        label = problem.label if by_label and self.teacher.knows(problem) else None
-        answers = answers_to(problem.question) if label is None else [label]
-        return written_replies(problem, answers, self.config.seed, self.reward.fields)
-
-
-class PlainTask(RunTask):
-    def row(self, item: PlainRow, seed: int = 0) -> dict[str, Any]:
-        return {"prompt": _given([item])[0]["prompt"], "judge_reference": reference_in(item, None), **super().row(item)}
-
-    def _wire_rewards(self) -> None:
-        asked = self.reward.asked
-        functions, gates = check_functions(asked, self.judge) if self.judge else ([], [])
-        weights = [check.weight for check in asked if not check.gate]
-        self.training = self.marking = self._with_verifiers(functions, weights, gates)
-        if self.data.tools and "exploration" in self.reward.model_fields_set:
-            self.training = self._with_verifiers([*functions, exploration], [*weights, self.reward.exploration], gates)
-
-    def _demonstrations(self, items: list[PlainRow]) -> list[dict[str, Any]]:
-        return _given(items)
-
-    def _outcome(self, item: PlainRow, sample: Sample, judged: Value | None, policy: Policy) -> Outcome:
-        failure = "cut_off" if sample.truncated else "bad_call" if "malformed" in sample.tool_faults else None
-        calls = [f"{name}({', '.join(map(str, own.values()))}) " for name, own in tool_calls(sample.messages or ())]
-        about = "plain", item.task, item.state[:SHOWN_STATE]
-        found = Outcome(item.id, "".join(calls) + sample.text, None, failure, item.label, None, *about, None)
-        if not self.reward.truth and reference_in(item, "chosen"):
-            # With no verifier to say what is right, a held-out pair is right if its chosen side is the likelier.
-            logprobs, _ = policy.logprobs(pair(_given([item])[0], "a held-out pair", policy.text), 1.0)  # [2, T]
-            return replace(found, right=bool(logprobs[0].sum() > logprobs[1].sum()))
-        return found
-
-    def marked(self, outcome: Outcome, sample: Sample) -> Outcome:
-        checks = super().marked(outcome, sample).checks
-        right = checks.pop(self.reward.truth, outcome.right)
-        reward = 0.0 if sample.violates else sample.reward and sample.reward / self.reward.plain_weight
-        unscored = bool(self.reward.truth) and right is None
-        return replace(outcome, right=right, reward=reward, checks=checks, unscored=unscored)
+    def _demonstrations(self, items: Sequence[Item]) -> list[dict[str, Any]]:
+        if self.data.typed:
+            return answer_rows(typed(items), self.config.seed, self.wording)
+        return list(map(given_row, items))
 
 
-def _given(rows: Sequence[Any]) -> list[dict[str, Any]]:
-    keys = "completion", "chosen", "rejected"
-    return [with_prompt({"prompt": row.prompt} | {key: row.columns.get(key) for key in keys}) for row in rows]
+def given_row(row: Any) -> dict[str, Any]:
+    """A plain row's prompt with the completions that came with it: a demonstration, or a pair."""
+    completions = {key: row.columns.get(key) for key in ("completion", "chosen", "rejected")}
+    return with_prompt({"prompt": row.prompt} | completions)

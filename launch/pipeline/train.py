@@ -1,31 +1,24 @@
 """A whole run: warm up, examine, train, examine again, and give a verdict."""
 
-from collections import Counter
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from evaluation import result as results
 from evaluation.outcomes import set_hash
 from evaluation.render.summary import correction_summary
+from evaluation.result import outcomes_of
 from grpo.api import Trainer
-from grpo.errors import RewardError
+from grpo.errors import RewardError, SetupError
 from grpo.model.policy import Policy
-from grpo.run.checkpoint import checkpoints
-from grpo.run.files import read_json, write_json
-from grpo.run.folder import has_begun
+from grpo.run.folder import RunFolder
 from grpo.run.metrics import PATIENCE, of_task
 from judge.types import JudgeDown, JudgeUnusable
-from launch.pipeline import conclusion
-from launch.pipeline.anchor import Anchor
-from launch.pipeline.best import BestModel
-from launch.pipeline.conclusion import calibrate
+from launch.pipeline.conclusion import UNLIKE, calibrate, conclude
 from launch.pipeline.correction import correct_teacher
+from launch.pipeline.development import Anchor, Watcher, watcher_for
 from launch.pipeline.heldout import Exam
-from launch.pipeline.report import HELD_OUT, WRONG, check_folder, write_report, write_wrong
+from launch.pipeline.report import check_folder, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
-from launch.prepare.data import Data
-from launch.prepare.trust import check_certificate
+from launch.prepare.data import UNKNOWN_LINEAGE, Data
 from launch.settings.load import leaves
 from launch.settings.schema import Settings
 from launch.student.lineage import write_lineage
@@ -33,42 +26,34 @@ from problems.io import code
 from problems.io.files import write_problems
 from problems.parse import FAILURES
 from problems.plain import typed
-from problems.record import Problem
 from problems.rewards.review import REVIEW_VERSION
 
-FINISHED = ("eval.json", "eval-after.json", "model")
 ORDER = {"task", "count", "kinds", "question", "model", "seed"}  # What of [generate] makes a run the run it is
 
 
-Watcher = Anchor | BestModel | None  # What looks at the development set as the run goes
-
-
-def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[str, Any]:
+def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> dict[str, Any]:
     """The judge's answers and the spending are kept in the folder `accounts`, which a run's stages share."""
-    folder = Path(settings.train.output_dir)
     with opened(settings, data, accounts) as run:
-        processes, (taught, anchor) = run.processes, guards(settings, run)
-        watcher = anchor or (BestModel(run) if data.pooled("development") else None)
-        trainer = build_trainer(settings, run, watcher)
-        processes.on_main(lambda: write_lineage(folder, run.lineage))
-        if settings.table:
-            processes.on_main(lambda: _write_held_out(folder / HELD_OUT, settings, data))
-        exam = Exam(run.tasks, processes)
-        if anchor:
-            anchor.check_independent()
-        trust = processes.on_main(
-            lambda: check_certificate(settings.judge, run.judge, taught)
-        )  # Now its version is known too.
+        folder, processes = run.folder, run.processes
+        run.check_certificate()
+        watcher = watcher_for(run)
+        trainer = build_trainer(run, watcher)  # Only from here on is the folder known to be this run's.
+        processes.on_main(lambda: _write_inputs(run))
+
+        # All that the judge is asked ahead of training
+        exam = Exam(run)
+        trust = processes.on_main(run.check_certificate)  # Again, now that its version is known
         if trust and trust["status"] != "certified":
             processes.say(f"Warning: {trust['words']}, so its reward may not follow the truth.")
-
-        corrections = [report for task in run.typed_tasks for report in correct_teacher(task, processes)]
+        corrections = [report for task in run.typed_tasks for report in correct_teacher(run, task)]
         for report in corrections:
             processes.say(correction_summary(report))
+        if watcher:
+            watcher.ask_truths()
 
-        def keep(when: str, found: dict[str, Any]) -> dict[str, Any]:
-            processes.on_main(lambda: write_json(folder / f"eval-{when}.json", found))
-            return found
+        def keep(when: str, scores: dict[str, Any]) -> dict[str, Any]:
+            processes.on_main(lambda: folder.write(f"eval-{when}", scores))
+            return scores
 
         def score(when: str, policy: Policy) -> dict[str, Any]:
             processes.say(f"Scoring the held-out problems, {when} training.")
@@ -76,65 +61,46 @@ def train_and_examine(settings: Settings, data: Data, accounts: Path) -> dict[st
 
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
-        had_finished = resumed and all(processes.gather(all((folder / name).exists() for name in FINISHED)))
-        before = read_json(folder / "eval-before.json", results.VERSION) if resumed else score("before", trainer.policy)
-        stop = _train(trainer, watcher)
-        processes.on_main(lambda: check_folder(folder))  # Hours may have passed.
-        if not had_finished:
-            processes.on_main(lambda: run.describe(folder / "model"))
-        policy = run.load_policy(folder / "model") if stop else trainer.policy
-        # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not: a verifier may
-        # have been edited since, or may read something that has.
-        after = read_json(folder / "eval-after.json", results.VERSION) if had_finished else score("after", policy)
-        remarked = exam.mark_again(before, processes)
-        before = keep("before", remarked) if remarked else before
-        if remarked and had_finished:
-            after = keep("after", exam.mark_again(after, processes) or after)
-        if (probabilities := calibrate(run, policy)) and not had_finished:
-            processes.on_main(lambda: run.describe(folder / "model", probabilities["temperature"]))
-        result = conclusion.conclude(run, before, after, _warnings(trainer, folder))
-        result["probabilities"], held_out = probabilities, typed(data.pooled("held_out"))
-        processes.on_main(lambda: write_wrong(folder / WRONG, results.outcomes_of(after), held_out))
+        had_finished = resumed and all(processes.gather(folder.is_examined and folder.has("eval-after")))
+        before = folder.read("eval-before") if resumed else score("before", trainer.policy)
+        why_not_last = _train(trainer, watcher)
+        processes.on_main(lambda: check_folder(folder.path))  # Hours may have passed.
 
-    notes = [trust["words"]] if trust else []
-    if edited := read_json(folder / "config.json", 1)["edited"] if processes.is_main else []:
-        notes.append(f"the code of {', '.join(edited)} was edited during the run")
-    if not remarked and before.get("code") != after.get("code"):
-        result["verdict"] = conclusion.UNLIKE
-    if anchor and not stop:
-        notes.append(f"the anchor's last look was {anchor.record['looks'][-1]['state']}")
+        # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not.
+        if remarked := exam.mark_again(before):
+            before = keep("before", remarked)
+        if had_finished:  # Its model is left just as it is.
+            after, probabilities = folder.read("eval-after"), folder.read("eval")["probabilities"]
+            after = keep("after", exam.mark_again(after) or after) if remarked else after
+        else:
+            processes.on_main(lambda: run.describe(folder.model))
+            policy = run.load_policy(folder.model) if why_not_last else trainer.policy
+            after = score("after", policy)
+            if probabilities := calibrate(run, policy):
+                processes.on_main(lambda: run.describe(folder.model, probabilities["temperature"]))
+        if not (had_finished and folder.wrong.exists()):  # The user may have been making notes in it.
+            processes.on_main(lambda: write_wrong(folder.wrong, outcomes_of(after), typed(data.pooled("held_out"))))
+        result = conclude(run, before, after, _warnings(trainer, folder)) | {"probabilities": probabilities}
+
     result["judge"] |= {"certificate": trust, "corrections": corrections}
-    caveat = f"Note that {', and '.join(notes)}." if notes else None
-    result["verdict"] = " ".join(filter(None, (stop, result["verdict"], caveat)))
-    processes.on_main(lambda: write_json(folder / "eval.json", result))
-    processes.on_main(lambda: write_report(folder))
-    return read_json(folder / "eval.json", conclusion.VERSION) if processes.is_main else result
+    verdict = result["verdict"] if remarked or before.get("code") == after.get("code") else UNLIKE
+    caveats = processes.on_main(lambda: _caveats(run, trust, watcher))
+    result["verdict"] = "\n".join(filter(None, (verdict, why_not_last, caveats)))
+    processes.on_main(lambda: folder.write("eval", result))
+    processes.on_main(lambda: write_report(folder.path))
+    return processes.on_main(lambda: folder.read("eval"))
 
 
-def _write_held_out(path: Path, settings: Settings, data: Data) -> None:
-    """Once training has begun, these problems cannot change."""
-    sources = [source.resolve() for source in (settings.problems.train, settings.problems.eval) if source]
-    if not path.exists() or not (has_begun(path.parent) or path.resolve() in sources):
-        write_problems(path, data.pooled("held_out"), overwrite=True)
+def trainer_arguments(run: Resources, watcher: Watcher | None) -> dict[str, Any]:
+    """Those that `Trainer` and the `Plan` of a dry run share."""
+    config, tasks = run.config, [task.for_trainer() for task in run.tasks]
+    if not run.settings.tasks:  # The settings of a run's only task are the run's.
+        config, tasks = replace(config, **tasks[0].settings), [replace(tasks[0], settings={})]
+    warm_up = [row for task in run.tasks for row in task.warm_up_rows()]
+    return {"config": config, "tasks": tasks, "sft_dataset": warm_up, "metadata": _metadata(run, watcher)}
 
 
-def _warnings(trainer: Trainer, folder: Path) -> list[str]:
-    """Those of training. Once the checkpoints are gone, only the last verdict has them."""
-    if checkpoints(folder) or not (folder / "eval.json").is_file():
-        return list(trainer.state.warnings.values())
-    return [own for own in read_json(folder / "eval.json", conclusion.VERSION)["warnings"] if own.startswith("at step")]
-
-
-def guards(settings: Settings, run: Resources) -> tuple[list[Problem], Anchor | None]:
-    """The problems that the judge teaches, once it has been admitted for them; and the anchor."""
-    taught = typed([item for task in run.tasks if task.judged for item in task.data.train])
-    check_certificate(settings.judge, run.judge, taught)
-    return taught, Anchor(settings.anchor, settings.judge, run) if settings.anchor else None
-
-
-def build_trainer(
-    settings: Settings, run: Resources, watcher: Watcher = None, kind: type[Trainer] = Trainer
-) -> Trainer:
+def build_trainer(run: Resources, watcher: Watcher | None = None) -> Trainer:
     def on_step(trainer: Trainer, metrics: dict[str, Any]) -> str | None:
         usage = run.meter.total()
         if usage.requests:
@@ -142,42 +108,61 @@ def build_trainer(
             metrics["judge/mean_latency"] = usage.seconds / usage.requests
         for task in run.tasks:
             _watch_malformed(trainer, task.name)
-        return watcher.on_step(trainer, metrics) if watcher else None
+        try:
+            return watcher.on_step(trainer, metrics) if watcher else None
+        except SetupError as error:  # The trainer logs and saves this step before it passes that on.
+            raise _resumable(error, trainer) from error
 
-    anchor = watcher if isinstance(watcher, Anchor) else None
-    hooks: dict[str, Any] = {"on_step": on_step, "metadata": _metadata(settings, run, anchor)}
-    hooks["sft_dataset"] = [row for task in run.tasks for row in task.warm_up_rows()]
-    tasks = [task.for_trainer() for task in run.tasks]
-    if settings.tasks:
-        return kind(run.config, tasks=tasks, **hooks)
-    (only,) = tasks
-    config = replace(run.config, **only.settings)
-    return kind(config, only.train_dataset, only.reward_funcs, gates=only.gates, tools=only.tools, **hooks)
+    return Trainer(**trainer_arguments(run, watcher), on_step=on_step)
 
 
-def _metadata(settings: Settings, run: Resources, anchor: Anchor | None) -> dict[str, Any]:
+def _metadata(run: Resources, watcher: Watcher | None) -> dict[str, Any]:
     """What config.json holds besides [train]."""
+    settings = run.settings
     rewards = {task.name: task.reward.model_dump(mode="json", exclude_defaults=True) for task in run.tasks}
     for _, holder, place in leaves(rewards):
         if file := code.file_of(holder[place]):  # The folder may move, or be named from elsewhere.
             holder[place] = code.moved(holder[place], file.name)
     identity = {
-        "problems.eval": set_hash([item for task in run.tasks for item in task.data.held_out]),
+        "problems.eval": set_hash(run.data.pooled("held_out")),
         "judge": run.judge and run.judge.name,
         "generate": settings.generate and settings.generate.model_dump(mode="json", include=ORDER, exclude_none=True),
-        "anchor": anchor and anchor.identity,
+        "anchor": watcher and watcher.identity,
         "reward": rewards,
-        "prompt_versions": [run.wording.version if run.wording else 1, REVIEW_VERSION],
+        "prompt_versions": [run.prompt_version, REVIEW_VERSION],
     }
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
     left_out: dict[str, Any] = {"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
-    own: dict[str, Any] = {"recipe": settings.recipe, "split": run.lineage.split, "identity": identity}
-    asked = Counter(item.question.model_dump_json() for task in run.tasks for item in typed(task.data.train))
-    own["asked_once"] = [
-        name for name, question in run.duty.questions.items() if asked[question.model_dump_json()] == 1
-    ]
-    own["code"] = {name: fingerprint for task in run.tasks for name, fingerprint in task.code.items()}
-    return settings.model_dump(mode="json", exclude=left_out) | own
+    rules = {"recipe": settings.recipe, "split": run.data.lineage.split, "bias_rule": run.bias_rule}
+    return settings.model_dump(mode="json", exclude=left_out) | rules | {"identity": identity, "code": run.code}
+
+
+def _write_inputs(run: Resources) -> None:
+    """What the model is trained on, and a table's held-out problems, which cannot change once training has begun."""
+    folder, files = run.folder, run.settings.problems
+    write_lineage(folder.path, run.data.lineage)
+    is_input = folder.held_out.resolve() in [path.resolve() for path in (files.train, files.eval) if path]
+    if run.settings.table and not (folder.held_out.exists() and (folder.has_begun or is_input)):
+        write_problems(folder.held_out, run.data.pooled("held_out"), overwrite=True)
+
+
+def _train(trainer: Trainer, watcher: Watcher | None) -> str | None:
+    """If the best model is the run's model in place of the last, returns why."""
+    try:
+        if not (watcher and watcher.start(trainer)):
+            trainer.train()
+    except RewardError as error:
+        cause = error.__cause__
+        if isinstance(cause, JudgeUnusable) and not isinstance(cause, JudgeDown):  # Such as a spent cap, or a wrong key
+            raise _resumable(cause, trainer) from cause
+        raise
+    return watcher.conclude() if watcher else None
+
+
+def _resumable(error: Exception, trainer: Trainer) -> JudgeUnusable:
+    step = trainer.state.global_step
+    saved = f"\nThe run is saved at step {step}. Once that is mended, run it again to resume." if step else ""
+    return JudgeUnusable(f"{error}{saved}")
 
 
 def _watch_malformed(trainer: Trainer, task: str) -> None:
@@ -193,20 +178,20 @@ def _watch_malformed(trainer: Trainer, task: str) -> None:
         )
 
 
-def _train(trainer: Trainer, watcher: Watcher) -> str | None:
-    """If the best model is the run's model in place of the last, returns why."""
-    if watcher:
-        watcher.start(trainer)
-    try:
-        if not (watcher and watcher.has_stopped(trainer.state.global_step)):
-            trainer.train()
-        failure: BaseException | None = watcher.failure if watcher else None
-    except RewardError as error:
-        failure = error.__cause__
-        if not isinstance(failure, JudgeUnusable) or isinstance(failure, JudgeDown):
-            raise
-    if failure:
-        step = trainer.state.global_step
-        saved = f"\nThe run is saved at step {step}. Once that is mended, run it again to resume." if step else ""
-        raise JudgeUnusable(f"{failure}{saved}") from failure
-    return watcher.conclude() if watcher else None
+def _warnings(trainer: Trainer, folder: RunFolder) -> list[str]:
+    """Those of training. Once the checkpoints are gone, only the last verdict has them."""
+    if folder.latest_checkpoint or not folder.has("eval"):
+        return list(trainer.state.warnings.values())
+    return [warning for warning in folder.read("eval")["warnings"] if warning.startswith("at step")]
+
+
+def _caveats(run: Resources, trust: dict[str, Any] | None, watcher: Watcher | None) -> str | None:
+    """What a reader of the verdict must know besides."""
+    notes = [trust["words"]] if trust else []
+    if not run.data.lineage.known:
+        notes.append(UNKNOWN_LINEAGE.format("held-out"))
+    if edited := run.folder.read("config")["edited"]:
+        notes.append(f"the code of {', '.join(edited)} was edited during the run")
+    if isinstance(watcher, Anchor) and not watcher.record["stop"]:
+        notes.append(f"the anchor's last look was {watcher.record['looks'][-1]['state']}")
+    return f"Note that {', and '.join(notes)}." if notes else None

@@ -1,17 +1,19 @@
 """Whether a run's data and settings suit each other. These checks are free, so they come before any payment."""
 
+from itertools import product
 from pathlib import Path
 
 from grpo.errors import SetupError
+from grpo.run.folder import RunFolder
 from judge.types import as_text
 from launch.prepare.data import Data, read_data
-from launch.settings.schema import Settings, TaskSettings
+from launch.settings.schema import Settings
+from launch.student.card import duty_of, read_card
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prepare.split import overlaps
 from problems.record import Problem, ProblemError, by_question, listing
 from problems.rewards.settings import PARTS, Check, VerifierSettings
 
-STORE = "generated.jsonl"  # In the folder of a run that has [generate]
 SAMPLING = {"num_generations", "top_k", "top_p", "min_p", "max_redraws", "scale_rewards"}
 SAMPLING |= {"exploration", "malformed_penalty"}
 
@@ -20,34 +22,57 @@ def load_data(settings: Settings) -> Data:
     """The data of a run that is to be trained. Problems that are still to be generated are left out."""
     if settings.recipe:
         _refuse_sampling(settings)
-    return _checked_data(settings)
+    data = _checked_data(settings)
+    _check_options_kept(settings, data)
+    return data
+
+
+def stored_data(settings: Settings) -> Data:
+    """For a command that neither trains nor generates. Generated problems are read from the run that made them."""
+    if not settings.generate:
+        return _checked_data(settings)
+    model = Path(settings.train.model)
+    stores = [RunFolder(folder).generated for folder in (model, model.parent, settings.train.output_dir)]
+    if not (store := next(filter(Path.is_file, stores), None)):
+        advice = "Run `grpo train` on them first, or set problems.train."
+        raise SetupError(f"these settings generate their problems, and there is no {stores[-1]} yet. {advice}")
+    return _checked_data(settings.with_problems(store))
 
 
 def _refuse_sampling(settings: Settings) -> None:
     """Exact groups list their replies, so a setting of the sampler would change nothing in an exact recipe."""
     for task in settings.all_tasks.values():
         unused = SAMPLING & {*settings.given, *task.train, *task.reward.model_fields_set}
-        if unused and task.train.get("objective", settings.train.objective) == "exact":
+        if unused and settings.objective_of(task) == "exact":
             advice = 'To sample, set train.objective = "grpo", or start from the recipe sampled/quickstart.'
             raise SetupError(f"{min(unused)} does nothing in {settings.recipe}, which samples no replies. {advice}")
 
 
+def _check_options_kept(settings: Settings, data: Data) -> None:
+    """A table keeps the options of a student's question. If it is worded anew, it may be another question."""
+    table, taught = settings.table, duty_of(read_card(settings.train.model)).questions.values()
+    asked = [alike[0].question for alike in by_question(typed(data.pooled("train"))).values()]
+    if table and (table.options or table.options_file or table.keep or table.rename):
+        return
+    for old, new in product(taught, asked):
+        if old.type == new.type == "choice" and old not in asked and new.options().keys() < old.options().keys():
+            lost = listing(option for option in old.options() if option not in new.options())
+            change = f"the student could answer {lost} to {as_text(old.instructions)!r}, which these rows do not offer"
+            if table and table.state:
+                raise SetupError(f"{change}. Ask in the same words, or list all the options to keep with --options.")
+            return data.notes.append(f"Warning: {change}. To keep it, import them with all the --options.")
+
+
 def _checked_data(settings: Settings) -> Data:
-    anchor = settings.anchor
-    data = read_data(settings)
+    anchor, data = settings.anchor, read_data(settings)
     needing_labels = data.pooled("answers") + (data.pooled("development") if anchor and not anchor.judge else [])
     data.require(typed(needing_labels), _has_label, "a problem for the warm-up or the anchor needs a label")
     if not data.pooled("train"):
         return data
     if anchor and len(data.pooled("development")) < 2:
         raise ProblemError(f"{anchor.problems}: the anchor needs more than one problem, and dozens to see much")
-    for name, own in settings.all_tasks.items():
-        task = data.tasks[name]
-        _check_task(name, own, own.train.get("objective", settings.train.objective), bool(settings.judge), data)
-        if settings.exact and not task.typed:
-            raise SetupError(f"[exact] needs typed problems, and {own.problems.train} has plain rows")
-        if task.development and not task.typed and (not own.reward.truth or (anchor and anchor.judge)):
-            raise SetupError(f"for plain rows the anchor is the verifier {_table(name)}reward.accuracy, and no judge")
+    for name, task in data.tasks.items():
+        _check_task(name, settings, data)
         data.notes.extend(_unlike(task.train, task.held_out + task.development))
     taught = data.pooled("train", "answers", "pairs")
     _check_apart(taught, data.pooled("held_out"), "held-out", data)
@@ -66,45 +91,53 @@ def _check_apart(items: list[Item], kept: list[Item], name: str, data: Data) -> 
         )
 
 
-def _check_task(name: str, own: TaskSettings, objective: str, has_judge: bool, data: Data) -> None:
-    task, table, reward = data.tasks[name], _table(name), own.reward
-    scored = task.held_out + task.development
+def _check_task(name: str, settings: Settings, data: Data) -> None:
+    task, table, objective = data.tasks[name], _table(name), settings.objective_of(settings.all_tasks[name])
+    reward, scored = settings.all_tasks[name].reward, task.held_out + task.development
     kind = f"{table}problems.train has {'typed problems' if task.typed else 'plain rows'}"
     data.require(scored + task.answers, lambda item: isinstance(item, Problem) == task.typed, kind)
     data.require(task.pairs, _is_pair, 'a pair needs "chosen" and "rejected"')
     if task.pairs and objective != "dpo":
         raise SetupError(f'{table}problems.pairs is for train.objective = "dpo"')
-    if not has_judge and reward.reviews:
+    if not settings.judge and reward.reviews:
         raise SetupError(f"judge.spec must be set, as {table}reward asks a judge about replies")
     parts: list[VerifierSettings | Check] = [*reward.verifiers, *reward.checks]
-    for gate in parts:
-        if gate.gate and "weight" in gate.model_fields_set:
-            data.notes.append(f"Warning: {gate.name} is a gate, which is never paid, so its weight does nothing.")
-    given = objective == "sft" or bool(task.pairs)
-    if task.typed and reward.shares and not any(reward.shares_of(item.question) for item in typed(task.train)):
+    for part in parts:
+        if part.gate and "weight" in part.model_fields_set:
+            data.notes.append(f"Warning: {part.name} is a gate, which is never paid, so its weight does nothing.")
+    (_check_typed if task.typed else _check_plain)(name, settings, data)
+    is_rewarded = objective != "sft" and not task.pairs
+    task.rubric.check_references(task.train + scored if is_rewarded else scored, data.place)
+
+
+def _check_typed(name: str, settings: Settings, data: Data) -> None:
+    task, table, given = data.tasks[name], _table(name), settings.all_tasks[name]
+    reward, objective = given.reward, settings.objective_of(given)
+    if reward.shares and not any(reward.shares_of(problem.question) for problem in typed(task.train)):
         options = listing(typed(task.train)[0].question.options())
         raise SetupError(f"{table}reward.shares must name each option of a question, and no other: {options}")
-    if not task.typed:
-        _check_plain(name, own, objective, data)
-    elif not has_judge and reward.imitates_judge and not given:
+    if not settings.judge and reward.imitates_judge and objective != "sft" and not task.pairs:
         raise SetupError(f'judge.spec must be set; or to learn from the labels, {table}reward.teacher = "labels"')
-    elif task.tools or own.problems.system or reward.accuracy:
+    if task.tools or given.problems.system or reward.accuracy:
         raise SetupError(f"{table}problems.tools, problems.system and reward.accuracy are for plain rows only")
-    elif objective == "sft" or (reward.teacher == "labels" and not given):
+    if objective == "sft" or (reward.teacher == "labels" and not task.pairs):
         advice = 'Label it, or give a judge (--judge) and reward.teacher = "both".'
         data.require(task.train, _has_label, f"this problem has no label to learn from. {advice}")
-    task.rubric.check_references(scored if given else task.train + scored, data.place)
 
 
-def _check_plain(name: str, own: TaskSettings, objective: str, data: Data) -> None:
-    task, table, reward = data.tasks[name], _table(name), own.reward
-    rows = task.train + task.held_out + task.development
+def _check_plain(name: str, settings: Settings, data: Data) -> None:
+    task, table, given = data.tasks[name], _table(name), settings.all_tasks[name]
+    reward, objective = given.reward, settings.objective_of(given)
+    rows, is_plain = task.train + task.held_out + task.development, f"{given.problems.train} has plain rows"
     if objective == "exact":
-        advice = 'Set train.objective = "grpo".'
-        raise SetupError(f"exact groups need typed problems, and {own.problems.train} has plain rows. {advice}")
+        raise SetupError(f'exact groups need typed problems, and {is_plain}. Set train.objective = "grpo".')
+    if settings.exact:
+        raise SetupError(f"[exact] needs typed problems, and {is_plain}")
+    if task.development and (not reward.truth or (settings.anchor and settings.anchor.judge)):
+        raise SetupError(f"for plain rows the anchor is the verifier {table}reward.accuracy, and no judge")
     for part in sorted(reward.model_fields_set.intersection(PARTS)):
         if getattr(reward, part) and not (part == "exploration" and task.tools):
-            raise SetupError(f"{table}reward.{part} is for typed problems, and {own.problems.train} has plain rows")
+            raise SetupError(f"{table}reward.{part} is for typed problems, and {is_plain}")
     if task.tools:
         advice = "with tools, a prompt must be messages. Set problems.system or problems.prompt to make it so."
         data.require(rows, lambda row: isinstance(row.prompt, list), advice)
@@ -147,15 +180,3 @@ def _unlike(train: list[Item], held_out: list[Item]) -> list[str]:
         unseen |= offered(problem) - trained.get(as_text(problem.question.instructions), offered(problem))
     warning = "Warning: a held-out question offers {}, and never does in training. Import both with the same --options."
     return [warning.format(listing(sorted(unseen), 5))] if unseen else []
-
-
-def stored_data(settings: Settings) -> Data:
-    """For a command that generates nothing itself. A recipe that does is read from its run."""
-    if not settings.generate:
-        return _checked_data(settings)
-    model = Path(settings.train.model)
-    stores = [folder / STORE for folder in (model, model.parent, Path(settings.train.output_dir))]
-    if not (store := next(filter(Path.is_file, stores), None)):
-        advice = "Run `grpo train` on them first, or set problems.train."
-        raise SetupError(f"these settings generate their problems, and there is no {stores[-1]} yet. {advice}")
-    return _checked_data(settings.with_problems(store))

@@ -33,11 +33,14 @@ CORRECTION_SAMPLE = 400  # Training problems of a question, by which a judge's b
 LEAST = {"stated shares": 20, "labelled rows": 20, "similar texts": 100}  # And the fewest that each way needs
 
 
+def addresses_of(*judges: JudgeSettings | None) -> list[str]:
+    """Of those that are hosted."""
+    return [judge.url or default for judge in judges if judge and (default := default_url(judge.spec))]
+
+
 def addresses(settings: Settings) -> list[str]:
-    judges = [(settings.judge.spec, settings.judge.url)] if settings.judge else []
-    judges += [(settings.anchor.judge, settings.anchor.url)] if settings.anchor and settings.anchor.judge else []
     generator = [settings.generate.url or OPENROUTER] if settings.generate else []
-    return generator + [url or default for spec, url in judges if (default := default_url(spec))]
+    return generator + addresses_of(settings.judge, settings.anchor_judge(None))
 
 
 def keys(settings: Settings) -> list[str]:
@@ -62,9 +65,9 @@ def forecast(settings: Settings, data: Data) -> list[str]:
         lines.append(_line(f"Generator, {order.model}", order, requests, requests * ORDER, order.count * PROBLEM))
     if (judge := settings.judge) and default_url(judge.spec):
         count, load = order.count if order else 0, np.zeros(3)
-        for name, own in settings.all_tasks.items():
-            config = replace(settings.train, **own.train)
-            load += _judge_load(judge, config, own.reward, data.tasks[name], count, bool(settings.exact))
+        for name, task in settings.all_tasks.items():
+            config = replace(settings.train, **task.train)
+            load += _judge_load(judge, config, task.reward, data.tasks[name], count, bool(settings.exact))
         lines.append(_line(f"Judge, {judge.spec}", judge, *load))
     return lines
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config import Config
-from grpo.run.files import read_json
+from grpo.run.folder import RunFolder
 from grpo.sampling.tools import Tools
 from judge.types import as_text
-from launch.settings.schema import Settings, TableSettings, TaskSettings
+from launch.settings.schema import Settings, TableSettings
 from launch.student.card import duty_of, read_card
 from launch.student.lineage import Lineage, read_lineage
 from problems.io import code
@@ -27,6 +27,9 @@ from problems.rewards.rubric import Rubric
 
 HELD_OUT_SHARE = 0.2
 MAX_REPEATED_SHARE = 0.1  # Of the training rows, that may be held out too
+MAX_HELD_OUT, MAX_DEVELOPMENT, DEVELOPMENT_SHARE = 1000, 300, 0.1  # Of a table's rows
+MIN_DEVELOPMENT = 20  # Fewer rows would choose a checkpoint by luck, and are better trained on.
+UNKNOWN_LINEAGE = "the model has no record of its earlier training, so it may have met some {} problems"
 Places = dict[int, tuple[Path, int]]  # By an item's identity, its file and line
 
 
@@ -79,27 +82,22 @@ class Data:
 
 def read_data(settings: Settings) -> Data:
     data = Data({}, [], {}, _starting_lineage(settings.train))
-    development = settings.anchor.problems if settings.anchor else None
-    for name, own in settings.all_tasks.items():
-        data.tasks[name] = _read_task(name, own, settings, development, data)
+    for name in settings.all_tasks:
+        data.tasks[name] = _read_task(name, settings, data)
     return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs")))
 
 
 def _starting_lineage(config: Config) -> Lineage:
-    """A run that has begun keeps its split. One that names none is older than hashes, and left nothing out by them."""
-    lineage, folder = read_lineage(config.model), Path(config.output_dir)
-    if not (folder / "metrics.jsonl").is_file() or not (folder / "config.json").is_file():
-        return lineage
-    stored = read_json(folder / "config.json", 1)
-    if stored.get("train", {}).get("model") != config.model:  # Another run's, or the model is that run's own result
-        return lineage
-    return replace(lineage, split=stored["split"]) if "split" in stored else Lineage(split=1)
+    """A run that has begun keeps the rule by which it was split."""
+    lineage, begun = read_lineage(config.model), RunFolder(config.output_dir).begun_with
+    # With another model, the folder holds another run, or the model is that run's own result.
+    return replace(lineage, split=begun["split"]) if begun and begun["train"]["model"] == config.model else lineage
 
 
 def without_trained(items: list[Listed], lineage: Lineage, what: str, notes: list[str]) -> list[Listed]:
     kept = [item for item in items if not lineage.has(item)]
     if items and not lineage.known:
-        notes.append(f"Warning: the model has no record of its training, so it may have met some {what} problems.")
+        notes.append(f"Warning: {UNKNOWN_LINEAGE.format(what)}.")
     if items and not kept:
         raise ProblemError(
             f"the model was trained on all {len(items)} {what} problems, so their score would mean nothing"
@@ -111,8 +109,10 @@ def without_trained(items: list[Listed], lineage: Lineage, what: str, notes: lis
     return kept
 
 
-def _read_task(name: str, own: TaskSettings, settings: Settings, development: Path | None, data: Data) -> TaskData:
-    files, table, notes, places = own.problems, settings.table, data.notes, data.places
+def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
+    """It adds to the notes and places of `data`."""
+    task, table, notes, places = settings.all_tasks[name], settings.table, data.notes, data.places
+    files, development = task.problems, settings.anchor.problems if settings.anchor else None
 
     def read(path: Path | None, templated: bool = True, shared: bool = False) -> list[Item]:
         if path is None:
@@ -138,25 +138,32 @@ def _read_task(name: str, own: TaskSettings, settings: Settings, development: Pa
         notes.append(f"{unset}, so {len(held_out)} of the problems in {files.train} are held out.")
     elif files.train:
         train = _without_held_out(train, held_out, files.train, notes)
-    chosen_by = distinct(read(development, shared=True))
+    for_development = distinct(read(development, shared=True))
     spare = min(int(DEVELOPMENT_SHARE * len(train)), MAX_DEVELOPMENT)
     if table and not development and spare >= MIN_DEVELOPMENT:
-        train, chosen_by = split_problems(train, spare, 0, data.lineage.split)
-    tools, rubric = [code.load(spec) for spec in files.tools], Rubric(own.reward.verifiers)
+        train, for_development = split_problems(train, spare, 0, data.lineage.split)
+    tools, rubric = [code.load(spec) for spec in files.tools], Rubric(task.reward.verifiers)
     rubric.check_tools([schema["function"]["name"] for schema in Tools(tools).schemas])
     notes += rubric.leaks(files.prompt or "")
     answers, pairs = read(files.answers), read(files.pairs, templated=False)
     held_out = without_trained(distinct(held_out), data.lineage, "held-out", notes)
-    chosen_by = without_trained(chosen_by, data.lineage, "development", notes)
-    return TaskData(train, held_out, answers, pairs, chosen_by, rubric, tools)
+    for_development = without_trained(for_development, data.lineage, "development", notes)
+    return TaskData(train, held_out, answers, pairs, for_development, rubric, tools)
 
 
 def _read_tables(
     train: Path, held_out: Path | None, table: TableSettings, model: str, data: Data
 ) -> tuple[list[Item], list[Item]]:
     def read(path: Path, hows: list[Import], like: Imported | None = None) -> Imported:
-        found = read_table_problems(path, hows, table.skip_bad, data.notes, like)
-        data.places.update({id(own): (path, line) for own, line in zip(found.problems, found.lines, strict=True)})
+        found = import_table(path, hows, like)
+        if found.faults and (not table.skip_bad or not found.problems):
+            advice = f"Fix the bad rows ({len(found.faults)} in all), or pass --skip-bad."
+            raise ProblemError("\n".join([*found.faults[:SHOWN_FAULTS], advice]))
+        others = [note for note in found.notes if not note.endswith(UNLABELLED)]
+        if len(others) < len(found.notes):
+            data.notes.append(f"{path}: {len(found.notes) - len(others)} rows have no label.")
+        data.notes.extend(abridged([*others, *(f"{fault} (skipped)" for fault in found.faults)]))
+        data.places.update({id(item): (path, line) for item, line in zip(found.problems, found.lines, strict=True)})
         return found
 
     taught = {folded(as_text(asked.instructions)): asked for asked in duty_of(read_card(model)).questions.values()}
@@ -189,32 +196,13 @@ def _in_task(item: Item, name: str) -> Item:
     return replace(item, task=name) if isinstance(item, PlainRow) else item.model_copy(update={"task": name})
 
 
-# A run straight from a table: its rows as problems, and the settings that follow from them.
-
-MAX_HELD_OUT, MAX_DEVELOPMENT, DEVELOPMENT_SHARE = 1000, 300, 0.1
-MIN_DEVELOPMENT = 20  # Fewer rows would choose a checkpoint by luck, and are better trained on.
-
-# By the most training rows that each suits: problems in a step, the learning rate, and epochs
+# For a run from a table, by the most training rows that each suits: problems in a step, the learning rate, and epochs
 SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
 # A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
 # read in about 40 minutes, which is more if they multiply in bf16.
 ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 TUNED_FOR = "SmolLM2-135M"
-
-
-def read_table_problems(
-    path: Path, hows: list[Import], skip_bad: bool, notes: list[str], like: Imported | None
-) -> Imported:
-    found = import_table(path, hows, like)
-    if found.faults and (not skip_bad or not found.problems):
-        advice = f"Fix the bad rows ({len(found.faults)} in all), or pass --skip-bad."
-        raise ProblemError("\n".join([*found.faults[:SHOWN_FAULTS], advice]))
-    others = [note for note in found.notes if not note.endswith(UNLABELLED)]
-    if len(others) < len(found.notes):
-        notes.append(f"{path}: {len(found.notes) - len(others)} rows have no label.")
-    notes += abridged([*others, *(f"{fault} (skipped)" for fault in found.faults)])
-    return found
 
 
 def planned(
@@ -226,13 +214,13 @@ def planned(
     batch = config.prompts_per_step if "prompts_per_step" in given else int(batch)
     bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
     firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
-    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * sum(len(own.question.options()) for own in firsts))
+    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
     most = min(MAX_EPOCHS * len(problems), MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN)
     steps = max(MIN_STEPS, min(wanted, most) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
 
-    replies = [reply for own in firsts for reply in written_replies(own, answers_to(own.question), 0, fields)]
+    replies = [reply for first in firsts for reply in written_replies(first, answers_to(first.question), 0, fields)]
     longest = max(map(tokens_in, replies))
     length = longest + (48 if fields else 2)  # The stop token, and room for a reason
 

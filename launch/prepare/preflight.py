@@ -1,7 +1,6 @@
 """One question to each hosted judge, before a model loads or a GPU is billed."""
 
-from pathlib import Path
-
+from grpo.run.folder import RunFolder
 from judge.cache import SOUNDING
 from judge.meter import Meter
 from judge.settings import JudgeSettings
@@ -16,20 +15,19 @@ from problems.record import Problem
 PLAIN = Problem(state=SOUNDING[0], question=SOUNDING[1]["answer"])
 
 
-def sound_judges(settings: Settings, data: Data, folder: Path | None) -> None:
+def sound_judges(settings: Settings, data: Data, folder: RunFolder | None) -> None:
     """With a run's `folder`, the question is one that the run needs anyway, and its answer is kept for it."""
-    meter, judge, anchor = Meter(folder and folder / "spend.jsonl"), settings.judge, settings.anchor
+    meter, judge = Meter(folder.spending if folder else None), settings.training_judge(folder)
     if judge and default_url(judge.spec):
-        imitated = [name for name, own in settings.all_tasks.items() if own.reward.imitates_judge]
-        held_out = [problem for name in imitated for problem in typed(data.tasks[name].held_out)]
-        own = judge.model_copy(update={"cache": folder and (judge.cache or folder / "judge.jsonl")})
-        finish(_sound(own, meter, held_out[:1]))
-    if anchor and anchor.judge and default_url(anchor.judge):
-        own_anchor = JudgeSettings(spec=anchor.judge, url=anchor.url, cache=folder and folder / "anchor-judge.jsonl")
-        finish(_sound(own_anchor, meter, typed(data.pooled("development"))[:1]))
+        imitating = [name for name, task in settings.all_tasks.items() if task.reward.imitates_judge]
+        held_out = [problem for name in imitating for problem in typed(data.tasks[name].held_out)]
+        # Without a folder, the run is for another machine, and a cached answer would not show that the judge works.
+        finish(_ask_once(judge if folder else judge.model_copy(update={"cache": None}), meter, held_out[:1]))
+    if (anchor := settings.anchor_judge(folder)) and default_url(anchor.spec):
+        finish(_ask_once(anchor, meter, typed(data.pooled("development"))[:1]))
 
 
-async def _sound(settings: JudgeSettings, meter: Meter, problems: list[Problem]) -> None:
+async def _ask_once(settings: JudgeSettings, meter: Meter, problems: list[Problem]) -> None:
     judge = open_judge(settings, meter)
     try:
         for problem in [*problems, PLAIN]:

@@ -7,6 +7,7 @@ from typing import Any
 from evaluation.outcomes import set_hash
 from evaluation.trust import certificate
 from grpo.errors import SetupError
+from grpo.run import migrate
 from grpo.run.files import read_json
 from judge.cache import CachedJudge
 from launch.settings.schema import TrainingJudge
@@ -17,7 +18,7 @@ from problems.record import Problem
 def read_certificate(path: Path) -> dict[str, Any]:
     if "classes" not in (found := read_json(path, certificate.VERSION)):
         raise SetupError(f"{path} is not from `grpo judge certify --out`")
-    return found
+    return migrate.certificate(found, certificate.lowest_bar(found["classes"], found["tolerance"]))
 
 
 def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, str]:
@@ -30,8 +31,7 @@ def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, 
         cause = f"{labelled} has changed since"
     if cause:
         return "mismatched", f"the judge's certificate does not apply: {cause}"
-    least = found.get("lowest_bar") or certificate.lowest_bar(found["classes"], found["tolerance"])
-    if found["status"] != "refused" and found["bar"] < least:
+    if found["status"] == "insufficient" and "lowest_bar" in found:
         return "insufficient", f"the judge's certificate has a bar of {found['bar']:.0%}, which is too near chance"
     words = {"certified": f"is certified at a bar of {found['bar']:.0%}", "refused": "was refused a certificate"}
     return found["status"], f"the judge {words.get(found['status'], 'has too few labels behind its certificate')}"

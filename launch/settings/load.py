@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
+from grpo.run.folder import RunFolder
 from launch.settings.recipes import RECIPES, is_recipe, settings_file
 from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TableSettings, TaskSettings, TrainingJudge
 from launch.student.card import CARD
@@ -23,13 +24,95 @@ from problems.prepare.generate import GenerateSettings
 from problems.record import first_fault, suggestion
 from problems.rewards.settings import Check, RewardSettings
 
-# Settings as nested tables, before they are checked: walking them, placing their files and overriding a value.
-
 # The keys whose values are files, and those whose values may name the user's code.
 _TASK = r"(tasks\.[^.]+\.)?"
 _FILES = r"judge\.cache|anchor\.problems|table\.options_file(\.\d+)?|\w+\.certificate"
 PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|{_FILES}")
 CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)")
+REQUIRED = ("train", "problems")  # Any other table may be left out.
+
+Overrides = Sequence[str] | Mapping[str, Any]  # Each as "TABLE.KEY=VALUE", or by its dotted key
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> Settings:
+    """`source` is a recipe, a settings file or a file of problems; or with the override table.state, a table."""
+    source, overrides = str(source), parsed(overrides)
+    recipe = source if is_recipe(source) else None
+    if not recipe and "table.state" not in overrides and holds_problems(Path(source)):
+        overrides = {"table.state": ()} | overrides
+    if "table.state" in overrides and not recipe and not source.endswith(".toml"):
+        path, overrides = RECIPES / "init" / "table.toml", {"problems.train": source} | overrides
+    else:
+        path = settings_file(source)
+    tables = _read_tables(path)
+    _override(tables, overrides)
+    if tables["tasks"] and (extra := [name for name in ("problems", "reward", "generate") if tables[name]]):
+        raise SetupError(f"{source}: with [tasks] there is no [{extra[0]}]. Each task has its own problems and reward.")
+    if not tables["tasks"] and bool(tables["generate"]) == ("train" in tables["problems"]):
+        raise SetupError(f"{source}: give either problems.train or a table [generate]")
+
+    name, train = recipe or Path(source.removeprefix(HUB).replace(":", "-")).stem, tables["train"]
+    train["output_dir"] = out or train.get("output_dir", f"runs/{name}")
+    if isinstance(train.get("model"), str | Path):
+        _follow_stage(train)
+    if tables["table"] and not tables["exact"]:
+        train.setdefault("objective", "exact")
+    if tables["table"].get("label") or tables["table"].get("state") == ():
+        tables["reward"].setdefault("teacher", "both" if tables["judge"] else "labels")
+
+    try:
+        settings = Settings.model_validate({key: table for key, table in tables.items() if table or key in REQUIRED})
+    except ValidationError as error:
+        raise SetupError(_explain(error, source, overrides)) from error
+    _check_together(settings, source)
+    settings._recipe, settings._given = recipe, frozenset(train)
+    judged = any(task.reward.imitates_judge or task.reward.reviews for task in settings.all_tasks.values())
+    if judged or (settings.anchor and settings.anchor.judge):  # An anchor's judge shares the cap of this one.
+        return settings
+    return settings.model_copy(update={"judge": None})
+
+
+def parsed(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return deepcopy(dict(overrides))
+    values = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides or ():
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals:
+            raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
+        values[key] = _parse_value(text)
+    return values
+
+
+def _read_tables(path: Path) -> dict[str, Any]:
+    try:
+        tables = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid TOML: {error}") from error
+    if tables.get("exact") == {}:  # An empty table still asks for the stage.
+        tables["exact"] = {"objective": "exact"}
+    for name in Settings.model_fields:
+        if not isinstance(tables.setdefault(name, {}), dict):
+            raise SetupError(f"{path}: {name} must be a table, written [{name}]")
+    _place_files(tables, path.parent)
+    return tables
+
+
+def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    for key, value in overrides.items():
+        if "." not in key:
+            hint = "" if key in Settings.model_fields else _suggest(key)
+            raise SetupError(f"--set {key}: write TABLE.KEY=VALUE, as in train.max_steps=5.{hint}")
+        _set_value(tables, key, value)
+    # The file's held-out set, anchor and generator belong to the file's own problems.
+    for key in overrides:
+        if key.endswith("problems.train") and f"{key.removesuffix('train')}eval" not in overrides:
+            _table_at(tables, key).pop("eval", None)
+    if "problems.train" in overrides:
+        tables["generate"] = {}
+        if not any(key.startswith("anchor.") for key in overrides):
+            tables["anchor"] = {}
 
 
 def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -41,7 +124,7 @@ def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
             yield f"{key}{place}", tree, place
 
 
-def place_files(tables: dict[str, Any], folder: Path) -> None:
+def _place_files(tables: dict[str, Any], folder: Path) -> None:
     """A path in a settings file is relative to that file."""
     for key, holder, place in leaves(tables):
         value = holder[place]
@@ -51,20 +134,20 @@ def place_files(tables: dict[str, Any], folder: Path) -> None:
             holder[place] = code.moved(value, folder / file.expanduser())
 
 
-def parse_value(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         return {"True": True, "False": False}.get(text, text)  # Text needs no quotes.
 
 
-def set_value(tables: dict[str, Any], key: str, value: Any) -> None:
-    table, last = table_at(tables, key), key.rpartition(".")[2]
+def _set_value(tables: dict[str, Any], key: str, value: Any) -> None:
+    table, last = _table_at(tables, key), key.rpartition(".")[2]
     is_path = PATHS.fullmatch(key) and not isinstance(value, list)
     table[_place_in(table, last, key)] = Path(str(value)).expanduser() if is_path else value
 
 
-def table_at(tables: dict[str, Any], key: str) -> Any:
+def _table_at(tables: dict[str, Any], key: str) -> Any:
     """The table or list that holds this dotted key."""
     table: Any = tables
     parents = key.split(".")[:-1]
@@ -86,112 +169,29 @@ def _place_in(table: Any, part: str, key: str) -> Any:
     return int(part) if isinstance(table, list) else part
 
 
-Overrides = Sequence[str] | Mapping[str, Any]  # Each as "TABLE.KEY=VALUE", or by its dotted key
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> Settings:
-    """`source` is a recipe, a settings file or a file of problems; or with the override table.state, a table."""
-    source, overrides = str(source), parsed(overrides)
-    recipe = source if is_recipe(source) else None
-    name = recipe or Path(source.removeprefix(HUB).replace(":", "-")).stem
-    if not recipe and "table.state" not in overrides and holds_problems(Path(source)):
-        overrides = {"table.state": ()} | overrides
-    if "table.state" in overrides and not recipe and not source.endswith(".toml"):
-        path, overrides = RECIPES / "init" / "table.toml", {"problems.train": source} | overrides
-    else:
-        path = settings_file(source)
-    tables = _read_tables(path)
-    _override(tables, overrides)
-    if tables["tasks"] and (extra := [name for name in ("problems", "reward", "generate") if tables[name]]):
-        raise SetupError(f"{source}: with [tasks] there is no [{extra[0]}]. Each task has its own problems and reward.")
-    if not tables["tasks"] and bool(tables["generate"]) == ("train" in tables["problems"]):
-        raise SetupError(f"{source}: give either problems.train or a table [generate]")
-    train = tables["train"]
-    train["output_dir"] = out or train.get("output_dir", f"runs/{name}")
-    if isinstance(train.get("model"), str | Path):
-        _follow_stage(train)
-    if tables["table"] and not tables["exact"]:
-        train.setdefault("objective", "exact")
-    if tables["table"].get("label") or tables["table"].get("state") == ():
-        tables["reward"].setdefault("teacher", "both" if tables["judge"] else "labels")
-    tables = {key: table for key, table in tables.items() if table or key in ("train", "problems")}
-    try:
-        settings = Settings.model_validate(tables)
-    except ValidationError as error:
-        raise SetupError(_explain(error, source, overrides)) from error
-    if "reward_weights" in train or any("reward_weights" in task.train for task in settings.tasks.values()):
-        raise SetupError("train.reward_weights: weights go in the table [reward]")
-    configs = [_task_config(name, task, settings.train, source) for name, task in settings.tasks.items()]
-    check_objectives(configs or [settings.train])
-    _check_exact(settings, source)
-    settings._recipe, settings._given = recipe, frozenset(train)
-    judged = any(own.reward.imitates_judge or own.reward.reviews for own in settings.all_tasks.values())
-    if judged or (settings.anchor and settings.anchor.judge):  # An anchor's judge shares the cap of this one.
-        return settings
-    return settings.model_copy(update={"judge": None})
-
-
-def parsed(overrides: Overrides) -> dict[str, Any]:
-    if isinstance(overrides, Mapping):
-        return deepcopy(dict(overrides))
-    values = {}
-    for override in [overrides] if isinstance(overrides, str) else overrides or ():
-        key, equals, text = (part.strip() for part in override.partition("="))
-        if not equals:
-            raise SetupError(f"--set {override}: write TABLE.KEY=VALUE, as in train.max_steps=5.{_suggest(key)}")
-        values[key] = parse_value(text)
-    return values
-
-
-def _read_tables(path: Path) -> dict[str, Any]:
-    try:
-        tables = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid TOML: {error}") from error
-    if tables.get("exact") == {}:  # An empty table still asks for the stage.
-        tables["exact"] = {"objective": "exact"}
-    for name in Settings.model_fields:
-        if not isinstance(tables.setdefault(name, {}), dict):
-            raise SetupError(f"{path}: {name} must be a table, written [{name}]")
-    place_files(tables, path.parent)
-    return tables
-
-
-def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    for key, value in overrides.items():
-        if "." not in key:
-            hint = "" if key in Settings.model_fields else _suggest(key)
-            raise SetupError(f"--set {key}: write TABLE.KEY=VALUE, as in train.max_steps=5.{hint}")
-        set_value(tables, key, value)
-    # The file's held-out set, anchor and generator belong to the file's own problems.
-    for key in overrides:
-        if key.endswith("problems.train") and f"{key.removesuffix('train')}eval" not in overrides:
-            table_at(tables, key).pop("eval", None)
-    if "problems.train" in overrides:
-        tables["generate"] = {}
-        if not any(key.startswith("anchor.") for key in overrides):
-            tables["anchor"] = {}
-
-
 def _follow_stage(train: dict[str, Any]) -> None:
-    """An earlier run as the model stands for its best, which needs no warm-up."""
-    run = Path(train["model"])
-    if (run / "metrics.jsonl").is_file():
-        if not (run / "model").is_dir():
+    """An earlier run as the model stands for its best. A student needs no warm-up."""
+    run = RunFolder(train["model"])
+    if run.metrics.is_file():
+        if not run.model.is_dir():
             raise SetupError(f"train.model: the run in {run} has not finished. Run its command again.")
-        train["model"] = str(run / ("best" if (run / "best").is_dir() else "model"))
-    if (run / "metrics.jsonl").is_file() or (run / CARD).is_file():
+        train["model"] = str(run.best if run.best.is_dir() else run.model)
+    if run.metrics.is_file() or (run.path / CARD).is_file():
         train.setdefault("sft_steps", 0)
 
 
-def _check_exact(settings: Settings, source: str) -> None:
+def _check_together(settings: Settings, source: str) -> None:
+    """What no one table can tell by itself."""
+    if settings.train.reward_weights or any("reward_weights" in task.train for task in settings.tasks.values()):
+        raise SetupError("train.reward_weights: weights go in the table [reward]")
+    configs = [_task_config(name, task, settings.train, source) for name, task in settings.tasks.items()]
+    check_objectives(configs or [settings.train])
     if settings.tasks and (settings.table or settings.exact):
         raise SetupError(f"{source}: [table] and [exact] are for a run with one task, and not for [tasks]")
     if settings.table and settings.table.state and not settings.table.label and not settings.judge:
         raise SetupError("there is nothing to learn from. Give --label COLUMN, or --options NAME... and --judge SPEC.")
     for name, task in settings.all_tasks.items():
-        if task.train.get("objective", settings.train.objective) == "exact" and (task.reward.fields or settings.exact):
+        if settings.objective_of(task) == "exact" and (task.reward.fields or settings.exact):
             raise SetupError(
                 f"{source}: exact groups cannot list every reason or confidence{name and f', as in the task {name}'}. "
                 'Set train.objective = "grpo", and for a first stage on exact groups, give the table [exact].'

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from grpo.config import USED_BY, Config
 from grpo.errors import SetupError
+from grpo.run.folder import RunFolder
 from judge.settings import JudgeSettings, Positive, Table
 from problems.io.importer import Import
 from problems.io.questions import imports
@@ -17,6 +18,7 @@ from problems.rewards.settings import RewardSettings
 
 ONE_OR_MORE = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 Several = Annotated[tuple[str, ...], ONE_OR_MORE]
+Price = Annotated[float, Field(ge=0)]
 FOR_SAMPLING = ("num_iterations", "mask_truncated_completions")
 
 
@@ -50,6 +52,8 @@ class AnchorSettings(Table):
     judge: str | None = None  # The instrument, in place of labels
     url: str | None = None
     certificate: Path | None = None
+    input_price: Price | None = None  # That judge's, for a service that reports no cost
+    output_price: Price | None = None
 
     @model_validator(mode="after")
     def _check_judge(self) -> "AnchorSettings":
@@ -112,22 +116,37 @@ class Settings(Table):
         """The keys of [train] that were set, and not left to their defaults."""
         return self._given
 
+    def objective_of(self, task: TaskSettings) -> str:
+        return str(task.train.get("objective", self.train.objective))
+
+    def training_judge(self, folder: RunFolder | None) -> TrainingJudge | None:
+        """With its cache in the run's `folder`, unless it names one."""
+        if not (self.judge and folder):
+            return self.judge
+        return self.judge.model_copy(update={"cache": self.judge.cache or folder.judge_cache})
+
+    def anchor_judge(self, folder: RunFolder | None) -> JudgeSettings | None:
+        """It has prices of its own, and shares the cap of the judge that trains."""
+        if not (self.anchor and self.anchor.judge):
+            return None
+        service = self.anchor.model_dump(include={"url", "input_price", "output_price"})
+        cap, cache = self.judge.max_cost if self.judge else None, folder.anchor_cache if folder else None
+        return JudgeSettings(spec=self.anchor.judge, max_cost=cap, cache=cache, **service)
+
     def exact_stage(self) -> "Settings":
-        """It trains in a folder inside the run's."""
+        """The first of two stages. It drops the settings of [train] that only a sampled objective reads."""
         defaults = Config(model="")
-        own: dict[str, Any] = {key: getattr(defaults, key) for key in (*USED_BY, *FOR_SAMPLING)} | self.exact
-        if "num_train_epochs" in own:
-            own.setdefault("max_steps", -1)
-        own |= {"objective": "exact", "output_dir": str(Path(self.train.output_dir, "exact"))}
-        config = replace(self.train, **own)
-        return self.model_copy(update={"train": config, "exact": {}, "anchor": None})
+        changes: dict[str, Any] = {key: getattr(defaults, key) for key in (*USED_BY, *FOR_SAMPLING)} | self.exact
+        if "num_train_epochs" in changes:
+            changes.setdefault("max_steps", -1)
+        changes |= {"objective": "exact", "output_dir": str(RunFolder(self.train.output_dir).exact_stage)}
+        return self.model_copy(update={"train": replace(self.train, **changes), "exact": {}, "anchor": None})
 
     def sampled_stage(self) -> "Settings":
-        """The one after `exact_stage`, which starts from its model."""
-        model = Path(self.train.output_dir, "exact", "model").resolve()
-        config = replace(
-            self.train, model=str(model), sft_steps=self.train.sft_steps if "sft_steps" in self.given else 0
-        )
+        """The second, which starts from the model of the first and so needs no warm-up."""
+        model = RunFolder(self.train.output_dir).exact_stage.model.resolve()
+        sft_steps = self.train.sft_steps if "sft_steps" in self.given else 0
+        config = replace(self.train, model=str(model), sft_steps=sft_steps)
         reward = self.reward.model_copy(update={"correct_bias": self.reward.correct_bias is not False})
         return self.model_copy(update={"train": config, "reward": reward})
 

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from grpo.errors import SetupError, TrainingError
+from grpo.errors import TrainingError
+from grpo.run import migrate
 from grpo.run.files import read_json, write_json
+from grpo.run.folder import RunFolder
 from launch.student.card import trained_folder
 from problems.io.rows import folded
 from problems.plain import Item
@@ -35,12 +38,9 @@ class Lineage:
         for item in {state_key(item): item for item in items}.values():
             for name, cell in _cells(item).items():
                 columns[name].append(cell)
-        texts += [
-            cell
-            for cells in columns.values()
-            if len(set(cells)) >= max(MIN_ROWS, TELLING * len(cells))
-            for cell in cells
-        ]
+        for cells in columns.values():
+            if len(set(cells)) >= max(MIN_ROWS, TELLING * len(cells)):
+                texts += cells
         return replace(self, states=self.states | set(map(_hashed, texts)))
 
 
@@ -49,38 +49,35 @@ def read_lineage(model: str) -> Lineage:
     folder = Path(model).parent.parent if Path(model).parent.name == "checkpoints" else Path(model)
     if (folder / FILE).is_file():
         stored = read_json(folder / FILE, VERSION)
-        if "export" in stored:
-            with suppress(SetupError):  # It was made elsewhere.
-                origin = read_json(_origin_file(stored["export"]), VERSION)
-                if _digest(lineage := read_lineage(origin["run"])) == origin["digest"]:
-                    return lineage
-        return Lineage(frozenset(stored["states"]), stored["split"], stored["known"])
-    # A student that has no hashes was split by the first rule, and only that keeps its held-out rows clean.
-    is_ours = trained_folder(str(folder)) or (folder / "eval-before.json").is_file()
-    return Lineage(split=1, known=False) if is_ours else Lineage()
+        if "export" in stored and (cached := _cached(stored["export"])).is_file():
+            stored = read_json(cached, VERSION)
+    elif trained_folder(str(folder)) or RunFolder(folder).has("eval-before"):
+        stored = migrate.NO_LINEAGE
+    else:
+        return Lineage()
+    return Lineage(frozenset(stored["states"]), stored["split"], stored["known"])
 
 
 def write_lineage(folder: Path, lineage: Lineage) -> None:
-    write_json(folder / FILE, {"version": VERSION, **vars(lineage), "states": sorted(lineage.states)})
+    write_json(folder / FILE, _stored(lineage))
 
 
 def export_lineage(folder: Path, run: Path) -> None:
-    """A hash confirms a guessed row. So an export has only a random name, by which this user's cache finds the run."""
+    """A hash confirms a guessed row. So an export has only a random name, under which this user's cache has them."""
     lineage, name = read_lineage(str(run)), uuid.uuid4().hex
-    write_json(
-        folder / FILE, {"version": VERSION, "states": [], "split": lineage.split, "known": False, "export": name}
-    )
-    with suppress(TrainingError):  # With no cache, it is here as it is anywhere else.
-        write_json(_origin_file(name), {"version": VERSION, "run": str(run.resolve()), "digest": _digest(lineage)})
+    write_json(folder / FILE, _stored(Lineage(split=lineage.split, known=False)) | {"export": name})
+    with suppress(OSError, TrainingError):  # With no cache, it is here as it is anywhere else.
+        _cached(name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_json(_cached(name), _stored(lineage))
 
 
-def _origin_file(export: str) -> Path:
+def _cached(export: str) -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(cache, "typed-grpo", "exports", f"{_hashed(export)}.json")
 
 
-def _digest(lineage: Lineage) -> str:
-    return _hashed("".join(sorted(lineage.states)))
+def _stored(lineage: Lineage) -> dict[str, Any]:
+    return {"version": VERSION, **vars(lineage), "states": sorted(lineage.states)}
 
 
 def _cells(item: Item) -> dict[object, str]:

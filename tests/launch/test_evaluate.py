@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 
+import launch
 from evaluation import result
 from evaluation.outcomes import Generated, outcome_of
 from problems import Problem
@@ -94,3 +96,35 @@ def test_unlike_evaluations_are_refused(saved, grpo):
     ]:
         status, _, err = grpo("compare", saved(100), *others)
         assert status == 2 and message in err
+
+
+def test_one_key_is_never_sent_to_both_a_model_and_its_judge_on_other_hosts(task, grpo, monkeypatch):
+    monkeypatch.setenv("GRPO_API_KEY", "secret-key-123456")
+    with service(systemone) as (url, bodies):
+        judge = "--judge=systemone:j", f"--judge-url={url.replace('127.0.0.1', 'localhost')}"
+        status, _, err = grpo("eval", "systemone:m", "test.jsonl", f"--url={url}", *judge)
+    assert status == 2 and "GRPO_API_KEY would go to" in err and not bodies
+
+
+def test_the_cap_is_on_what_a_model_and_its_judge_spend_together(task, grpo):
+    with service(systemone) as (url, bodies):  # Each request costs $0.001.
+        both = "systemone:m", "test.jsonl", f"--url={url}", "--judge=systemone:j", f"--judge-url={url}"
+        found = scored(grpo, *both)
+        assert (found["usage"]["requests"], found["judge_usage"]["requests"]) == (8, 6)
+        bodies.clear()
+        status, _, err = grpo("eval", *both, settings=["max_cost=0.0095"])
+    assert status == 2 and "reaches the cap" in err and len(bodies) == 10
+
+
+def test_an_export_knows_its_training_rows_without_its_run_and_says_so_if_it_does_not(task, student, grpo, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(task / "cache"))
+    shutil.copytree(student, "run")
+    assert grpo("export", "run", "--out=export")[0] == 0
+    shutil.rmtree("run")
+    (task / "all.jsonl").write_text((task / "train.jsonl").read_text() + (task / "test.jsonl").read_text())
+    found = launch.evaluate("export", "all.jsonl", max_tokens=2)
+    assert (found["overall"]["n"], found["warnings"]) == (6, [])
+    shutil.rmtree("cache")
+    assert "no record of its earlier training" in launch.evaluate("export", "all.jsonl", max_tokens=2)["warnings"][0]
+    verdict = launch.train("task.toml", {"train.model": "export", "train.max_steps": 1})["verdict"]
+    assert "no record of its earlier training" in verdict

@@ -1,6 +1,7 @@
 """Plain rows, verifiers, gates, tasks and stages, from the command line."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -67,7 +68,8 @@ def plain(model_folder, tmp_path, monkeypatch):
 def test_stages_chain_from_the_best_model_and_the_verifier_gives_the_verdict(plain, grpo):
     first = ["train.objective=sft", "train.max_steps=20", "anchor.problems=dev.jsonl", "anchor.every=10"]
     status, out, _ = grpo("train", "plain.toml", "--out=sft", settings=[*first, "train.save_steps=10"])
-    assert status == 0 and "Improved: held-out accuracy changed by +100.0" in out and "violates forbidden" in out
+    assert status == 0 and "Improved: the student ends at 100.0% held-out accuracy" in out
+    assert "changed it by +100.0 points" in out and "violates forbidden" in out
     assert "Reply length" in out and "judge" not in result("sft")["verdict"]
 
     varied = ["train.model=sft", "train.temperature=2"]
@@ -190,8 +192,9 @@ def test_typed_and_plain_tasks_share_a_run_and_each_has_its_verdict(task, plain,
         max_completion_length = 8
     """)
     status, out, _ = grpo("train", "both.toml", "--out=run")
-    assert status == 0 and "typed/planted within noise" in out and "typed/clean: violates planted" in out
-    sizes = {name: own["after"]["n"] for name, own in result("run")["by_task"].items()}
+    assert status == 0 and re.search(r"typed/planted +6 .* within noise", out)
+    assert result("run")["by_task"]["typed/clean"]["after"]["violates/planted_n"] == 6
+    sizes = {name: part["after"]["n"] for name, part in result("run")["by_task"].items()}
     assert sizes == {"typed/clean": 6, "typed/planted": 6, "words": 2}
     step = tiny.lines(Path("run/metrics.jsonl"))[0]
     assert {"tasks/typed/gates/planted/violated", "tasks/words/tools/call_frequency"} <= step.keys()
@@ -212,9 +215,9 @@ def test_typed_and_plain_tasks_share_a_run_and_each_has_its_verdict(task, plain,
 def test_a_row_that_a_judge_rewards_carries_no_label(task):
     settings = load_settings("task.toml")
     with opened(settings, load_data(settings)) as run:
-        (own,) = run.tasks
-    problem = own.data.train[0]
-    assert own.row(problem) == own.row(problem.model_copy(update={"label": "b"}))
+        (wired,) = run.tasks
+    problem = wired.data.train[0]
+    assert wired.row(problem) == wired.row(problem.model_copy(update={"label": "b"}))
 
 
 def test_the_gsm8k_recipe_runs_on_rows_of_that_form(plain, model_folder, grpo):

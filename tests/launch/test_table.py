@@ -9,7 +9,7 @@ import torch
 import launch
 from judge.specs import MockJudge
 from judge.types import Verdict
-from launch.pipeline import best
+from launch.pipeline import development
 from launch.prepare.checks import load_data
 from launch.prepare.data import planned
 from launch.settings.load import load_settings
@@ -73,7 +73,7 @@ def test_a_judges_bias_is_taken_out_and_reported(train, asked):
     settings = ["reward.teacher=judge", "reward.correct_bias=true"]
     status, out, _ = train(*ASKING, "--label=team", "--judge=mock", steps=150, settings=settings)
     result = read("runs/rows/eval.json")
-    scores = {name: own["score"] for name, own in result["yardstick"][""]["rivals"].items()}
+    scores = {name: rival["score"] for name, rival in result["yardstick"][""]["rivals"].items()}
     assert status == 0 and "corrected by similar texts, which changed 108 of 216 answers" in out
     assert scores == {"judge": 0.5, "teacher": 1, "commonest": 0.5, "tfidf": 1} and result["after"]["accuracy"] == 1
     assert len(asked) == len(set(asked)) == 300
@@ -92,7 +92,7 @@ def test_rows_with_and_without_labels_mix(labelled, settings, way, train, asked)
     table("rows.csv", [(text, team * (n < labelled)) for n, (text, team) in enumerate(cases(range(300)))])
     flags = "--label=team", "--judge=mock", "--options", "a", "b"
     assert train(*ASKING, *flags, steps=8, settings=settings)[0] == 0
-    assert [own["by"] for own in read("runs/rows/eval.json")["judge"]["corrections"]] == [way] * bool(way)
+    assert [report["by"] for report in read("runs/rows/eval.json")["judge"]["corrections"]] == [way] * bool(way)
     targets = {}
     for line in tiny.lines(Path("runs/rows/completions.jsonl")):
         if '"b"' in line["completion"] and "xxxx" in line["prompt"][0]["content"]:
@@ -108,7 +108,9 @@ def test_a_run_from_when_the_default_was_to_guess_keeps_its_teacher(train, asked
         return [report["by"] for report in read("runs/rows/eval.json")["judge"]["corrections"]]
 
     assert ways() == ways() == []
-    Path("runs/rows/correction.json").unlink()
+    config = read("runs/rows/config.json")
+    del config["bias_rule"]
+    Path("runs/rows/config.json").write_text(json.dumps(config))
     assert ways() == ways() == ["similar texts"]
 
 
@@ -121,7 +123,7 @@ def test_a_second_stage_guesses_only_if_the_first_does(given):
 
 def test_the_model_is_the_one_that_did_best_on_the_development_rows(train, monkeypatch):
     scores = iter([0.5, 0.9, 0.7])
-    monkeypatch.setattr(best, "fmean", lambda _: next(scores))
+    monkeypatch.setattr(development, "fmean", lambda _: next(scores))
     for _ in range(2):
         status, out, _ = train(
             *ASKING, "--label=team", steps=4, settings=["train.save_steps=3", "train.save_total_limit=2"]
@@ -145,7 +147,7 @@ def test_a_long_list_of_options_is_left_out_wherever_the_student_is_asked(train,
 
 @pytest.mark.parametrize("imported", [False, True])
 def test_a_few_rows_that_are_held_out_too_are_left_out_of_training(imported, train, grpo):
-    table("test.csv", [own for own in cases(range(286, 400)) if own[1] == "a"])
+    table("test.csv", [row for row in cases(range(286, 400)) if row[1] == "a"])
     if imported:
         grpo("problems", "import", "test.csv", *ASKING, "--label=team", "--options=a,b", "--out=test.jsonl")
     status, out, _ = train(*ASKING, "--label=team", f"--eval=test.{'jsonl' if imported else 'csv'}", "--dry-run")
@@ -239,3 +241,16 @@ def test_a_settings_file_with_a_table_is_trained_and_scored_alike(train, model_f
     assert launch.train("own.toml")["stages"][0]["objective"] == "exact"
     again, after = launch.evaluate("runs/own", "own.toml"), read("runs/own/eval-after.json")
     assert (again["settings"], again["rows"]) == (after["settings"], after["rows"])
+
+
+def test_a_students_option_is_never_dropped_in_silence(train, grpo):
+    table("rows.csv", [(f"Case {n}", "abc"[n % 3]) for n in range(30)])
+    assert train(*ASKING, "--label=team", "--out=first", steps=1)[0] == 0
+    table("rows.csv", cases(range(30)))
+    reworded, parent = ("--state=text", "--question=Which team?", "--label=team"), ["train.model=first"]
+    status, _, err = train(*reworded, "--dry-run", settings=parent)
+    assert status == 2 and "could answer c to 'Team?'" in err
+    assert train(*reworded, "--options=a,b", "--dry-run", settings=parent)[0] == 0
+    assert train(*ASKING, "--label=team", "--dry-run", settings=parent)[0] == 0
+    grpo("problems", "import", "rows.csv", *ASKING, "--label=team", "--out=rows.jsonl")
+    assert "could answer c to 'Team?'" in grpo("train", "rows.jsonl", "--dry-run", settings=parent)[1]

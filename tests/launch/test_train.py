@@ -16,9 +16,8 @@ from filelock import FileLock
 
 import launch
 from grpo.model.policy import Policy
-from grpo.run.files import write_json
 from launch.cli import main
-from launch.pipeline import best
+from launch.pipeline.development import BestMatch
 from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from launch.settings.recipes import recipe_names
@@ -156,7 +155,7 @@ def test_a_recipe_loads_its_problems(name, sizes):
     settings = load_settings(name)
     tasks = load_data(settings).tasks
     assert settings.train.output_dir == f"runs/{name}"
-    assert {task: (len(own.train), len(own.held_out)) for task, own in tasks.items()} == sizes
+    assert {task: (len(data.train), len(data.held_out)) for task, data in tasks.items()} == sizes
     assert len(recipe_names()) == 10  # Those above, and two whose rows are on the hub
 
 
@@ -260,14 +259,11 @@ def test_a_report_of_the_users_is_kept_in_a_finished_run(task, student, grpo):
 
 
 def test_an_earlier_steps_model_outlives_its_copy_and_is_never_claimed_falsely(task, grpo, monkeypatch):
-    def look(self, trainer):
-        if not self.record["looks"]:
-            self.record["best"] = trainer.state.global_step
-            best.keep_best(self._run, trainer)
-        self.record["looks"].append({"step": trainer.state.global_step, "score": 1.0, "n": 1})
-        write_json(self._path, self.record)
+    def first_is_best(self, trainer):
+        self.record["best"] = self.record["best"] or trainer.state.global_step
+        return {"score": 1.0, "n": 1}
 
-    monkeypatch.setattr(best.BestModel, "_look", look)
+    monkeypatch.setattr(BestMatch, "_measure", first_is_best)
     Path("rows.csv").write_text("text,team\n" + "".join(f"Case {n},{'ab'[n % 2]}\n" for n in range(300)))
     model = f"--set=train.model={load_settings('task.toml').train.model}"
     command = "train", "rows.csv", "--state=text", "--question=?", "--label=team", "--out=run", model
@@ -279,3 +275,10 @@ def test_an_earlier_steps_model_outlives_its_copy_and_is_never_claimed_falsely(t
     shutil.rmtree("run/model")
     status, out, _ = grpo(*command, settings=settings)
     assert status == 0 and "that of step 1" not in out and weights.read_bytes() != kept
+
+
+def test_notes_in_a_finished_runs_wrong_rows_outlive_running_it_again(task, grpo):
+    assert grpo("train", "task.toml", settings=["train.max_steps=1"])[0] == 0
+    wrong = Path("runs/task/wrong.csv")
+    wrong.write_bytes(noted := wrong.read_bytes() + b"Case 99,Team?,a,b,,Ask Ann about this one,\r\n")
+    assert grpo("train", "task.toml", settings=["train.max_steps=1"])[0] == 0 and wrong.read_bytes() == noted

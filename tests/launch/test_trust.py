@@ -5,8 +5,11 @@ from html.parser import HTMLParser
 
 import pytest
 
+from grpo.errors import SetupError
 from judge import Choice
 from judge.remote.systemone import write_answer
+from launch.pipeline.development import Anchor
+from launch.settings.load import load_settings
 from problems import Problem, write_problems
 from tests import tiny
 from tests.launch.conftest import QUESTIONS
@@ -37,7 +40,9 @@ def labelled(path, start, count=120):
     """Problems of all three kinds whose labels are what `by_parity` answers."""
     problems = [Problem(state=f"Case {n}", question=QUESTIONS[n % 3][0]) for n in range(start, start + count)]
     labels = [p.question.value(by_parity(p.state, list(p.question.options()))) for p in problems]
-    write_problems(path, [p.model_copy(update={"label": own}) for p, own in zip(problems, labels, strict=True)], True)
+    write_problems(
+        path, [p.model_copy(update={"label": label}) for p, label in zip(problems, labels, strict=True)], True
+    )
 
 
 def result_of(run):
@@ -149,7 +154,7 @@ def test_a_certified_judge_can_be_the_anchor(task, grpo):
         assert "does not apply" in grpo("train", "task.toml", settings=[*anchor, "anchor.certificate=mock.json"])[2]
         assert grpo("train", "task.toml", settings=[*anchor, "anchor.certificate=syst.json"])[0] == 0
     record = json.loads((task / "runs/task/anchor.json").read_text())
-    assert record["instrument"] == "a certified judge" and [own["step"] for own in record["looks"]] == [0, 4]
+    assert record["instrument"] == "a certified judge" and [look["step"] for look in record["looks"]] == [0, 4]
 
 
 @pytest.mark.parametrize("name", ["train.jsonl", "test.jsonl"])
@@ -167,8 +172,33 @@ def test_the_report_is_offline_and_keeps_text_as_text(task, grpo):
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), lambda text: texts.append(text.strip())
     parser.feed(written)
     assert "svg" in tags and not tags & {"script", "img", "link", "image", "iframe"} and sly.state in texts
-    headings = [result_of(task / "runs/task")["verdict"], "KL from the reference", "Before and after", "Peak memory"]
+    lines = result_of(task / "runs/task")["verdict"].splitlines()
+    headings = [*lines, "Before and after", "KL from the reference", "Peak memory"]
     assert [text for text in texts if text in headings] == headings
     for name in ("report.html", "eval.json"):
         (task / "runs/task" / name).unlink()
     assert grpo("report", "runs/task")[0] == 0 and "no final evaluation" in (task / "runs/task/report.html").read_text()
+
+
+def test_the_anchors_judge_is_billed_at_its_own_prices_under_the_runs_cap(task):
+    anchor = ["anchor.problems=test.jsonl", "anchor.judge=systemone:m", "anchor.certificate=c.json"]
+    prices = ["judge.input_price=1", "judge.max_cost=5", "anchor.input_price=30", "anchor.output_price=60"]
+    judge = load_settings("task.toml", anchor + prices).anchor_judge(None)
+    assert (judge.input_price, judge.output_price, judge.max_cost) == (30, 60, 5)
+    assert load_settings("task.toml", anchor + prices[:2]).anchor_judge(None).input_price is None
+
+
+def test_a_look_that_fails_costs_no_step_and_is_made_on_resuming(task, grpo, monkeypatch):
+    def fail_at_step_2(self, trainer):
+        if trainer.state.global_step == 2:
+            raise SetupError("the verifier is down")
+        return measure(self, trainer)
+
+    labelled(task / "dev.jsonl", 300, 12)
+    measure, settings = Anchor._measure, ["anchor.problems=dev.jsonl", "anchor.every=2"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Anchor, "_measure", fail_at_step_2)
+        status, _, err = grpo("train", "task.toml", settings=settings)
+    assert status == 2 and "saved at step 2" in err and not (task / "runs/task/model").exists()
+    assert grpo("train", "task.toml", settings=settings)[0] == 0
+    assert [look["step"] for look in json.loads((task / "runs/task/anchor.json").read_text())["looks"]] == [0, 2, 4]

@@ -1,6 +1,7 @@
 """What a release stored still opens. `make.py` wrote the fixtures."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -8,19 +9,25 @@ import pytest
 import torch
 from peft import PeftModel
 
+from grpo.run import migrate
+from grpo.run.folder import RunFolder
+from judge.thinking import spoken
 from launch.cli import main
-from launch.student.lineage import Lineage
+from launch.prepare.trust import standing
+from launch.student.lineage import Lineage, read_lineage
 from problems import read_problems
 from tests import tiny
 from tests.services import grpo_serve, outcomes
 
 HERE = Path(__file__).parent
+only_since_bac12d5 = pytest.mark.parametrize("release", ["bac12d5"], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    shutil.unpack_archive(HERE / "2c14cf8.zip", tmp_path)
+@pytest.fixture(autouse=True, params=["2c14cf8", "bac12d5"])
+def release(request, tmp_path, monkeypatch):
+    shutil.unpack_archive(HERE / f"{request.param}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
+    return request.param
 
 
 def read(path):
@@ -31,18 +38,63 @@ def change(folder):
     return tiny.flat(tiny.load(folder)) - tiny.flat(tiny.load("base"))
 
 
-@pytest.mark.parametrize(("settings", "prefix"), [("typed.toml", ""), ("plain.toml", "plain-")])
-def test_an_interrupted_run_ends_as_the_release_ended_it(settings, prefix, capsys):
-    assert main(["train", settings, f"--out={prefix}interrupted"]) == 0
-    assert "at step 2 of 4" in capsys.readouterr().err
+def model_files(run):
+    return {path.name: path.read_bytes() for path in Path(run, "model").iterdir()}
+
+
+def assert_ended_alike(prefix):
     assert tiny.relative_error(change(f"{prefix}interrupted/model"), change(f"{prefix}finished/model")) < 1e-2
     resumed, whole = (tiny.lines(Path(prefix + run, "metrics.jsonl")) for run in ("interrupted", "finished"))
-    assert [step["reward"] for step in resumed] == pytest.approx([step["reward"] for step in whole])
-    assert read(f"{prefix}interrupted/eval.json")["after"] == read(f"{prefix}finished/eval.json")["after"]
+    assert [step.get("reward") for step in resumed] == pytest.approx([step.get("reward") for step in whole])
+
+
+def resume(settings, prefix, capsys):
+    assert main(["train", settings, f"--out={prefix}interrupted"]) == 0
+    assert "at step 2 of 4" in capsys.readouterr().err
+    assert_ended_alike(prefix)
+    now, then = (read(f"{prefix}{run}/eval.json") for run in ("interrupted", "finished"))
+    assert {key: now["after"][key] for key in then["after"]} == approximately(then["after"])
+    return now, then
+
+
+def approximately(scores):
+    """Intervals may come from another library by now."""
+    return {key: pytest.approx(value) if isinstance(value, list) else value for key, value in scores.items()}
+
+
+@pytest.mark.parametrize(("settings", "prefix"), [("typed.toml", ""), ("plain.toml", "plain-")])
+def test_an_interrupted_run_ends_as_the_release_ended_it(settings, prefix, capsys):
+    resume(settings, prefix, capsys)
+
+
+@only_since_bac12d5
+def test_a_run_from_a_table_keeps_its_teacher_and_its_looks(capsys):
+    now, then = resume("table.toml", "table-", capsys)
+    assert [report["by"] for report in now["judge"]["corrections"]] == ["similar texts"]
+    assert now["judge"]["corrections"] == then["judge"]["corrections"]
+    assert read("table-interrupted/development.json")["looks"] == read("table-finished/development.json")["looks"]
+    assert main(["train", "table.toml", "--out=fresh"]) == 0 and not read("fresh/eval.json")["judge"]["corrections"]
+
+
+@only_since_bac12d5
+def test_an_anchored_run_keeps_its_looks(capsys):
+    resume("anchored.toml", "anchored-", capsys)
+    now, then = (read(f"anchored-{run}/anchor.json")["looks"] for run in ("interrupted", "finished"))
+    assert [look["step"] for look in now] == [0, 2, 4] and now == list(map(pytest.approx, then))
+
+
+@only_since_bac12d5
+def test_a_sharded_checkpoint_resumes_on_one_process_unless_its_reward_is_edited():
+    Path("edited.py").write_text(Path("script.py").read_text().replace("SCALE = 10", "SCALE = 20"))
+    with pytest.raises(ValueError, match="other code for long"):
+        runpy.run_path("edited.py")["train"]("sharded-interrupted")
+    runpy.run_path("script.py")["train"]("sharded-interrupted")
+    assert_ended_alike("sharded-")
 
 
 def test_the_same_settings_and_split_train_as_they_did(monkeypatch):
-    monkeypatch.setattr("launch.prepare.data.read_lineage", lambda _: Lineage(split=1))
+    split = RunFolder("finished").read("config")["split"]
+    monkeypatch.setattr("launch.prepare.data.read_lineage", lambda _: Lineage(split=split))
     assert main(["train", "typed.toml", "--out=again"]) == 0
     assert tiny.relative_error(change("again/model"), change("finished/model")) < 1e-2
     logged = [tiny.lines(Path(run, "metrics.jsonl"))[0] for run in ("again", "finished")]
@@ -51,13 +103,10 @@ def test_the_same_settings_and_split_train_as_they_did(monkeypatch):
 
 @pytest.mark.parametrize(("run", "settings"), [("finished", []), ("adapter", ["--set=train.lora_r=2"])])
 def test_a_finished_run_is_recognised_and_left_as_it_is(run, settings):
-    def model_files():
-        return {path.name: path.read_bytes() for path in Path(run, "model").iterdir()}
-
-    kept, result = model_files(), read(f"{run}/eval.json")
+    kept, after = model_files(run), read(f"{run}/eval.json")["after"]
     assert main(["train", "typed.toml", f"--out={run}", *settings]) == 0
-    assert model_files() == kept
-    assert read(f"{run}/eval.json")["after"].items() >= result["after"].items()
+    assert model_files(run) == kept
+    assert {key: read(f"{run}/eval.json")["after"][key] for key in after} == approximately(after)
 
 
 @pytest.mark.parametrize(
@@ -93,3 +142,29 @@ def test_a_cache_replays_and_a_certificate_still_binds(capsys):
     assert read("now.json") | {"file": "problems.jsonl"} == read("certificate.json")
     assert main(["train", "typed.toml", "--out=trusting", "--set=judge.certificate=certificate.json"]) == 2
     assert "the judge was refused a certificate" in capsys.readouterr().err
+
+
+def test_an_upgraded_file_has_every_key_of_todays(release):
+    assert main(["train", "typed.toml", "--out=today", "--set=train.max_steps=1"]) == 0
+    today, old = RunFolder("today"), RunFolder("finished")
+    result, upgraded = read("today/eval.json"), old.read("eval")
+    assert today.read("eval") == result and upgraded.keys() == result.keys()
+    assert all(upgraded[part].keys() == result[part].keys() for part in ("before", "after", "judge"))
+    assert [stage["after"]["accuracy"] for stage in upgraded["stages"]] == [upgraded["after"]["accuracy"]]
+
+    is_first = release == "2c14cf8"
+    rules = [(folder.read("config")["split"], folder.read("config")["bias_rule"]) for folder in (old, today)]
+    assert rules == [(1 if is_first else 2, 1), (2, 2)]
+    assert migrate.student(read("finished/model/student.json"))["frames_replies"] is not is_first
+    assert migrate.student(card := read("today/model/student.json")) == card
+    assert (read_lineage("finished").known, read_lineage("export").split) == (not is_first, 1 if is_first else 2)
+    for row in read("finished/eval-after.json")["rows"]:
+        row = migrate.reply(row, spoken)
+        assert (row["truncated"], row["answer_length"]) == (row["failure"] == "cut_off", len(row["text"]))
+
+
+def test_a_certificate_from_before_the_rule_on_chance_certifies_nothing_at_a_low_bar():
+    problems = read_problems("problems.jsonl")
+    for bar, status in ((0.55, "insufficient"), (0.8, "certified")):
+        Path("low.json").write_text(json.dumps(read("certificate.json") | {"status": "certified", "bar": bar}))
+        assert standing(Path("low.json"), "mock", problems)[0] == status
