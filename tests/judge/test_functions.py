@@ -1,6 +1,8 @@
 """A judge that is a function in the user's own file."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -8,11 +10,7 @@ from judge import Choice, Decision, JudgeError, JudgeSettings, JudgeUnusable, Sc
 from launch.cli import main
 from tests.services import outcomes
 
-KEYWORDS = """
-def mentions(state, question):
-    counts = {key: str(state).lower().count(key.lower()) + 0.1 for key in question.options()}
-    return {key: count / sum(counts.values()) for key, count in counts.items()}
-"""
+PAGE = Path(__file__).parents[2] / "docs/judges.md"
 TEAM = Choice(instructions="Which team?", criteria={"billing": None, "shipping": None})
 
 
@@ -62,9 +60,9 @@ def test_a_file_that_cannot_be_used_is_refused_at_once(ask, tmp_path):
             ask(source)
 
 
-def test_a_run_learns_from_it(model_folder, tmp_path, monkeypatch):
+def test_a_run_asks_the_judge_that_the_docs_show(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "keywords.py").write_text(KEYWORDS)
+    (tmp_path / "keywords.py").write_text(re.search(r"```py\n(.*?)```", PAGE.read_text(), re.S)[1])
     (tmp_path / "messages.csv").write_text(
         "text\n" + "".join(f"Case {n} of {('billing', 'shipping')[n % 2]}\n" for n in range(40))
     )
