@@ -14,15 +14,15 @@ from launch.cli.flags import parser
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, and 1 for work that began and could not go on."""
-    mistakes: tuple[type[Exception], ...] = (SetupError,)
+    explained: tuple[type[Exception], ...] = (SetupError, TrainingError)  # Errors whose message says it all
     try:
         args = parser().parse_args(argv)
-        from judge.types import JudgeUnusable
+        from judge.types import JudgeUnusable  # Only now, for the sake of --help
         from problems.record import ProblemError
 
-        mistakes += (ProblemError, JudgeUnusable)
+        explained += (ProblemError, JudgeUnusable)
         return resolve_name(args.run)(args) or 0
-    except (*mistakes, TrainingError) as error:
+    except explained as error:
         print(f"grpo: {error}", file=sys.stderr)
         return 1 if isinstance(error, TrainingError) else 2
     except KeyboardInterrupt:

@@ -42,7 +42,7 @@ def run_predict(args: Namespace) -> None:
     if found["too_long"]:
         print(f"Warning: {found['too_long']:,} answers are empty, as their rows are too long for the student.")
     if cascade := found.get("cascade"):
-        source = None if cascade["calibrated_on"] == str(args.table) else cascade["calibrated_on"]
+        source = None if args.table.samefile(cascade["calibrated_on"]) else cascade["calibrated_on"]
         print(*thresholds_summary(cascade["thresholds"], cascade["target"], source), *_account(cascade), sep="\n")
         if cascade["escalated"]:
             print(f"The judge's answers are in {cascade['escalated_to']}, ready for `grpo train`.")
@@ -85,7 +85,11 @@ def run_serve(args: Namespace) -> None:
     async def serve() -> None:
         async with _cascade(model, spec, target, args) if args.fallback else _alone(model) as judge:
             app = make_app(judge, key, spec.questions, partial(state_in_message, spec.state), args.host)
-            await _listen(app, judge.name, args.host, args.port)
+            try:
+                await _listen(app, judge.name, args.host, args.port)
+            finally:
+                if isinstance(judge, Cascade):
+                    tell(*_account(judge.account()))
 
     asyncio.run(serve())
 
@@ -123,7 +127,6 @@ async def _cascade(model: str, spec: StudentSpec, target: float, args: Namespace
         yield cascade
     finally:
         await cascade.close()
-        tell(*_account(cascade.account()))
 
 
 async def _listen(app: web.Application, name: str, host: str, port: int) -> None:

@@ -61,7 +61,7 @@ ENCODING = flag("--encoding NAME", "the table's text encoding, such as cp1251")
 URL = flag("--url BASE", "the judge's address, ending in /v1")
 CACHE = flag("--cache FILE", "keep the judge's answers here, so that none is asked for twice")
 SET_JUDGE = flag("--set KEY=VALUE", "change a setting of [judge], as in max_cost=1; may repeat", **REPEATS)
-SPECS = "local:MODEL, systemone:MODEL, chat:MODEL, student:FOLDER, mock or replay"
+SPECS = "local:MODEL, systemone:MODEL, chat:MODEL, student:FOLDER, file.py:name, mock or replay"
 GUIDANCE = (
     flag("--guidelines FILE", "a text that the judge is shown with every question"),
     flag("--examples FILE", "labelled problems, or a table of text and answer, that the judge is shown too"),

@@ -22,6 +22,7 @@ from launch.deploy.cascade import Answer, Cascade, calibration_sample, checked_t
 from launch.deploy.progress import Progress, is_scratch, progress_at, scratch_files
 from launch.pipeline.start import tell
 from launch.settings.load import Overrides, settings_from_flags
+from launch.student.card import StudentSpec
 from problems.io.files import check_output, explain
 from problems.io.formats import arrow_types
 from problems.io.questions import abridged
@@ -79,11 +80,7 @@ def predict(
         check_output(out, [source, cache])
         check_output(cache, [answers_file, spending_file])
         check_output(kept, [table, out, source, cache])
-        if source.resolve() == table.resolve():  # If it has too few rows to prove anything, the judge answers them all.
-            source, size = table, max(rows_needed(target), min(sample_size(target), int(SAMPLED_SHARE * rows)))
-            sample = draw((state for _, state in states_in(table, spec.state, [], encoding)), size)
-        else:
-            sample = calibration_sample(source, model, spec, target, encoding)
+        sample = _sample(source, table, rows, model, spec, target, encoding)
         settings = settings_from_flags(JudgeSettings, {"spec": fallback, "url": url, "cache": cache}, overrides)
         cascade = Cascade(model, spec.questions, settings, Meter(spending_file), kept)
         cascade.judge.tells_outages = True  # So that one stops the job, which can resume
@@ -92,29 +89,12 @@ def predict(
     from launch.student.model import Student
 
     student, counts = cascade.student if cascade else Student(model), Counter[str]()
-
-    def answers(progress: Progress, name: str, states: list[State]) -> list[Answer]:
-        found = progress.answers(name, states)
-        if cascade:
-            return wait(cascade.review(name, states, found))
-        counts["too_long"] += found.count(None)
-        return list(map(Answer, found))
-
-    def labelled(progress: Progress) -> Iterator[list[Any]]:
-        coming, blank = states_in(table, spec.state, [], encoding), [Answer()] * len(spec.questions)
-        with student.policy.processes.progress(rows, "row") as bar:
-            while chunk := list(islice(coming, CHUNK)):
-                states = [state for _, state in chunk if state is not None]
-                by_row = zip(*(answers(progress, name, states) for name in spec.questions), strict=True)
-                yield from (columns.cells(row, blank if state is None else next(by_row)) for row, state in chunk)
-                counts["empty"] += len(chunk) - len(states)
-                bar.update(len(chunk))
-
     with progress_at(answers_file, student, spec) as progress:
         try:
             thresholds, started = wait(cascade.calibrate(sample, target)) if cascade else {}, time.perf_counter()
-            with replacing(out.resolve()) as draft:
-                write_table(draft, out.suffix, header, labelled(progress), arrow_types(table) | added)
+            with student.policy.processes.progress(rows, "row") as bar, replacing(out.resolve()) as draft:
+                cells = _labelled(states_in(table, spec.state, [], encoding), columns, progress, cascade, counts, bar)
+                write_table(draft, out.suffix, header, cells, arrow_types(table) | added)
                 if _stamp(out) != stamp:
                     advice = "Move it, or pass --force, and run this again: the answers are kept."
                     raise SetupError(f"something else wrote {out} meanwhile, and it is left as it is. {advice}")
@@ -131,6 +111,39 @@ def predict(
     for path in filter(is_scratch, (spending_file, answers_file)):
         path.unlink()
     return result
+
+
+def _sample(
+    source: Path, table: Path, rows: int, model: str, spec: StudentSpec, target: float, encoding: str | None
+) -> list[State]:
+    """To choose the threshold by. If the table has too few rows to prove anything, the judge answers them all."""
+    if source.resolve() != table.resolve():
+        return calibration_sample(source, model, spec, target, encoding)
+    size = max(rows_needed(target), min(sample_size(target), int(SAMPLED_SHARE * rows)))
+    return draw((state for _, state in states_in(table, spec.state, [], encoding)), size)
+
+
+def _labelled(
+    rows: Iterator[tuple[Row, State | None]],
+    columns: "Columns",
+    progress: Progress,
+    cascade: Cascade | None,
+    counts: Counter[str],
+    bar: Any,
+) -> Iterator[list[Any]]:
+    """Each row's cells, with the new ones."""
+    from launch.pipeline.resources import wait
+
+    while chunk := list(islice(rows, CHUNK)):
+        states, by_question = [state for _, state in chunk if state is not None], []
+        counts["empty"] += len(chunk) - len(states)
+        for name in columns.questions:
+            found = progress.answers(name, states)
+            counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
+            by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
+        by_row, blank = zip(*by_question, strict=True), [Answer()] * len(by_question)
+        yield from (columns.cells(row, blank if state is None else next(by_row)) for row, state in chunk)
+        bar.update(len(chunk))
 
 
 def _checked(question: Any) -> Question | None:

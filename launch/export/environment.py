@@ -34,7 +34,7 @@ name = "{name}"
 version = "0.1.0"
 requires-python = ">=3.11"
 # Add what your own tools and verifiers import.
-dependencies = ["verifiers>=0.4,<0.5", "chardet>=7.8", "filelock", "orjson",
+dependencies = ["verifiers>=0.4,<0.5", "chardet>=7.8", "filelock>=3.30", "orjson", "tqdm",
     "jsonschema>=4.18", "math-verify>=0.9", "pydantic>=2.10"]
 
 [tool.setuptools]

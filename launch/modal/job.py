@@ -89,13 +89,13 @@ def make_job(
 
 def _travelling(settings: Settings, inputs: str) -> tuple[dict[str, Path], dict[str, str]]:
     """The user's files and folders, by where they land; and the new value of each setting that names one."""
-    files, moved, homes = {}, {}, dict[Path, str]()
+    files, moved, homes = dict[str, Path](), dict[str, str](), dict[Path, str]()
     for key, holder, place in leaves(settings.model_dump(mode="json")):
         value = holder[place]
         if PATHS.fullmatch(key) and value and not value.startswith(HUB):
             moved[key] = f"{inputs}/{key}/{Path(value).name}"
             files |= {moved[key]: Path(value)} if Path(value).exists() else {}
-        elif CODE.fullmatch(key) and (file := code.file_of(value)):
+        elif (CODE.fullmatch(key) or key in ("judge.spec", "anchor.judge")) and (file := code.file_of(value)):
             # One place for each folder, as tools and verifiers may share a file's state.
             home = homes.setdefault(file.parent.resolve(), f"{inputs}/{key}")
             files |= {f"{home}/{path.relative_to(file.parent).as_posix()}": path for path in code.with_imports(file)}

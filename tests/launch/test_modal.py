@@ -174,6 +174,13 @@ def test_a_users_files_travel_and_the_run_can_be_listed_followed_and_fetched(tas
     assert "interrupted" in grpo("modal", "--list")[1]
 
 
+def test_a_judge_in_the_users_file_travels(task):
+    (task / "rule.py").write_text("def first(state, question):\n    return next(iter(question.options()))\n")
+    job = make_job("task.toml", [], load_settings("task.toml", ["judge.spec=rule.py:first"]), "run", "H100", 1)
+    assert job.files["/inputs/judge.spec/rule.py"].samefile("rule.py")
+    assert "--set=judge.spec=/inputs/judge.spec/rule.py:first" in job.command
+
+
 def test_a_vllm_server_gets_the_last_gpu_and_lasts_as_long_as_the_trainer(model_folder, tmp_path, monkeypatch):
     overrides = ["train.use_vllm=true", "train.vllm_mode=server", "train.lora_r=20"]
     job = make_job("qwen", overrides, load_settings("qwen", overrides), "run", "H100:3", 1, str(tmp_path))
