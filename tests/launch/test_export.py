@@ -56,7 +56,8 @@ def test_an_adapter_is_merged_and_comes_with_a_card_and_a_modelfile(task, studen
     adapted = PeftModel.from_pretrained(base, "run/model")(ids).logits
     assert torch.allclose(tiny.load("whole")(ids).logits, adapted, atol=1e-4) and not torch.allclose(before, adapted)
     card, modelfile = Path("whole/README.md").read_text(), Path("whole/Modelfile").read_text()
-    assert json.loads(Path("run/eval.json").read_text())["verdict"] in card and str(student) not in card
+    verdict = json.loads(Path("run/eval.json").read_text())["verdict"]
+    assert "\n\n".join(verdict.splitlines()) in card and str(student) not in card
     assert 'PARAMETER stop "<end>"' in modelfile and r'{{ "<end>\n<turn>assistant\n" }}' in modelfile
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader("whole/model.gguf").tensors}
     keys = tiny.load("whole").model.layers[0].self_attn.k_proj.weight
