@@ -62,11 +62,11 @@ class Outcome:
 def outcome_of(problem: Problem, generated: Generated | None, judged: Value | None, fields: Sequence[str]) -> Outcome:
     generated = generated or Generated("", False)  # A request that failed
     question, reply = problem.question, parse_reply(generated.text, problem.question, generated.truncated, fields)
-    replied = str(generated.text), reply.answer, reply.failure
-    about = problem.label, judged, question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
+    answers = str(generated.text), reply.answer, reply.failure, problem.label, judged
+    about = question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
     probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
     asked, options = as_text(question.instructions)[:SHOWN_STATE], len(question.options())
-    return Outcome(problem.id, *replied, *about, probability, tokens=generated.tokens, question=asked, options=options)
+    return Outcome(problem.id, *answers, *about, probability, tokens=generated.tokens, question=asked, options=options)
 
 
 def set_hash(problems: Sequence[Item]) -> str:

@@ -3,17 +3,17 @@
 import io
 import json
 import re
-from collections.abc import Mapping, Sequence
-from html import escape
+from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Any
 
+import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from evaluation.outcomes import MEASURES, Outcome
-from evaluation.render import Block, Result, Table, summary, table
+from evaluation.render import Result, Table, summary, table
 from evaluation.render.verdict import before_and_after, by_task, rivals_table, standing_table
 from evaluation.result import by_answer, outcomes_of
 from judge.meter import Usage
@@ -38,7 +38,7 @@ STYLE: Any = {
     "legend.frameon": False,
 }
 # A line that starts with ".verdict { font-size" is how a report is told from a user's own file of that name.
-HEAD = """<!doctype html><html lang="en">
+PAGE = """<!doctype html><html lang="en">
 <meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -50,7 +50,33 @@ svg { width: 100%; height: auto } table { display: block; overflow-x: auto; bord
 td, th { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #e8e8e8 }
 td { white-space: pre-wrap; overflow-wrap: break-word; max-width: min(36rem, 50vw) }
 @media (max-width: 40rem) { td, th { font-size: .72rem; padding-right: .35rem } }
-</style>"""
+</style>
+{% macro show(blocks) %}{% for block in blocks if block %}
+  {% if block is string %}<p>{{ block }}</p>
+  {% else %}<table><tr>{% for cell in block[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+    {% for row in block[1:] %}<tr>{% for cell in row %}<td>{{ breakable(cell|e)|safe }}</td>{% endfor %}</tr>
+  {% endfor %}</table>{% endif %}
+{% endfor %}{% endmacro %}
+{% macro folded(title, open) %}<details{{ " open" if open }}><summary>{{ title }}</summary>{{ caller() }}</details>
+{% endmacro %}
+<title>{{ name }}</title><h1>{{ name }}</h1>
+<p class="verdict">{{ headline }}</p>{{ show([remarks]) }}
+{% for warning in warnings %}<p class="warning">Warning: {{ warning }}</p>{% endfor %}
+{{ show(standing) }}
+{% if training %}<h2>Training</h2><div class="charts">{{ training|safe }}</div>{% endif %}
+{% if change %}<h2>Before and after</h2>{{ show(change) }}{% endif %}
+{% for task, blocks in tasks %}{% call folded(task, false) %}{{ show(blocks) }}{% endcall %}{% endfor %}
+{% if sureness %}<h2>How sure is it?</h2><p>{{ fit }}</p><div class="charts">{{ sureness|safe }}</div>{% endif %}
+{% if questions %}<h2>What is wrong</h2>{% endif %}
+{% for (question, worst, confusion), all in questions %}{% call folded(question, loop.length == 1) %}
+  {{ show([worst, confusion]) }}
+  {% if all|length > worst|length %}{% call folded("Every answer", false) %}{{ show([all]) }}{% endcall %}{% endif %}
+{% endcall %}{% endfor %}
+{% if errors %}{{ show([errors]) }}<p>All the wrong rows are in <a href="wrong.csv">wrong.csv</a>.</p>{% endif %}
+{% if samples %}<h2>Evenly spaced replies</h2>{{ show([samples]) }}{% endif %}
+{% if resources %}<h2>Cost, speed and memory</h2>{{ show([resources]) }}{% endif %}
+<h2>Settings</h2>{% call folded("config.json", false) %}<pre>{{ settings }}</pre>{% endcall %}
+</html>"""
 
 
 def page(name: str, metrics: Sequence[Result], files: Result) -> str:
@@ -58,62 +84,33 @@ def page(name: str, metrics: Sequence[Result], files: Result) -> str:
     result = files.get("eval", {})
     verdict = result.get("verdict", f"No verdict: the run has {len(metrics)} steps and no final evaluation.")
     headline, _, remarks = verdict.partition("\n")
-    parts = [
-        HEAD,
-        f"<title>{escape(name)}</title><h1>{escape(name)}</h1>",
-        f'<p class="verdict">{escape(headline)}</p>',
-    ]
-    parts += [
-        _html(remarks),
-        *(f'<p class="warning">Warning: {escape(text)}</p>' for text in result.get("warnings", ())),
-    ]
-    sections = {"Training": _training(metrics, files.get("anchor"))}
-    if result:
-        parts += [
-            _html(standing_table(result), *map(summary.correction_summary, result["judge"].get("corrections", ())))
-        ]
-        before, after = outcomes_of(files["eval-before"]), outcomes_of(files["eval-after"])
-        sections["Before and after"] = _html(*before_and_after(result))
-        sections["Each task"] = "".join(
-            _folded(task, _html(rivals_table(rivals), *before_and_after(part)))
-            for task, part, rivals in by_task(result)
-        )
-        sections["How sure is it?"] = _probabilities(result.get("probabilities"), files["eval-after"]["overall"])
-        sections["What is wrong"] = _mistakes(after)
-        sections["Evenly spaced replies"] = _html(_samples(before, after))
-    sections["Cost, speed and memory"] = _html(_resources(metrics, result, files.get("paths", {})))
-    sections["Settings"] = _folded("config.json", f"<pre>{escape(json.dumps(files['config'], indent=2))}</pre>")
-    return "\n".join([*parts, *(f"<h2>{title}</h2>{body}" for title, body in sections.items() if body), "</html>\n"])
+    with matplotlib.rc_context(STYLE):
+        parts = _evaluation(result, files["eval-before"], files["eval-after"]) if result else {}
+        parts["training"] = "".join(map(_svg, _training(metrics, files.get("anchor"))))
+    parts["resources"] = _resources(metrics, result, files.get("paths", {}))
+    parts["settings"] = json.dumps(files["config"], indent=2)
+    template = jinja2.Template(PAGE, autoescape=True)
+    return template.render(parts, name=name, headline=headline, remarks=remarks, breakable=_breakable)
 
 
-def _html(*blocks: Block) -> str:
-    def row(cells: Sequence[str], tag: str = "td") -> str:
-        text = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
-        # On a narrow screen, a long name may break at an underscore, and an interval should not break at all.
-        return "<tr>" + re.sub(r"(?<=\d,) (?=\S+\])", "&nbsp;", text).replace("_", "_<wbr>") + "</tr>"
-
-    def element(block: Block) -> str:
-        if isinstance(block, str):
-            return f"<p>{escape(block)}</p>"
-        return f"<table>{row(block[0], 'th')}{''.join(map(row, block[1:]))}</table>"
-
-    return "\n".join(map(element, filter(None, blocks)))
+def _breakable(html: str) -> str:
+    """On a narrow screen, a long name may break at an underscore, and an interval should not break at all."""
+    return re.sub(r"(?<=\d,) (?=\S+\])", "&nbsp;", html).replace("_", "_<wbr>")
 
 
-def _folded(title: str, body: str, is_open: bool = False) -> str:
-    return f"<details{' open' * is_open}><summary>{escape(title)}</summary>{body}</details>"
-
-
-def _mistakes(outcomes: Sequence[Outcome]) -> str:
-    questions, parts = by_answer(outcomes), []
-    for scores in questions:
-        body = _html(summary.answers_table(scores, summary.WORST), summary.confusion_table(scores))
-        if (count := len(scores["answers"])) > summary.WORST:
-            body += _folded(f"All {count} answers", _html(summary.answers_table(scores)))
-        parts.append(_folded(scores["question"], body, is_open=len(questions) == 1))
-    if surest := summary.errors_table(outcomes):
-        parts += [_html(surest), '<p>All the wrong rows are in <a href="wrong.csv">wrong.csv</a>.</p>']
-    return "".join(parts)
+def _evaluation(result: Result, first: Result, last: Result) -> dict[str, Any]:
+    after, fitted = outcomes_of(last), result.get("probabilities")
+    return {
+        "warnings": result["warnings"],
+        "standing": [standing_table(result), *map(summary.correction_summary, result["judge"].get("corrections", ()))],
+        "change": before_and_after(result),
+        "tasks": [(task, [rivals_table(rivals), *before_and_after(part)]) for task, part, rivals in by_task(result)],
+        "sureness": "".join(map(_svg, _sureness(fitted or last["overall"]))),
+        "fit": summary.temperature_summary(fitted) if fitted else "No temperature was fitted.",
+        "questions": [(summary.mistakes(scores), summary.answers_table(scores)) for scores in by_answer(after)],
+        "errors": summary.errors_table(after),
+        "samples": _samples(outcomes_of(first), after),
+    }
 
 
 def _samples(before: Sequence[Outcome], after: Sequence[Outcome]) -> Table:
@@ -130,13 +127,10 @@ def _samples(before: Sequence[Outcome], after: Sequence[Outcome]) -> Table:
 
 
 def _resources(metrics: Sequence[Result], result: Result, paths: Result) -> Table:
-    facts = {}
+    facts: dict[str, str] = {}
     if result and result["judge"]["name"]:
         usage = Usage(**result["judge"]["usage"])
-        facts |= {
-            "Judge": result["judge"]["name"],
-            "Its cost": str(usage) if usage.requests else "no requests over HTTP",
-        }
+        facts["Judge"] = f"{result['judge']['name']}: {usage if usage.requests else 'no requests over HTTP'}"
     if times := [step["step_time"] for step in metrics]:
         facts["Speed"] = f"{median(times):.2f} s a step (median), {sum(times) / 60:.1f} minutes for {len(times)} steps"
     if result.get("peak_memory"):
@@ -150,7 +144,7 @@ def _resources(metrics: Sequence[Result], result: Result, paths: Result) -> Tabl
     return table(["", ""], facts.items())
 
 
-def _training(metrics: Sequence[Result], anchor: Result | None) -> str:
+def _training(metrics: Sequence[Result], anchor: Result | None) -> Iterator[Any]:
     keys = dict.fromkeys(key for step in metrics for key in step if "rewards/" in key and key.endswith("/mean"))
     rewards = {key.removeprefix("tasks/").replace("rewards/", "").removesuffix("/mean"): key for key in keys}
     charts = {
@@ -161,15 +155,18 @@ def _training(metrics: Sequence[Result], anchor: Result | None) -> str:
         "Entropy of a token": {"": "entropy"},
         "KL from the reference": {"": "kl"},
     }
-    with matplotlib.rc_context(STYLE):
-        drawn = [_anchor(anchor)] if anchor else []
-        return _grid(drawn + [axes for title, series in charts.items() if (axes := _curves(title, metrics, series))])
+    # A reward of 0 is news. Any other metric that was always 0 is of something that the run did not have.
+    had = {key for step in metrics for key, value in step.items() if value or (value == 0 and key in ("reward", *keys))}
+    if anchor:
+        yield _anchor(anchor)
+    for title, series in charts.items():
+        if series := {label: key for label, key in series.items() if key in had}:
+            yield _curves(title, metrics, series)
 
 
-def _curves(title: str, metrics: Sequence[Result], series: Mapping[str, str]) -> Any:
-    """`series` maps a label to a metric. One that was always 0 or absent is of something that the run did not have."""
-    series = {label: key for label, key in series.items() if any(step.get(key) for step in metrics)}
-    axes = _axes(title, xlabel="step") if series else None
+def _curves(title: str, metrics: Sequence[Result], series: dict[str, str]) -> Any:
+    """`series` maps a label to a metric."""
+    axes = _axes(title, xlabel="step")
     for label, key in series.items():
         steps, values = zip(*((step["step"], step[key]) for step in metrics if step.get(key) is not None), strict=True)
         marker = "." if len(steps) < 20 else None
@@ -196,21 +193,17 @@ def _anchor(record: Result) -> Any:
     return axes
 
 
-def _probabilities(tempered: Result | None, overall: Result) -> str:
-    found = tempered or overall
-    if not (bins := found["calibration"]):
-        return ""
-    with matplotlib.rc_context(STYLE):
-        title = "Calibration (a dot's area is its number of problems)"
-        charts = [_axes(title, xlabel="the model's probability", ylabel="accuracy")]
+def _sureness(scores: Result) -> Iterator[Any]:
+    if bins := scores["calibration"]:
         confidences, accuracies, counts = ([bin_[key] for bin_ in bins] for key in ("confidence", "accuracy", "n"))
-        charts[0].plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
-        charts[0].scatter(confidences, accuracies, [300 * count / sum(counts) for count in counts], alpha=0.7)
-        if points := found.get("coverage"):
-            charts += [_axes("Accuracy against coverage", xlabel="the share answered, surest first", ylabel="accuracy")]
-            charts[1].plot([at["coverage"] for at in points], [at["accuracy"] for at in points], marker=".")
-        how = summary.temperature_summary(tempered) if tempered else "These are of whole replies, with no temperature."
-        return _html(how) + _grid(charts)
+        axes = _axes("Calibration (a dot's area is its number of problems)", xlabel="probability", ylabel="accuracy")
+        axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
+        axes.scatter(confidences, accuracies, [300 * count / sum(counts) for count in counts], alpha=0.7)
+        yield axes
+    if points := scores.get("coverage"):
+        axes = _axes("Accuracy against coverage", xlabel="the share answered, surest first", ylabel="accuracy")
+        axes.plot([point["coverage"] for point in points], [point["accuracy"] for point in points], marker=".")
+        yield axes
 
 
 def _axes(title: str, **labels: str) -> Any:
@@ -224,13 +217,10 @@ def _axes(title: str, **labels: str) -> Any:
     return axes
 
 
-def _grid(charts: Sequence[Any]) -> str:
-    svgs = []
-    for axes in charts:
-        if labels := axes.get_legend_handles_labels()[1]:
-            columns = max(1, LEGEND_WIDTH // (max(map(len, labels)) + 5))  # 5 characters for a line and a gap
-            axes.figure.legend(loc="outside lower center", ncols=columns, columnspacing=1, handlelength=1.2, fontsize=8)
-        out = io.StringIO()
-        axes.figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-        svgs.append(out.getvalue()[out.getvalue().index("<svg") :])
-    return f'<div class="charts">{"".join(svgs)}</div>' if svgs else ""
+def _svg(axes: Any) -> str:
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = max(1, LEGEND_WIDTH // (max(map(len, labels)) + 5))  # 5 characters for a line and a gap
+        axes.figure.legend(loc="outside lower center", ncols=columns, columnspacing=1, handlelength=1.2, fontsize=8)
+    out = io.StringIO()
+    axes.figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return out.getvalue()[out.getvalue().index("<svg") :]

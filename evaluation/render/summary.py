@@ -84,8 +84,7 @@ def evaluation_summary(result: Result) -> str:
     blocks: list[Block] = [table(["", "problems", *TITLES.values()], rows), BRACKETS]
     blocks += ["\n".join(f"{title:<25} {fact}" for title, fact in facts.items() if fact)]
     blocks.append(_coverage_table(overall["coverage"]))
-    for scores in result["by_answer"]:
-        blocks += [shown(scores["question"]), answers_table(scores, WORST), confusion_table(scores)]
+    blocks += [block for scores in result["by_answer"] for block in mistakes(scores)]
     return laid_out([*blocks, errors_table(outcomes_of(result), 60)])
 
 
@@ -96,6 +95,11 @@ def _coverage_table(coverage: Sequence[Result]) -> Table:
         [f"{at['coverage']:.0%}", share(at["accuracy"]), f"{at['threshold']:.3f}"] for at in chosen[:4] + chosen[5:6]
     ]
     return table(["on its surest rows", "accuracy", "least probability"], rows)
+
+
+def mistakes(scores: Result) -> list[Block]:
+    """One question, with its worst answers and what they were taken for."""
+    return [shown(scores["question"], 300), answers_table(scores, WORST), confusion_table(scores)]
 
 
 def answers_table(scores: Result, most: int | None = None) -> Table:

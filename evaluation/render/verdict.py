@@ -134,7 +134,7 @@ def standing_table(result: Result) -> Table:
         word = word.replace(FORMAT_ONLY, "within noise") + ", by agreement" * (goal == "agreement" and bool(rivals))
         ahead = ", ".join(SHORT_NAMES[name] for name, rival in rivals.items() if _relation(rival) == "worse than")
         figures = str(after[f"{goal}_n"]), share(after[goal]), scores.get("judge", ""), scores.get("cheap", "")
-        rows.append([task, *figures, word, ahead])
+        rows.append([task, *figures, *(("", "") if "No verdict" in result.get("verdict", "") else (word, ahead))])
     return table(["task", "n", "student", "judge", "cheap rival", "verdict", "worse than"], rows)
 
 

@@ -20,7 +20,7 @@ WRONG, WRONG_COLUMNS = "wrong.csv", ("state", "question", "truth", "answer", "pr
 VERSIONS = {"config": 1, "paths": 1, "anchor": 1, "eval": 1}
 VERSIONS |= dict.fromkeys(("eval-before", "eval-after"), result.VERSION)
 HELD_OUT, REPORT = "held-out.jsonl", {"report.html": b"\n.verdict { font-size"}
-OUTPUTS = MARKS | REPORT | {WRONG: ",".join(WRONG_COLUMNS).encode() + b"\r\n", "best": b""}
+OUTPUTS = MARKS | REPORT | {WRONG: ",".join(WRONG_COLUMNS).encode(), "best": b""}
 OUTPUTS |= {f"{name}.json": VERSIONED for name in (*VERSIONS, "development")} | {"trained.json": VERSIONED}
 APPENDED = ("judge.jsonl", "anchor-judge.jsonl", "spend.jsonl", "generated.jsonl")  # These may precede config.json.
 

@@ -58,6 +58,10 @@ def test_each_task_has_one_row_that_fits_a_terminal(run):
     assert len(lines) == 2 + len(RIGHT) and max(map(len, lines)) <= 80
 
 
+def test_a_run_that_has_no_verdict_gives_none_on_a_task(run):
+    assert standing_table(run[0] | {"verdict": "No verdict: a mock judge."})[0][-1] == "cheap rival"
+
+
 def test_a_card_has_the_verdict_and_the_tasks_but_no_warning_that_may_quote_a_row(run):
     card = model_card("router", {"train": dict.fromkeys(("model", *SHOWN), "1"), "resolved": {}}, None, run[0])
     assert f"## Evaluation\n\n{run[0]['verdict'].splitlines()[0]}\n" in card and card.count("| task_") == 9
@@ -68,10 +72,13 @@ def test_a_card_has_the_verdict_and_the_tasks_but_no_warning_that_may_quote_a_ro
     ("logged", "titles"),
     [
         ({"loss": 1.0, "kl": 0.0, "judge/failed": 0.0}, ["Loss"]),
+        ({"loss": 0.0, "reward": 0.0}, ["Reward"]),
         ({"loss": 1.0, "kl": 0.1, "judge/failed": 0.0, "malformed": 0.5}, ["Loss", "Shares", "KL from the reference"]),
     ],
 )
 def test_no_chart_is_drawn_of_what_the_run_did_not_have(logged, titles):
     html = page("run", [{"step": step, "step_time": 1.0, **logged} for step in (1, 2)], {"config": {}})
-    assert re.findall(">(Loss|Shares|KL from the reference)<", html) == titles and html.count("<svg") == len(titles)
+    assert re.findall(">(Loss|Reward|Shares|KL from the reference)[^>]*</text", html) == titles and html.count(
+        "<svg"
+    ) == len(titles)
     assert "judge failed" not in html and "Before and after" not in html
