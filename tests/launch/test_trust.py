@@ -173,7 +173,7 @@ def test_the_report_is_offline_and_keeps_text_as_text(task, grpo):
     parser.feed(written)
     assert "svg" in tags and not tags & {"script", "img", "link", "image", "iframe"} and sly.state in texts
     lines = result_of(task / "runs/task")["verdict"].splitlines()
-    headings = [*lines, "Before and after", "KL from the reference", "Peak memory"]
+    headings = [*lines, "KL from the reference", "Before and after", "Peak memory"]
     assert [text for text in texts if text in headings] == headings
     for name in ("report.html", "eval.json"):
         (task / "runs/task" / name).unlink()
