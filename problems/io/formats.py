@@ -14,7 +14,7 @@ from zipfile import ZipFile
 
 from problems.io.rows import HEADER_WITHIN_ROWS, Header, NoValue, Row, as_json, missing_column, skip_title
 from problems.io.strict_json import MAX_ROW_CHARACTERS
-from problems.record import ProblemError
+from problems.record import ProblemError, listing
 
 HUB = "hf:"
 MAX_WORKBOOK_BYTES = 2**31  # Once unpacked
@@ -39,7 +39,8 @@ def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], every_ro
             for line, cells in islice(rows.items(), HEADER_WITHIN_ROWS):
                 header = Header(line, [str(cells.get(column, "")) for column in _up_to_last(cells)])
                 if header.filled and header.has(columns):
-                    notes += [f"{path}: read the sheet {sheet.title!r}."] * (len(sheets) > 1)
+                    if others := [repr(other.title) for other in sheets if other is not sheet]:
+                        notes.append(f"{path}: read the sheet {sheet.title!r}, and left out {listing(others)}.")
                     skip_title(path, columns, header, above, notes, every_row)
                     places = header.places(path, columns)
                     for below in range(line + 1, max(rows) + 1):

@@ -21,6 +21,7 @@ Rows = Iterable[Sequence[Any]]
 MAX_SHEET_ROWS, MAX_SHEET_CELL = 1_048_575, 32_767  # Excel's limits, in rows below a header and in characters
 SHEET_DIGITS = 15  # Excel rounds a number that has more.
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")  # In a workbook, _x000D_ stands for a carriage return.
 _FORMULA = re.compile(r"\s*[-=+@].|[\t\r]", re.DOTALL)
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?%?\s*")
 
@@ -71,7 +72,7 @@ def _workbook(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
             return value
         if len(text := _text(value)) > MAX_SHEET_CELL or _NOT_XML.search(text):
             raise ProblemError(f"a workbook cannot hold the cell {text[:40]!r}. Write a .csv instead.")
-        made = WriteOnlyCell(sheet, text)
+        made = WriteOnlyCell(sheet, _LIKE_AN_ESCAPE.sub("_x005F_", text))
         # openpyxl would write only 16 of a float's 17 digits.
         made.data_type = "n" if isinstance(value, float) and math.isfinite(value) else "s"
         return made

@@ -18,6 +18,7 @@ from problems.io.importer import Import, make_question
 from problems.io.questions import import_table
 from problems.io.table import read_items, read_table
 from problems.io.text import read_text
+from problems.io.writers import write_table
 
 HOW = Import(state=["body"], question="Which?", label="topic")
 ENGLISH = "My parcel is two weeks late and nobody answers the phone\n"
@@ -54,6 +55,18 @@ def test_a_workbooks_escapes_are_undone_once(tmp_path):
     shared = appending('<row r="3"><c r="A3" t="s"><v>0</v></c></row>')
     path = workbook(tmp_path / "t.xlsx", [["a_x0009_b _xD83D__xDE00_"]], shared, ["a_x000D_\nb _x005F_x000D_"])
     assert [row.cells["body"] for row in read_table(path, ["body"], [])] == ["a\tb 😀", "a\nb _x000D_"]
+
+
+def test_text_that_looks_like_an_escape_survives_being_written(tmp_path):
+    write_table(path := tmp_path / "t.xlsx", ".xlsx", ["body"], [["a_x000D_x0041_b"]])
+    assert [row.values for row in read_table(path, ["body"], [])] == [["a_x000D_x0041_b"]]
+
+
+def test_the_sheets_that_are_left_out_are_named(tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "t.xlsx", [("a", "x"), ("b", "y")]))
+    book.copy_worksheet(book.active).title = "February"
+    book.save(path)
+    assert import_table(path, [HOW]).notes == [f"{path}: read the sheet 'Sheet', and left out 'February'."]
 
 
 def test_an_error_or_an_uncomputed_formula_is_never_a_text_a_label_or_a_reference(tmp_path):
