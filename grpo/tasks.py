@@ -1,12 +1,11 @@
 """Tasks: prompts with their own rewards, gates, tools and objective. Most runs have one."""
 
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from grpo.errors import RewardDown, RewardError, SetupError
@@ -14,10 +13,13 @@ from grpo.interfaces import Objective, Sampler
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.prompts import Prompts, Stream, check_row, is_stream
-from grpo.records import Group, Row, Rows, State, samples_of
+from grpo.records import Group, Row, Rows, Sample, State, samples_of
 from grpo.rewards import RewardFunc, Rewards
 from grpo.sampling.decoder import Decoder
 from grpo.sampling.tools import ToolFunc
+
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # Seconds to wait for rewards that are down
+FIRST_TRIES = 4  # Of later prompts, before any pause
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,10 @@ class ActiveTask:
         config = self.config
         return config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * self.steps_per_epoch)
 
-    def draw(self, count: int, state: State) -> list[Group]:
+    def draw(self, number: int, state: State) -> list[Group]:
         start = state.prompts_drawn.get(self.name, 0)
-        state.prompts_drawn[self.name] = start + count
-        return [self.prompts.at(position) for position in range(start, start + count)]
+        state.prompts_drawn[self.name] = start + number
+        return [self.prompts.at(position) for position in range(start, start + number)]
 
     def sample(self, groups: list[Group], policy: Policy, state: State) -> list[Group]:
         """A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group."""
@@ -132,33 +134,69 @@ class ActiveTask:
         return [filled.get(group.position, group) for group in groups]
 
     def score(self, groups: list[Group], policy: Policy, state: State) -> list[Group]:
-        """Every process's groups, on every process. If none can be scored, it waits, or takes later prompts."""
+        """Every process's groups with their rewards, on every process.
 
-        def later() -> Iterator[list[Group]]:
-            for start in itertools.count(groups[-1].position + 1, len(groups)):
-                fresh = [self.prompts.at(start + number) for number in range(len(groups))]
-                yield self.sample(fresh, policy, state)
-
-        logged = self.rewards.take_metrics()
-
-        def score(attempt: list[Group]) -> list[Group]:
-            self.rewards.metrics = list(logged)  # What a failed attempt logged is dropped.
-            return self.score_once(attempt, state)
-
+        A step in which nothing can be scored is no step. Its rewards may be down, and then it waits for them. Or its
+        prompts may be beyond them, and then it takes later ones.
+        """
         if self.offline:
-            scored = score(groups)
-        else:
-            scored = score_patiently(score, groups, later(), self.config.reward_patience, state, self._processes)
-            if scored[0].position != groups[0].position:
-                skipped = (
-                    f"at step {state.global_step + 1}, no reward could score any reply, so later prompts were taken."
-                )
-                state.warnings.setdefault("skipped", skipped)
-                state.prompts_drawn[self.name] = scored[-1].position + 1
-        return scored
+            return self.score_once(groups, state)
+        starts, logged = count(groups[-1].position + 1, len(groups)), self.rewards.take_metrics()
+
+        def attempt(some: list[Group]) -> list[Group] | None:
+            self.rewards.metrics = list(logged)  # What a failed attempt logged is dropped.
+            scored = self.score_once(some, state)
+            return scored if any(map(_has_score, samples_of(scored))) else None
+
+        def with_later_prompts(tries: int) -> list[Group] | None:
+            for start in islice(starts, tries):
+                later = [self.prompts.at(position) for position in range(start, start + len(groups))]
+                if instead := attempt(self.sample(later, policy, state)):
+                    if scored := attempt(groups):  # An outage ended just then.
+                        return scored
+                    skipped = "no reward could score any reply, so later prompts were taken"
+                    state.warnings.setdefault("skipped", f"at step {state.global_step + 1}, {skipped}.")
+                    state.prompts_drawn[self.name] = start + len(groups)
+                    return instead
+            return None
+
+        pause, since = FIRST_PAUSE, None
+        while True:
+            try:
+                if scored := attempt(groups) or with_later_prompts(1 if since else FIRST_TRIES):
+                    return scored
+                cause: Exception = RewardError("no reward function has given any score")
+            except RewardDown as error:
+                cause = error
+            since = since or time.monotonic()
+            self._wait(pause, since, cause, state)
+            pause = min(2 * pause, LONGEST_PAUSE)
 
     def score_once(self, groups: list[Group], state: State) -> list[Group]:
         return self._processes.map(lambda share: list(map(_detached, self.rewards.score(share, state))), groups)
+
+    def _wait(self, pause: float, since: float, cause: Exception, state: State) -> None:
+        """Raises once `reward_patience` has run out, or a signal has come. All processes decide alike."""
+        patience, processes = self.config.reward_patience, self._processes
+        waited = max(processes.gather(time.monotonic() - since))
+        if waited >= patience or any(processes.gather(bool(state.signals))):
+            saved = f"The run is saved at step {state.global_step}." if state.global_step else "Nothing was trained."
+            advice = "Run it again to resume. To wait longer, raise reward_patience."
+            raise RewardError(f"gave up on a step after {waited:.0f} s: {cause}. {saved} {advice}") from cause.__cause__
+        if pause == FIRST_PAUSE:
+            processes.say(f"Warning: {cause}. Step {state.global_step + 1} waits for up to {patience:g} s.")
+        _sleep(min(pause, patience - waited), state)
+
+
+def _sleep(seconds: float, state: State) -> None:
+    """A signal ends it early."""
+    end = time.monotonic() + seconds
+    while not state.signals and (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 0.2))
+
+
+def _has_score(sample: Sample) -> bool:
+    return sample.reward is not None or sample.violates
 
 
 def _detached(group: Group) -> Group:
@@ -172,51 +210,3 @@ def find_task(tasks: Sequence[ActiveTask], name: str | None) -> ActiveTask:
     if not found:
         raise SetupError(f"the task must be named, as one of {', '.join(task.name for task in tasks)}; not {name!r}")
     return found
-
-
-# A step in which nothing could be scored is no step. Its rewards may be down, or its prompts may be beyond them.
-
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # Seconds
-FIRST_TRIES = 4  # Of later prompts, before any pause
-
-
-def score_patiently(
-    score: Callable[[list[Group]], list[Group]],
-    groups: list[Group],
-    others: Iterator[list[Group]],
-    patience: float,
-    state: State,
-    processes: Processes,
-) -> list[Group]:
-    """`groups` with their scores, once that can be done. If only some of the `others` can be scored, those instead."""
-    pause, since = FIRST_PAUSE, None
-    while True:
-        try:
-            if scored := _if_any(score(groups)):
-                return scored
-            for later in islice(others, 1 if since else FIRST_TRIES):
-                if instead := _if_any(score(later)):
-                    return _if_any(score(groups)) or instead  # The outage may have ended just then.
-            cause: Exception = RewardError("no reward function has given any score")
-        except RewardDown as error:
-            cause = error
-        since = since or time.monotonic()
-        waited = max(processes.gather(time.monotonic() - since))
-        if waited >= patience or any(processes.gather(bool(state.signals))):
-            saved = f"The run is saved at step {state.global_step}." if state.global_step else "Nothing was trained."
-            advice = "Run it again to resume. To wait longer, raise reward_patience."
-            raise RewardError(f"gave up on a step after {waited:.0f} s: {cause}. {saved} {advice}") from cause.__cause__
-        if pause == FIRST_PAUSE:
-            processes.say(f"Warning: {cause}. Step {state.global_step + 1} waits for up to {patience:g} s.")
-        _sleep(min(pause, patience - waited), state)
-        pause = min(2 * pause, LONGEST_PAUSE)
-
-
-def _if_any(groups: list[Group]) -> list[Group] | None:
-    return groups if any(sample.reward is not None or sample.violates for sample in samples_of(groups)) else None
-
-
-def _sleep(seconds: float, state: State) -> None:
-    end = time.monotonic() + seconds
-    while not state.signals and (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, 0.2))

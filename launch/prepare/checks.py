@@ -20,10 +20,10 @@ SAMPLING |= {"exploration", "malformed_penalty"}
 
 def load_data(settings: Settings) -> Data:
     """The data of a run that is to be trained. Problems that are still to be generated are left out."""
-    if settings.recipe:
-        _refuse_sampling(settings)
     data = _checked_data(settings)
-    _check_options_kept(settings, data)
+    if not RunFolder(settings.train.output_dir).begun_with:  # A run that has begun can no longer change these.
+        _refuse_sampling(settings)
+        _check_options_kept(settings, data)
     return data
 
 
@@ -43,7 +43,7 @@ def _refuse_sampling(settings: Settings) -> None:
     """Exact groups list their replies, so a setting of the sampler would change nothing in an exact recipe."""
     for task in settings.all_tasks.values():
         unused = SAMPLING & {*settings.given, *task.train, *task.reward.model_fields_set}
-        if unused and settings.objective_of(task) == "exact":
+        if settings.recipe and unused and settings.objective_of(task) == "exact":
             advice = 'To sample, set train.objective = "grpo", or start from the recipe sampled/quickstart.'
             raise SetupError(f"{min(unused)} does nothing in {settings.recipe}, which samples no replies. {advice}")
 
