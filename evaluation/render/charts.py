@@ -99,10 +99,10 @@ def _breakable(html: str) -> str:
 
 
 def _evaluation(result: Result, first: Result, last: Result) -> dict[str, Any]:
-    after, fitted = outcomes_of(last), result.get("probabilities")
+    after, fitted = outcomes_of(last), result["probabilities"]
     return {
         "warnings": result["warnings"],
-        "standing": [standing_table(result), *map(summary.correction_summary, result["judge"].get("corrections", ()))],
+        "standing": [standing_table(result), *map(summary.correction_summary, result["judge"]["corrections"])],
         "change": before_and_after(result),
         "tasks": [(task, [rivals_table(rivals), *before_and_after(part)]) for task, part, rivals in by_task(result)],
         "sureness": "".join(map(_svg, _sureness(fitted or last["overall"]))),

@@ -25,9 +25,9 @@ def closing_summary(result: Result, before: Sequence[Outcome], after: Sequence[O
                 f"    {name:<7}{shown(outcome.text)}" + (f"  [{outcome.failure}]" if outcome.failure else "")
             )
     blocks = ["\n".join(replies), *before_and_after(result)]
-    if found := result.get("probabilities"):
+    if found := result["probabilities"]:
         blocks += [_coverage_table(found["coverage"]), temperature_summary(found)]
-    notes = list(map(correction_summary, result["judge"].get("corrections", ())))
+    notes = list(map(correction_summary, result["judge"]["corrections"]))
     if result["judge"]["failed"]:
         notes.append(f"The judge gave no answer to {result['judge']['failed']} of these problems.")
     notes += [f"Warning: {warning}" for warning in result["warnings"]]

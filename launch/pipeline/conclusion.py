@@ -16,7 +16,7 @@ from evaluation.probabilities import calibration, fit_temperature, tempered
 from evaluation.render.verdict import verdict
 from evaluation.result import outcomes_of
 from grpo.model.policy import Policy
-from grpo.run.files import read_json
+from grpo.run.folder import RunFolder
 from grpo.run.metrics import peak_memory
 from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
@@ -42,7 +42,8 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
     standings, never_given = run.processes.on_main(lambda: _standings(run, after, list(found["by_task"])))
     found["yardstick"] = {name: standings[name] for name in found["by_task"] or [""] if standings[name]["rivals"]}
     objectives = " and ".join(dict.fromkeys(task.config.objective for task in run.tasks))
-    found["stages"] = [*_earlier_stages(Path(run.config.model), last["set"]), _stage(objectives, found)]
+    stage = {"objective": objectives} | {key: found[key] for key in ("before", "after", "difference")}
+    found["stages"] = [*_earlier_stages(Path(run.config.model), last["set"]), stage]
 
     unchecked = Counter(name for outcome in after for name, passed in outcome.checks.items() if passed is None)
     warnings += [f"{name} could not check {count} of the held-out replies." for name, count in unchecked.items()]
@@ -91,14 +92,9 @@ async def _known_answers(teacher: Teacher, judge: CachedJudge | None, problems: 
 
 def _earlier_stages(model: Path, held_out: str) -> list[dict[str, Any]]:
     """Those of the run that made `model`, if it was scored on the same problems."""
-    if model.name not in ("model", "best") or not (model.parent / "eval.json").is_file():
-        return []
-    earlier = read_json(model.parent / "eval.json", VERSION)
-    return earlier.get("stages", [_stage("an earlier run", earlier)]) if earlier["set"] == held_out else []
-
-
-def _stage(objective: str, result: dict[str, Any]) -> dict[str, Any]:
-    return {"objective": objective} | {key: result[key] for key in ("before", "after", "difference")}
+    run = RunFolder(model.parent)
+    earlier = run.read("eval") if model in (run.model, run.best) and run.has("eval") else None
+    return earlier["stages"] if earlier and earlier["set"] == held_out else []
 
 
 def calibrate(run: Resources, policy: Policy) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Reading a run's folder, and writing it up as report.html and a table of the wrong rows."""
+"""Writing a run up, as report.html and a table of the wrong rows, without writing over a user's files."""
 
 import os
 from collections.abc import Sequence
@@ -6,55 +6,53 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from evaluation import result
 from evaluation.outcomes import Outcome
-from evaluation.result import confidence, errors, with_truths
+from evaluation.result import confidence, errors, outcomes_of, with_truths
 from grpo.errors import SetupError
 from grpo.run import logs
-from grpo.run.files import read_json, replacing
-from grpo.run.folder import MARKS, VERSIONED, check_ours, has_mark, not_ours
+from grpo.run.files import replacing
+from grpo.run.folder import MARKS, VERSIONED, RunFolder, check_ours, has_mark, not_ours
 from problems.io.writers import write_table
 from problems.record import Problem
 
-WRONG, WRONG_COLUMNS = "wrong.csv", ("state", "question", "truth", "answer", "probability", "reply", "id")
-VERSIONS = {"config": 1, "paths": 1, "anchor": 1, "eval": 1}
-VERSIONS |= dict.fromkeys(("eval-before", "eval-after"), result.VERSION)
-HELD_OUT, REPORT = "held-out.jsonl", {"report.html": b"\n.verdict { font-size"}
-OUTPUTS = MARKS | REPORT | {WRONG: ",".join(WRONG_COLUMNS).encode(), "best": b""}
-OUTPUTS |= {f"{name}.json": VERSIONED for name in (*VERSIONS, "development")} | {"trained.json": VERSIONED}
-APPENDED = ("judge.jsonl", "anchor-judge.jsonl", "spend.jsonl", "generated.jsonl")  # These may precede config.json.
+WRONG_COLUMNS = "state", "question", "truth", "answer", "probability", "reply", "id"
+REPORTED = "config", "paths", "anchor", "eval", "eval-before", "eval-after"
+# What `grpo train` replaces, each with something that ours holds in its first bytes
+REPORT = {"report.html": b"\n.verdict { font-size"}
+OUTPUTS = MARKS | REPORT | {"wrong.csv": ",".join(WRONG_COLUMNS).encode(), "best": b""}
+OUTPUTS |= {f"{name}.json": VERSIONED for name in (*REPORTED, "development", "trained")}
 
 
 def check_folder(folder: Path, from_table: bool = False) -> None:
     """Raises SetupError if `grpo train` would write over something that is not a run's."""
-    check_ours(folder, OUTPUTS | ({HELD_OUT: VERSIONED} if from_table else {}))
-    for path in (folder / name for name in APPENDED):
+    run = RunFolder(folder)
+    check_ours(folder, OUTPUTS | ({run.held_out.name: VERSIONED} if from_table else {}))
+    for path in (run.judge_cache, run.anchor_cache, run.spending, run.generated):  # These may precede config.json.
         if path.is_file() and path.stat().st_size and not has_mark(path.resolve(), VERSIONED):
             raise not_ours(path)
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     """The run's JSON files, by their stem."""
-    if not (folder / "config.json").is_file():
+    if not (run := RunFolder(folder)).has("config"):
         raise SetupError(f"{folder} is not a run's folder: it has no config.json")
-    paths = {name: folder / f"{name}.json" for name in VERSIONS}
-    return {name: read_json(path, VERSIONS[name]) for name, path in paths.items() if path.is_file()}
+    return {name: run.read(name) for name in REPORTED if run.has(name)}
 
 
 def write_report(folder: Path) -> Path:
     from evaluation.render.charts import page  # matplotlib is slow to import.
 
-    files = read_run(folder)
-    check_ours(folder, REPORT)
-    metrics = list(logs.read(folder / "metrics.jsonl"))
+    run = RunFolder(folder)
     try:
-        text = page(folder.resolve().name, metrics, files)
+        files = read_run(folder)
+        text = page(folder.resolve().name, list(logs.read(run.metrics)), files)
     except KeyError as error:
         raise SetupError(f"{folder} is incomplete: {error} is missing. Run its `grpo train` again.") from error
+    check_ours(folder, REPORT)
     with replacing(folder / "report.html") as partial:
         partial.write_text(text, encoding="utf-8", errors="replace")
-    if "eval" in files and not os.path.lexists(folder / WRONG):
-        write_wrong(folder / WRONG, result.outcomes_of(files["eval-after"]))
+    if "eval" in files and not os.path.lexists(run.wrong):
+        write_wrong(run.wrong, outcomes_of(files["eval-after"]))
     return folder / "report.html"
 
 

@@ -32,7 +32,8 @@ def run():
     def standing(task):
         return baselines.beside([row for row in after if task in ("", row.task)], {"judge": judge, "tfidf": tfidf})
 
-    result = change(before, after) | {"yardstick": {task: standing(task) for task in RIGHT}, "judge": {"failed": 0}}
+    result = change(before, after) | {"yardstick": {task: standing(task) for task in RIGHT}, "probabilities": None}
+    result["judge"] = {"failed": 0, "corrections": []}
     return result | {"verdict": verdict(result, standing("")), "warnings": ["it never says 'Ann Lee'."]}, before, after
 
 
