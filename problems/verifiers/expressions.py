@@ -104,7 +104,7 @@ _LETTER = rf"[a-zÀ-ÖØ-öø-\u02af\u0370-\u1fff\u3040-\ud7ff{IN_TEXT}]"  # Wit
 _OPERATOR = r"(?: [+*/^_=<>] | -\  | \\(?:cdot|times|div|pm|[lgn]eq?|in)\b )"
 _TOKEN = re.compile(
     rf"""\\(?:begin|end)\{{[\w*]+\}} | \\[a-z]+ | {FUNCTIONS}            # Mathematics, though it is spelt in letters
-    | (?P<unit> (?: (?<=[\d}}{BOX}]\ ) | (?<=pi\ ) | (?<=\d)(?![a-z]\b) )   # 3 m and 3km, but 3m is a product
+    | (?P<unit> (?: (?<=[\d}}{BOX}]\ ) | (?<=pi\ ) | (?<=[\d{BOX}])(?![a-z]\b) )  # 3 m and 3km, but 3m is a product
         {_UNIT} (?:\ ?\^\{{?[23]\}}?)? (?! \ *(?:{_OPERATOR}|[\\\d]) ) )
     | (?P<letters> {_LETTER}+ (?: '{_LETTER}+ | -{_LETTER}{{3,}} )* )""",
     VERBOSE,
@@ -121,8 +121,8 @@ _EXCLAMATION = re.compile(
     re.VERBOSE,
 )
 _WORKING = re.compile(
-    r"""\A (?: [^a-z]* | [*/+].* ) (?<![<>!])=\ *       # A calculation with no variable, as "9 * 2 = "
-    (?= [^,]* (?:,\d{3})* \Z )                          # Its result is one value.""",
+    r"""\A (?: [^a-z]* | (?:[*/+]|x\ [$\d]).* ) (?<![<>!])=\ *    # A calculation with no variable, as "9 * 2 = "
+    (?= [^,]* (?:,\d{3})* \Z )                                    # Its result is one value.""",
     VERBOSE,
 )
 _EXPLANATION = re.compile(
@@ -190,14 +190,17 @@ def _final_value(text: str, statement: Statement | None) -> Value | None:
 
 
 def _single_value(values: list[Value], is_stated: bool) -> Value | None:
-    """The first value after a marker, or the last of a closing sentence, if the others are only asides."""
+    """The first value after a marker, or else the last result or value, if the others are only asides."""
     if not values or any(_has(f"{OR}|{MAYBE}", value.before) for value in values[1:]):
         return None
-    chosen = values[0] if is_stated else values[-1]
-    others = [value for value in values if value.maths.strip("$") != chosen.maths.strip("$")]
-    ends_a_calculation = not is_stated and _WORKING.match(chosen.maths)
-    rivals = others[:1] if is_stated else others  # An aside that follows the answer runs to the sentence's end.
-    if not (ends_a_calculation or all(_has(ASIDE, rival.before) for rival in rivals)):
+    results = [place for place, value in enumerate(values) if _WORKING.match(value.maths)]
+    if results and not is_stated:
+        values = values[results[-1] :]  # What precedes a result is its working.
+    leads = is_stated or bool(results)
+    chosen = values[0 if leads else -1]
+    rivals = [value for value in values if value.maths.strip("$") != chosen.maths.strip("$")]
+    # An aside that follows the answer runs to the sentence's end.
+    if not all(_has(ASIDE, rival.before) for rival in (rivals[:1] if leads else rivals)):
         return None
     is_bound = _ends_in(BOUND, chosen.before) or _has(BOUND_AFTER, chosen.after)
     return None if is_bound or _starts_with(OPERATION, chosen.after) else chosen
@@ -324,7 +327,9 @@ def _latex(value: Value, is_one_number: bool) -> str:
     """The value as math-verify reads it. Only where one number is expected can a comma be a decimal one."""
     maths = re.sub(r"\\?[$€£¥₹¢]|\A(?:≈|\\approx|=)", "", value.maths).strip()
     maths = _WORKING.sub("", maths)
-    if is_one_number and re.fullmatch(r"-?[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d+)?%?", maths):  # 1,200 or 1,00,000
+    if is_one_number and re.fullmatch(
+        r"(\w ?= ?)?-?[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d+)?%?", maths
+    ):  # 1,200 or 1,00,000
         maths = maths.replace(",", "")
     elif is_one_number and re.fullmatch(r"-?(\d+(\.\d{3})*,\d+|\d+(\.\d{3}){2,})%?", maths):  # 1.200,5 or 1.100.000
         maths = maths.replace(".", "").replace(",", ".")

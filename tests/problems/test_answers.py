@@ -188,6 +188,8 @@ WHOLE_ANSWERS = {  # As above, with " | " between replies
         " | Answer: 60\nRéponse : 64 | Antwort: 64, weil 8 Reihen je 8 haben. | Η απάντηση είναι 64. | Il totale è 64."
         r" | So she has 64 because each of 8 rows has 8. | \boxed{2^6} | \boxed{\sqrt{4096}} | Svaret är 64 kr."
         " | O resultado é R$ 64. | After 3 days she has a total of 64. | So she makes 32 eggs * $2 = $64."
+        " | She is \\boxed{64}th."
+        " | He scored 60 + 4 = 64 in the 40 minutes. | It is 8 hours x $8 = $64."
         " | Answer: 64\nI could explain step 2 if you like.",
         r"Answer: 8 × 8 | \boxed{8 \cdot 8} | Answer: 70 - 6 | Answer: 128/2 | So it is 60 + 4."
         " | Answer: 64 is not right | Answer: 64 (wrong) | Answer: 64\nOr perhaps 65. | Answer: 64; 65 is fine too"
@@ -199,9 +201,10 @@ WHOLE_ANSWERS = {  # As above, with " | " between replies
         " | Het antwoord is 64 miljoen. | Jawabannya 64 juta. | The answer is the square of 64. | Answer: 64 of 80"
         " | Answer: 64 with remainder 2 | Answer: 64 point 64"
         # With no marker, the last number is not paid for being last.
+        " | So 4 + 5 = 9 in 64 days. | So 2 + 2 = 4 rows of 64. | Answer: 64, no 64, no 65"
         " | Maybe 60, maybe 64 | Válasz 60 vagy 64. | She makes $18 in 64 days. | So x = 18, as in step 64.",
     ),
-    "100000": ("Answer: 1,00,000 | Answer: 1 x 10^5 | Answer: 1 hundred thousand", "Answer: 100"),
+    "100000": ("So h = 100,000 | Answer: 1,00,000 | Answer: 1 x 10^5 | Answer: 1 hundred thousand", "Answer: 100"),
     "east": (r"She faces \boxed{\text{east}}.", r"Not \boxed{east}."),
     "2.5": ("Die Antwort ist 2,5. | Answer: 2½", "Antwort: 2,6 | Answer: 2, 5"),
     "1100000": ("Answer: 1.1 million | 答案是110万 | Antwort: 1.100.000 | Réponse : 1,1 million", "Answer: 1.1"),
