@@ -18,6 +18,7 @@ from grpo.records import Message
 
 ASKED: Message = {"role": "user", "content": "a question that marks its place"}
 ANSWER, _THOUGHT = "a reply that marks its place", "a thought that marks its place"
+
 # The tags around a thinking model's thought. Nothing else in `grpo` knows them.
 _USUAL_TAGS = "<think>", "</think>"
 # In the last three, what ends the thought is the header of the answer's channel, which also opens a reply without one.
@@ -234,7 +235,7 @@ class Template:
             marks[text := f"mark_{len(marks)}_here"] = what
             return text
 
-        stand_ins = []  # Copies, with marks for their text and their calls' arguments
+        stand_ins: list[Message] = []  # Copies, with marks for their text and their calls' arguments
         for number, message in enumerate(messages, 1):
             what = f'message {number}, whose role is "{message["role"]}"'
             stand_ins.append(tidy(message) | {"content": message["content"] and mark(f"the text of {what}")})

@@ -25,6 +25,7 @@ MIN_WEIGHTS = 2**16
 # Up to this many rows, reading the weights takes longer than multiplying by them.
 THIN = 64
 LARGEST_KEPT = 2**25  # Bytes. The allocator maps a larger result afresh, which costs more than computing it.
+
 _GATED_MLPS = {"LlamaMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "SmolLM3MLP"}
 _RMS_NORMS = {"LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "SmolLM3RMSNorm"}
 

@@ -24,6 +24,7 @@ Ids = Sequence[int]
 MIN_SHARED_OPENING = 16
 MAX_SHARED_BRANCH = 64  # Tokens
 MAX_PADDED = 1.5  # Each turn adds padding to a cache. At this many times its longest row, it is read afresh.
+
 # Recurrent models known to pass gradients through their initial and final state. Another might detach it silently.
 _RECURRENT_MODELS = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 # Models known to locate a token by its position id alone, never by its place in the cache.

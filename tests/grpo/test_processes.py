@@ -99,11 +99,12 @@ def test_a_failure_on_one_rank_ends_the_other_with_an_error(kind, words, model_f
 
 def test_a_signal_to_one_rank_saves_both_and_the_run_resumes_on_one(model_folder, tmp_path):
     model = model_folder()
-    ranks = bare_ranks(model, tmp_path / "run", {"fault": {"rank": 1, "kind": "SIGTERM"}, "save_steps": 100})
+    fault = {"rank": 1, "kind": "SIGTERM"}  # The reward captures it, so it must be the same on resuming.
+    ranks = bare_ranks(model, tmp_path / "run", {"fault": fault, "save_steps": 100})
     assert [status for _, status in finish(*ranks)] == [143, 143]
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000003"]
     for name in ("run", "whole"):
-        script.main(model, tmp_path / name, {})
+        script.main(model, tmp_path / name, {"fault": fault})
     start_, resumed, whole = (
         tiny.flat(tiny.load(f)) for f in (model, tmp_path / "run/model", tmp_path / "whole/model")
     )

@@ -61,7 +61,7 @@ def test_a_run_that_is_stopped_examines_its_best_model_beside_the_one_in_trainin
     Path("dev.jsonl").write_text(Path("test.jsonl").read_text().replace("Case", "Note"))
     settings = ["train.objective=exact", "anchor.problems=dev.jsonl", "anchor.every=1", "anchor.patience=1"]
     sharded, alone = both_ways(grpo, "task.toml", settings=[*settings, "train.learning_rate=0.01"])
-    assert sharded["verdict"] == alone["verdict"] and sharded["verdict"].startswith("Stopped at step 1")
+    assert sharded["verdict"] == alone["verdict"] and "Stopped at step 1," in sharded["verdict"]
     assert replies("sharded", "after") == replies("alone", "after") == replies("alone", "before")
     assert tiny.flat(tiny.load("sharded/model")).equal(tiny.flat(tiny.load(model_folder())))
 
