@@ -48,7 +48,7 @@ def duel(jobs: list[dict], steps: int, untimed: int = 1) -> list[list[dict]]:
         with ThreadPoolExecutor() as threads:  # While nothing is timed, all can run at once.
             list(threads.map(lambda trainer: list(islice(trainer, untimed)), trainers))
         rounds = [[next(trainer) for trainer in trainers] for _ in trange(steps, unit="round", leave=False)]
-    return [list(steps) for steps in zip(*rounds, strict=True)]
+    return [list(turns) for turns in zip(*rounds, strict=True)]
 
 
 def check_out(commit: str, folder: Path) -> Path:
