@@ -65,7 +65,7 @@ def plot(runs: dict[str, list[list[tuple[float, float]]]], path: Path) -> None:
     import numpy as np
     from matplotlib.figure import Figure
 
-    from evaluation.render.charts import STYLE
+    from evaluation.render.report import STYLE
 
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7.5, 2.8), layout="constrained")

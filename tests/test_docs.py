@@ -5,10 +5,12 @@ import re
 import shlex
 import tomllib
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
-from grpo import Config
+from grpo import Config, Trainer
+from grpo.objectives import OBJECTIVES
 from grpo.sampling.tools import Tools
 from launch.cli import main
 from launch.cli.flags import parser
@@ -20,7 +22,7 @@ from problems.verifiers import BUILT_IN
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("[RC]*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 ROUTING = read_problems(ROOT / "launch/recipes/quickstart/test.jsonl")[0].question
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,6 +49,16 @@ def trained(steps):
     return check
 
 
+def shortens_replies(objective):
+    model = tiny.save_model(Path("tiny"), "llama")
+    config = Config(model=model, max_steps=30, max_completion_length=8, learning_rate=0.03, num_generations=32)
+    with patch.dict(OBJECTIVES, grpo=objective):
+        trainer = Trainer(config, [{"prompt": "Hi"}], lambda completions, **_: [0.0] * len(completions))
+    trainer.train()
+    first, *_, last = (step["completions/mean_length"] for step in trainer.state.log_history)
+    return last < first / 2
+
+
 # By page and number, what each example should leave behind: in its names, its output or its folder.
 OUTCOMES = {
     "README-1": trained(3),
@@ -58,7 +70,10 @@ OUTCOMES = {
     "models-1": lambda names, printed: Tools([names["look_up"]]).schemas[0]["function"]["name"] == "look_up",
     "rewards-1": lambda names, printed: names["polite"]("Sorry.").passed and not names["polite"]("No.").passed,
     "python-2": lambda names, printed: names["result"]["after"]["n"] == len(names["scores"]["rows"]) == 100,
-    "trainer-1": lambda names, printed: names["Shortest"](Config(model="")).denominator([1, 2]) == 2,
+    "CONTRIBUTING-1": trained(2),
+    "CONTRIBUTING-2": lambda names, printed: names["asks"]("Why?").passed and not names["asks"]("No.").passed,
+    "CONTRIBUTING-3": lambda names, printed: names["mentions"]("billing " * 9, ROUTING)["billing"] > 0.95,
+    "CONTRIBUTING-4": lambda names, printed: shortens_replies(names["Shortest"]),
 }
 
 
@@ -88,13 +103,13 @@ def test_a_table_becomes_a_student_and_goes_through_every_stage(model_folder, tm
     Path("task.toml").write_text(
         f'[problems]\ntrain = "messages.jsonl"\n[reward]\nteacher = "labels"\n[train]\n{small}'
     )
-    quick = [f"--set={own}" for own in (f"train.model={model_folder()}", "judge.spec=mock", "train.max_steps=1")]
+    quick = [f"--set={setting}" for setting in (f"train.model={model_folder()}", "judge.spec=mock", "train.max_steps=1")]
     for start in (
         "grpo problems import messages.csv",
         "grpo train task.toml --out runs/sft",
         "grpo export runs/quickstart",
     ):
-        for command in commands(next(own.values[0] for own in blocks("sh") if own.values[0].startswith(start))):
+        for command in commands(next(block.values[0] for block in blocks("sh") if block.values[0].startswith(start))):
             command = [word.replace("runs/quickstart", "runs/grpo") for word in command]
             later = ["--set=train.max_steps=1"] * (command[0] == "train" and "train.objective=sft" not in command)
             assert main(command + (quick if "quickstart" in command else later)) == 0, command

@@ -40,7 +40,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def write_report(folder: Path) -> Path:
-    from evaluation.render.charts import page  # matplotlib is slow to import.
+    from evaluation.render.report import page  # matplotlib is slow to import.
 
     run = RunFolder(folder)
     try:

@@ -7,7 +7,7 @@ from sklearn.metrics import precision_recall_fscore_support
 
 from evaluation.outcomes import Outcome
 from evaluation.probabilities import calibration, fit_temperature, rows_needed, tempered, threshold_for
-from evaluation.render.charts import smoothed
+from evaluation.render.report import smoothed
 from evaluation.render.summary import confusion_table
 from evaluation.result import by_answer, errors
 

@@ -8,7 +8,7 @@ from evaluation import baselines
 from evaluation.compare import change
 from evaluation.outcomes import Generated, outcome_of
 from evaluation.render.card import SHOWN, model_card
-from evaluation.render.charts import page
+from evaluation.render.report import page
 from evaluation.render.summary import closing_summary
 from evaluation.render.verdict import standing_table, verdict
 from problems import Problem
