@@ -30,7 +30,7 @@ LAYERS = {
     ],
     "launch": ["cli", "modal export deploy", "pipeline", "prepare", "settings recipes", "student"],
     "problems": ["rewards prepare", "label verifiers parse", "io prompt", "plain", "record"],
-    "evaluation": ["render trust compare", "exam result baselines", "outcomes probabilities", "intervals"],
+    "evaluation": ["render trust compare", "exam result baselines", "outcomes probabilities"],
 }
 
 
@@ -75,14 +75,27 @@ def test_no_folder_has_more_than_15_files():
     assert {folder: size for folder, size in sizes.items() if size > 15} == {}
 
 
+def reached_from(path, seen):
+    """The files of the trainer's package that it imports, directly or through others."""
+    seen.add(path)
+    for name in (name for name in imports(path) if name.startswith("grpo.")):
+        for module in (name, name.rpartition(".")[0]):
+            file = ROOT / f"{module.replace('.', '/')}.py"
+            if file.is_file() and file not in seen:
+                reached_from(file, seen)
+    return seen
+
+
 def test_the_trainer_stays_short_and_needs_little():
     path = ROOT / "grpo/trainer.py"
-    ours = {name.rpartition(".")[0] for name in imports(path) if name.split(".")[0] in MAY_IMPORT}
-    assert len(path.read_text().splitlines()) <= 260 and len(ours) <= 5
+    assert len(path.read_text().splitlines()) <= 220
+    assert len(reached_from(path, set())) <= 26
 
 
 def test_only_the_command_line_reads_flags_or_prints_results():
     for path in (path for package in MAY_IMPORT for path in sources(package) if path.parent.name != "cli"):
+        if path.name == "minimal.py":  # It is a program of its own.
+            continue
         calls = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
         prints = [call for call in calls if getattr(call.func, "id", "") == "print"]
         assert not any(name.startswith("argparse") for name in imports(path)), path
