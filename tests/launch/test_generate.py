@@ -83,8 +83,10 @@ def test_the_users_own_question_is_kept_and_its_answers_go_round(grpo, tmp_path)
         flags = "--question=Team?", f"--options-file={tmp_path}/teams.txt", "--count=9", f"--url={url}"
         assert grpo("problems", "generate", *flags, f"--out={store}")[0] == 0
     problems = read_problems(store)
-    assert all(own.question.criteria == {"billing": "Money", "shipping": None, "repairs": None} for own in problems)
-    assert sorted(own.meta["generated"]["intended_answer"] for own in problems) == sorted(
+    assert all(
+        problem.question.criteria == {"billing": "Money", "shipping": None, "repairs": None} for problem in problems
+    )
+    assert sorted(problem.meta["generated"]["intended_answer"] for problem in problems) == sorted(
         [*problems[0].question.criteria] * 3
     )
     assert '"billing": Money' in bodies[0]["messages"][0]["content"]
