@@ -16,7 +16,7 @@ from grpo.model import adapters
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes, has_bf16_gpu
 from grpo.model.sharded import splits_model
-from grpo.model.sharded.policy import ShardedPolicy
+from grpo.model.sharded.policy import ShardedPolicy, confirm_paths
 from grpo.model.sharded.shards import Shards, give_back_freed_memory, layers_of
 from grpo.model.tokens import Tokenization, load_config, loading
 from grpo_kernels.gpu.passes import Passes
@@ -73,6 +73,9 @@ def policy_of(model: Any, config: Config, text: Tokenization, processes: Process
             paths = choose_paths(inner, bf16, config.attn_implementation, probe, budget if replays else 0)
     except Unavailable as error:
         raise SetupError(f"attn_implementation: {error}") from error
+    shards = Shards(model, device, bf16) if sharded else None
+    if shards:
+        confirm_paths(paths, inner, probe, processes, bf16)
     for warning in paths.warnings:
         processes.say(f"Warning: {config.model}: {warning}.")
     if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":  # Only now, as the paths' trials allow for no rounding.
@@ -80,8 +83,8 @@ def policy_of(model: Any, config: Config, text: Tokenization, processes: Process
         paths.bf16_products = True
     _set_checkpointing(config, model)
 
-    if sharded:
-        return ShardedPolicy(model, text, processes, bf16, budget, paths, None, shards=Shards(model, device, bf16))
+    if shards:
+        return ShardedPolicy(model, text, processes, bf16, budget, paths, None, shards=shards)
     lines = StaticLines(graphs=True) if paths.cuda_graphs else None
     passes = Passes(paths.replayed_tokens) if paths.replayed_tokens else None
     casts = Casts() if bf16 and paths.shared_prompts else None
@@ -189,8 +192,6 @@ def _paths_for_shards(model: Any, config: Config, device: torch.device, bf16: bo
         model.config._attn_implementation = paths.attention
     else:
         paths = plain_paths(model, config.attn_implementation)
-    if not paths.packed_rows:
-        paths.warnings.append("sharded, it takes the plain path, which is exact but reads a prompt once for each reply")
     return paths
 
 

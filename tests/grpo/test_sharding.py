@@ -178,6 +178,28 @@ def test_standing_in_for_the_reference_leaves_no_cast_weight_behind(make_trainer
         assert policy.logprobs(samples, 1.0)[0].equal(undisturbed) and not others
 
 
+def test_a_path_that_only_the_real_weights_show_to_be_wrong_is_turned_off(make_trainer, monkeypatch, request):
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    monkeypatch.setattr(shards, "_models", [])
+    monkeypatch.setattr(load, "give_back_freed_memory", lambda _: None)
+    settings = {"sharding": "full", "rollout_func": sharded_script.rollouts}
+    assert make_trainer(**settings).policy.paths.packed_rows
+    load_model = load._load_model
+
+    def cap(_, __, output):
+        output.logits.clamp_(max=0.0)
+
+    def capped(*arguments):
+        model = load_model(*arguments)
+        model.register_forward_hook(cap)
+        return model
+
+    monkeypatch.setattr(load, "_load_model", capped)
+    paths = make_trainer(out="capped", **settings).policy.paths
+    assert not (paths.packed_rows or paths.shared_prompts or paths.shared_keys)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"lora_r": 4, "prompts_per_step": 1}], ids=["whole", "adapter, idle rank"])
 def test_a_vllm_server_is_given_the_whole_of_a_sharded_model(more, model_folder, tmp_path):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from grpo.model import adapters
 from grpo.model.policy import Policy, save_model
+from grpo.model.processes import Processes
 from grpo.model.sharded import local_rows
 from grpo.model.sharded.shards import Shards, wait_for_all
 from grpo.records import Sample
@@ -18,7 +19,12 @@ from grpo_kernels.choose import Fork
 from grpo_kernels.decode import OnEnd, Sampling
 from grpo_kernels.gpu import to_device
 from grpo_kernels.packed import packed_score
-from grpo_kernels.score import padded_score
+from grpo_kernels.paths import Paths
+from grpo_kernels.score import padded_score, plain_score, score
+from grpo_kernels.trial import Probe, Scorer
+
+# How far a path's log-probabilities may be from the plain ones, as a root mean square in nats
+FP32_TOLERANCE, BF16_TOLERANCE = 1e-3, 0.1
 
 
 @dataclass(kw_only=True)
@@ -79,3 +85,26 @@ class ShardedPolicy(Policy):
         with self.shards.using(self.copy), torch.no_grad():
             self.shards.empty_pass()  # The decoder takes hold of the head before its first pass would gather it.
             yield
+
+
+@torch.no_grad()
+def confirm_paths(paths: Paths, model: Any, probe: Probe, processes: Processes, bf16: bool) -> None:
+    """Keeps the paths that every process has, and that also hold for the real weights, once those are split.
+
+    The miniature's logits are too small to show all that a model may do to them, such as capping them.
+    """
+    rows = probe.prompts, [completion[:16] for completion in probe.long]  # Of like length, as padding counts as right
+
+    def holds(is_chosen: bool, scorer: Scorer) -> bool:
+        if not all(processes.gather(is_chosen)):
+            return False
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+            (expected, _), (found, _) = plain_score(model, *rows, 1.0), scorer(model, *rows, 1.0)
+        error = (found - expected).square().mean().sqrt().item()
+        return all(processes.gather(error <= (BF16_TOLERANCE if bf16 else FP32_TOLERANCE)))
+
+    paths.shared_prompts = holds(paths.shared_prompts, score)
+    paths.shared_keys &= paths.shared_prompts
+    paths.packed_rows = holds(paths.packed_rows, packed_score)
+    if not paths.packed_rows:
+        paths.warnings.append("sharded, it takes the plain path, which is exact but reads a prompt once for each reply")
