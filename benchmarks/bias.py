@@ -16,7 +16,7 @@ from benchmarks.banking77 import FOUR, read, skewed
 from judge import Choice, JudgeSettings, open_judge
 from judge.types import key_of
 from launch.pipeline.correction import LEAST
-from launch.settings.recipes import RECIPES
+from launch.settings import RECIPES
 from problems import Problem, read_problems
 from problems.label import FLOOR, probabilities_of_all
 from problems.prepare import bias

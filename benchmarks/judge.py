@@ -99,7 +99,7 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     clock.watch(Rewards, "score", "waiting")
     after(Recorder, "step_done", clock.step_ended)
     with opened(settings, load_data(settings)) as run, suppress(Finished):
-        build_trainer(settings, run).train()
+        build_trainer(run).train()
     return fmean(clock.times), clock.means["waiting"]
 
 

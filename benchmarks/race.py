@@ -113,7 +113,7 @@ def trl_grpo(run, referee, rate) -> None:
 
     (task,), config, size = run.tasks, run.config, 8
     rows, formats = list(map(task.row, task.data.train)), format_rows(task.data.train, config.seed, task.wording)
-    warming = Trainer(replace(config, objective="grpo"), rows, task.training.functions, sft_dataset=formats)
+    warming = Trainer(replace(config, objective="grpo"), rows, task.sampled.reward_funcs, sft_dataset=formats)
     warming.warm_up()
     warming.save_model(warm := f"{config.output_dir}/warm")
     del warming
@@ -121,9 +121,9 @@ def trl_grpo(run, referee, rate) -> None:
     def reward(completion_ids, **columns):
         columns["completion_group"] = [number // size for number in range(len(completion_ids))]
         columns["completion_truncated"] = [ids[-1] not in run.text.all_stop_ids for ids in completion_ids]
-        parts = [wait(function(**columns)) for function in task.training.functions]
+        parts = [wait(function(**columns)) for function in task.sampled.reward_funcs]
         return [
-            sum(w * score for w, score in zip(task.training.weights, scores, strict=True))
+            sum(w * score for w, score in zip(task.sampled.settings["reward_weights"], scores, strict=True))
             for scores in zip(*parts, strict=True)
         ]
 

@@ -17,7 +17,7 @@ from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.types import Judge, JudgeError, likeliest
 from launch.cli.given import judge_overrides, result_file
-from launch.prepare.trust import read_certificate
+from launch.prepare.judges import read_certificate
 from launch.settings.load import settings_from_flags
 from launch.student import open_judge
 from problems.io.files import read_problems

@@ -10,9 +10,9 @@ from grpo.errors import SetupError, TrainingError
 from launch.modal.job import Job, check_name, check_reach, make_job
 from launch.prepare import costs
 from launch.prepare.checks import load_data
-from launch.prepare.preflight import sound_judges
+from launch.prepare.judges import ask_first_questions
+from launch.settings import settings_file
 from launch.settings.load import load_settings
-from launch.settings.recipes import settings_file
 
 
 def run_modal(args: Namespace) -> int:
@@ -31,7 +31,7 @@ def run_modal(args: Namespace) -> int:
     if args.dry_run:
         return 0
     costs.require(job.secrets)
-    sound_judges(settings, data, None)
+    ask_first_questions(settings, data, None)
     return _with_modal(args, job)
 
 

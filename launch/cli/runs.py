@@ -17,8 +17,8 @@ from launch.cli.given import judge_overrides, picked, result_file
 from launch.pipeline.evaluate import evaluate
 from launch.pipeline.report import write_report
 from launch.pipeline.start import dry_run, start
+from launch.settings import RECIPES
 from launch.settings.load import load_settings
-from launch.settings.recipes import RECIPES
 from problems.io.files import holds_problems
 from problems.io.formats import HUB
 from problems.io.importer import renames

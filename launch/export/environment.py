@@ -14,8 +14,8 @@ from grpo.errors import SetupError
 from grpo.run.files import write_json
 from launch.export import check_free, exporting
 from launch.prepare.data import TaskData
+from launch.settings import RECIPES
 from launch.settings.load import CODE, leaves
-from launch.settings.recipes import RECIPES
 from launch.settings.schema import TaskSettings
 from problems.io import code
 from problems.plain import Item

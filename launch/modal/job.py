@@ -13,8 +13,8 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.sampling.vllm import serve
 from launch.prepare import costs
+from launch.settings import RECIPES, settings_file
 from launch.settings.load import CODE, PATHS, leaves
-from launch.settings.recipes import RECIPES, settings_file
 from launch.settings.schema import Settings
 from problems.io import code
 from problems.io.formats import HUB

@@ -20,7 +20,7 @@ from judge.types import Value, all_of
 from launch.pipeline.heldout import examine, mark, taught_answers
 from launch.pipeline.resources import Resources, judged_answers, wait
 from launch.pipeline.tasks import RunTask
-from launch.prepare.trust import read_certificate, standing
+from launch.prepare.judges import read_certificate, standing
 from launch.settings.schema import AnchorSettings
 from launch.student import open_judge
 from problems.label import certain

@@ -18,8 +18,8 @@ from launch.pipeline.start import fitted_to_table, tell
 from launch.prepare.checks import stored_data
 from launch.prepare.costs import addresses_of
 from launch.prepare.data import UNKNOWN_LINEAGE, without_trained
+from launch.settings import is_recipe
 from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
-from launch.settings.recipes import is_recipe
 from launch.student import open_judge
 from launch.student.card import trained_folder
 from launch.student.lineage import Lineage, read_lineage

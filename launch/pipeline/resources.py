@@ -22,7 +22,7 @@ from judge.meter import Meter
 from judge.types import Judge, JudgeUnusable, Probabilities, Value
 from launch.pipeline.tasks import RunTask
 from launch.prepare.data import Data
-from launch.prepare.trust import check_certificate
+from launch.prepare.judges import check_certificate
 from launch.settings.schema import Settings
 from launch.student import open_judge
 from launch.student.card import StudentSpec, duty_for, duty_of, read_card, wording_of, write_card

@@ -16,7 +16,7 @@ from launch.pipeline.report import check_folder
 from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.data import Data, planned
-from launch.prepare.preflight import sound_judges
+from launch.prepare.judges import ask_first_questions
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.plain import typed
@@ -51,7 +51,7 @@ def start(settings: Settings) -> dict[str, Any]:
     folder = RunFolder(settings.train.output_dir)
     # The folder of a run that has begun may prove to be another's, and nothing is written there until that is known.
     if _is_main() and not folder.has_begun_a_stage:
-        sound_judges(settings, data, folder)
+        ask_first_questions(settings, data, folder)
 
     from launch.pipeline.dry_run import check_run
     from launch.pipeline.train import train_and_examine

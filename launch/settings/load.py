@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
 from grpo.run.folder import RunFolder
-from launch.settings.recipes import RECIPES, is_recipe, settings_file
+from launch.settings import RECIPES, is_recipe, settings_file
 from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TableSettings, TaskSettings, TrainingJudge
 from launch.student.card import CARD
 from problems.io import code

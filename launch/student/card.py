@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from grpo.config import Config
 from grpo.errors import SetupError
+from grpo.run import migrate
 from grpo.run.files import read_json, write_json
 from judge.types import Question, as_text
 from problems.io.importer import NAME
@@ -73,7 +74,7 @@ def read_card(model: str) -> dict[str, Any] | None:
         run = Path(model).parent.parent
         card = Path(model).parent.name == "checkpoints" and (read_card(str(run)) or read_card(str(run / "best")))
         return card | {"temperature": 1.0} if card else None
-    card = read_json(folder / CARD, VERSION)
+    card = migrate.student(read_json(folder / CARD, VERSION))
     if card.get("prompt_version", 1) > LATEST_VERSION:
         raise SetupError(f"{model} was trained on a prompt from a newer typed-grpo. Upgrade to use it.")
     return card

@@ -96,7 +96,7 @@ class Student(Examinee):
         config = Config(model=str(folder or model), max_completion_length=max_tokens, **options)
         transformers.logging.disable_progress_bar()
         self.policy = load_policy(config, load_text(config), Processes(), trains=False)
-        self.policy.text.frames_replies = card.get("frames_replies", not folder)
+        self.policy.text.frames_replies = card.get("frames_replies", True)  # A model with no card
         self._options = SamplingOptions.of(config)
         self._batcher = Batcher(self.answers, lambda problem: len(as_text(problem.state)))
 

@@ -10,8 +10,8 @@ import torch
 from peft import PeftModel
 
 from launch.prepare.checks import load_data
+from launch.settings import RECIPES
 from launch.settings.load import load_settings
-from launch.settings.recipes import RECIPES
 from launch.student.card import StudentSpec, duty_for, duty_of, read_card
 from launch.student.lineage import Lineage, read_lineage
 from problems import Problem, read_problems, write_problems

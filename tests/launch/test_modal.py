@@ -25,8 +25,8 @@ from grpo.sampling.vllm.client import Client
 from grpo_kernels.gpu.recurrent import hopper_trap
 from launch.modal import client, container
 from launch.modal.job import REQUIREMENTS, VLLM, make_job
+from launch.settings import RECIPES
 from launch.settings.load import load_settings
-from launch.settings.recipes import RECIPES
 from tests import tiny
 from tests.services import completion, service, writer
 from tests.vllm_stand_in import put_on_path, standing_in

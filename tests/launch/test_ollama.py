@@ -12,7 +12,7 @@ import transformers as hf
 import launch
 from benchmarks.ollama import under_ollama, under_transformers
 from launch.cli import main
-from launch.settings.recipes import RECIPES
+from launch.settings import RECIPES
 from launch.student.card import read_card, wording_of
 from problems import read_problems
 from tests import families, tiny

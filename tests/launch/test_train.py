@@ -19,8 +19,8 @@ from grpo.model.policy import Policy
 from launch.cli import main
 from launch.pipeline.development import BestMatch
 from launch.prepare.checks import load_data
+from launch.settings import recipe_names
 from launch.settings.load import load_settings
-from launch.settings.recipes import recipe_names
 from tests import tiny
 from tests.services import service, systemone
 

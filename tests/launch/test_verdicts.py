@@ -16,8 +16,8 @@ from grpo import tasks
 from judge.cache import CachedJudge
 from judge.remote import transport
 from launch.prepare.checks import load_data
+from launch.settings import recipe_names
 from launch.settings.load import load_settings
-from launch.settings.recipes import recipe_names
 from launch.student.lineage import Lineage
 from problems import Problem, read_problems, write_problems
 from tests import tiny

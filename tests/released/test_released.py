@@ -13,7 +13,7 @@ from grpo.run import migrate
 from grpo.run.folder import RunFolder
 from judge.thinking import spoken
 from launch.cli import main
-from launch.prepare.trust import standing
+from launch.prepare.judges import standing
 from launch.student.lineage import Lineage, read_lineage
 from problems import read_problems
 from tests import tiny
