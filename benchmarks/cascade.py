@@ -9,7 +9,7 @@ from statistics import fmean
 import launch
 from judge import JudgeSettings
 from judge.types import finish
-from launch.student.card import duty_of, read_card
+from launch.student.card import read_card, spec_of
 from problems import Problem
 from problems.label import answers_to_all
 
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--judge", default="local:google/flan-t5-base")
     args = parser.parse_args()
 
-    alone, (question,) = labelled(args.run, args.table), duty_of(read_card(args.run)).questions.values()
+    alone, (question,) = labelled(args.run, args.table), spec_of(read_card(args.run)).questions.values()
     judge = launch.open_judge(JudgeSettings(spec=args.judge, cache=Path(args.run, "judge.jsonl")))
     judged = finish(answers_to_all(judge, [Problem(state=row["text"], question=question) for row in alone]))
     print(

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import transformers
 
-from launch.student.card import read_card, wording_of
+from launch.student.card import prompt_format_of, read_card
 from problems import read_problems
 
 TOKENS = 24
@@ -58,8 +58,8 @@ def under_transformers(folder: str, prompts: list) -> list[tuple[str, int]]:
 
 
 if __name__ == "__main__":
-    wording = wording_of(read_card(sys.argv[1]))
-    asked = [wording.prompt(problem) for problem in read_problems(sys.argv[2])]
+    prompt_format = prompt_format_of(read_card(sys.argv[1]))
+    asked = [prompt_format.prompt(problem) for problem in read_problems(sys.argv[2])]
     pairs = list(zip(under_ollama(sys.argv[1], asked), under_transformers(sys.argv[1], asked), strict=True))
     for number, (theirs, ours) in enumerate(pairs, 1):
         if theirs != ours:

@@ -94,7 +94,7 @@ def trl_sft(run, referee, rate) -> None:
         task.data.train, teacher_answers(task, task.data.train, run.processes, "training"), strict=True
     ):
         reply = {"role": "assistant", "content": reply_text(problem.question, answer)}
-        rows.append({"prompt": task.wording.prompt(problem), "completion": [reply]})
+        rows.append({"prompt": task.prompt_format.prompt(problem), "completion": [reply]})
     sizes = {"max_steps": config.max_steps, "per_device_train_batch_size": config.prompts_per_step}
     args = trl.SFTConfig(config.output_dir, learning_rate=rate, seed=config.seed, **sizes, **TRL)
     trl.SFTTrainer(
@@ -112,7 +112,7 @@ def trl_grpo(run, referee, rate) -> None:
     from problems.prompt import format_rows
 
     (task,), config, size = run.tasks, run.config, 8
-    rows, formats = list(map(task.row, task.data.train)), format_rows(task.data.train, config.seed, task.wording)
+    rows, formats = list(map(task.row, task.data.train)), format_rows(task.data.train, config.seed, task.prompt_format)
     warming = Trainer(replace(config, objective="grpo"), rows, task.sampled.reward_funcs, sft_dataset=formats)
     warming.warm_up()
     warming.save_model(warm := f"{config.output_dir}/warm")

@@ -21,7 +21,7 @@ from problems.record import Problem
 
 
 class Examinee(Protocol):
-    wording: PromptFormat = PromptFormat()
+    prompt_format: PromptFormat = PromptFormat()
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         """Greedy, and None where a request failed. `reverse` lists a choice's options the other way round."""
@@ -47,7 +47,7 @@ async def take_exam(
         speed = {"seconds_a_problem": (time.perf_counter() - start) / len(problems), "failed": replies.count(None)}
         if not any(replies):
             raise JudgeUnusable(f"{name} answered none of the problems. `grpo judge ask` shows why.")
-        outcomes = list(map(partial(outcome_of, fields=examinee.wording.fields), problems, replies, judged))
+        outcomes = list(map(partial(outcome_of, fields=examinee.prompt_format.fields), problems, replies, judged))
         return await _probe(examinee, problems, outcomes, samples), speed
     finally:
         await all_of(opened.close() for opened in (examinee, judge) if opened)
@@ -57,7 +57,7 @@ async def _probe(examinee: Examinee, problems: list[Problem], outcomes: list[Out
     """Adds each option's probability, whether the options' order matters, and `count` sampled answers."""
 
     def answer(problem: Problem, reply: Generated | None) -> Value | None:
-        return outcome_of(problem, reply, None, examinee.wording.fields).answer
+        return outcome_of(problem, reply, None, examinee.prompt_format.fields).answer
 
     choices = [problem for problem in problems if problem.question.type == "choice"]
     turned = dict(zip([choice.id for choice in choices], await examinee.replies(choices, reverse=True), strict=True))
@@ -90,7 +90,7 @@ class ChatEndpoint(Examinee):
     def __init__(self, settings: JudgeSettings, meter: Meter, fields: Sequence[str], max_tokens: int) -> None:
         self._service = Service(settings.url or OPENROUTER, settings, meter)
         self._chat = completions.Chat(self._service, settings.spec.partition(":")[2], room=0)  # The user sets a limit.
-        self.wording, self._max_tokens = PromptFormat(1, fields), max_tokens
+        self.prompt_format, self._max_tokens = PromptFormat(1, fields), max_tokens
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         return await all_of(self._write(problem, 0, reverse) for problem in problems)
@@ -103,7 +103,7 @@ class ChatEndpoint(Examinee):
         await self._service.close()
 
     async def _write(self, problem: Problem, temperature: float, reverse: bool) -> Generated | None:
-        prompt = self.wording.prompt(problem, reverse=reverse)[0]["content"]
+        prompt = self.prompt_format.prompt(problem, reverse=reverse)[0]["content"]
         with suppress(JudgeError):
             reply = await self._chat.complete(prompt, self._max_tokens, lambda reply: reply, temperature=temperature)
             return Generated(reply.text, reply.cut_off)

@@ -32,8 +32,13 @@ def stored(
     return {**header, **parts, "by_answer": by_answer(outcomes), "rows": list(map(asdict, outcomes))}
 
 
-def scoring_settings(wording: PromptFormat, max_tokens: int, judge: str | None) -> dict[str, Any]:
-    return {"prompt_version": wording.version, "fields": list(wording.fields), "max_tokens": max_tokens, "judge": judge}
+def scoring_settings(prompt_format: PromptFormat, max_tokens: int, judge: str | None) -> dict[str, Any]:
+    return {
+        "prompt_version": prompt_format.version,
+        "fields": list(prompt_format.fields),
+        "max_tokens": max_tokens,
+        "judge": judge,
+    }
 
 
 def outcomes_of(result: Mapping[str, Any]) -> list[Outcome]:

@@ -19,7 +19,7 @@ VERSION = 1
 # The failure rate is taken over each run of this many distinct requests, in the order in which they were made.
 # Taken as they end, it would mislead: failures are retried, so they all end last.
 FAILURE_WINDOW = 40
-SOUNDING = "The sky is blue.", {"answer": Decision(instructions="Is that so?")}  # A request that any judge can answer
+PROBE = "The sky is blue.", {"answer": Decision(instructions="Is that so?")}  # A request that any judge can answer
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class CachedJudge:
         self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
         self.tells_outages = False  # Whether to raise JudgeDown in one, in place of a failure for each request
-        self._answered: tuple[State, Questions] = SOUNDING  # The latest request that has an answer
+        self._answered: tuple[State, Questions] = PROBE  # The latest request that has an answer
         self._probe: asyncio.Task[Verdict] | None = None
         self._refresh()
 

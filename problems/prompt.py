@@ -74,14 +74,14 @@ def _options(question: Question, reverse: bool, shuffled_by: str | None = None) 
     return [] if question.type == "decision" else [f"{heading} {', '.join(key for key, _ in options)}"]
 
 
-def format_rows(problems: Sequence[Problem], seed: int, wording: PromptFormat) -> list[dict[str, Any]]:
+def format_rows(problems: Sequence[Problem], seed: int, prompt_format: PromptFormat) -> list[dict[str, Any]]:
     """For the warm-up: every option as a target, which teaches the format and nothing about the answer."""
-    return [_demonstration(problem, answers_to(problem.question), seed, wording) for problem in problems]
+    return [_demonstration(problem, answers_to(problem.question), seed, prompt_format) for problem in problems]
 
 
-def answer_rows(problems: Sequence[Problem], seed: int, wording: PromptFormat) -> list[dict[str, Any]]:
+def answer_rows(problems: Sequence[Problem], seed: int, prompt_format: PromptFormat) -> list[dict[str, Any]]:
     """For a warm-up on given answers: each problem's label as its target."""
-    return [_demonstration(p, [p.label], seed, wording) for p in problems if p.label is not None]
+    return [_demonstration(p, [p.label], seed, prompt_format) for p in problems if p.label is not None]
 
 
 def written_replies(problem: Problem, answers: Sequence[Value], seed: int, fields: Sequence[str]) -> list[str]:
@@ -100,6 +100,6 @@ def written_replies(problem: Problem, answers: Sequence[Value], seed: int, field
     return [reply_text(problem.question, answer, **filler()) for answer in answers]
 
 
-def _demonstration(problem: Problem, answers: list[Value], seed: int, wording: PromptFormat) -> dict[str, Any]:
-    replies = written_replies(problem, answers, seed, wording.fields)
-    return {"prompt": wording.prompt(problem, seed), "completion": replies}
+def _demonstration(problem: Problem, answers: list[Value], seed: int, prompt_format: PromptFormat) -> dict[str, Any]:
+    replies = written_replies(problem, answers, seed, prompt_format.fields)
+    return {"prompt": prompt_format.prompt(problem, seed), "completion": replies}

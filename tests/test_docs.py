@@ -103,7 +103,9 @@ def test_a_table_becomes_a_student_and_goes_through_every_stage(model_folder, tm
     Path("task.toml").write_text(
         f'[problems]\ntrain = "messages.jsonl"\n[reward]\nteacher = "labels"\n[train]\n{small}'
     )
-    quick = [f"--set={setting}" for setting in (f"train.model={model_folder()}", "judge.spec=mock", "train.max_steps=1")]
+    quick = [
+        f"--set={setting}" for setting in (f"train.model={model_folder()}", "judge.spec=mock", "train.max_steps=1")
+    ]
     for start in (
         "grpo problems import messages.csv",
         "grpo train task.toml --out runs/sft",

@@ -9,7 +9,7 @@ from pathlib import Path
 from grpo.errors import SetupError
 from judge.types import Question, State
 from launch.pipeline.start import tell
-from launch.student.card import StudentSpec, duty_of, read_card, trained_folder
+from launch.student.card import StudentSpec, read_card, spec_of, trained_folder
 from problems.io.importer import state_of
 from problems.io.rows import MissingColumn, Row, folded
 from problems.io.strict_json import decode_json
@@ -23,7 +23,7 @@ def student_spec(model: str, question: Question | None, state: Sequence[str] | N
     """From its card, with the user's `question` and `state` columns in place of the card's."""
     if not trained_folder(model):
         raise SetupError(f"{model} is not a model that `grpo train` finished: it has no student.json")
-    spec = duty_of(read_card(model))
+    spec = spec_of(read_card(model))
     if needs_one and not question and not spec.questions:
         raise SetupError(f"{model} does not record one question. Give the --question and --options it was trained on.")
     if state and spec.state and max(len(state), len(spec.state)) > 1:

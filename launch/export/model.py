@@ -21,7 +21,7 @@ from launch.export import check_free, exporting
 from launch.export.ollama import MARK, write_for_ollama
 from launch.pipeline.report import read_run
 from launch.pipeline.start import tell
-from launch.student.card import CARD, duty_of, read_card, wording_of
+from launch.student.card import CARD, prompt_format_of, read_card, spec_of
 from launch.student.lineage import export_lineage
 from problems.record import Problem
 
@@ -97,7 +97,7 @@ def _whole_model(source: Path, train: dict[str, Any], trust: bool) -> tuple[Any,
 
 def _public_card(card: dict[str, Any], files: dict[str, Any]) -> dict[str, Any]:
     """Without each question that only a few rows were asked, as that is part of those rows."""
-    spec = duty_of(card)
+    spec = spec_of(card)
     public = spec.public
     if public is None:  # The card is too old to say, so a question must have been asked of two held-out rows too.
         wordings = {name: as_text(question.instructions)[:SHOWN_STATE] for name, question in spec.questions.items()}
@@ -136,9 +136,9 @@ print(ask({example}))"""
 
 def usage_script(card: dict[str, Any], max_tokens: int) -> str | None:
     """None for a student that does not know its questions."""
-    spec, wording, lines = duty_of(card), wording_of(card), []
+    spec, prompt_format, lines = spec_of(card), prompt_format_of(card), []
     for name, question in spec.questions.items():
-        before, _, after = wording.prompt(Problem(state=MARK, question=question))[0]["content"].rpartition(MARK)
+        before, _, after = prompt_format.prompt(Problem(state=MARK, question=question))[0]["content"].rpartition(MARK)
         lines.append(f"    {name!r}: ({before!r}, {after!r}),")
     if not lines:
         return None

@@ -95,7 +95,7 @@ def _travelling(settings: Settings, inputs: str) -> tuple[dict[str, Path], dict[
         if PATHS.fullmatch(key) and value and not value.startswith(HUB):
             moved[key] = f"{inputs}/{key}/{Path(value).name}"
             files |= {moved[key]: Path(value)} if Path(value).exists() else {}
-        elif (CODE.fullmatch(key) or key in ("judge.spec", "anchor.judge")) and (file := code.file_of(value)):
+        elif CODE.fullmatch(key) and (file := code.file_of(value)):
             # One place for each folder, as tools and verifiers may share a file's state.
             home = homes.setdefault(file.parent.resolve(), f"{inputs}/{key}")
             files |= {f"{home}/{path.relative_to(file.parent).as_posix()}": path for path in code.with_imports(file)}

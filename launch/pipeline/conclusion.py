@@ -122,7 +122,7 @@ def _marked(run: Resources, policy: Policy, part: str) -> list[tuple[Probabiliti
         truths = taught_answers(task, problems, run.processes, part.replace("_", "-"), labels_first=True)
         with run.processes.progress(len(problems), "problem") as bar:
             for batch in (problems[start : start + size] for start in range(0, len(problems), size)):
-                spreads += run.processes.map(partial(answer_probabilities, policy, task.wording), batch)
+                spreads += run.processes.map(partial(answer_probabilities, policy, task.prompt_format), batch)
                 bar.update(len(batch))
         rows = zip(spreads, truths, strict=True)
         marked += [(spread, key_of(truth)) for spread, truth in rows if spread and truth is not None]

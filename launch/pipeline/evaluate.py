@@ -13,7 +13,7 @@ from judge.meter import Meter, Usage
 from judge.remote.transport import key_variables
 from judge.settings import JudgeSettings
 from judge.types import finish
-from launch.pipeline.report import lists_wrong, write_wrong
+from launch.pipeline.report import write_wrong
 from launch.pipeline.start import fitted_to_table, tell
 from launch.prepare.checks import stored_data
 from launch.prepare.costs import addresses_of
@@ -49,7 +49,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """`problems` is a file of typed problems, or a recipe or settings file. Returns what `grpo eval --out` writes."""
     model, path = str(model).removeprefix("student:"), Path(problems)
-    if wrong and (Path(wrong).suffix.lower() != ".csv" or (Path(wrong).exists() and not lists_wrong(Path(wrong)))):
+    if wrong and (Path(wrong).suffix.lower() != ".csv" or Path(wrong).exists()):
         raise SetupError(f"--wrong {wrong}: give a new name that ends in .csv")
     if not set(fields or ()) <= {"confidence", "reason"} or samples < 0 or (max_tokens or 1) < 1:
         raise SetupError('fields is a list of "confidence" and "reason", and samples and max_tokens are counts')
@@ -89,7 +89,7 @@ def evaluate(
     outcomes, speed = finish(take_exam(examinee, model, asked, teacher, samples))
     if wrong:
         write_wrong(Path(wrong), outcomes, asked)
-    how = result.scoring_settings(examinee.wording, max_tokens, teacher.name if teacher else None)
+    how = result.scoring_settings(examinee.prompt_format, max_tokens, teacher.name if teacher else None)
     rest = {"usage": asdict(meter.spent()), "judge_usage": asdict(judge_meter.spent()), "warnings": warnings}
     return _as_stored(speed | rest | result.stored(model, asked, outcomes, how))
 

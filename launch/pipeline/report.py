@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +64,3 @@ def write_wrong(path: Path, outcomes: Sequence[Outcome], problems: Sequence[Prob
     if with_truths(outcomes):
         with replacing(path) as partial:
             write_table(partial, ".csv", WRONG_COLUMNS, rows)
-
-
-def lists_wrong(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.readline().strip() == ",".join(WRONG_COLUMNS).encode()
-    return False

@@ -25,7 +25,7 @@ from launch.prepare.data import Data
 from launch.prepare.judges import check_certificate
 from launch.settings.schema import Settings
 from launch.student import open_judge
-from launch.student.card import StudentSpec, duty_for, duty_of, read_card, wording_of, write_card
+from launch.student.card import StudentSpec, prompt_format_of, read_card, spec_for, spec_of, write_card
 from launch.student.lineage import write_lineage
 from problems.label import likeliest_answer, probabilities_of_all
 from problems.plain import typed
@@ -62,7 +62,7 @@ class Resources:
 
     @property
     def prompt_version(self) -> int:
-        return next((task.wording.version for task in self.typed_tasks), 1)
+        return next((task.prompt_format.version for task in self.typed_tasks), 1)
 
     @property
     def code(self) -> dict[str, str]:
@@ -84,8 +84,8 @@ class Resources:
 
     def describe(self, model: Path, temperature: float = 1.0) -> None:
         """Writes what travels with the run's weights."""
-        wording = next((task.wording for task in self.typed_tasks), None)
-        write_card(model, self.config, wording, replace(self.student, temperature=temperature))
+        prompt_format = next((task.prompt_format for task in self.typed_tasks), None)
+        write_card(model, self.config, prompt_format, replace(self.student, temperature=temperature))
         write_lineage(model, self.data.lineage)
 
 
@@ -99,14 +99,14 @@ def opened(settings: Settings, data: Data, accounts: RunFolder | None = None) ->
         judge = open_judge(judge_settings, meter)
         judge.tells_outages = True
     try:
-        tasks, wording = [], _wording(settings, data)
+        tasks, prompt_format = [], _wording(settings, data)
         for name, task_data in data.tasks.items():
             if task_data.train:  # Otherwise its problems are still to be generated.
-                tasks.append(RunTask(name, settings.all_tasks[name], task_data, config, text, judge, wording))
+                tasks.append(RunTask(name, settings.all_tasks[name], task_data, config, text, judge, prompt_format))
         for warning in filter(None, [task.check_lengths(data.place) for task in tasks]):
             processes.say(warning)
-        columns, parent = settings.table.state if settings.table else (), duty_of(read_card(config.model))
-        student = duty_for(typed(data.pooled("train")), columns, parent)
+        columns, parent = settings.table.state if settings.table else (), spec_of(read_card(config.model))
+        student = spec_for(typed(data.pooled("train")), columns, parent)
         yield Resources(settings, data, text, processes, judge, meter, tasks, student)
     finally:
         if judge:
@@ -122,7 +122,7 @@ def _wording(settings: Settings, data: Data) -> PromptFormat:
     """A student keeps the prompt that it was trained on. A new one gets version 2 if it learns from exact groups."""
     card = read_card(settings.train.model)
     if card and card.get("typed", True):
-        return wording_of(card)
+        return prompt_format_of(card)
     if any(settings.objective_of(task) == "exact" for task in settings.all_tasks.values()):
         return PromptFormat(2, unlisted=long_fixed_questions(typed(data.pooled("train"))))
     return PromptFormat(1)

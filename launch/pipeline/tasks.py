@@ -27,7 +27,7 @@ Paid = list[tuple[RewardFunc, float]]  # Reward functions, each with its weight
 
 
 class RunTask:
-    """Its items are all typed problems or all plain rows. Only the former use `wording` and `teacher`."""
+    """Its items are all typed problems or all plain rows. Only the former use `prompt_format` and `teacher`."""
 
     def __init__(
         self,
@@ -37,12 +37,12 @@ class RunTask:
         config: Config,
         text: Tokenization,
         judge: Judge | None,
-        wording: PromptFormat,
+        prompt_format: PromptFormat,
     ) -> None:
         self.name, self.settings, self.reward, self.data, self.judge = name, settings, settings.reward, data, judge
         self.config = config = replace(config, **settings.train)
         self.decoder = make_decoder(text, SamplingOptions.of(config), data.tools)
-        self.wording = replace(wording, fields=self.reward.fields)
+        self.prompt_format = replace(prompt_format, fields=self.reward.fields)
         self.judged = data.typed and judge is not None and self.reward.imitates_judge  # Whether it imitates a judge
         uses_labels = self.reward.teacher != "judge" or config.objective == "sft"
         self.teacher = Teacher(judge if self.judged else None, uses_labels)
@@ -64,7 +64,7 @@ class RunTask:
     def row(self, item: Item, seed: int = 0) -> dict[str, Any]:
         """It carries a label only if a verifier reads that. With the one seed, every model sees the same prompts."""
         if isinstance(item, Problem):
-            row = {"prompt": self.wording.prompt(item, seed), "problem_id": item.id}
+            row = {"prompt": self.prompt_format.prompt(item, seed), "problem_id": item.id}
         else:
             row = {"prompt": given_row(item)["prompt"], "judge_reference": reference_in(item, None)}
         baseline = reference_in(item, "baseline")
@@ -85,7 +85,7 @@ class RunTask:
         """The given answers; or else for typed problems their format, unless the objective teaches that by itself."""
         rows = self._demonstrations(self.data.answers)
         if not rows and self.data.typed and self.config.objective not in ("sft", "exact"):
-            rows = format_rows(typed(self.data.train), self.config.seed, self.wording)
+            rows = format_rows(typed(self.data.train), self.config.seed, self.prompt_format)
         return [row | {"task": self.name} for row in rows] if self.name else rows
 
     def rewards_of(self, task: Task) -> Rewards:
@@ -142,7 +142,7 @@ class RunTask:
 
     def _demonstrations(self, items: Sequence[Item]) -> list[dict[str, Any]]:
         if self.data.typed:
-            return answer_rows(typed(items), self.config.seed, self.wording)
+            return answer_rows(typed(items), self.config.seed, self.prompt_format)
         return list(map(given_row, items))
 
 

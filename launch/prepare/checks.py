@@ -8,7 +8,7 @@ from grpo.run.folder import RunFolder
 from judge.types import as_text
 from launch.prepare.data import Data, read_data
 from launch.settings.schema import Settings
-from launch.student.card import duty_of, read_card
+from launch.student.card import read_card, spec_of
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prepare.split import overlaps
 from problems.record import Problem, ProblemError, by_question, listing
@@ -50,7 +50,7 @@ def _refuse_sampling(settings: Settings) -> None:
 
 def _check_options_kept(settings: Settings, data: Data) -> None:
     """A table keeps the options of a student's question. If it is worded anew, it may be another question."""
-    table, taught = settings.table, duty_of(read_card(settings.train.model)).questions.values()
+    table, taught = settings.table, spec_of(read_card(settings.train.model)).questions.values()
     asked = [alike[0].question for alike in by_question(typed(data.pooled("train"))).values()]
     if table and (table.options or table.options_file or table.keep or table.rename):
         return

@@ -83,8 +83,8 @@ def _judge_load(
         train, held_out = len(task.train), len(task.held_out) + len(task.development)
         texts = (student_prompt(item)[0]["content"] if isinstance(item, Problem) else item.state for item in some)
         size = fmean(map(len, texts)) / CHARACTERS_A_TOKEN
-    brief = len(briefing(judge.guidelines, judge.examples)) / CHARACTERS_A_TOKEN
-    size += brief
+    guidance = len(briefing(judge.guidelines, judge.examples)) / CHARACTERS_A_TOKEN
+    size += guidance
     groups = config.max_steps * config.prompts_per_step / config.updates_per_round
     groups = (groups if groups > 0 else train * config.num_train_epochs) * (1 + config.max_redraws)
     chat = judge.spec.startswith("chat:")
@@ -95,7 +95,7 @@ def _judge_load(
         each = np.array([orders, orders * (WORDING + size), orders * ANSWER])
         if some:
             each = np.mean([_asking(judge, problem) for problem in typed(some)], axis=0)
-            each[1] += each[0] * brief
+            each[1] += each[0] * guidance
         asked = _asked_about(task, reward, config, 1.0 if exact_first else min(1, groups / train)) if some else train
         requests, tokens_in, tokens_out = (len(task.held_out) if some else held_out) * each + asked * each
 

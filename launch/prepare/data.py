@@ -11,7 +11,7 @@ from grpo.run.folder import RunFolder
 from grpo.sampling.tools import Tools
 from judge.types import as_text
 from launch.settings.schema import Settings, TableSettings
-from launch.student.card import duty_of, read_card
+from launch.student.card import read_card, spec_of
 from launch.student.lineage import Lineage, read_lineage
 from problems.io import code
 from problems.io.files import SHOWN_FAULTS, Listed, distinct, holds_problems, repeats
@@ -117,8 +117,8 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     def read(path: Path | None, templated: bool = True, shared: bool = False) -> list[Item]:
         if path is None:
             return []
-        wording = (files.prompt, files.system) if templated else (None, None)
-        numbered = read_items(path, notes, *wording, task=name if shared else None)
+        prompt_format = (files.prompt, files.system) if templated else (None, None)
+        numbered = read_items(path, notes, *prompt_format, task=name if shared else None)
         # Several demonstrations may answer one prompt.
         repeats(path, [(line, item) for line, item in numbered if isinstance(item, Problem)])
         items = [_in_task(item, name) for _, item in numbered]
@@ -166,7 +166,7 @@ def _read_tables(
         data.places.update({id(item): (path, line) for item, line in zip(found.problems, found.lines, strict=True)})
         return found
 
-    taught = {folded(as_text(asked.instructions)): asked for asked in duty_of(read_card(model)).questions.values()}
+    taught = {folded(as_text(asked.instructions)): asked for asked in spec_of(read_card(model)).questions.values()}
     hows = [replace(how, taught=taught.get(folded(how.question))) for how in table.imports()]
     try:
         first = read(train, hows)

@@ -10,7 +10,7 @@ from grpo.errors import SetupError
 from grpo.run import migrate
 from grpo.run.files import read_json
 from grpo.run.folder import RunFolder
-from judge.cache import SOUNDING, CachedJudge
+from judge.cache import PROBE, CachedJudge
 from judge.meter import Meter
 from judge.settings import JudgeSettings
 from judge.specs import default_url, open_judge
@@ -22,7 +22,7 @@ from problems.label import reference_answer
 from problems.plain import typed
 from problems.record import Problem
 
-PLAIN = Problem(state=SOUNDING[0], question=SOUNDING[1]["answer"])
+PLAIN = Problem(state=PROBE[0], question=PROBE[1]["answer"])
 
 
 def ask_first_questions(settings: Settings, data: Data, folder: RunFolder | None) -> None:

@@ -28,7 +28,7 @@ from problems.rewards.settings import Check, RewardSettings
 _TASK = r"(tasks\.[^.]+\.)?"
 _FILES = r"judge\.cache|anchor\.problems|table\.options_file(\.\d+)?|\w+\.certificate"
 PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|{_FILES}")
-CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)")
+CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)|judge\.spec|anchor\.judge")
 REQUIRED = ("train", "problems")  # Any other table may be left out.
 
 Overrides = Sequence[str] | Mapping[str, Any]  # Each as "TABLE.KEY=VALUE", or by its dotted key

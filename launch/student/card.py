@@ -32,7 +32,7 @@ class StudentSpec:
     public: Sequence[str] | None = None  # The questions that give no row away, which an export may hold. None: unknown
 
 
-def duty_for(problems: Sequence[Problem], columns: Sequence[str], parent: StudentSpec) -> StudentSpec:
+def spec_for(problems: Sequence[Problem], columns: Sequence[str], parent: StudentSpec) -> StudentSpec:
     """Of a student of these problems. `columns` are their table's, and `parent` is of the model that it began as."""
     groups = list(by_question(problems).values())
     if not 0 < len(groups) <= MAX_QUESTIONS:
@@ -59,10 +59,10 @@ def _names(problems: Sequence[Problem], earlier: int) -> list[str]:
     return [f"q{number + 1}" for number in range(earlier, total)] if total > 1 else ["answer"]
 
 
-def write_card(model: Path, config: Config, wording: PromptFormat | None, spec: StudentSpec) -> None:
-    """`wording` is None for a model that was trained on no typed problems."""
-    prompt = wording or PromptFormat()
-    card = {"typed": wording is not None, "prompt_version": prompt.version, "fields": list(prompt.fields)}
+def write_card(model: Path, config: Config, prompt_format: PromptFormat | None, spec: StudentSpec) -> None:
+    """`prompt_format` is None for a model that was trained on no typed problems."""
+    prompt = prompt_format or PromptFormat()
+    card = {"typed": prompt_format is not None, "prompt_version": prompt.version, "fields": list(prompt.fields)}
     card |= {"frames_replies": True, "unlisted": [question.model_dump() for question in prompt.unlisted]}
     card |= {"chat_template_kwargs": config.chat_template_kwargs, "load_in_4bit": config.load_in_4bit}
     write_json(model / CARD, {"version": VERSION, **card, **TypeAdapter(StudentSpec).dump_python(spec, mode="json")})
@@ -80,12 +80,12 @@ def read_card(model: str) -> dict[str, Any] | None:
     return card
 
 
-def wording_of(card: dict[str, Any]) -> PromptFormat:
+def prompt_format_of(card: dict[str, Any]) -> PromptFormat:
     unlisted = TypeAdapter(list[Question]).validate_python(card.get("unlisted", []))
     return PromptFormat(card.get("prompt_version", 1), tuple(card.get("fields", ())), unlisted)
 
 
-def duty_of(card: dict[str, Any] | None) -> StudentSpec:
+def spec_of(card: dict[str, Any] | None) -> StudentSpec:
     return TypeAdapter(StudentSpec).validate_python(card or {})
 
 

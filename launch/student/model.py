@@ -26,7 +26,7 @@ from judge.batcher import Batcher, without_stalling
 from judge.local import revision
 from judge.thinking import separated
 from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, as_text, validated
-from launch.student.card import duty_of, read_card, trained_folder, wording_of
+from launch.student.card import prompt_format_of, read_card, spec_of, trained_folder
 from problems.prompt import PromptFormat, reply_text
 from problems.record import Problem, answers_to
 
@@ -36,7 +36,7 @@ Ids = list[int]
 
 
 def answer_probabilities(
-    policy: Policy, wording: PromptFormat, problems: Sequence[Problem]
+    policy: Policy, prompt_format: PromptFormat, problems: Sequence[Problem]
 ) -> list[Probabilities | None]:
     """The probability of each valid answer. None for a problem that does not fit the model's context."""
     found: list[Probabilities | None] = [None] * len(problems)
@@ -45,20 +45,20 @@ def answer_probabilities(
         by_question[problem.question_id].append(number)
     for numbers in by_question.values():
         question = problems[numbers[0]].question
-        replies = [policy.text.encode_reply(reply) for reply in _replies(question, wording)]
-        prompts = {number: policy.text.encode(wording.prompt(problems[number])) for number in numbers}
+        replies = [policy.text.encode_reply(reply) for reply in _replies(question, prompt_format)]
+        prompts = {number: policy.text.encode(prompt_format.prompt(problems[number])) for number in numbers}
         room = (policy.text.context or torch.inf) - max(map(len, replies))
         prompts = {number: ids for number, ids in prompts.items() if len(ids) <= room}
-        read = _by_whole_replies if wording.version == 1 else _by_forks
+        read = _by_whole_replies if prompt_format.version == 1 else _by_forks
         for number, row in read(policy, prompts, replies):
             found[number] = dict(zip(question.options(), row, strict=True))
     return found
 
 
-def _replies(question: Question, wording: PromptFormat) -> list[str]:
+def _replies(question: Question, prompt_format: PromptFormat) -> list[str]:
     """Each valid reply, as far as the answer's end."""
     replies = [reply_text(question, answer) for answer in answers_to(question)]
-    return [f"{reply[:-1]}," for reply in replies] if wording.fields else replies
+    return [f"{reply[:-1]}," for reply in replies] if prompt_format.fields else replies
 
 
 def _by_forks(policy: Policy, prompts: dict[int, Ids], replies: list[Ids]) -> Iterator[tuple[int, list[float]]]:
@@ -90,8 +90,10 @@ class Student(Examinee):
         if not card.get("typed", True):
             raise SetupError(f"{model} was trained on plain prompts, not typed problems. `grpo export` writes it out.")
         self.name = next(part for part in reversed(Path(model).resolve().parts) if part != "model")
-        self.folder, self.spec = folder, duty_of(card)
-        self.wording = wording_of(card) if fields is None else replace(wording_of(card), fields=fields)
+        self.folder, self.spec = folder, spec_of(card)
+        self.prompt_format = (
+            prompt_format_of(card) if fields is None else replace(prompt_format_of(card), fields=fields)
+        )
         options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
         config = Config(model=str(folder or model), max_completion_length=max_tokens, **options)
         transformers.logging.disable_progress_bar()
@@ -106,7 +108,7 @@ class Student(Examinee):
 
     def answers(self, problems: Sequence[Problem]) -> list[Probabilities | None]:
         """At its temperature. None for a problem that is too long for it."""
-        found = answer_probabilities(self.policy, self.wording, problems)
+        found = answer_probabilities(self.policy, self.prompt_format, problems)
         return [answer and tempered(answer, self.spec.temperature) for answer in found]
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
@@ -120,17 +122,17 @@ class Student(Examinee):
 
     def _prompt_tokens(self, problem: Problem) -> int:
         """A prompt that is too long is refused here, before it can hold up other requests in the batcher."""
-        tokens, context = len(self.policy.text.encode(self.wording.prompt(problem))), self.policy.text.context
+        tokens, context = len(self.policy.text.encode(self.prompt_format.prompt(problem))), self.policy.text.context
         if context and tokens > context:
             raise JudgeError(f"the request has {tokens} tokens; this model reads at most {context}")
         return tokens
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
-        prompts = [self.wording.prompt(problem, reverse=reverse) for problem in problems]
+        prompts = [self.prompt_format.prompt(problem, reverse=reverse) for problem in problems]
         return list(map(generated, Decoder(self.policy.text, self._options).greedy(self.policy, prompts)))
 
     async def samples(self, problems: Sequence[Problem], count: int) -> list[list[Generated]]:
-        groups = [Group(n, self.wording.prompt(problem), [], position=n) for n, problem in enumerate(problems)]
+        groups = [Group(n, self.prompt_format.prompt(problem), [], position=n) for n, problem in enumerate(problems)]
         groups = Decoder(self.policy.text, replace(self._options, num_generations=count)).fill(self.policy, groups)
         return [list(map(generated, group.samples)) for group in groups]
 

@@ -12,7 +12,7 @@ from peft import PeftModel
 from launch.prepare.checks import load_data
 from launch.settings import RECIPES
 from launch.settings.load import load_settings
-from launch.student.card import StudentSpec, duty_for, duty_of, read_card
+from launch.student.card import StudentSpec, read_card, spec_for, spec_of
 from launch.student.lineage import Lineage, read_lineage
 from problems import Problem, read_problems, write_problems
 from problems.io import code
@@ -126,7 +126,7 @@ def edit(path, change):
 def test_a_student_keeps_the_questions_of_the_parent_whose_task_it_goes_on_with():
     def spec(parent, *wordings):
         problems = [Problem(state="Hi", question={"type": "decision", "instructions": words}) for words in wordings]
-        return duty_for(problems, ["text"], parent)
+        return spec_for(problems, ["text"], parent)
 
     def asked(found):
         return {name: question.instructions for name, question in found.questions.items()}
@@ -174,7 +174,7 @@ def test_an_export_holds_neither_a_row_nor_its_hash(task, grpo, monkeypatch):
         secrets = ["Patient", "gout", str(task), *read_lineage(run).states]
         assert status == 0 and "leaves out 2 questions" in err
         assert not [secret for secret in secrets if secret.encode() in contents]
-        assert [question.instructions for question in duty_of(read_card(out)).questions.values()] == [
+        assert [question.instructions for question in spec_of(read_card(out)).questions.values()] == [
             "Team?",
             "Late?",
             "Mood?",

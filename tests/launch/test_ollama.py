@@ -13,7 +13,7 @@ import launch
 from benchmarks.ollama import under_ollama, under_transformers
 from launch.cli import main
 from launch.settings import RECIPES
-from launch.student.card import read_card, wording_of
+from launch.student.card import prompt_format_of, read_card
 from problems import read_problems
 from tests import families, tiny
 
@@ -22,8 +22,10 @@ PROBLEMS = read_problems(RECIPES / "quickstart/test.jsonl")
 
 def save_qwen(folder, family):
     """In its published class, with Qwen's template and way of splitting text, and with no weight left at 0 or 1."""
-    wording = "Which team should handle this? Options: Reply with JSON only: choice user assistant"
-    tokenizer = hf.Qwen3_5Tokenizer().train_new_from_iterator([wording, *(problem.state for problem in PROBLEMS)], 600)
+    prompt_format = "Which team should handle this? Options: Reply with JSON only: choice user assistant"
+    tokenizer = hf.Qwen3_5Tokenizer().train_new_from_iterator(
+        [prompt_format, *(problem.state for problem in PROBLEMS)], 600
+    )
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>"]})
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = families.TEMPLATES["qwen3_5_nothink" if family == "qwen3_5" else family].read_text()
@@ -69,7 +71,7 @@ def test_an_export_of_qwen3_5_declares_only_what_it_holds(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3"])
 def test_ollama_gives_the_replies_that_transformers_does(family, tmp_path):
     folder = exported(tmp_path, family, 150)
-    prompts = [wording_of(read_card(folder)).prompt(problem) for problem in PROBLEMS]
+    prompts = [prompt_format_of(read_card(folder)).prompt(problem) for problem in PROBLEMS]
     expected = under_transformers(folder, prompts)
     assert len({reply for reply, _ in expected}) >= 3  # The replies depend on the message.
     assert under_ollama(folder, prompts) == expected

@@ -22,7 +22,7 @@ import launch
 from launch.deploy import predict as predicting
 from launch.deploy.cascade import calibration_sample
 from launch.deploy.predict import Columns
-from launch.student.card import duty_of, read_card
+from launch.student.card import read_card, spec_of
 from launch.student.model import Student
 from problems import read_problems
 from tests import tiny
@@ -309,7 +309,7 @@ def test_rows_that_the_judge_fails_on_are_shown_and_never_count_as_agreeing(run,
 
 
 def test_a_state_that_repeats_keeps_its_weight_in_a_calibration_file(run):
-    spec, held_out = duty_of(read_card(str(run))), read_problems(run / "held-out.jsonl")
+    spec, held_out = spec_of(read_card(str(run))), read_problems(run / "held-out.jsonl")
     trained = [message(n) for n in range(400) if message(n) not in {problem.state for problem in held_out}]
     records = [{"state": state, "question": spec.questions["answer"].model_dump()} for state in trained[:40]]
     Path("like.jsonl").write_text("".join(json.dumps(record) + "\n" for record in [*records, *records[:1] * 4]))

@@ -137,12 +137,12 @@ def test_a_long_list_of_options_is_left_out_wherever_the_student_is_asked(train,
     table("rows.csv", [(f"Case {n}", f"team_{n % 255}") for n in range(765)])
     assert train(*ASKING, "--label=team")[0] == 0 and grpo("export", "runs/rows", "--out=export")[0] == 0
     trained = tiny.lines(Path("runs/rows/completions.jsonl"))[0]["prompt"][0]["content"]
-    state, wording = trained.splitlines()[-1], Student("export").wording
+    state, prompt_format = trained.splitlines()[-1], Student("export").prompt_format
     assert trained == f'Team?\nReply with JSON only: {{"choice": <option>}}\n\n{state}'
     question = {"type": "choice", "instructions": "Team?", "criteria": {f"team_{n}": None for n in range(255)}}
-    assert wording.prompt(Problem(state=state, question=question))[0]["content"] == trained
+    assert prompt_format.prompt(Problem(state=state, question=question))[0]["content"] == trained
     another = Problem(state=state, question=question | {"criteria": {"b": None, "a": None}})
-    assert wording.prompt(another)[0]["content"] == trained.replace("?\n", "?\nOptions: a, b\n")
+    assert prompt_format.prompt(another)[0]["content"] == trained.replace("?\n", "?\nOptions: a, b\n")
 
 
 @pytest.mark.parametrize("imported", [False, True])

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 def find_slots(starts, positions, tables, slots, block_size):
     rows = torch.repeat_interleave(starts.diff().long())
-    own = positions[: len(rows)]
-    slots[: len(rows)] = tables[rows, own // block_size].long() * block_size + own % block_size
+    used = positions[: len(rows)]
+    slots[: len(rows)] = tables[rows, used // block_size].long() * block_size + used % block_size
 
 
 def store(keys, values, key_cache, value_cache, slots, *_, **__):

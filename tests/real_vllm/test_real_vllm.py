@@ -81,7 +81,11 @@ class TestServer:
 
     @pytest.mark.parametrize("kind", [{}, {"lora_r": 8}], ids=["full weights", "LoRA"])
     def test_two_sharded_processes_make_the_update_that_one_makes(self, kind, settings, tmp_path):
-        case = {key: own for key, own in settings.items() if "vllm" in key or key == "model"} | kind | {"samples": True}
+        case = (
+            {key: value for key, value in settings.items() if "vllm" in key or key == "model"}
+            | kind
+            | {"samples": True}
+        )
         succeed(launch([case | {"out": tmp_path / "two", "sharding": "full"}]))
         sharded_script.run(tmp_path / "one", **case)
         assert_same_training(tmp_path / "two", tmp_path / "one")
@@ -90,7 +94,7 @@ class TestServer:
         assert 0 < gap < 1e-4
 
     def test_an_adapter_brings_the_base_that_it_has_changed(self, settings, tmp_path):
-        config = Config(output_dir=tmp_path, **{key: own for key, own in settings.items() if key != "rows"})
+        config = Config(output_dir=tmp_path, **{key: value for key, value in settings.items() if key != "rows"})
         trainer = Trainer(config, ROWS, tiny.low_ids, peft_config=LoraConfig(init_lora_weights="pissa"))
         assert worst_gap(trainer, trainer.generate(["Hi"])) < 1e-4
 
