@@ -11,12 +11,12 @@ from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 from evaluation.outcomes import (
-    GOALS,
     MEASURES,
     Measure,
     Outcome,
     Z,
     goal_of,
+    is_fault,
     measures,
     paired_interval,
     rows_of,
@@ -127,7 +127,7 @@ def _gain(pairs: Pairs, claims: int = 1) -> dict[str, Any] | None:
     moved, beyond_format = _marks_change(goal, pairs, claims), _marks_change(goal, pairs, claims, beyond_format=True)
     if not moved or not beyond_format or moved["n"] < 2:
         return None
-    return {"verdict": word_for(moved["interval"], beyond_format["interval"]), "measure": goal, **_tested(moved)}
+    return {"verdict": word_for(goal, moved["interval"], beyond_format["interval"]), "measure": goal, **_tested(moved)}
 
 
 def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool = False) -> dict[str, Any] | None:
@@ -153,7 +153,7 @@ def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool 
 
         return [fmean(step(old, new) for new in marks) for old, marks in zip(olds, news, strict=True)]
 
-    worst, rows = int(name not in GOALS), rows_of([sides[0] for sides in pairs])
+    worst, rows = int(is_fault(name)), rows_of([sides[0] for sides in pairs])
     return {
         "n": len(pairs),
         "before": fmean(worst if old is None else old for old in olds),
@@ -170,7 +170,10 @@ def _marks_with_format(goal: str, pairs: Pairs) -> list[float | None]:
     are malformed, the others say little of the model, and are replaced too.
     """
     before = [sides[0] for sides in pairs]
-    marks, questions = list(map(MEASURES[goal], before)), [(old.task, old.kind, old.question) for old in before]
+    marks, questions = (
+        list(map(measures([side for sides in pairs for side in sides])[goal], before)),
+        [(old.task, old.kind, old.question) for old in before],
+    )
     askings, places = Counter(questions), defaultdict[Hashable, list[int]](list)
     for number, (old, question) in enumerate(zip(before, questions, strict=True)):
         if old.kind != "plain" and old.truth(goal) is not None:

@@ -15,8 +15,8 @@ from problems.record import Problem
 
 SHOWN_STATE = 300  # Characters
 FEW_LABELS = 20
-GOALS = ("accuracy", "agreement")  # The measures of which more is better
 FORMAT_ONLY = "no better than the commonest answer"
+PREFERRED = "preferred by the judge"
 Z = NormalDist().inv_cdf(0.975)
 
 
@@ -54,6 +54,7 @@ class Outcome:
     answer_length: int | None = None  # How many of its text's last characters follow any thought
     options: int | None = None  # How many answers its question allows
     unscored: bool = False  # Whether the verifier that says what is right failed on it
+    approvals: dict[str, bool | None] = field(default_factory=dict)  # For a plain row, by each check that pays it
 
     def truth(self, goal: str) -> Value | None:
         return self.label if goal == "accuracy" else self.judged
@@ -89,18 +90,35 @@ MEASURES: dict[str, Measure] = {
 
 
 def measures(outcomes: Sequence[Outcome]) -> dict[str, Measure]:
-    """Those above, and the violation of each gate and other verifier."""
+    """Those above, the violation of each gate and other verifier, and the passing of the judge's checks."""
 
     def violation(name: str) -> Measure:
         return lambda outcome: None if outcome.checks.get(name) is None else not outcome.checks[name]
 
-    return MEASURES | {f"violates/{name}": violation(name) for outcome in outcomes for name in outcome.checks}
+    def approval(name: str) -> Measure:
+        return lambda outcome: outcome.approvals.get(name)
+
+    violations = {f"violates/{name}": violation(name) for outcome in outcomes for name in outcome.checks}
+    approvals = {f"checks/{name}": approval(name) for outcome in outcomes for name in outcome.approvals}
+    return MEASURES | violations | ({"checks": _passes_every_check} if approvals else {}) | approvals
+
+
+def _passes_every_check(outcome: Outcome) -> bool | None:
+    marks = set(outcome.approvals.values())
+    return False if False in marks else True if marks == {True} else None
+
+
+def is_fault(measure: str) -> bool:
+    """Whether less of it is better."""
+    return measure == "malformed_rate" or measure.startswith("violates/")
 
 
 def unscored(outcome: Outcome) -> list[str]:
     """The measures that apply to it, and whose verifier or judge failed on its reply."""
-    checks = [f"violates/{name}" for name, passed in outcome.checks.items() if passed is None]
-    return ["accuracy", *checks] if outcome.unscored else checks
+    names = ["accuracy"] * outcome.unscored
+    names += [f"violates/{name}" for name, passed in outcome.checks.items() if passed is None]
+    unanswered = [f"checks/{name}" for name, passed in outcome.approvals.items() if passed is None]
+    return names + unanswered + ["checks"] * (bool(unanswered) and _passes_every_check(outcome) is None)
 
 
 def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -109,7 +127,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     summary: dict[str, Any] = {"n": len(outcomes), "unscored": dict(failures)}
     for name, measure in measures(outcomes).items():
         marks = [bool(mark) for mark in map(measure, outcomes) if mark is not None]
-        summary |= rate(name, marks + [name not in GOALS] * failures[name])
+        summary |= rate(name, marks + [is_fault(name)] * failures[name])
     lengths = [outcome.tokens for outcome in outcomes if outcome.tokens is not None]
     summary["reply_tokens"] = fmean(lengths) if lengths else None
     return summary | {"malformed": dict(Counter(outcome.failure for outcome in outcomes if outcome.failure))}
@@ -117,11 +135,15 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 def goal_of(summary: Mapping[str, Any]) -> str:
     """The measure that a verdict goes by. A handful of labels among many of a judge's answers would show nothing."""
+    if summary.get("checks_n") and not (summary["accuracy_n"] or summary["agreement_n"]):
+        return "checks"
     return "agreement" if summary["accuracy_n"] < min(FEW_LABELS, max(1, summary["agreement_n"] / 2)) else "accuracy"
 
 
-def word_for(interval: Sequence[float], beyond_format: Sequence[float]) -> str:
+def word_for(goal: str, interval: Sequence[float], beyond_format: Sequence[float]) -> str:
     """The verdict on a gain, from its interval with and without what the format alone would bring."""
+    if interval[0] > 0 and goal == "checks":  # The student was trained to please this judge, and may only flatter it.
+        return PREFERRED
     if interval[0] > 0:
         return "improved" if beyond_format[0] > 0 else FORMAT_ONLY
     return "worse" if interval[1] < 0 else "within noise"

@@ -94,6 +94,7 @@ class Config:
     # Rewards
     reward_weights: tuple[float, ...] | None = None
     scale_rewards: Scaling = "group"
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
     reward_timeout: PositiveAmount | None = None  # Seconds for one call of one function
     reward_patience: Amount = 600.0  # Seconds to wait for a step that nothing can score
 
@@ -192,6 +193,15 @@ class Config:
         return self.parts * self.num_iterations
 
     @property
+    def normalizes_each_reward(self) -> bool:
+        return self.multi_objective_aggregation == "normalize_then_sum" and self.objective == "grpo"
+
+    @property
+    def advantage_scale(self) -> str:
+        """`scale_rewards`, unless each reward is normalised. Their sum is then scaled over the batch, as in TRL."""
+        return "batch" if self.normalizes_each_reward else self.scale_rewards
+
+    @property
     def clip_high(self) -> float:
         """`epsilon_high`, or what it defaults to."""
         if self.epsilon_high is not None:
@@ -235,6 +245,8 @@ def check_objectives(configs: Sequence[Config]) -> None:
             raise SetupError("updates_per_generation is for a run of one task, with the objective grpo")
         if completions % config.parts or config.prompts_per_step % max(1, round(1 / updates)):
             raise SetupError(f"updates_per_generation is {updates:g}, which cannot divide a step's groups evenly")
+        if config.normalizes_each_reward and config.scale_rewards == "mean":
+            raise SetupError('normalize_then_sum sets the scale itself, so it cannot go with scale_rewards="mean"')
         repeats = config.num_iterations > 1 and config.objective != "exact"
         if config.objective != "grpo" and (repeats or config.mask_truncated_completions):
             raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")
@@ -263,13 +275,14 @@ USED_BY: dict[str, tuple[str, ...]] = {
     "kl_max": ("crpg", "crraft"),
     "beta": ("grpo", "exact", "dpo", "codpo"),
     "codpo_nll_weight": ("codpo",),
+    "multi_objective_aggregation": ("grpo",),
 }
 USED_BY |= dict.fromkeys(("loss_type", "importance_sampling_level", "entropy_coef"), ("grpo",))
 USED_BY |= dict.fromkeys(("epsilon", "epsilon_high"), ("grpo", "exact"))
 
 PER_TASK = {"objective", "loss_type", "beta", "kl_max", "codpo_nll_weight", "reward_weights", "scale_rewards"}
 PER_TASK |= {"prompts_per_step", "max_redraws", "num_generations", "temperature"}
-PER_TASK |= {"max_completion_length", "max_tool_calling_iterations", "entropy_coef"}
+PER_TASK |= {"max_completion_length", "max_tool_calling_iterations", "entropy_coef", "multi_objective_aggregation"}
 
 # Settings that leave the trained weights as they are, up to rounding, so that a run may resume with them changed.
 INCIDENTAL = {"activation_checkpointing", "attn_implementation", "token_budget", "trust_remote_code"}

@@ -45,6 +45,7 @@ class Sample:
     prompt: Prompt | None = None  # Its own, if an environment has added to its group's
     lease: Any = field(default=None, repr=False)  # On the environment that it acted in, until it has been scored
     thought_length: int = 0  # How many characters of `text` come before its answer
+    normalized_reward: float | None = None  # For GDPO, what it is ranked by in place of `reward`
 
     @property
     def answer(self) -> str:
@@ -56,6 +57,11 @@ class Sample:
         """Each with its fault."""
         results = [message for message in self.messages or () if message["role"] == "tool"]
         return list(zip(results, self.tool_faults, strict=False))
+
+    @property
+    def merit(self) -> float | None:
+        """What it is compared with the rest of its group by."""
+        return self.reward if self.normalized_reward is None else self.normalized_reward
 
     @property
     def passes(self) -> bool:
@@ -112,8 +118,8 @@ class Group:
     @property
     def gated_rewards(self) -> list[float]:
         """The rewards, with every violating reply put below every passing one. NaN where there is no score."""
-        floor = min((sample.reward or 0.0 for sample in self.passing), default=0.0) - GATE_MARGIN
-        rewards = [floor if sample.violates else sample.reward for sample in self.samples]
+        floor = min((sample.merit or 0.0 for sample in self.passing), default=0.0) - GATE_MARGIN
+        rewards = [floor if sample.violates else sample.merit for sample in self.samples]
         return [math.nan if reward is None else reward for reward in rewards]
 
     @property

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
+from statistics import fmean, mean, stdev
 from typing import Any
 
 from grpo import background
@@ -28,6 +28,7 @@ class Rewards:
         gates: Sequence[RewardFunc] = (),
         weights: Sequence[float] | None = None,
         timeout: float | None = None,
+        normalizes: bool = False,  # Whether each reward is normalised within the group before they are summed
     ) -> None:
         paying, barring = _listed(funcs), _listed(gates)
         if not all(map(callable, paying)):
@@ -42,7 +43,7 @@ class Rewards:
         self.early_failures: dict[str, str] = {}  # The first of each prefetch and preview
         self.funcs: dict[str, Any] = dict(zip(names, paying + barring, strict=True))
         self._weights = dict(zip(self.names, weights, strict=True))
-        self._timeout = timeout
+        self._timeout, self._normalizes = timeout, normalizes
         self.metrics: list[Logged] = []
         self.hidden_columns: set[str] = set()  # The dataset's, that have a keyword's name
 
@@ -81,9 +82,10 @@ class Rewards:
         rows = zip(_by_row(values, count), _by_row(dict(extra), count), strict=True)
 
         def scored(group: Group) -> Group:
-            samples = [self._with_scores(sample, *next(rows)) for sample in group.samples]
-            baseline = group.baseline and self._with_scores(group.baseline, *next(rows), is_baseline=True)
-            return replace(group, samples=samples, baseline=baseline)
+            samples = [self._with_scores(sample, *next(rows)) for sample in _scored(group)]
+            baseline = self._with_reward(samples.pop(), samples, needs_gates=False) if group.baseline else None
+            samples = [self._with_reward(sample, samples) for sample in samples]
+            return replace(group, samples=self._normalized(samples) if self._normalizes else samples, baseline=baseline)
 
         return list(map(scored, groups))
 
@@ -92,14 +94,35 @@ class Rewards:
         taken, self.metrics = self.metrics, []
         return taken
 
-    def _with_scores(self, sample: Sample, values: Row, extra: Row, is_baseline: bool = False) -> Sample:
+    def _with_scores(self, sample: Sample, values: Row, extra: Row) -> Sample:
         rewards = {name: values[name] for name in self.names}
         gates = {name: _passed(name, values[name]) for name in self.gates}
-        terms = [self._weights[name] * value for name, value in rewards.items() if value is not None]
-        # A baseline only sets the scale, for which its gates do not matter.
-        is_settled = is_baseline or None not in gates.values() or False in gates.values()
-        reward = math.fsum(terms) if terms and is_settled else None
-        return replace(sample, rewards=rewards, gates=gates, reward=reward, columns={**sample.columns, **extra})
+        return replace(sample, rewards=rewards, gates=gates, columns={**sample.columns, **extra})
+
+    def _with_reward(self, sample: Sample, group: Sequence[Sample], needs_gates: bool = True) -> Sample:
+        """The weighted sum. A baseline only sets the scale, for which its gates do not matter."""
+        values = {name: value for name, value in sample.rewards.items() if value is not None}
+        if not values or (needs_gates and not (sample.passes or sample.violates)):
+            return sample
+        # In TRL's sum a missing value counts as 0. The group's mean in its place neither helps nor harms the reply.
+        for name in sample.rewards.keys() - values.keys():
+            if getattr(self.funcs[name], "none_is_neutral", False) and (others := _present(name, group)):
+                values[name] = mean(others)
+        return replace(sample, reward=math.fsum(self._weights[name] * value for name, value in values.items()))
+
+    def _normalized(self, samples: list[Sample]) -> list[Sample]:
+        """GDPO (arXiv:2601.05242): no reward drowns another by its scale, as each is standardised before the sum."""
+        columns = {name: values for name in self.names if len(values := _present(name, samples)) > 1}
+        spreads = {name: (mean(values), stdev(values) + 1e-4) for name, values in columns.items()}
+
+        def total(sample: Sample) -> float:
+            terms = []
+            for name, (centre, spread) in spreads.items():
+                if (value := sample.rewards[name]) is not None:
+                    terms.append(self._weights[name] * (value - centre) / spread)
+            return round(math.fsum(terms), 10)  # Rewards that cancel on paper must leave a flat group.
+
+        return [each if each.reward is None else replace(each, normalized_reward=total(each)) for each in samples]
 
     def _start_early(self, name: str, work: Coroutine[Any, Any, Any]) -> None:
         async def noting_failure() -> None:
@@ -195,6 +218,10 @@ def _checked(name: str, result: Any, count: int) -> list[float | None]:
             raise RewardError(f"the reward {name} gave {value!r} to completion {number}; give a finite number or None")
         values.append(None if value is None or math.isnan(value) else float(value))
     return values
+
+
+def _present(name: str, samples: Sequence[Sample]) -> list[float]:
+    return [value for sample in samples if (value := sample.rewards[name]) is not None]
 
 
 def _by_row(columns: dict[str, list[Any]], count: int) -> Iterator[Row]:

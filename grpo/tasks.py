@@ -55,7 +55,8 @@ class ActiveTask:
         if not self.sampler.draws:
             objective.config = replace(objective.config, max_redraws=0)
         self.config = config = objective.config
-        self.rewards = Rewards(task.reward_funcs, task.gates, config.reward_weights, config.reward_timeout)
+        weights, timeout = config.reward_weights, config.reward_timeout
+        self.rewards = Rewards(task.reward_funcs, task.gates, weights, timeout, config.normalizes_each_reward)
         self.prompts = (self._stream if is_stream(task.train_dataset) else self._list)(task.train_dataset, where)
 
         # What, besides its Config, makes a run the run it is

@@ -164,7 +164,7 @@ class GRPO(Objective):
         return policy.reference.with_logprobs(groups, self.config.temperature, "ref_logprobs")
 
     def advantages(self, groups: list[Group]) -> list[Group]:
-        advantages = group_advantages(reward_table(groups), self.config.scale_rewards)  # [P, G]
+        advantages = group_advantages(reward_table(groups), self.config.advantage_scale)  # [P, G]
         return [group.with_advantages(row) for group, row in zip(groups, advantages.tolist(), strict=True)]
 
     def loss(self, logprobs: Tensor, batch: Batch) -> tuple[Tensor, Figures]:

@@ -32,7 +32,7 @@ def share(value: float | None) -> str:
 
 def rate_of(result: Result, name: str) -> str:
     """As in "86.0% [77.9, 91.5]", or empty if it was not measured."""
-    if result[name] is None:
+    if result.get(name) is None:
         return ""
     low, high = result[f"{name}_interval"]
     return f"{result[name]:.1%} [{100 * low:.1f}, {100 * high:.1f}]"

@@ -25,7 +25,8 @@ def verdict(result: Result, standing: Result = NO_RIVALS) -> str:
         return "No verdict: the held-out problems have no labels or verifier, and no judge answered them."
     if word != "worse" and (worse := [task for task, part, rivals in tasks if _word(part, rivals) == "worse"]):
         word = f"worse on {listing(worse)}"
-    ends = f"the student ends at {after[goal]:.1%} held-out {TITLES[goal]}" + f" over {len(tasks)} tasks" * bool(tasks)
+    ends = f"the student ends at {after[goal]:.1%} held-out {titles(after)[goal]}"
+    ends += f" over {len(tasks)} tasks" * bool(tasks)
     rivals = _leading(standing) if standing["measure"] == goal else {}
     beside = " and ".join(_comparison(name, rival, after[f"{goal}_n"]) for name, rival in rivals.items())
     headline = f"{word[0].upper()}{word[1:]}: {ends}{beside and ', '}{beside}."
@@ -34,9 +35,10 @@ def verdict(result: Result, standing: Result = NO_RIVALS) -> str:
 
 def _word(result: Result, standing: Result) -> str | None:
     """By true labels where there are any. Agreement with the judge is what was trained, so it proves less."""
-    if not (interval := result["difference"][f"{goal_of(result['after'])}_interval"]):
+    goal = goal_of(result["after"])
+    if goal not in result["before"] or not (interval := result["difference"][f"{goal}_interval"]):
         return None
-    word = word_for(interval, result["difference"].get("beyond_format_interval", interval))
+    word = word_for(goal, interval, result["difference"].get("beyond_format_interval", interval))
     # Where options vary, training's commonest answer among those on offer may beat any one answer.
     commonest, began_malformed = standing["rivals"].get("commonest"), result["before"]["malformed_rate"] > 0.5
     if word == "improved" and began_malformed and commonest and commonest["lead_interval"][0] <= 0:
@@ -94,7 +96,9 @@ def _gain(result: Result, goal: str) -> str:
 
 def _caveats(result: Result, goal: str) -> Iterator[str]:
     after, count = result["after"], result["after"]["n"]
-    if not after["accuracy_n"]:
+    if goal == "checks":
+        yield "These marks are from the judge that trained it, so whether the replies are truly better is unknown."
+    elif not after["accuracy_n"]:
         yield "There are no labels, so whether the answers are right is unknown."
     elif after["accuracy_n"] < count:
         yield f"Only {after['accuracy_n']} of the {count} held-out problems can be marked right or wrong."
@@ -117,8 +121,10 @@ def _broken_more(result: Result, name: str) -> bool:
 
 def titles(summary: Result) -> dict[str, str]:
     """Of the measures that a summary has."""
-    violations = (key for key in summary if key.startswith("violates/") and f"{key}_interval" in summary)
-    return TITLES | {key: key.replace("/", " ") for key in violations}
+    measured = [key for key in summary if f"{key}_interval" in summary]
+    checks = {"checks": "approval by every check"} if "checks" in measured else {}
+    checks |= {key: key.replace("checks/", "approval by ") for key in measured if key.startswith("checks/")}
+    return TITLES | checks | {key: key.replace("/", " ") for key in measured if key.startswith("violates/")}
 
 
 def standing_table(result: Result) -> Table:
@@ -160,7 +166,7 @@ def before_and_after(result: Result) -> list[Block]:
     if len(stages := result.get("stages", ())) > 1:
         for number, stage in enumerate(stages, 1):
             goal = goal_of(stage["after"])
-            rows.append(row(f"{TITLES[goal]} in stage {number}, {stage['objective']}", stage, goal))
+            rows.append(row(f"{titles(stage['after'])[goal]} in stage {number}, {stage['objective']}", stage, goal))
     notes = f"{BRACKETS} Before is the model after any warm-up."
     old, new = (result[side]["reply_tokens"] for side in ("before", "after"))
     if new is not None and (interval := result["difference"]["reply_tokens_interval"]):

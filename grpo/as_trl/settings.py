@@ -25,7 +25,7 @@ _SAME = """adam_beta1 adam_beta2 adam_epsilon beta ddp_timeout entropy_coef epsi
     num_train_epochs optim reward_weights scale_rewards seed temperature top_p trust_remote_code
     use_bias_correction_kl weight_decay vllm_enable_sleep_mode vllm_gpu_memory_utilization
     vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode
-    vllm_max_model_length vllm_mode vllm_server_timeout""".split()
+    vllm_max_model_length vllm_mode vllm_server_timeout multi_objective_aggregation""".split()
 _TRANSLATED = """activation_checkpointing bf16 chat_template_kwargs generation_batch_size gradient_accumulation_steps
     gradient_checkpointing lr_scheduler_kwargs min_p output_dir per_device_train_batch_size
     shuffle_dataset steps_per_generation top_k use_cpu warmup_ratio warmup_steps use_vllm vllm_importance_sampling_cap
@@ -62,7 +62,6 @@ _INSTEAD = {
     "delta": "give the loss as loss_func",
     "top_entropy_quantile": "give the loss as loss_func",
     "off_policy_mask_threshold": "give the loss as loss_func",
-    "multi_objective_aggregation": "give the advantages as advantage_func",
     "hub_strategy": "checkpoints are never pushed: choose every_save or end",
     "remove_unused_columns": "rewards get every column, so remove those from the dataset",
     "save_only_model": "a checkpoint always has the optimiser: limit their number with save_total_limit",

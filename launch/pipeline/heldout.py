@@ -131,7 +131,10 @@ def with_marks(task: RunTask, outcome: Outcome, scored: Sample) -> Outcome:
         return replace(outcome, checks=checks)
     right = checks.pop(reward.truth, outcome.right)
     mean = 0.0 if scored.violates else scored.reward and scored.reward / reward.plain_weight
-    return replace(outcome, right=right, reward=mean, checks=checks, unscored=bool(reward.truth) and right is None)
+    chances = {check.name: scored.rewards[check.name] for check in reward.asked if check.name in scored.rewards}
+    approvals = {name: None if chance is None else chance > 0.5 for name, chance in chances.items()}
+    is_unscored = bool(reward.truth) and right is None
+    return replace(outcome, right=right, reward=mean, checks=checks, approvals=approvals, unscored=is_unscored)
 
 
 def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, what: str) -> Answers:

@@ -119,6 +119,8 @@ class RunTask:
         """With the verifiers beside those rewards and gates."""
         rubric, verifiers = self.data.rubric, [verifier for verifier in self.reward.verifiers if not verifier.gate]
         functions = [function for function, _ in paid] + rubric.rewards
+        for function in functions:  # A judge or a verifier that fails on a reply has not found it bad.
+            function.none_is_neutral = True  # type: ignore[attr-defined]
         weights = *(weight for _, weight in paid), *(verifier.weight for verifier in verifiers)
         settings = {**self.settings.train, "reward_weights": weights}
         return Task(self.name, rows, functions, rubric.gates + gates, self.data.tools, self.settings.weight, settings)

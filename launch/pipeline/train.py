@@ -108,6 +108,7 @@ def build_trainer(run: Resources, watcher: Watcher | None = None) -> Trainer:
             metrics["judge/mean_latency"] = usage.seconds / usage.requests
         for task in run.tasks:
             _watch_malformed(trainer, task.name)
+            _watch_judge(trainer, task.name)
         try:
             return watcher.on_step(trainer, metrics) if watcher else None
         except SetupError as error:  # The trainer logs and saves this step before it passes that on.
@@ -176,6 +177,13 @@ def _watch_malformed(trainer: Trainer, task: str) -> None:
             f"{where}, every reply is malformed (mostly {usual}), so there is no good one to learn "
             "from. Raise train.sft_steps or train.max_completion_length, or lower train.learning_rate.",
         )
+
+
+def _watch_judge(trainer: Trainer, task: str) -> None:
+    if share := of_task(trainer.state.log_history[-1], task).get("judge/failed"):
+        where = f"at step {trainer.state.global_step}" + (f", in the task {task}" if task else "")
+        message = f"{where}, the judge failed on {share:.0%} of what it was asked. judge/failed has every step's share."
+        trainer.state.warnings.setdefault(f"{task} judge failed".strip(), message)
 
 
 def _warnings(trainer: Trainer, folder: RunFolder) -> list[str]:

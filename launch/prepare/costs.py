@@ -102,9 +102,9 @@ def _judge_load(
     replies = config.num_generations if reward.fields else min(config.num_generations, 4)
     if not is_typed:  # Each reply has a request of its own.
         groups, replies = groups * config.num_generations + 2 * held_out, 1
-    questions = replies * (bool(reward.reason) + len(reward.asked)) + bool(reward.comparison)
+    questions = replies * (bool(reward.reason) + len(reward.asked)) + 2 * bool(reward.comparison)
     if questions:
-        reviews = groups * orders * (questions if chat and judge.mode != "schema" else 1)
+        reviews = groups * orders * (questions if chat and judge.mode != "schema" else 1 + bool(reward.comparison))
         requests += reviews
         tokens_in += reviews * (WORDING + size + replies * config.max_completion_length)
         tokens_in += groups * orders * questions * QUESTION

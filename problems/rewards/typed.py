@@ -1,6 +1,5 @@
 """The reward for typed problems, as one function by TRL's convention for each of its parts."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,11 +12,9 @@ from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Questio
 from problems.label import Teacher
 from problems.parse import FAILURES, Reply, parse_reply
 from problems.record import Problem
-from problems.rewards.review import review
+from problems.rewards.review import Failures, review
 from problems.rewards.settings import RewardSettings
 from problems.verifiers.marking import final_texts, tool_calls
-
-logger = logging.getLogger(__name__)
 
 NEVER = 1e-12  # Stands for a probability of 0, whose logarithm is no reward
 
@@ -100,7 +97,7 @@ class TypedRewards:
     ) -> None:
         self._problems = {problem.id: problem for problem in problems}
         self._teacher, self._judge, self._settings = teacher, judge, settings
-        self._warned = False
+        self._failures = Failures()
 
     def functions(self) -> list[Callable[..., Any]]:
         """In the order of `settings.weights`."""
@@ -139,17 +136,8 @@ class TypedRewards:
         return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
 
     async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:
-        async def attempt(request: Any) -> Any:
-            try:
-                return await request
-            except JudgeError as error:
-                if not self._warned:
-                    self._warned = True
-                    logger.warning("Warning: the judge failed, which judge/failed will count from now on: %s", error)
-                return None
-
         requests = self._teacher.answer(problem), review(self._judge, problem, replies, self._settings)
-        reference, reviewed = await all_of(map(attempt, requests))
+        reference, reviewed = await all_of(map(self._failures.attempt, requests))
         if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
             return Scored(replies, {}, failed=True)
         parts = self._against(problem.question, replies, reference) | (reviewed or {})

@@ -132,3 +132,18 @@ def test_the_classifier_reads_to_the_end_of_a_row():
 
     taught, asked = [(long(row), long(row).label) for row in range(20)], {row: long(row) for row in range(20, 30)}
     assert baselines.cheap_answers(taught, asked)["tfidf"] == {row: p.label for row, p in asked.items()}
+
+
+def test_pleasing_the_judge_is_never_called_an_improvement():
+    def checked(marks):
+        rows = zip(plain([None] * len(marks), "x"), marks, strict=True)
+        return [replace(row, unscored=False, approvals={"kind": mark, "brief": True}) for row, mark in rows]
+
+    before = checked([False] * 30 + [True] * 10)
+    found = change(before, checked([True] * 36 + [None] * 4))
+    assert (found["before"]["checks/kind"], found["after"]["checks/kind"], found["after"]["checks"]) == (0.25, 0.9, 0.9)
+    said = verdict(found)
+    assert said.startswith("Preferred by the judge: the student ends at 90.0% held-out approval by every check.")
+    assert "truly better is unknown" in said and "4 after could not be scored" in said
+    assert verdict(change(before, checked([None] * 40))).split(":")[0] in ("Worse", "Within noise")
+    assert verdict(change(checked([True] * 40), before)).startswith("Worse")

@@ -10,6 +10,7 @@ import torch
 from grpo import Config, Group, RewardError, Sample, Task, Trainer
 from grpo.objectives import objectives_for
 from grpo.objectives.custom import Hooks
+from grpo.rewards import Rewards
 from grpo.trainer import group_advantages
 from tests import tiny
 from tests.conftest import PROMPTS
@@ -249,3 +250,24 @@ def test_before_training_the_policy_is_its_own_reference(make_trainer, objective
         assert metrics["eval_loss"] == pytest.approx(math.log(2))
     if objective == "grpo":
         assert metrics["eval_kl"] == pytest.approx(0, abs=1e-9)
+
+
+def scored(columns, normalizes=False, neutral=False):
+    """One group, with a reward function for each column of values."""
+    funcs = [lambda values=values, **_: values for values in columns]
+    for func in funcs:
+        func.none_is_neutral = neutral
+    group = Group(0, "", [Sample([5], [6], [True]) for _ in columns[0]])
+    return Rewards(funcs, normalizes=normalizes).score([group])[0]
+
+
+def test_a_part_that_cannot_be_scored_counts_as_zero_or_if_asked_as_the_groups_mean():
+    columns = [1.0, 1.0, 1.0, None], [0.2, None, 0.6, None]
+    assert [sample.reward for sample in scored(columns).samples] == [1.2, 1.0, 1.6, None]
+    assert [sample.reward for sample in scored(columns, neutral=True).samples] == pytest.approx([1.2, 1.4, 1.6, None])
+
+
+def test_under_gdpo_a_group_is_flat_by_its_normalised_rewards():
+    equal_sums, cancelling = ([3.0, 0.0], [0.0, 1.0], [0.0, 2.0]), ([0.3, 0.1], [5.1, 5.3])
+    assert scored(equal_sums).flat and not scored(equal_sums, normalizes=True).flat
+    assert scored(cancelling, normalizes=True).flat and scored([[0.7] * 8], normalizes=True).flat

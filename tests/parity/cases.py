@@ -5,6 +5,7 @@ from tests.parity.harness import Case
 ARCHITECTURES = ("llama", "qwen3_5")
 
 REUSE = {"num_iterations": 2, "learning_rate": 0.3}
+GDPO, WEIGHTS = {"multi_objective_aggregation": "normalize_then_sum"}, {"reward_weights": [2.0, 0.5]}
 BOTH_CLIPS = ("clip_ratio/low_mean", "clip_ratio/high_mean")
 PER_MICRO_BATCH = ("entropy", "kl")
 
@@ -29,6 +30,8 @@ CASES = [
     Case("KL without bias correction", REUSE | {"use_bias_correction_kl": False}, active=("kl",)),
     Case("no KL, temperature 1", {"beta": 0.0, "temperature": 1.0}, active=("frac_reward_zero_std",)),
     Case("rewards scaled by batch", {"scale_rewards": "batch"}, unlike=("frac_reward_zero_std",)),
+    Case("GDPO", GDPO, unlike=("frac_reward_zero_std",)),
+    Case("GDPO, weighted, with gaps", GDPO | WEIGHTS, missing_rewards=True, unlike=("frac_reward_zero_std",)),
     Case("rewards not scaled", {"scale_rewards": "none"}),
     Case(
         "reward weights and None",
