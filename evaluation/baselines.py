@@ -71,7 +71,8 @@ def never_given(taught: Taught, asked: Mapping[str, Problem], outcomes: Mapping[
         called_for = usual | {answer for answer in counts if answer in true}
         if missing := sorted(map(key_of, called_for - {outcome.answer for outcome in replies})):
             question = as_text(examples[0][0].question.instructions)
-            found.append(f"the student never answers {listing(map(repr, missing))} to {question!r}, as its targets do.")
+            unused = listing(map(repr, missing))
+            found.append(f"the student never answers {unused} to {question!r}, though it was taught to.")
     return found
 
 

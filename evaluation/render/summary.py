@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from evaluation.outcomes import Outcome
+from evaluation.outcomes import Outcome, goal_of
 from evaluation.render import BRACKETS, Block, Result, Table, laid_out, points, rate_of, share, shown, table
 from evaluation.render.verdict import TITLES, before_and_after, standing_table, titles
 from evaluation.result import MALFORMED, answer_key, confidence, errors, outcomes_of
@@ -26,7 +26,7 @@ def closing_summary(result: Result, before: Sequence[Outcome], after: Sequence[O
             )
     blocks = ["\n".join(replies), *before_and_after(result)]
     if found := result["probabilities"]:
-        blocks += [_coverage_table(found["coverage"]), temperature_summary(found)]
+        blocks += [_coverage_table(found["coverage"], result["after"]), temperature_summary(found)]
     notes = list(map(correction_summary, result["judge"]["corrections"]))
     if result["judge"]["failed"]:
         notes.append(f"The judge gave no answer to {result['judge']['failed']} of these problems.")
@@ -83,18 +83,18 @@ def evaluation_summary(result: Result) -> str:
         facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
     blocks: list[Block] = [table(["", "problems", *TITLES.values()], rows), BRACKETS]
     blocks += ["\n".join(f"{title:<25} {fact}" for title, fact in facts.items() if fact)]
-    blocks.append(_coverage_table(overall["coverage"]))
+    blocks.append(_coverage_table(overall["coverage"], overall))
     blocks += [block for scores in result["by_answer"] for block in mistakes(scores)]
     return laid_out([*blocks, errors_table(outcomes_of(result), 60)])
 
 
-def _coverage_table(coverage: Sequence[Result]) -> Table:
+def _coverage_table(coverage: Sequence[Result], summary: Result) -> Table:
     """The surest 100, 90, 80, 70 and 50%."""
     chosen = [point for point in coverage[::-1] if point["coverage"] >= 0.3]
     rows = [
         [f"{at['coverage']:.0%}", share(at["accuracy"]), f"{at['threshold']:.3f}"] for at in chosen[:4] + chosen[5:6]
     ]
-    return table(["on its surest rows", "accuracy", "least probability"], rows)
+    return table(["on its surest rows", goal_of(summary), "least probability"], rows)
 
 
 def mistakes(scores: Result) -> list[Block]:

@@ -8,7 +8,7 @@ from evaluation.render import BRACKETS, Block, Result, Table, points, rate_of, s
 from problems.record import listing
 
 TITLES = {"accuracy": "accuracy", "agreement": "agreement with the judge", "malformed_rate": "malformed"}
-RIVALS = {"judge": "the judge", "teacher": "the judge, corrected", "commonest": "the commonest answer"}
+RIVALS = {"judge": "the judge", "teacher": "the judge, corrected", "commonest": "the commonest training answer"}
 RIVALS["tfidf"] = "TF-IDF with logistic regression"
 SHORT_NAMES = {"judge": "its judge", "commonest": "the commonest answer", "tfidf": "TF-IDF"}
 NO_RIVALS: Result = {"measure": None, "rivals": {}}
@@ -86,12 +86,19 @@ def _shortfalls(result: Result) -> list[str]:
 
 def _gain(result: Result, goal: str) -> str:
     before, difference = result["before"], result["difference"]
-    gain, low, high = (f"{100 * x:+.1f}" for x in (difference["beyond_format"], *difference["beyond_format_interval"]))
-    change = f"this one run changed it by {gain} points (95% interval {low} to {high})"
-    if difference["beyond_format"] == difference[goal]:
-        return f"It began at {before[goal]:.1%}, and {change}."
+
+    def change(name: str) -> str:
+        gain, low, high = (f"{100 * x:+.1f}" for x in (difference[name], *difference[f"{name}_interval"]))
+        return f"this one run changed it by {gain} points (95% interval {low} to {high})"
+
+    # With no gain at all, there is none to put down to the format.
+    if difference["beyond_format"] == difference[goal] or difference[f"{goal}_interval"][0] <= 0:
+        return f"It began at {before[goal]:.1%}, and {change(goal)}."
     start = f"It began at {before[goal]:.1%}, with {before['malformed_rate']:.0%} of its replies malformed"
-    return f"{start}. Beyond learning the format, {change}."
+    blind = result["after"][goal] - difference["beyond_format"]
+    return (
+        f"{start}. The format and the best blind guess would give {blind:.1%}. Beyond that, {change('beyond_format')}."
+    )
 
 
 def _caveats(result: Result, goal: str) -> Iterator[str]:

@@ -49,7 +49,8 @@ def run_predict(args: Namespace) -> None:
 
 
 def _account(found: dict[str, Any]) -> list[str]:
-    lines = [f"Escalated to the judge: {found['escalated']:.1%}. Net of the sample, it was spared {found['spared']:,}."]
+    spared = f"Counting the sample that it also answered, the judge was spared {found['spared']:,} answers."
+    lines = [f"Escalated to the judge: {found['escalated']:.1%}. {spared}"]
     if found["usage"]["requests"]:
         lines.append(f"The judge, with the threshold's rows: {Usage(**found['usage'])}.")
     if found["saved"] is None:

@@ -22,7 +22,7 @@ def load_data(settings: Settings) -> Data:
     """The data of a run that is to be trained. Problems that are still to be generated are left out."""
     data = _checked_data(settings)
     if not RunFolder(settings.train.output_dir).begun_with:  # A run that has begun can no longer change these.
-        _refuse_sampling(settings)
+        _check_sampling(settings, data)
         _check_options_kept(settings, data)
     return data
 
@@ -39,13 +39,18 @@ def stored_data(settings: Settings) -> Data:
     return _checked_data(settings.with_problems(store))
 
 
-def _refuse_sampling(settings: Settings) -> None:
-    """Exact groups list their replies, so a setting of the sampler would change nothing in an exact recipe."""
+def _check_sampling(settings: Settings, data: Data) -> None:
+    """Exact groups list their replies, so a setting of the sampler would change nothing."""
     for task in settings.all_tasks.values():
         unused = SAMPLING & {*settings.given, *task.train, *task.reward.model_fields_set}
-        if settings.recipe and unused and settings.objective_of(task) == "exact":
-            advice = 'To sample, set train.objective = "grpo", or start from the recipe sampled/quickstart.'
-            raise SetupError(f"{min(unused)} does nothing in {settings.recipe}, which samples no replies. {advice}")
+        if unused and settings.objective_of(task) == "exact":
+            advice = 'To sample, set train.objective = "grpo" and a lower train.learning_rate.'
+            fault = (
+                f"{min(unused)} does nothing in {settings.recipe or 'exact groups'}, as no reply is sampled. {advice}"
+            )
+            if settings.recipe:  # A user's own file may keep it for the runs in which it does sample.
+                raise SetupError(f"{fault} The recipe sampled/quickstart does both.")
+            data.notes.append(fault)
 
 
 def _check_options_kept(settings: Settings, data: Data) -> None:

@@ -35,7 +35,7 @@ def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], every_ro
         sheets, strings = reader.wb.worksheets, list(_shared_strings(reader))
         tried: list[Header] = []
         for sheet in (sheet for sheet in sheets if sheet.sheet_state == "visible"):
-            rows, above = _sheet_rows(sheet, strings), list[Header]()
+            (rows, last_merged), above = _sheet_rows(sheet, strings), list[Header]()
             for line, cells in islice(rows.items(), HEADER_WITHIN_ROWS):
                 header = Header(line, [str(cells.get(column, "")) for column in _up_to_last(cells)])
                 if header.filled and header.has(columns):
@@ -43,7 +43,8 @@ def workbook_rows(path: Path, columns: Sequence[str], notes: list[str], every_ro
                         notes.append(f"{path}: read the sheet {sheet.title!r}, and left out {listing(others)}.")
                     skip_title(path, columns, header, above, notes, every_row)
                     places = header.places(path, columns)
-                    for below in range(line + 1, max(rows) + 1):
+                    end = max((last_merged.get((line, place + 1), line) for place in places.values()), default=line)
+                    for below in range(end + 1, max(rows) + 1):  # A header may be several rows tall.
                         cells = rows.get(below, {})
                         yield _row(below, map(cells.get, _up_to_last(cells)), header, places)
                     return
@@ -80,8 +81,8 @@ def _shared_strings(reader: Any) -> Iterator[str]:
                 element.clear()
 
 
-def _sheet_rows(sheet: Any, strings: list[str]) -> dict[int, dict[int, Any]]:
-    """The cells that hold anything, by row and column."""
+def _sheet_rows(sheet: Any, strings: list[str]) -> tuple[dict[int, dict[int, Any]], dict[tuple[int, int], int]]:
+    """The cells that hold anything, by row and column. Also the last row of each merged cell, by its first corner."""
     from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.utils.escape import unescape
     from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
@@ -110,12 +111,14 @@ def _sheet_rows(sheet: Any, strings: list[str]) -> dict[int, dict[int, Any]]:
                 if line > LAST_SHEET_ROW:
                     raise ValueError(f"it has a cell in row {line:,}, and a sheet ends at row {LAST_SHEET_ROW:,}")
                 rows[line] = filled
+    last_merged: dict[tuple[int, int], int] = {}
     # A cell that is merged downwards, such as one label beside several texts, belongs to each of their rows.
     for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
         if (value := rows.get(merged.min_row, {}).get(merged.min_col)) is not None:
+            last_merged[merged.min_row, merged.min_col] = merged.max_row
             for line in filter(rows.__contains__, range(merged.min_row, min(merged.max_row, LAST_SHEET_ROW) + 1)):
                 rows[line][merged.min_col] = value
-    return rows
+    return rows, last_merged
 
 
 def parquet_rows(path: Path, columns: Sequence[str], every_row: bool) -> Iterator[Row]:

@@ -36,8 +36,9 @@ SCALES = {  # Powers of ten
 }
 
 # Words that show that a value is not the answer itself
-BOUND = any_of("""than, at least, at most, over, under, above, below, between, except, anything but, up to, nearly,
-    almost, half, twice, double, root, (?:half|third|quarter|square|cube|root|reciprocal|opposite) of, mindestens,
+BOUND = any_of("""problem, question, step, than, at least, at most, over, under, above, below, between, except,
+    anything but, up to, nearly, almost, half, twice, double, root,
+    (?:half|third|quarter|square|cube|root|reciprocal|opposite) of, mindestens,
     höchstens, bis zu, mehr als, weniger als, au moins, plus de, moins de, más de, menos de, al menos, hasta, mais de,
     pelo menos, até, almeno, più di, meno di, более, менее, больше, меньше, 至少, 至多, 最多, 大于, 小于, 超过""")
 BOUND_AFTER = any_of("or more, or less, or fewer, or so, at least, at most, oder mehr, ou plus, o más, 以上, 以下")
@@ -47,6 +48,9 @@ OPERATION = any_of(r"""squared, cubed, factorial, dozens?, halves, thirds?, four
 WRONG = any_of("""wrong, incorrect[aoe]?, false, a mistake, not right, not correct, not the answer, falsch, faux,
     fausse, errad[ao], неверн[оы]й?, 错误?的?""")
 CORRECTION = any_of(r"wait, hmm, actually, on reflection, correction, sorry, oops, I mean, no(?![ \w]), nein, 不对")
+CHECK = any_of("(?:double-?)?check(?:ing)?, verify(?:ing)?, confirm")
+MATCHES = any_of("matches, agrees, checks out, is consistent")
+INSTEAD = any_of("as well as, but really, rather(?! than)")
 BECAUSE = any_of("because, since, weil, denn, parce, porque, perché, потому, так как, 因为")
 ASIDE = any_of("""as, for, in, after, with, from, of the, at, per, by, on, not, which, when, where, if, since, because,
     nicht, für, en, pour, para, за, в""")
@@ -171,6 +175,12 @@ def mark_maths(reply: str, reference: str, question: str, seconds: float) -> Mar
             return Mark(0, "its answer is in another unit")
     gold = _latex(expected, is_one_number=False)
     answer = _latex(found, is_one_number=_is_number(gold))
+    if (
+        re.fullmatch(r"\d\d?:[0-5]\d", gold)
+        and ":" in answer
+        and answer.replace(" ", "").lstrip("0") != gold.lstrip("0")
+    ):
+        return Mark(0, f"its answer is not {gold}")  # It may be a time, and as a ratio, 4:30 would equal 2:15.
     if _is_unworked(answer, gold, question):
         return Mark(0, f"{answer[:80]} is not worked out")
     return Mark(*compare(gold, answer, seconds))
@@ -191,7 +201,7 @@ def _final_value(text: str, statement: Statement | None) -> Value | None:
 
 def _single_value(values: list[Value], is_stated: bool) -> Value | None:
     """The first value after a marker, or else the last result or value, if the others are only asides."""
-    if not values or any(_has(f"{OR}|{MAYBE}", value.before) for value in values[1:]):
+    if not values or any(_has(f"{OR}|{MAYBE}|{INSTEAD}", value.before) for value in values[1:]):
         return None
     results = [place for place, value in enumerate(values) if _WORKING.match(value.maths)]
     if results and not is_stated:
@@ -228,12 +238,14 @@ def _boxed_value(box: Statement) -> Value | None:
 
 
 def _is_taken_back(value: Value, later: str) -> bool:
-    """By "that is wrong", or by a second thought that ends at another number."""
-    number = r"\d+(?:[.,]\d+)*"
-    thought = re.search(_SECOND_THOUGHT, later, VERBOSE)
-    last = re.findall(number, thought["instead"])[-1:] if thought else []
-    is_disowned = _has(rf"[.,!\n]\W* (?:this|that)(?:\ answer)?(?:\ is|'s|\ was)\ {WRONG}", later)
-    return is_disowned or not set(last) <= set(re.findall(number, value.maths))
+    """By "that is wrong", or by a second thought that ends at another number and is no mere check."""
+    if _has(rf"[.,!\n]\W* (?:this|that)(?:\ answer)?(?:\ is|'s|\ was)\ {WRONG}", later):
+        return True
+    thought = found["instead"] if (found := re.search(_SECOND_THOUGHT, later, VERBOSE)) else ""
+    given, numbers = (re.findall(r"\d+(?:[.,]\d+)*", text) for text in (value.maths, thought))
+    is_check = _has(MATCHES, thought) or (_has(CHECK, thought) and set(given) <= set(numbers))
+    finds_fault = _has(f"{NOT}|{WRONG}|{CORRECTION}|{INSTEAD}|should", thought)
+    return not set(numbers[-1:]) <= set(given) and (finds_fault or not is_check)
 
 
 def _sentences(text: str) -> list[str]:

@@ -43,9 +43,9 @@ def test_a_student_that_learnt_only_the_format_is_not_called_improved():
         "No better than the commonest answer: the student ends at 75.0% held-out accuracy, "
         "worse than the best cheap rival (TF-IDF, 100.0%)."
     )
-    assert "Beyond learning the format, this one run changed it by +0.0 points" in gain and "+75" not in gain
+    assert "Beyond that, this one run changed it by +0.0 points" in gain and "+75" not in gain
     assert baselines.never_given(TAUGHT, ASKED, after) == [
-        "the student never answers 'money' to 'Team?', as its targets do."
+        "the student never answers 'money' to 'Team?', though it was taught to."
     ]
 
 

@@ -147,3 +147,9 @@ def test_pleasing_the_judge_is_never_called_an_improvement():
     assert "truly better is unknown" in said and "4 after could not be scored" in said
     assert verdict(change(before, checked([None] * 40))).split(":")[0] in ("Worse", "Within noise")
     assert verdict(change(checked([True] * 40), before)).startswith("Worse")
+
+
+def test_a_student_that_never_learnt_the_format_has_not_fallen():
+    problems = [problem(row, "team", "xy"[row % 2]) for row in range(40)]
+    junk = replies(problems, [None] * 40)
+    assert "It began at 0.0%, and this one run changed it by +0.0 points" in verdict(change(junk, junk))

@@ -80,7 +80,8 @@ def test_a_run_counts_the_passes_that_it_served_and_graphs_hold_it_too(folder, m
         str(op) for graph in (replay._forward_graph, replay._backward_graph) for op, *_ in graph.calls
     )
     assert "simulated.flash_backward" in operations and "scaled_dot_product" not in operations
-    assert "4 with flash_attention_3; 3 of them as CUDA graphs" in write_report(tmp_path / "run").read_text()
+    page = write_report(tmp_path / "run").read_text().replace("<wbr>", "")
+    assert "4 with flash_attention_3; 3 of them as CUDA graphs" in page
 
 
 def test_a_model_with_sliding_windows_calls_it_through_transformers(make_trainer, stand_ins):

@@ -250,7 +250,7 @@ def test_a_wheel_holds_every_file_of_every_package(pytestconfig, tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     assert {
         "launch/recipes/mopd.toml",
-        "problems/prepare/template.py",
+        "problems/prepare/generate.py",
         "launch/recipes/quickstart/test.jsonl",
     } <= expected
     assert expected <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())

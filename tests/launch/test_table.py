@@ -65,7 +65,7 @@ def test_labels_make_a_student_that_answers_by_plain_greedy_decoding(train):
     assert (result["before"]["malformed_rate"], result["after"]["accuracy"], card["prompt_version"]) == (1, 1, 2)
     assert result["verdict"].startswith("Improved") and not result["warnings"]
     for page in (out, Path("runs/rows/report.html").read_text()):
-        assert "TF-IDF with logistic regression" in page and "the commonest answer" in page
+        assert "TF-IDF with logistic regression" in page and "the commonest training answer" in page
     assert train(*ASKING, "--label=team", steps=150)[:2] == (0, out)
 
 

@@ -341,3 +341,21 @@ def test_a_typed_reply_may_think_first():
     assert parse_reply('<think>{"decision": false}</think>\n{"decision": true}', question).answer is True
     assert parse_reply('<think>{"decision": true}', question).failure == "cut_off"
     assert parse_reply('{"decision": true, "reason": "a </think>"}', question, fields=["reason"]).answer is True
+
+
+@pytest.mark.parametrize(
+    ("reply", "reference", "passes"),
+    [
+        ("So it is \\boxed{42}.\n\nWait, let me verify: 42 / 6 = 7. Good.", "42", True),
+        ("\\boxed{42}. Actually, that agrees with step 3.", "42", True),
+        ("\\boxed{42}. Wait, let me check: 42 / 6 is not 8. It should be 48.", "42", False),
+        ("\\boxed{42}. Hmm, let me check: 6 * 8 = 48.", "42", False),
+        ("Answer: 42 as well as 48", "42", False),
+        ("Answer: 42 for now, but really 48", "42", False),
+        ("I am unable to solve question 42.", "42", False),
+        ("\\boxed{6:20}", "3:10", False),
+        ("The train leaves at \\boxed{3:10}.", "3:10", True),
+    ],
+)
+def test_a_check_keeps_an_answer_and_a_change_of_mind_does_not(reply, reference, passes):
+    assert v.maths()(reply, reference).passed is passes

@@ -145,6 +145,15 @@ def test_a_merged_cell_belongs_to_each_of_its_rows_and_a_postcode_keeps_its_zero
     assert pairs(import_table(path, [HOW])) == [("a", "x"), ("b", "x"), ("00501", "y"), ("502", None)]
 
 
+def test_a_header_that_is_two_rows_tall_is_no_data(tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "t.xlsx", [(None, None, "sub"), ("a", "x"), ("b", "y")]))
+    book.active.merge_cells("A1:A2")
+    book.active.merge_cells("B1:B2")
+    book.active["C1"] = "meta"
+    book.save(path)
+    assert pairs(import_table(path, [HOW])) == [("a", "x"), ("b", "y")]
+
+
 def test_a_parquet_files_classes_come_as_their_names(tmp_path):
     classes = datasets.ClassLabel(names=["world", "sport"])
     features = datasets.Features(body=datasets.Value("string"), topic=classes, tags=datasets.List(classes))
