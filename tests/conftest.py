@@ -26,6 +26,11 @@ def pytest_configure(config):
         kernels.install()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first. At the end, one worker would run them while the other had nothing to do."""
+    items.sort(key=lambda item: item.path.name != "test_simulated_gpu.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _ctrl_c_interrupts():
     """A suite that is started in the background inherits an ignored SIGINT, for which some tests would wait forever."""

@@ -81,7 +81,7 @@ def test_two_processes_make_the_update_that_one_makes(machines, options, model_f
     ("kind", "words"),
     [
         ("SIGKILL", "another process died"),
-        ("stall", "stopped answering"),
+        pytest.param("stall", "stopped answering", marks=pytest.mark.slow),
         ("raise", "reward raised ValueError: planted"),
     ],
 )

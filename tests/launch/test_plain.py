@@ -125,7 +125,8 @@ def test_select_keeps_what_is_sometimes_solved_and_warns_of_length(plain, grpo, 
     assert grpo("problems", "select", "plain.toml", "--out=rows.jsonl", "--force")[0] == 2
 
 
-def test_a_judge_gates_plain_replies_and_audits_a_verifier(plain, grpo):
+def test_a_judge_gates_plain_replies_and_audits_a_verifier(plain, grpo, monkeypatch):
+    script(monkeypatch, lambda _, noise: "abcd"[int(4 * noise)] + str(int(1000 * noise)))  # Replies that end in time
     checks = 'reward.checks=[{name="safety", gate=true}, {name="factuality", weight=0.5}]'
     assert grpo("train", "plain.toml", "--out=run", settings=["judge.spec=mock", checks])[0] == 0
     rows = tiny.lines(Path("run/completions.jsonl"))
@@ -134,6 +135,27 @@ def test_a_judge_gates_plain_replies_and_audits_a_verifier(plain, grpo):
     status, out, _ = grpo("judge", "audit", "run", "--verifier=has", "--judge=mock", "--sample=9", "--json")
     found = json.loads(out)
     assert status == 0 and found["disputed_n"] == 9 and {row["reason"] for row in found["disputes"]} == {"no a"}
+
+
+def test_checks_alone_give_a_guarded_verdict_and_a_failing_judge_is_reported(plain, grpo, monkeypatch):
+    script(monkeypatch, lambda _, noise: ("yes", "no", "odd")[int(3 * noise)])
+    Path("rule.py").write_text(
+        "from judge import JudgeError\n"
+        "def likes_yes(state, question):\n"
+        "    if isinstance(state, dict) and state['reply'] == 'odd': raise JudgeError('too odd')\n"
+        "    return isinstance(state, dict) and state['reply'] == 'yes'\n"
+    )
+    settings = ["judge.spec=rule.py:likes_yes", 'reward.checks=[{name="safety"}]']
+    assert grpo("train", "plain.toml", "--out=run", settings=[*settings, "reward.verifiers=[]"])[0] == 0
+    found = result("run")
+    assert found["before"]["checks/safety"] == found["after"]["checks"] == 1
+    assert found["verdict"].startswith("Within noise") and "truly better is unknown" in found["verdict"]
+    assert any("the judge failed on" in warning for warning in found["warnings"])
+    assert {
+        row["advantage"] for row in tiny.lines(Path("run/completions.jsonl")) if "odd" in str(row["completion"])
+    } == {0}
+    assert "approval by safety" in Path("run/report.html").read_text()
+    assert grpo("compare", "run/eval-before.json", "run/eval-after.json")[0] == 0
 
 
 def test_rows_come_from_a_table_or_a_hugging_face_data_set(plain, tmp_path, monkeypatch):

@@ -129,7 +129,7 @@ def test_requests_go_out_before_their_answers_are_needed(task, grpo, monkeypatch
     assert "rewards/fine/mean" in tiny.lines(task / "runs/task/metrics.jsonl")[0]
 
 
-@pytest.mark.parametrize("objective", ["grpo", "exact"])
+@pytest.mark.parametrize("objective", [pytest.param("grpo", marks=pytest.mark.slow), "exact"])
 def test_two_processes_train_alike_beside_a_users_own_judge_py(objective, task, grpo):
     for name in ("judge.py", "problems.py"):
         (task / name).write_text("raise RuntimeError('the wrong module')")
