@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 
@@ -84,7 +84,7 @@ def cache(folder: Path, count: int = 1_000_000) -> None:
 
 def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple[float, float]:
     """The sampled quickstart's mean step, and the part of it spent waiting for rewards. It starts cold."""
-    from benchmarks.clock import Clock, Finished, after
+    from benchmarks.clock import Clock, after
     from grpo.rewards import Rewards
     from grpo.run.recorder import Recorder
     from launch.pipeline.resources import opened
@@ -92,15 +92,16 @@ def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple
     from launch.prepare.checks import load_data
     from launch.settings.load import load_settings
 
-    settings = load_settings(
-        "sampled/quickstart", ["judge.spec=systemone:m", f"judge.url={url}", *overrides], str(folder)
-    )
-    clock = Clock(steps)
+    overrides = ["judge.spec=systemone:m", f"judge.url={url}", f"train.max_steps={steps + 1}", *overrides]
+    settings = load_settings("sampled/quickstart", overrides, str(folder))
+    reports: list[dict] = []
+    clock = Clock(reports.append)
     clock.watch(Rewards, "score", "waiting")
-    after(Recorder, "step_done", clock.step_ended)
-    with opened(settings, load_data(settings)) as run, suppress(Finished):
+    after(Recorder, "step_done", lambda recorder, _: clock.step_ended(recorder.state.log_history[-1]))
+    with opened(settings, load_data(settings)) as run:
         build_trainer(run).train()
-    return fmean(clock.times), clock.means["waiting"]
+    timed = reports[1:]  # The first includes the warm-up.
+    return fmean(step["seconds"] for step in timed), fmean(step["waiting"] for step in timed)
 
 
 def latency(folder: Path, steps: int = 6) -> None:

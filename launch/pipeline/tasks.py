@@ -118,9 +118,9 @@ class RunTask:
     def _task(self, rows: Rows, paid: Paid, gates: list[RewardFunc]) -> Task:
         """With the verifiers beside those rewards and gates."""
         rubric, verifiers = self.data.rubric, [verifier for verifier in self.reward.verifiers if not verifier.gate]
-        functions = [function for function, _ in paid] + rubric.rewards
+        functions: list[Any] = [function for function, _ in paid] + rubric.rewards
         for function in functions:  # A judge or a verifier that fails on a reply has not found it bad.
-            function.none_is_neutral = True  # type: ignore[attr-defined]
+            function.none_is_neutral = True
         weights = *(weight for _, weight in paid), *(verifier.weight for verifier in verifiers)
         settings = {**self.settings.train, "reward_weights": weights}
         return Task(self.name, rows, functions, rubric.gates + gates, self.data.tools, self.settings.weight, settings)

@@ -73,7 +73,7 @@ async def review(
     compared = list(named)[:MAX_COMPARED] if settings.comparison and len(named) > 1 else []
     if compared:
         # A judge's own rotations turn only the options. To turn the replies takes a second request.
-        best = {"best": Choice(instructions=_BEST, criteria=dict.fromkeys(compared))}
+        best: dict[str, Question] = {"best": Choice(instructions=_BEST, criteria=dict.fromkeys(compared))}
         mirrored = {name: named[other] for name, other in zip(compared, reversed(compared), strict=True)}
         requests = [(_group_state(problem, named), questions | best), (_group_state(problem, mirrored), best)]
     verdicts = await all_of(judge.ask(*request) for request in requests) if judge else []
@@ -104,7 +104,7 @@ def check_functions(checks: Sequence[Check], judge: Judge) -> tuple[list[Any], l
         if cut or not (state["reply"].strip() or "tool_calls" in state):
             return 0.0
         verdict = await failures.attempt(judge.ask(state, questions))
-        return verdict and _score(check, verdict.answers[check.name])
+        return _score(check, verdict.answers[check.name]) if verdict else None
 
     def function_for(check: Check) -> Callable[..., Any]:
         async def function(**columns: Any) -> list[float | None]:

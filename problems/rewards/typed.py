@@ -136,7 +136,7 @@ class TypedRewards:
         return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
 
     async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:
-        requests = self._teacher.answer(problem), review(self._judge, problem, replies, self._settings)
+        requests: Sequence[Any] = self._teacher.answer(problem), review(self._judge, problem, replies, self._settings)
         reference, reviewed = await all_of(map(self._failures.attempt, requests))
         if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
             return Scored(replies, {}, failed=True)
