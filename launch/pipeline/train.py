@@ -171,19 +171,20 @@ def _watch_malformed(trainer: Trainer, task: str) -> None:
     # Waiting is of no use if the run is about to end.
     if len(recent) == min(PATIENCE, trainer.state.max_steps) and all(step.get("malformed") == 1 for step in recent):
         usual = max(FAILURES, key=lambda failure: recent[-1][f"malformed/{failure}"])
-        where = f"at step {trainer.state.global_step}" + (f", in the task {task}" if task else "")
-        trainer.state.warnings.setdefault(
-            f"{task} malformed".strip(),
-            f"{where}, every reply is malformed (mostly {usual}), so there is no good one to learn "
-            "from. Raise train.sft_steps or train.max_completion_length, or lower train.learning_rate.",
-        )
+        fault = f"every reply is malformed (mostly {usual}), so there is no good one to learn from"
+        advice = "Raise train.sft_steps or train.max_completion_length, or lower train.learning_rate."
+        _warn_once(trainer, task, "malformed", f"{fault}. {advice}")
 
 
 def _watch_judge(trainer: Trainer, task: str) -> None:
     if share := of_task(trainer.state.log_history[-1], task).get("judge/failed"):
-        where = f"at step {trainer.state.global_step}" + (f", in the task {task}" if task else "")
-        message = f"{where}, the judge failed on {share:.0%} of what it was asked. judge/failed has every step's share."
-        trainer.state.warnings.setdefault(f"{task} judge failed".strip(), message)
+        message = f"the judge failed on {share:.0%} of what it was asked. judge/failed has every step's share."
+        _warn_once(trainer, task, "judge failed", message)
+
+
+def _warn_once(trainer: Trainer, task: str, symptom: str, message: str) -> None:
+    where = f"at step {trainer.state.global_step}" + (f", in the task {task}" if task else "")
+    trainer.state.warnings.setdefault(f"{task} {symptom}".strip(), f"{where}, {message}")
 
 
 def _warnings(trainer: Trainer, folder: RunFolder) -> list[str]:
