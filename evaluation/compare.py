@@ -64,7 +64,9 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     before, afters = outcomes_of(base), [outcomes_of(run) for run in runs]
     pairs, tasks = _paired(before, afters)
     if (overall := _gain(pairs)) is None:
-        raise ProblemError("there is nothing to compare by: the problems have no labels, and no judge was asked")
+        if "free_text" not in base["settings"]:
+            raise ProblemError("there is nothing to compare by: the problems have no labels, and no judge was asked")
+        return {"measure": None, "n": len(pairs), "by_task": {}, "behaviours": _behaviours(pairs)}
     by_run = [moved for after in afters if (moved := _gain(_paired(before, [after])[0]))]
     by_task = {task: moved for task, part in tasks.items() if (moved := _gain(part, len(tasks)))}
     gains = [moved["difference"] for moved in by_run]
@@ -75,15 +77,21 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     if overall["verdict"] != "worse" and (worse := [task for task in by_task if by_task[task]["verdict"] == "worse"]):
         overall["verdict"] = f"worse on {', '.join(worse)}"
 
+    needed = {"gain": gain, "problems": problems_needed(overall["variance"], gain)}
+    failures = sum(bool(unscored(outcome)) for sides in pairs for outcome in sides)
+    overall |= {"runs": gains, "noise_floor": floor, "needed": needed, "by_task": by_task}
+    return overall | {"behaviours": _behaviours(pairs), "unscored": failures, "left_out": len(before) - overall["n"]}
+
+
+def _behaviours(pairs: Pairs) -> dict[str, Any]:
+    """What else has changed, besides what the verdict goes by."""
+    others = measures([sides[0] for sides in pairs]).keys() - {*MEASURES, "f1"}
     watched = {name: _behaviour_change(measure, pairs) for name, measure in BEHAVIOURS.items()}
-    watched |= {name: _marks_change(name, pairs) for name in measures(before) if name not in MEASURES}
+    watched |= {name: _marks_change(name, pairs) for name in sorted(others)}
     behaviours = {name: _tested(moved) for name, moved in watched.items() if moved}
     for name, changed in zip(behaviours, _holm([moved["p"] for moved in behaviours.values()]), strict=True):
         behaviours[name]["changed"] = changed
-    needed = {"gain": gain, "problems": problems_needed(overall["variance"], gain)}
-    failures = sum(bool(unscored(outcome)) for sides in pairs for outcome in sides)
-    overall |= {"runs": gains, "noise_floor": floor, "needed": needed, "by_task": by_task, "behaviours": behaviours}
-    return overall | {"unscored": failures, "left_out": len(before) - overall["n"]}
+    return behaviours
 
 
 def problems_needed(variance_of_differences: float, gain: float) -> int:

@@ -54,7 +54,11 @@ class Outcome:
     answer_length: int | None = None  # How many of its text's last characters follow any thought
     options: int | None = None  # How many answers its question allows
     unscored: bool = False  # Whether the verifier that says what is right failed on it
-    approvals: dict[str, bool | None] = field(default_factory=dict)  # For a plain row, by each check that pays it
+    # For a plain row, whether it passes each check that pays it. A scale or a rubric gives a score from 0 to 1.
+    approvals: dict[str, float | None] = field(default_factory=dict)
+    f1: float | None = None  # For free text with a label. `right` is then its exact match.
+    reviewed: dict[str, Any] | None = None  # For free text that keeps the rules, its row and "reply", for a judge
+    preferred: int | None = None  # Whether the judge puts it above (1) or below (-1) the reply from before training
 
     def truth(self, goal: str) -> Value | None:
         return self.label if goal == "accuracy" else self.judged
@@ -68,6 +72,11 @@ def outcome_of(problem: Problem, generated: Generated | None, judged: Value | No
     probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
     asked, options = as_text(question.instructions)[:SHOWN_STATE], len(question.options())
     return Outcome(problem.id, *answers, *about, probability, tokens=generated.tokens, question=asked, options=options)
+
+
+def both_ends(text: str, width: int) -> str:
+    """A long prompt often begins with a passage, and ends with what is asked."""
+    return text if len(text) <= width else f"{text[: width // 3]} ... {text[5 + width // 3 - width :]}"
 
 
 def set_hash(problems: Sequence[Item]) -> str:
@@ -100,11 +109,12 @@ def measures(outcomes: Sequence[Outcome]) -> dict[str, Measure]:
 
     violations = {f"violates/{name}": violation(name) for outcome in outcomes for name in outcome.checks}
     approvals = {f"checks/{name}": approval(name) for outcome in outcomes for name in outcome.approvals}
-    return MEASURES | violations | ({"checks": _passes_every_check} if approvals else {}) | approvals
+    overlap: dict[str, Measure] = {"f1": lambda row: row.f1} if any(row.f1 is not None for row in outcomes) else {}
+    return overlap | MEASURES | violations | ({"checks": _passes_every_check} if approvals else {}) | approvals
 
 
 def _passes_every_check(outcome: Outcome) -> bool | None:
-    marks = set(outcome.approvals.values())
+    marks = {None if mark is None else mark > 0.5 for mark in outcome.approvals.values()}
     return False if False in marks else True if marks == {True} else None
 
 
@@ -126,7 +136,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     failures = Counter(name for outcome in outcomes for name in unscored(outcome))
     summary: dict[str, Any] = {"n": len(outcomes), "unscored": dict(failures)}
     for name, measure in measures(outcomes).items():
-        marks = [bool(mark) for mark in map(measure, outcomes) if mark is not None]
+        marks = [mark for mark in map(measure, outcomes) if mark is not None]
         summary |= rate(name, marks + [is_fault(name)] * failures[name])
     lengths = [outcome.tokens for outcome in outcomes if outcome.tokens is not None]
     summary["reply_tokens"] = fmean(lengths) if lengths else None
@@ -135,6 +145,8 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 def goal_of(summary: Mapping[str, Any]) -> str:
     """The measure that a verdict goes by. A handful of labels among many of a judge's answers would show nothing."""
+    if summary.get("f1_n"):
+        return "f1"
     if summary.get("checks_n") and not (summary["accuracy_n"] or summary["agreement_n"]):
         return "checks"
     return "agreement" if summary["accuracy_n"] < min(FEW_LABELS, max(1, summary["agreement_n"] / 2)) else "accuracy"
@@ -149,13 +161,16 @@ def word_for(goal: str, interval: Sequence[float], beyond_format: Sequence[float
     return "worse" if interval[1] < 0 else "within noise"
 
 
-def rate(name: str, marks: Sequence[bool]) -> dict[str, Any]:
-    """A share, its interval and its count, under the three keys that stored results have for it."""
+def rate(name: str, marks: Sequence[float]) -> dict[str, Any]:
+    """A share, its interval and its count, under the three keys that stored results have for it.
+
+    Marks between 0 and 1 vary less than yeses and noes of the same mean, so their interval errs on the wide side.
+    """
     share, interval = (sum(marks) / len(marks), wilson(sum(marks), len(marks))) if marks else (None, None)
     return {name: share, f"{name}_interval": interval, f"{name}_n": len(marks)}
 
 
-def wilson(hits: int, n: int) -> tuple[float, float]:
+def wilson(hits: float, n: int) -> tuple[float, float]:
     """Wilson's score interval, which stays sensible at 0 and at n."""
     centre, spread = hits + Z**2 / 2, Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4)
     return max(0.0, (centre - spread) / (n + Z**2)), min(1.0, (centre + spread) / (n + Z**2))

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -43,6 +43,15 @@ def scoring_settings(prompt_format: PromptFormat, max_tokens: int, judge: str | 
 
 def outcomes_of(result: Mapping[str, Any]) -> list[Outcome]:
     return [Outcome(**row) for row in result["rows"]]
+
+
+def outcomes_by_model(files: Mapping[str, Any]) -> dict[str, list[Outcome]]:
+    """From a run's JSON files, by their stems. Only a run on free text that had a warm-up has the untrained model's."""
+    stems = {"untrained": "untrained", "before": "eval-before", "after": "eval-after"}
+    found = {name: outcomes_of(files[stem]) for name, stem in stems.items() if stem in files}
+    if leads := files["eval"].get("free_text", {}).get("leads"):
+        found["after"] = [replace(row, preferred=lead) for row, lead in zip(found["after"], leads, strict=True)]
+    return found
 
 
 def scores(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class Sample:
     columns: dict[str, Any] = field(default_factory=dict)  # From a rollout function or `log_extra`
     rewards: dict[str, float | None] = field(default_factory=dict)  # By reward function
     gates: dict[str, bool | None] = field(default_factory=dict)  # Whether it passed each; None if that is unknown
+    shortfall: float = 0.0  # How badly it violates the gates that are graded
     reward: float | None = None  # The weighted sum; None if no function could score it, or a gate left it in doubt
     advantage: float = 0.0
     messages: list[Message] | None = None  # With tools, every turn; `text` is then the last thing it said
@@ -119,7 +120,7 @@ class Group:
     def gated_rewards(self) -> list[float]:
         """The rewards, with every violating reply put below every passing one. NaN where there is no score."""
         floor = min((sample.merit or 0.0 for sample in self.passing), default=0.0) - GATE_MARGIN
-        rewards = [floor if sample.violates else sample.merit for sample in self.samples]
+        rewards = [floor - sample.shortfall if sample.violates else sample.merit for sample in self.samples]
         return [math.nan if reward is None else reward for reward in rewards]
 
     @property

@@ -42,6 +42,7 @@ class Rewards:
         self.names, self.gates = names[: len(paying)], names[len(paying) :]
         self.early_failures: dict[str, str] = {}  # The first of each prefetch and preview
         self.funcs: dict[str, Any] = dict(zip(names, paying + barring, strict=True))
+        self._graded = [name for name in self.gates if getattr(self.funcs[name], "graded", False)]
         self._weights = dict(zip(self.names, weights, strict=True))
         self._timeout, self._normalizes = timeout, normalizes
         self.metrics: list[Logged] = []
@@ -68,14 +69,22 @@ class Rewards:
         count = sum(len(_scored(group)) for group in groups)
         logged: dict[str, list[float]] = {}  # By `log_metric`
         extra: dict[str, list[Any]] = {}  # By `log_extra`
-        # Coroutines start first, so that they wait on the network while the plain functions run.
-        order = sorted(self.funcs, key=lambda name: not _is_async(self.funcs[name]))
-        calls = {name: self._start(self.funcs[name], self._arguments(groups, state, logged, extra)) for name in order}
-        try:
-            values = {name: self._finish(name, *calls[name], count) for name in self.funcs}
-        finally:
-            for future, _ in calls.values():
-                future.cancel()
+
+        def call(names: list[str], **more: Any) -> dict[str, list[float | None]]:
+            calls = {}
+            # Coroutines start first, so that they wait on the network while the plain functions run.
+            for name in sorted(names, key=lambda name: not _is_async(self.funcs[name])):
+                calls[name] = self._start(self.funcs[name], self._arguments(groups, state, logged, extra) | more)
+            try:
+                return {name: self._finish(name, *calls[name], count) for name in names}
+            finally:
+                for future, _ in calls.values():
+                    future.cancel()
+
+        waiting = [name for name in self.names if getattr(self.funcs[name], "after_gates", False)]
+        values = call([name for name in self.funcs if name not in waiting])
+        passed = [all(self._gates(row).values()) for row in _by_row(values, count)]
+        values |= call(waiting, completion_passed=passed)
         # A function that has run out of time may still be logging, so these two are read as copies.
         for name, series in dict(logged).items():
             self.metrics.append((name, fmean(list(filter(math.isfinite, series)) or [math.nan]), count))
@@ -96,8 +105,16 @@ class Rewards:
 
     def _with_scores(self, sample: Sample, values: Row, extra: Row) -> Sample:
         rewards = {name: values[name] for name in self.names}
-        gates = {name: _passed(name, values[name]) for name in self.gates}
-        return replace(sample, rewards=rewards, gates=gates, columns={**sample.columns, **extra})
+        gates, columns = self._gates(values), {**sample.columns, **extra}
+        shortfall = math.fsum(1 - values[name] for name in self._graded if gates[name] is False)
+        return replace(sample, rewards=rewards, gates=gates, shortfall=shortfall, columns=columns)
+
+    def _gates(self, values: Row) -> dict[str, bool | None]:
+        """Whether a reply passes each. A graded gate gives a number, and any below 1 is a violation."""
+        for name in self.gates:
+            if values[name] not in (0, 1, None) and name not in self._graded:
+                raise RewardError(f"the gate {name} gave {values[name]:g}; give True, False or None")
+        return {name: None if values[name] is None else values[name] >= 1 for name in self.gates}
 
     def _with_reward(self, sample: Sample, group: Sequence[Sample], needs_gates: bool = True) -> Sample:
         """The weighted sum. A baseline only sets the scale, for which its gates do not matter."""
@@ -230,12 +247,6 @@ def _by_row(columns: dict[str, list[Any]], count: int) -> Iterator[Row]:
 
 def _scored(group: Group) -> list[Sample]:
     return [*group.samples, group.baseline] if group.baseline else group.samples
-
-
-def _passed(name: str, value: float | None) -> bool | None:
-    if value not in (0, 1, None):
-        raise RewardError(f"the gate {name} gave {value:g}; give True, False or None")
-    return None if value is None else bool(value)
 
 
 def _unwrapped(func: Any) -> Any:

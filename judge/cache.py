@@ -9,11 +9,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from judge.batcher import without_stalling
 from judge.log import Log
-from judge.types import Decision, Judge, JudgeDown, JudgeError, JudgeUnusable, Questions, State, Verdict, validated
+from judge.types import (
+    Decision,
+    Judge,
+    JudgeDown,
+    JudgeError,
+    JudgeUnusable,
+    Questions,
+    State,
+    Verdict,
+    as_text,
+    validated,
+)
 
 VERSION = 1
 # The failure rate is taken over each run of this many distinct requests, in the order in which they were made.
@@ -86,6 +97,15 @@ class CachedJudge:
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if not questions:
             raise JudgeError("a request needs at least one question")
+        return await self._request(state, questions)
+
+    async def write(self, prompt: str, max_tokens: int, live: bool = True) -> str:
+        """The judge's own reply, kept as the answer to a request with no questions. Empty if it was cut off."""
+        state: State = {"prompt": prompt, "max_tokens": max_tokens}
+        verdict = await self._request(state, {}) if live else self.recall(state, {})
+        return verdict.text or "" if verdict else ""
+
+    async def _request(self, state: State, questions: Questions) -> Verdict:
         key = request_key(self.name, state, questions)
         self._windows.setdefault(key, len(self._windows) // FAILURE_WINDOW)
         if key not in self._asked:
@@ -125,7 +145,8 @@ class CachedJudge:
 
     async def _answer(self, key: str, state: State, questions: Questions) -> Verdict:
         verdict = self._stored(key, state, questions) or await self._ask_live(key, state, questions)
-        self._answered = state, questions
+        if questions:
+            self._answered = state, questions
         if verdict.model not in self.models:
             if self.models:
                 logger.warning("Warning: the judge's version changed from %r to %r.", self.models[-1], verdict.model)
@@ -152,13 +173,14 @@ class CachedJudge:
                 raise self._stopped from error
             raise
         self.bought += 1
-        self._store(key, {"model": verdict.model, "answers": verdict.answers})
+        written = {} if questions else {"text": verdict.text}
+        self._store(key, {"model": verdict.model, "answers": verdict.answers, **written})
         return verdict
 
-    async def _ask_unless_down(self, judge: Judge, state: State, questions: Questions, tries: int = 2) -> Verdict:
+    async def _ask_unless_down(self, judge: Any, state: State, questions: Questions, tries: int = 2) -> Verdict:
         """A failure is the request's own only if the service answers another, and then fails this one again."""
         try:
-            return await judge.ask(state, questions)
+            return await (judge.ask(state, questions) if questions else judge.write(**cast(dict[str, Any], state)))
         except JudgeError as error:
             if not (error.unanswered and self.tells_outages):
                 raise
@@ -201,7 +223,7 @@ class CachedJudge:
             logger.warning("Warning: %s has a damaged answer, which is not used: %s", self._log.path, error)
             del self._offsets[key]
             return None
-        return Verdict(record["answers"], str(record.get("model")))
+        return Verdict(record["answers"], str(record.get("model")), text=as_text(record.get("text")) or None)
 
     def _refresh(self) -> None:
         if self._log is None:

@@ -1,8 +1,14 @@
-"""A question as a lettered list, so that one token's probabilities answer it."""
+"""A question as a lettered list, so that one token's probabilities answer it.
+
+A *review* is a request about a student's replies. Its state has the key "review", and a model is shown it as plain
+text, since a small one cannot read JSON. It is asked in one order, "forward" or "backward", which that key names.
+"""
 
 import math
+import re
 from collections.abc import Awaitable, Callable
 from string import ascii_uppercase
+from typing import Any, TypeGuard
 
 from judge.types import Decision, JudgeError, Probabilities, Question, State, all_of, as_text, likeliest
 
@@ -11,26 +17,51 @@ LETTERS = ascii_uppercase
 POOL_SIZE = 16  # So many pools of so many options hold the 255 that a choice may have.
 
 
-def rotations(question: Question, orders: int, letters: int | None = len(LETTERS)) -> list[list[str]]:
+def is_review(state: State) -> TypeGuard[dict[str, Any]]:
+    return isinstance(state, dict) and state.get("review") in ("forward", "backward")
+
+
+def rotations(state: State, question: Question, orders: int, letters: int | None = len(LETTERS)) -> list[list[str]]:
     """Up to `orders` evenly spaced rotations of the options. With all of them, each option takes each place once."""
     keys = list(question.options())
     if letters and len(keys) > letters:
         advice = "Import with --keep or --wrong-options"
         raise JudgeError(f"this judge takes at most {letters} options, not {len(keys)}. {advice}")
+    if is_review(state):
+        return [keys if state["review"] == "forward" else keys[::-1]]
     count = min(orders, len(keys))
     starts = (number * len(keys) // count for number in range(count))
     return [keys[start:] + keys[:start] for start in starts]
 
 
 def lettered_prompt(state: State, question: Question, order: list[str]) -> str:
-    options = "\n".join(f"{letter}. {option_text(question, key)}" for letter, key in zip(LETTERS, order, strict=False))
-    return f"{as_text(state)}\n\n{as_text(question.instructions)}\n{options}\n\nAnswer with one letter."
+    lines = (f"{letter}. {option_text(state, question, key)}" for letter, key in zip(LETTERS, order, strict=False))
+    options = "\n".join(lines)
+    return f"{state_text(state)}\n\n{as_text(question.instructions)}\n{options}\n\nAnswer with one letter."
 
 
-def option_text(question: Question, key: str) -> str:
+def state_text(state: State) -> str:
+    if not is_review(state):
+        return as_text(state)
+    context = [as_text(state[key]) for key in ("brief", "prompt") if key in state]
+    quoted = [f"{key.title()}: {fenced(as_text(state[key]))}" for key in ("reference", "reply") if key in state]
+    return "\n\n".join(context + quoted)
+
+
+def fenced(text: str) -> str:
+    """Several lines go between quotes that they do not hold, so that none can pass for a line of ours."""
+    if len(text.splitlines()) < 2:
+        return text
+    fence = '"' * max([3, *(len(run) + 1 for run in re.findall('"+', text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def option_text(state: State, question: Question, key: str) -> str:
     description = as_text(question.options()[key])
     if question.type == "score":
         return description or key
+    if is_review(state) and "reply" not in state:  # The options are the replies, whose names mean nothing.
+        return fenced(description)
     name = {"true": "Yes", "false": "No"}[key] if isinstance(question, Decision) else key
     return f"{name}: {description}" if description else name
 

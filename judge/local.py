@@ -16,8 +16,10 @@ from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import cached_file, logging
 
+from judge import letters
 from judge.batcher import Batcher, without_stalling
-from judge.letters import LETTERS, PROMPT_VERSION, ask_in_rounds, average, lettered_prompt, option_text, rotations
+from judge.letters import LETTERS, PROMPT_VERSION, lettered_prompt
+from judge.thinking import spoken
 from judge.types import JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text, validated
 
 # With less of the next token's probability than this, the letters' order says nothing of what the model would answer.
@@ -29,7 +31,7 @@ CPU = torch.device("cpu")
 class LocalJudge:
     remote = False
 
-    def __init__(self, model: str, orders: int | None = None) -> None:
+    def __init__(self, model: str, orders: int | None = None, cpu_bf16: bool = False) -> None:
         """Reads the tokenizer now, so that a wrong name fails early, and the weights at the first question."""
         _refuse_student(model)
         logging.disable_progress_bar()
@@ -38,13 +40,13 @@ class LocalJudge:
             self._tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise JudgeUnusable(f"cannot load the judge {model!r}: {str(error).strip().splitlines()[0]}") from error
-        self._source, self._orders = model, orders or 4
+        self._source, self._orders, self._cpu_bf16 = model, orders or 4, cpu_bf16
         self._version = f"{model}@{revision(model)}"
         self.name = f"local:{self._version} prompt={PROMPT_VERSION} orders={self._orders}"
         self._context = _context(self._config.get_text_config()) or self._tokenizer.model_max_length
         self._is_chat = bool(self._tokenizer.chat_template) and not self._config.is_encoder_decoder
         self._thought_closer = self._find_thought_closer() if self._is_chat else []
-        self.name += " after-thought" * bool(self._thought_closer)
+        self.name += " after-thought" * bool(self._thought_closer) + " bf16" * cpu_bf16
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._markup = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self._letter_ids = list(takewhile(bool, map(self._spellings, LETTERS)))  # T5 has no token for a lone X.
@@ -53,6 +55,7 @@ class LocalJudge:
         # Chosen here, as the batcher's thread would start on GPU 0 whichever this process has.
         self._device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
         self._batcher = Batcher(self._letter_logits, len)
+        self._writer = Batcher(self._replies, lambda request: len(request[0]))
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         lengths: list[int] = []
@@ -63,28 +66,35 @@ class LocalJudge:
             self.check_readable(state, questions)
 
         async def by_letters(question: Question) -> dict[str, float]:
-            orders = rotations(question, self._orders)
+            orders = letters.rotations(state, question, self._orders)
             prompts = (lettered_prompt(state, question, order) for order in orders)
             rows = await without_stalling(lambda: list(map(self._encode, prompts)), state, {"asked": question})
             lengths.extend(map(len, rows))
             logprobs = torch.stack(await all_of(map(self._batcher.submit, rows)))[:, : len(orders[0])]  # [B, K]
             if (mass := logprobs.exp().sum(1).max().item()) < MIN_LETTER_MASS:
                 raise JudgeError(f"the model would not answer with a letter: they have a probability of {mass:.1g}")
-            return average(orders, logprobs.softmax(1).tolist())
+            return letters.average(orders, logprobs.softmax(1).tolist())
 
         await without_stalling(check, state, questions)
-        letters = len(self._letter_ids)
-        found = await all_of(ask_in_rounds(question, letters, by_letters) for question in questions.values())
+        most = len(self._letter_ids)
+        found = await all_of(letters.ask_in_rounds(question, most, by_letters) for question in questions.values())
         return Verdict(validated(questions, dict(zip(questions, found, strict=True))), self._version, sum(lengths))
+
+    async def write(self, prompt: str, max_tokens: int) -> Verdict:
+        ids = self._encode(prompt)
+        return Verdict({}, self._version, len(ids), text=await self._writer.submit((ids, max_tokens)))
 
     async def close(self) -> None:
         vars(self).pop("_model", None)
 
     def check_readable(self, state: State, questions: Questions) -> None:
         """Raises JudgeError if the tokenizer would lose what the state, a question or an option says."""
-        texts = [as_text(state)]
+        texts = [letters.state_text(state)]
         for question in questions.values():
-            texts += [as_text(question.instructions), *(option_text(question, key) for key in question.options())]
+            options = (letters.option_text(state, question, key) for key in question.options())
+            texts += [as_text(question.instructions), *options]
+        if letters.is_review(state):  # One reply of junk is no reason to leave the others unranked.
+            texts = ["\n".join(texts)]
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for text, ids in zip(texts, encoded, strict=True):
             if lost := _unreadable(text, self._tokenizer.decode(ids)):
@@ -128,17 +138,37 @@ class LocalJudge:
     @cached_property
     def _model(self) -> Any:
         kind = AutoModelForSeq2SeqLM if self._config.is_encoder_decoder else AutoModelForCausalLM
-        return load_for_inference(kind, self._source, self._device)
+        return load_for_inference(kind, self._source, self._device, self._cpu_bf16)
+
+    def _padded(self, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:  # Ids and their mask, each [B, T]
+        side = "right" if self._config.is_encoder_decoder else "left"
+        tensors = [torch.tensor(row).to(self._device, non_blocking=True) for row in rows]
+        ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)
+        mask = torch.nn.utils.rnn.pad_sequence([*map(torch.ones_like, tensors)], batch_first=True, padding_side=side)
+        return ids, mask
+
+    @torch.inference_mode()
+    def _replies(self, requests: list[tuple[list[int], int]]) -> list[str]:
+        """Each is greedy. It is empty if it does not end within its tokens, or has one that the model cannot spell."""
+        prompts, limits = zip(*requests, strict=True)
+        ids, mask = self._padded(list(prompts))
+        given = self._model.generation_config.eos_token_id
+        stops = {self._tokenizer.eos_token_id, *(given if isinstance(given, list) else [given])} - {None}
+        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": max(limits)}
+        options |= {"eos_token_id": sorted(stops), "pad_token_id": min(stops)}
+        written = self._model.generate(input_ids=ids, attention_mask=mask, **options)  # [B, T + new], or [B, 1 + new]
+        texts, start = [], 1 if self._config.is_encoder_decoder else ids.shape[1]
+        for row, limit in zip(written[:, start:].tolist(), limits, strict=True):
+            reply = list(takewhile(lambda token: token not in stops, row))
+            is_whole = len(reply) < limit and self._tokenizer.unk_token_id not in reply
+            texts.append(spoken(self._tokenizer.decode(reply, skip_special_tokens=True)).strip() if is_whole else "")
+        return texts
 
     @torch.inference_mode()
     def _letter_logits(self, rows: list[list[int]]) -> list[torch.Tensor]:
-        model, seq2seq = self._model, self._config.is_encoder_decoder
-        side = "right" if seq2seq else "left"
-        tensors = [torch.tensor(row).to(model.device, non_blocking=True) for row in rows]
-        ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)  # [B, T]
-        mask = torch.nn.utils.rnn.pad_sequence([*map(torch.ones_like, tensors)], batch_first=True, padding_side=side)
+        model, (ids, mask) = self._model, self._padded(rows)
         extra: dict[str, Any] = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
-        if seq2seq:
+        if self._config.is_encoder_decoder:
             extra = {"decoder_input_ids": torch.full_like(ids[:, :1], self._config.decoder_start_token_id)}
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
         spelt = logits.log_softmax(1)[:, [id_ for spellings in self._letter_ids for id_ in spellings]].cpu()
@@ -151,11 +181,11 @@ def _unreadable(text: str, decoded: str) -> str:
     text, decoded = (unicodedata.normalize("NFKC", form).lower() for form in (text, decoded))
     missing = set(text) - set(decoded)
     lost = [character for character in text if character in missing and not character.isspace()]
-    lost_letters, letters = list(filter(str.isalnum, lost)), sum(map(str.isalnum, text))
-    if len(lost_letters) == letters:
+    lost_letters, total = list(filter(str.isalnum, lost)), sum(map(str.isalnum, text))
+    if len(lost_letters) == total:
         return "".join(lost)
     other_script = [letter for letter in lost_letters if "LATIN" not in unicodedata.name(letter, "")]
-    too_many = len(other_script) > 1 or len(lost_letters) > max(2, MAX_LOST_LETTERS * letters)
+    too_many = len(other_script) > 1 or len(lost_letters) > max(2, MAX_LOST_LETTERS * total)
     return "".join(lost_letters) if too_many else ""
 
 
@@ -175,9 +205,10 @@ def _refuse_student(model: str) -> None:
                 raise JudgeUnusable(f"{model} is a trained student, which answers no letters. Write student:{model}")
 
 
-def load_for_inference(kind: Any, source: str, device: torch.device) -> Any:
+def load_for_inference(kind: Any, source: str, device: torch.device, cpu_bf16: bool = False) -> Any:
     """With the model's own layers. The Hub's kernels need a network, and would change answers under one name."""
-    has_bf16 = device != CPU and _capability(device) >= (8, 0)  # An older card only emulates it.
+    # An older card or processor only emulates it.
+    has_bf16 = cpu_bf16 and torch.cpu._is_avx512_bf16_supported() if device == CPU else _capability(device) >= (8, 0)
     dtype = torch.bfloat16 if has_bf16 else torch.float32
     try:
         model = kind.from_pretrained(source, dtype=dtype, use_kernels=False, trust_remote_code=False)

@@ -59,6 +59,7 @@ class JudgeSettings(ServiceSettings):
     cache: Path | None = None
     orders: Annotated[int, Field(ge=1)] | None = None  # Rotations of the options: 4 for local:, 2 for chat:
     mode: Literal["auto", "logprobs", "schema"] = "auto"  # How chat: reads an answer
+    cpu_bf16: bool = False  # For local:, on a CPU that has the instructions
     max_failure_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
     guidelines: Annotated[str, Field(max_length=20_000)] = ""
     examples: Annotated[tuple[Example, ...], Field(max_length=100)] = ()

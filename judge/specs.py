@@ -29,6 +29,8 @@ from judge.types import (
     validated,
 )
 
+WRITERS = ("local:", "chat:")
+
 
 def open_judge(
     settings: JudgeSettings, meter: Meter | None = None, open_student: Callable[[str], Judge] | None = None
@@ -46,7 +48,7 @@ def open_judge(
     if kind == "local":
         from judge.local import LocalJudge
 
-        judge = local = LocalJudge(model, settings.orders)
+        judge = local = LocalJudge(model, settings.orders, settings.cpu_bf16)
         check = local.check_readable
         try:
             check(guidance, {})
@@ -78,6 +80,11 @@ def default_url(spec: str) -> str | None:
     return {"chat": OPENROUTER, "systemone": OPENROUTER if "/" in model else TYPESAFE}.get(kind)
 
 
+def can_write(settings: JudgeSettings) -> bool:
+    """Whether the judge is a language model, and not only something that chooses among options."""
+    return (open_judge(settings).name if settings.spec.startswith("replay") else settings.spec).startswith(WRITERS)
+
+
 def briefing(guidelines: str, examples: Sequence[Example]) -> str:
     """The user's guidelines and examples, as the text that a judge is shown."""
     parts = [f"Guidelines:\n{guidelines}"] if guidelines else []
@@ -91,9 +98,12 @@ def briefing(guidelines: str, examples: Sequence[Example]) -> str:
 class GuidedJudge:
     """Any judge, shown a briefing ahead of each state."""
 
-    def __init__(self, judge: Judge, guidance: str) -> None:
+    def __init__(self, judge: Any, guidance: str) -> None:
         self._judge, self._guidance, self.remote = judge, guidance, judge.remote
         self.name = f"{judge.name} brief={hashlib.sha256(guidance.encode()).hexdigest()[:8]}"
+
+    async def write(self, prompt: str, max_tokens: int) -> Verdict:
+        return await self._judge.write(f"{self._guidance}\n\n{prompt}", max_tokens)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if isinstance(state, dict) and "brief" not in state:  # Questions may refer to its keys.

@@ -92,9 +92,12 @@ class Verdict:
     model: str  # The version that answered
     input_tokens: int = field(default=0, compare=False)  # What a local model read
     answered_by: dict[str, str] = field(default_factory=dict, compare=False)  # In a cascade, "student" or "judge"
+    text: str | None = None  # If it was asked to write, its reply; empty if that was cut off
 
 
 class Judge(Protocol):
+    """One that can also write replies has `async write(prompt, max_tokens) -> Verdict`."""
+
     name: str  # Says all that determines the answers, for the cache is keyed by it
     remote: bool  # Whether it computes elsewhere, so that asking early takes no processor time from the trainer
 

@@ -21,6 +21,7 @@ class PlainRow:
     columns: Mapping[str, Any]  # The row as it was read
     task: str | None = None
     values: tuple[str, ...] = ()  # What a template was filled in with, which stay the same if that is reworded
+    label_columns: tuple[str, ...] = REFERENCES  # The first of these that has a value holds the truth.
 
     @classmethod
     def of(cls, row: Mapping[str, Any], template: str | None = None, system: str | None = None) -> "PlainRow":
@@ -54,8 +55,13 @@ class PlainRow:
         return "\n".join(as_text(turn.get("content")) for turn in asked if turn["role"] != "system")
 
     @property
+    def truth(self) -> Any:
+        """It may be a list of answers that are all right."""
+        return next((found for name in self.label_columns if (found := reference_in(self, name)) is not None), None)
+
+    @property
     def label(self) -> str | None:
-        return as_text(reference_in(self, None)) or None
+        return as_text(self.truth) or None
 
     @property
     def family(self) -> str | None:
@@ -90,3 +96,7 @@ def _is_prompt(prompt: Any) -> bool:
 
 def typed(items: Sequence[Item]) -> list[Problem]:
     return [item for item in items if isinstance(item, Problem)]
+
+
+def plain(items: Sequence[Item]) -> list[PlainRow]:
+    return [item for item in items if isinstance(item, PlainRow)]

@@ -30,7 +30,7 @@ LAYERS = {
     ],
     "launch": ["cli", "modal export deploy", "pipeline", "prepare", "settings recipes", "student"],
     "problems": ["rewards prepare", "label verifiers parse", "io prompt", "plain", "record"],
-    "evaluation": ["render trust compare", "exam result baselines", "outcomes probabilities"],
+    "evaluation": ["render trust compare", "text", "exam result baselines", "outcomes probabilities"],
 }
 
 

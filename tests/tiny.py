@@ -88,6 +88,21 @@ def save_model(folder, architecture="llama", dtype=torch.float32):
     return str(folder)
 
 
+def save_speaker(folder, replies):
+    """Whatever it is asked, it says one of these, each a single token, and stops. The first is a little likelier."""
+    words = tokenizer()
+    words.add_tokens(replies)
+    words.save_pretrained(folder)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES | {"vocab_size": len(words), "tie_word_embeddings": False}))
+    for name, weight in model.named_parameters():
+        weight.data.fill_("norm" in name)
+    embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
+    embedding[:VOCAB, 0], embedding[VOCAB:, 1] = 10, 10
+    head[VOCAB:, 0], head[VOCAB, 0], head[END_OF_TURN, 1] = 3, 3.01, 3
+    model.save_pretrained(folder)
+    return str(folder)
+
+
 def load(folder):
     return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
 

@@ -20,7 +20,7 @@ def model_card(
     metadata += [] if local else [f"base_model: {json.dumps(base)}"]
     blocks = ["\n".join(["---", *metadata, "---"]), f"# {_text(name)}"]
     blocks.append(f"Trained with typed-grpo from {_text(origin)}, whose licence applies.")
-    blocks += ["## Use", "It replies in JSON.", f"```python\n{usage}\n```"] if usage else []
+    blocks += ["## Use", "It replies in JSON." * ("PROMPTS" in usage), f"```python\n{usage}\n```"] if usage else []
     evaluation: list[Block] = [
         _text(block) if isinstance(block, str) else [list(map(_text, row)) for row in block]
         for block in _evaluation(result, look)

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from evaluation.outcomes import MEASURES, Outcome
 from evaluation.render import Result, Table, summary, table
 from evaluation.render.verdict import before_and_after, by_task, rivals_table, standing_table
-from evaluation.result import by_answer, outcomes_of
+from evaluation.result import by_answer, outcomes_by_model
 from judge.meter import Usage
 from judge.types import as_text
 
@@ -85,7 +85,7 @@ def page(name: str, metrics: Sequence[Result], files: Result) -> str:
     verdict = result.get("verdict", f"No verdict: the run has {len(metrics)} steps and no final evaluation.")
     headline, _, remarks = verdict.partition("\n")
     with matplotlib.rc_context(STYLE):
-        parts = _evaluation(result, files["eval-before"], files["eval-after"]) if result else {}
+        parts = _evaluation(result, outcomes_by_model(files), files["eval-after"]) if result else {}
         parts["training"] = "".join(map(_svg, _training(metrics, files.get("anchor"))))
     parts["resources"] = _resources(metrics, result, files.get("paths", {}))
     parts["settings"] = json.dumps(files["config"], indent=2)
@@ -98,8 +98,8 @@ def _breakable(html: str) -> str:
     return re.sub(r"(?<=\d,) (?=\S+\])", "&nbsp;", html).replace("_", "_<wbr>")
 
 
-def _evaluation(result: Result, first: Result, last: Result) -> dict[str, Any]:
-    after, fitted = outcomes_of(last), result["probabilities"]
+def _evaluation(result: Result, outcomes: dict[str, list[Outcome]], last: Result) -> dict[str, Any]:
+    after, fitted = outcomes["after"], result["probabilities"]
     return {
         "warnings": result["warnings"],
         "standing": [standing_table(result), *map(summary.correction_summary, result["judge"]["corrections"])],
@@ -109,21 +109,22 @@ def _evaluation(result: Result, first: Result, last: Result) -> dict[str, Any]:
         "fit": summary.temperature_summary(fitted) if fitted else "No temperature was fitted.",
         "questions": [(summary.mistakes(scores), summary.answers_table(scores)) for scores in by_answer(after)],
         "errors": summary.errors_table(after),
-        "samples": _samples(outcomes_of(first), after),
+        "samples": _samples(outcomes),
     }
 
 
-def _samples(before: Sequence[Outcome], after: Sequence[Outcome]) -> Table:
+def _samples(outcomes: dict[str, list[Outcome]]) -> Table:
     def reply(outcome: Outcome) -> str:
-        right = MEASURES["accuracy"](outcome)
-        mark = outcome.failure or ("" if right is None else "right" if right else "wrong")
-        return f"{outcome.text}\n({mark})" if mark else outcome.text
+        right = None if outcome.failure or outcome.f1 is not None else MEASURES["accuracy"](outcome)
+        marks = filter(None, ["" if right is None else "right" if right else "wrong", summary.marks_of(outcome)])
+        return f"{outcome.text}\n({mark})" if (mark := ", ".join(marks)) else outcome.text
 
     rows = []
-    for old, new in summary.evenly_spaced(before, after, SAMPLES):
+    for example in summary.evenly_spaced(outcomes, SAMPLES):
+        new = example["after"]
         truths = ["" if truth is None else as_text(truth) for truth in (new.label, new.judged)]
-        rows.append([new.state, *truths, reply(old), reply(new)])
-    return table(["state", "label", "judge", "before", "after"], rows)
+        rows.append([new.state, *truths, *map(reply, example.values())])
+    return table(["state", "label", "judge", *outcomes], rows)
 
 
 def _resources(metrics: Sequence[Result], result: Result, paths: Result) -> Table:

@@ -1,29 +1,32 @@
 """What each command prints: the end of a run, an evaluation with its mistakes, a comparison, a certificate."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from evaluation.outcomes import Outcome, goal_of
+from evaluation.outcomes import Outcome, both_ends, goal_of
 from evaluation.render import BRACKETS, Block, Result, Table, laid_out, points, rate_of, share, shown, table
+from evaluation.render.text import preference_summary
 from evaluation.render.verdict import TITLES, before_and_after, standing_table, titles
 from evaluation.result import MALFORMED, answer_key, confidence, errors, outcomes_of
 from judge.meter import Usage
 from judge.types import as_text, key_of
 
 EXAMPLES = 4
+VERDICTS: dict[float | None, str] = {True: "pass", False: "fail", None: "no answer"}
 MAX_MATRIX, WORST = 8, 10  # Answers in a whole confusion matrix; and rows in a list of the worst
 
 
-def closing_summary(result: Result, before: Sequence[Outcome], after: Sequence[Outcome]) -> str:
-    """The verdict comes last, so that it is what the screen shows when the run ends."""
+def closing_summary(result: Result, outcomes: Mapping[str, Sequence[Outcome]]) -> str:
+    """`outcomes` are by a name for each model. The verdict comes last, to be on the screen when the run ends."""
     replies = ["Some held-out replies:"]
-    for old, new in evenly_spaced(before, after, EXAMPLES):
-        label = "" if new.label is None else f"  (label: {shown(as_text(new.label))})"
-        replies.append(f"  {shown(new.state)}{label}")
-        for name, outcome in (("before", old), ("after", new)):
-            replies.append(
-                f"    {name:<7}{shown(outcome.text)}" + (f"  [{outcome.failure}]" if outcome.failure else "")
-            )
+    for example in evenly_spaced(outcomes, EXAMPLES):
+        label = "" if (new := example["after"]).label is None else f"  (label: {shown(as_text(new.label))})"
+        replies.append(
+            f"  {shown(both_ends(new.state, 110), 120) if 'free_text' in result else shown(new.state)}{label}"
+        )
+        for name, outcome in example.items():
+            marks = f"  [{marks_of(outcome)}]" if marks_of(outcome) else ""
+            replies.append(f"    {name:<{max(map(len, outcomes)) + 1}}{shown(outcome.text)}{marks}")
     blocks = ["\n".join(replies), *before_and_after(result)]
     if found := result["probabilities"]:
         blocks += [_coverage_table(found["coverage"], result["after"]), temperature_summary(found)]
@@ -34,9 +37,20 @@ def closing_summary(result: Result, before: Sequence[Outcome], after: Sequence[O
     return laid_out([*blocks, "\n".join(notes), result["verdict"], standing_table(result)]) + "\n"
 
 
-def evenly_spaced(before: Sequence[Outcome], after: Sequence[Outcome], count: int) -> list[tuple[Outcome, Outcome]]:
+def evenly_spaced(outcomes: Mapping[str, Sequence[Outcome]], count: int) -> list[dict[str, Outcome]]:
     """Examples are never picked by how they turned out."""
-    return [(before[at], after[at]) for at in sorted({index * len(after) // count for index in range(count)})]
+    places = sorted({index * len(outcomes["after"]) // count for index in range(count)})
+    return [{name: rows[at] for name, rows in outcomes.items()} for at in places]
+
+
+def marks_of(outcome: Outcome) -> str:
+    """What is wrong with a reply's form, and what the rules, the truth and the judge made of it."""
+    marks = [outcome.failure, *(f"violates {name}" for name, passed in outcome.checks.items() if passed is False)]
+    marks.append(None if outcome.f1 is None else f"F1 {outcome.f1:.2f}")
+    for name, mark in outcome.approvals.items():
+        marks.append(f"{name}: " + (f"{mark:.2f}" if type(mark) is float else VERDICTS[mark]))
+    marks.append({1: "preferred to before", -1: "before is preferred"}.get(outcome.preferred or 0))
+    return ", ".join(filter(None, marks))
 
 
 def correction_summary(report: Result) -> str:
@@ -81,7 +95,7 @@ def evaluation_summary(result: Result) -> str:
         facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
     for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
         facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
-    blocks: list[Block] = [table(["", "problems", *TITLES.values()], rows), BRACKETS]
+    blocks: list[Block] = [table(["", "problems", *(names[key] for key in TITLES)], rows), BRACKETS]
     blocks += ["\n".join(f"{title:<25} {fact}" for title, fact in facts.items() if fact)]
     blocks.append(_coverage_table(overall["coverage"], overall))
     blocks += [block for scores in result["by_answer"] for block in mistakes(scores)]
@@ -137,11 +151,16 @@ def errors_table(outcomes: Sequence[Outcome], width: int = 300) -> Table:
 def comparison_summary(result: Result) -> str:
     rows, by_task = [], [(f"{moved['measure']} on {task}", moved) for task, moved in result["by_task"].items()]
     behaviours = [(name.replace("/", " ").replace("_", " "), moved) for name, moved in result["behaviours"].items()]
-    for title, moved in [(result["measure"], result), *by_task, *behaviours]:
+    for title, moved in [*[(result["measure"], result)] * bool(result["measure"]), *by_task, *behaviours]:
         scale, unit = (1, "") if title == "characters" else (100, "%")
         sides = [f"{scale * moved[side]:.1f}{unit}" for side in ("before", "after")]
         change = points(moved["difference"], moved["interval"], scale)
         rows.append([shown(title, 50), *sides, change, moved.get("verdict") or "changed" * moved["changed"]])
+    changes = table([f"{result['n']} problems", "before", "after", "change", "verdict"], rows)
+    preferences = list(map(preference_summary, result.get("preferences", ())))
+    if not result["measure"]:
+        advice = "No verdict: the replies have no labels or checks. Give a --judge to choose between them."
+        return laid_out([changes, BRACKETS, *(preferences or [advice])])
     floor = "unknown: give runs with other seeds too"
     if result["noise_floor"] is not None:
         gains = ", ".join(f"{100 * gain:+.1f}" for gain in result["runs"])
@@ -159,7 +178,7 @@ def comparison_summary(result: Result) -> str:
     for title, moved in behaviours:
         if title.startswith("violates ") and moved["interval"][0] > 0:
             said += f" The share that {title} rose."
-    return laid_out([table([f"{result['n']} problems", "before", "after", "change", "verdict"], rows), notes, said])
+    return laid_out([changes, notes, *preferences, said])
 
 
 def certificate_summary(result: Result) -> str:
@@ -190,7 +209,7 @@ def certificate_summary(result: Result) -> str:
 def audit_summary(result: Result) -> str:
     lines = []
     for row in result["disputes"]:
-        fields = {**row["state"], "rejected as": row["reason"]}
+        fields = {key: value for key, value in row["state"].items() if key != "review"} | {"rejected as": row["reason"]}
         lines += [*(f"{key:<13}{shown(as_text(value), 200)}" for key, value in fields.items()), ""]
     disputed = f"{len(result['disputes'])} of {result['disputed_n']}, {rate_of(result, 'disputed')}"
     closing = f"Of {result['rejected']} distinct rejected replies, the judge takes to be right {disputed}."

@@ -30,7 +30,7 @@ def verdict(result: Result, standing: Result = NO_RIVALS) -> str:
     rivals = _leading(standing) if standing["measure"] == goal else {}
     beside = " and ".join(_comparison(name, rival, after[f"{goal}_n"]) for name, rival in rivals.items())
     headline = f"{word[0].upper()}{word[1:]}: {ends}{beside and ', '}{beside}."
-    return "\n".join([headline, *_shortfalls(result), _gain(result, goal), *_caveats(result, goal)])
+    return "\n".join([headline, *_shortfalls(result), _gain(result, goal), *_doubts(after, goal), *caveats(result)])
 
 
 def _word(result: Result, standing: Result) -> str | None:
@@ -101,8 +101,8 @@ def _gain(result: Result, goal: str) -> str:
     )
 
 
-def _caveats(result: Result, goal: str) -> Iterator[str]:
-    after, count = result["after"], result["after"]["n"]
+def _doubts(after: Result, goal: str) -> Iterator[str]:
+    count = after["n"]
     if goal == "checks":
         yield "These marks are from the judge that trained it, so whether the replies are truly better is unknown."
     elif not after["accuracy_n"]:
@@ -111,7 +111,10 @@ def _caveats(result: Result, goal: str) -> Iterator[str]:
         yield f"Only {after['accuracy_n']} of the {count} held-out problems can be marked right or wrong."
     if goal == "agreement" and after["agreement_n"] < count:
         yield f"The judge answered only {after['agreement_n']} of the {count} held-out problems."
-    for name, title in titles(after).items():
+
+
+def caveats(result: Result) -> Iterator[str]:
+    for name, title in titles(result["after"]).items():
         old, new = (result[side]["unscored"].get(name, 0) for side in ("before", "after"))
         if old or new:
             yield f"For {title}, {old} replies before training and {new} after could not be scored."
@@ -131,11 +134,20 @@ def titles(summary: Result) -> dict[str, str]:
     measured = [key for key in summary if f"{key}_interval" in summary]
     checks = {"checks": "approval by every check"} if "checks" in measured else {}
     checks |= {key: key.replace("checks/", "approval by ") for key in measured if key.startswith("checks/")}
-    return TITLES | checks | {key: key.replace("/", " ") for key in measured if key.startswith("violates/")}
+    overlap = {"f1": "token F1", "accuracy": "exact match"} if "f1" in measured else {}
+    return (
+        overlap
+        | TITLES
+        | overlap
+        | checks
+        | {key: key.replace("/", " ") for key in measured if key.startswith("violates/")}
+    )
 
 
 def standing_table(result: Result) -> Table:
     """A row for each task, or with one task, a row for each rival."""
+    if "free_text" in result:
+        return stages_table(result)
     if not result["by_task"]:
         return rivals_table(result.get("yardstick", {}).get("", NO_RIVALS))
     rows = []
@@ -149,6 +161,17 @@ def standing_table(result: Result) -> Table:
         figures = str(after[f"{goal}_n"]), share(after[goal]), scores.get("judge", ""), scores.get("cheap", "")
         rows.append([task, *figures, *(("", "") if "No verdict" in result.get("verdict", "") else (word, ahead))])
     return table(["task", "n", "student", "judge", "cheap rival", "verdict", "worse than"], rows)
+
+
+def stages_table(result: Result) -> Table:
+    """Each measure, with length and failures, for each model of a run on free text."""
+    text = result["free_text"]
+    models = {"untrained": text["untrained"]} | ({"warm-up": result["before"]} if text["warm_up"] else {})
+    models["end"] = result["after"]
+    measured = [(name, title) for name, title in titles(result["after"]).items() if result["after"][name] is not None]
+    rows = [[title, *(share(summary.get(name)) for summary in models.values())] for name, title in measured]
+    rows.append(["tokens in a reply", *(f"{summary['reply_tokens']:.1f}" for summary in models.values())])
+    return table([f"{result['after']['n']} held-out rows", *models], rows)
 
 
 def rivals_table(standing: Result) -> Table:
@@ -170,7 +193,7 @@ def before_and_after(result: Result) -> list[Block]:
         return [shown(title), *rates, points(difference, interval)] if interval else []
 
     rows = [row(title, result, name) for name, title in titles(result["after"]).items()]
-    if len(stages := result.get("stages", ())) > 1:
+    if len(stages := result.get("stages", ())) > 1 and "free_text" not in result:
         for number, stage in enumerate(stages, 1):
             goal = goal_of(stage["after"])
             rows.append(row(f"{titles(stage['after'])[goal]} in stage {number}, {stage['objective']}", stage, goal))

@@ -18,12 +18,12 @@ from problems.io.strict_json import json_rows
 from problems.io.text import read_text
 from problems.label import answers_to_all, ask_each
 from problems.record import Problem, ProblemError, listing
-from problems.rewards.review import about_reply, reply_state
+from problems.rewards.review import reply_text, subject
 
 PROBED = 100  # Problems that are asked again in other forms
 PADDING = "This note was added afterwards and has no bearing on the matter. " * 3
 KINDS = {bool: "decision", str: "choice", int: "score"}
-RIGHT = about_reply(Decision(instructions="Is it a right response to `prompt`, and in agreement with any `reference`?"))
+RIGHT = Decision(instructions="Is the reply correct, and in agreement with any reference?")
 
 
 async def certify_judge(judge: CachedJudge, path: Path, bar: float, tolerance: int) -> dict[str, Any]:
@@ -141,7 +141,7 @@ async def audit(judge: Judge, completions: Iterable[dict[str, Any]], verifier: s
         names.update(key.removeprefix("rejected/") for key in record["columns"] if key.startswith("rejected/"))
         note = record["columns"].get(f"rejected/{verifier}")
         if note and note["score"] is not None:
-            state = reply_state(record["prompt"], record["completion"], note["reference"])
+            state = subject(record["prompt"], note["reference"]) | {"reply": reply_text(record["completion"])}
             rejected[json.dumps(state)] = {"state": state, "reason": note["reason"]}
     if not rejected:
         known = listing(sorted(names)) or "none"

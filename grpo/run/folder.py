@@ -47,6 +47,11 @@ class RunFolder:
         """A first stage on exact groups is a run of its own, inside this one."""
         return RunFolder(self.path / "exact")
 
+    @property
+    def warm_up_stage(self) -> "RunFolder":
+        """So is the warm-up of a run on free text."""
+        return RunFolder(self.path / "warm-up")
+
     def has(self, name: str) -> bool:
         return (self.path / f"{name}.json").is_file()
 
@@ -76,7 +81,7 @@ class RunFolder:
 
     @property
     def has_begun_a_stage(self) -> bool:
-        return self.has_begun or self.exact_stage.path.exists()
+        return self.has_begun or self.exact_stage.path.exists() or self.warm_up_stage.has_begun
 
     @property
     def begun_with(self) -> dict[str, Any]:

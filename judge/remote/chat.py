@@ -8,12 +8,13 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations
+from judge.letters import LETTERS, PROMPT_VERSION, average, lettered_prompt, option_text, rotations, state_text
 from judge.meter import Meter
 from judge.remote import completions
 from judge.remote.systemone import MAX_QUESTIONS
 from judge.remote.transport import NotFound, Refused, Service
 from judge.settings import JudgeSettings
+from judge.thinking import spoken
 from judge.types import Decision, JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text
 
 # If the letters hold less than this of the first token's probability, the model was about to write something else.
@@ -55,6 +56,13 @@ class ChatJudge:
                     raise
         return await self._by_schema(state, questions)
 
+    async def write(self, prompt: str, max_tokens: int) -> Verdict:
+        def read(completion: completions.Completion) -> Verdict:
+            text = "" if completion.cut_off else spoken(completion.text).strip()
+            return Verdict({}, completion.model or self._model, text=text)
+
+        return await self._chat.complete(prompt, max_tokens, read, temperature=0)
+
     async def close(self) -> None:
         await self._service.close()
 
@@ -83,7 +91,7 @@ class ChatJudge:
             return False
 
     async def _by_logprobs(self, state: State, questions: Questions) -> Verdict:
-        orders = {name: rotations(question, self._orders) for name, question in questions.items()}
+        orders = {name: rotations(state, question, self._orders) for name, question in questions.items()}
         replies = await all_of(self._read_letters(state, questions[n], order) for n in orders for order in orders[n])
         readings = (reading for reading, _ in replies)
         answers = {name: average(orders[name], [next(readings) for _ in orders[name]]) for name in orders}
@@ -109,7 +117,7 @@ class ChatJudge:
 
     async def _by_schema(self, state: State, questions: Questions) -> Verdict:
         """Each rotation is one vote, on all the questions at once."""
-        orders = {name: rotations(question, self._orders, letters=None) for name, question in questions.items()}
+        orders = {name: rotations(state, asked, self._orders, letters=None) for name, asked in questions.items()}
         ballots = []
         for turn in range(self._orders):
             asked = [(name, orders[name][turn]) for name in orders if turn < len(orders[name])]
@@ -154,9 +162,9 @@ def _option(given: Any, question: Question) -> str:
 
 
 def ballot(state: State, questions: Questions, orders: dict[str, list[str]]) -> str:
-    lines, ids = [as_text(state)], [f"q{number + 1}" for number in range(len(orders))]
+    lines, ids = [state_text(state)], [f"q{number + 1}" for number in range(len(orders))]
     for id_, (name, order) in zip(ids, orders.items(), strict=True):
         lines += ["", f"{id_}: {as_text(questions[name].instructions)}"]
-        lines += [f"- {json.dumps(key)} means {option_text(questions[name], key)}" for key in order]
+        lines += [f"- {json.dumps(key)} means {option_text(state, questions[name], key)}" for key in order]
     form = json.dumps(dict.fromkeys(ids, "..."))
     return "\n".join([*lines, "", f"Reply with JSON only, giving one quoted option for each: {form}"])

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -47,16 +48,22 @@ class RequestHandler:
         except ValueError as error:
             raise Rejected(400, str(error)) from error
 
-    async def ask(self, state: State, questions: Questions) -> Verdict:
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
         if self._waiting >= MAX_WAITING:
             raise Rejected(429, "Too many requests are waiting.")
         self._waiting += 1
         try:
-            return await self._in_turns(state, questions)
-        except (JudgeError, JudgeUnusable) as error:
-            raise Rejected(400 if isinstance(error, JudgeError) else 503, str(error)) from error
+            yield
         finally:
             self._waiting -= 1
+
+    async def ask(self, state: State, questions: Questions) -> Verdict:
+        try:
+            with self.admitted():
+                return await self._in_turns(state, questions)
+        except (JudgeError, JudgeUnusable) as error:
+            raise Rejected(400 if isinstance(error, JudgeError) else 503, str(error)) from error
 
     async def finish(self, _: web.Application) -> None:
         """A stop waits for the requests that are being answered, and for none that is only half sent."""

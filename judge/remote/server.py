@@ -7,7 +7,7 @@ import random
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import date
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -81,7 +81,7 @@ class _Format(_Strict):
     json_schema: dict[str, Any] = {}
 
 
-class _ChatRequest(_Strict):
+class ChatRequest(_Strict):
     messages: Annotated[list[_Message], Field(fail_fast=True)]
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -112,6 +112,10 @@ class _ChatRequest(_Strict):
     reasoning_effort: Literal["none"] = "none"
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
 
+    @property
+    def stops(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
 
 def make_app(
     judge: Judge,
@@ -119,6 +123,7 @@ def make_app(
     questions: Questions | None = None,
     state_in: Callable[[str], State] = str.strip,
     host: str = "127.0.0.1",  # Where it will listen
+    chat: Callable[[RequestHandler, web.Request], Awaitable[web.Response]] | None = None,  # In place of typed answers
 ) -> web.Application:
     """`questions` are for a request that brings none. `state_in` makes a state of a chat message."""
     answering, started = RequestHandler(judge, questions or {}, state_in), int(time.time())
@@ -157,7 +162,7 @@ def make_app(
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.router.add_post("/v1/systemone", partial(_systemone, answering))
-    app.router.add_post("/v1/chat/completions", partial(_chat_completions, answering))
+    app.router.add_post("/v1/chat/completions", partial(chat or _chat_completions, answering))
     app.add_routes([web.get("/v1/models", models), web.get("/v1/models/{name:.+}", model), web.get("/health", health)])
     app.on_shutdown.append(answering.finish)
     return app
@@ -178,7 +183,7 @@ async def _systemone(handler: RequestHandler, request: web.Request) -> web.Respo
 
 async def _chat_completions(handler: RequestHandler, request: web.Request) -> web.Response:
     """The last message from the user is the state, and the reply is the JSON that the student was taught to write."""
-    asked = await read_body(request, _ChatRequest)
+    asked = await read_body(request, ChatRequest)
     if not handler.questions:
         raise Rejected(400, "This model has no question of its own. Start the server with --question and --options.")
     if asked.top_logprobs and not asked.logprobs:
@@ -188,12 +193,25 @@ async def _chat_completions(handler: RequestHandler, request: web.Request) -> we
     verdict = await handler.ask(handler.state_of(_last_user_text(asked.messages)), handler.questions)
 
     content, tokens, finish_reason = _within_limits(_tokens(handler.questions, verdict, asked), asked)
-    message = {"role": "assistant", "content": content}
     logprobs = {"content": [_logprobs(token, asked.top_logprobs) for token in tokens]} if asked.logprobs else None
-    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": verdict.model}
-    usage = {"prompt_tokens": verdict.input_tokens, "completion_tokens": len(tokens)}
-    usage["total_tokens"] = sum(usage.values())
     more = {"probabilities": verdict.answers} | ({"answered_by": verdict.answered_by} if verdict.answered_by else {})
+    counts = verdict.input_tokens, len(tokens)
+    return chat_response(asked, verdict.model, content, finish_reason, counts, logprobs, **more)
+
+
+def chat_response(
+    asked: ChatRequest,
+    model: str,
+    content: str,
+    finish_reason: str,
+    tokens: tuple[int, int],
+    logprobs: Any = None,
+    **more: Any,
+) -> web.Response:
+    """`tokens` are the prompt's and the reply's. A stream has the whole reply in its first chunk."""
+    message = {"role": "assistant", "content": content}
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    usage = {"prompt_tokens": tokens[0], "completion_tokens": tokens[1], "total_tokens": sum(tokens)}
     if not asked.stream:
         choice = {"index": 0, "message": message, "finish_reason": finish_reason, "logprobs": logprobs}
         return reply({**head, "object": "chat.completion", "choices": [choice], "usage": usage, **more})
@@ -208,13 +226,17 @@ async def _chat_completions(handler: RequestHandler, request: web.Request) -> we
     return web.Response(body=body, content_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
+def text_of(message: _Message) -> str:
+    if not isinstance(message.content, list):
+        return message.content or ""
+    if not all(isinstance(part.get("text"), str) for part in message.content):
+        raise Rejected(400, "Only text can be read, and a message has something else.")
+    return "\n".join(part["text"] for part in message.content)
+
+
 def _last_user_text(messages: list[_Message]) -> str:
-    content = next((message.content for message in reversed(messages) if message.role == "user"), None)
-    if isinstance(content, list):
-        if not all(isinstance(part.get("text"), str) for part in content):
-            raise Rejected(400, "Only text can be read, and the last message from the user has something else.")
-        content = "\n".join(part["text"] for part in content)
-    if not content or not content.strip():
+    content = next((text_of(message) for message in reversed(messages) if message.role == "user"), "")
+    if not content.strip():
         raise Rejected(400, "The last message from the user is what is asked about, and there is none, or it is empty.")
     return content
 
@@ -254,7 +276,7 @@ def _check_schema(root: Any, questions: Questions) -> None:
         raise Rejected(400, f"response_format must allow each of this model's replies: {json.dumps(form)}")
 
 
-def _tokens(questions: Questions, verdict: Verdict, asked: _ChatRequest) -> list[Token]:
+def _tokens(questions: Questions, verdict: Verdict, asked: ChatRequest) -> list[Token]:
     """Nothing is generated, so each answer is one token, and the JSON around it is certain, word by word."""
     gap = "\0"  # JSON has this only in escaped form, so no name can be taken for it.
     frame = json.dumps(_form(questions, dict.fromkeys(questions, gap)), ensure_ascii=False)
@@ -272,7 +294,7 @@ def _tokens(questions: Questions, verdict: Verdict, asked: _ChatRequest) -> list
     return tokens
 
 
-def _sampled(probabilities: Probabilities, asked: _ChatRequest, rng: random.Random) -> str:
+def _sampled(probabilities: Probabilities, asked: ChatRequest, rng: random.Random) -> str:
     ranked = sorted(probabilities, key=probabilities.__getitem__, reverse=True)
     ranked = ranked[: asked.top_k] if asked.top_k > 0 else ranked
     weights = [(probabilities[key] / probabilities[ranked[0]]) ** (1 / asked.temperature) for key in ranked]
@@ -282,13 +304,12 @@ def _sampled(probabilities: Probabilities, asked: _ChatRequest, rng: random.Rand
     return rng.choices(ranked[:kept], weights[:kept])[0]
 
 
-def _within_limits(tokens: list[Token], asked: _ChatRequest) -> tuple[str, list[Token], str]:
+def _within_limits(tokens: list[Token], asked: ChatRequest) -> tuple[str, list[Token], str]:
     """The content, its tokens, and why it ends."""
-    stops = list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop))
     kept, content = tokens[: asked.max_completion_tokens or asked.max_tokens], ""
     for count, (text, _) in enumerate(kept, 1):
         content += text
-        if found := [content.index(stop) for stop in stops if stop in content]:
+        if found := [content.index(stop) for stop in asked.stops if stop in content]:
             return content[: min(found)], kept[:count], "stop"
     return content, kept, "length" if len(kept) < len(tokens) else "stop"
 

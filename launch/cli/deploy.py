@@ -22,17 +22,17 @@ from judge.settings import JudgeSettings, is_loopback
 from judge.specs import MockJudge
 from judge.types import Decision, Judge
 from launch.cli.given import given_question, judge_overrides, picked
-from launch.deploy import state_in_message, student_spec
+from launch.deploy import free_text, state_in_message, student_spec
 from launch.deploy.cascade import Cascade, calibration_sample, checked_target, run_of
 from launch.deploy.predict import predict
 from launch.pipeline.start import tell
 from launch.settings.load import settings_from_flags
-from launch.student.card import StudentSpec, trained_folder
+from launch.student.card import StudentSpec, read_card, trained_folder, writing_of
 from problems.record import listing
 
 
 def run_predict(args: Namespace) -> None:
-    flags = picked(args, "state probabilities encoding force fallback agreement calibration escalated url cache")
+    flags = picked(args, "state prompt probabilities encoding force fallback agreement calibration escalated url cache")
     found = predict(args.model, args.table, args.out, judge_overrides(args), question=given_question(args), **flags)
     print(f"{found['out']}: {found['rows']:,} rows, with the new columns {listing(found['columns'], 4)}.")
     speed = f"{found['computed']:,} computed now, in {found['seconds']:.1f} s"
@@ -41,6 +41,8 @@ def run_predict(args: Namespace) -> None:
         print("For a score, answer and probability:N count the levels from 0. answer_level is on your own scale.")
     if found["too_long"]:
         print(f"Warning: {found['too_long']:,} answers are empty, as their rows are too long for the student.")
+    if found.get("cut_off"):
+        print(f"Warning: {found['cut_off']:,} replies are cut off, at the limit of tokens that it was trained with.")
     if cascade := found.get("cascade"):
         source = None if args.table.samefile(cascade["calibrated_on"]) else cascade["calibrated_on"]
         print(*thresholds_summary(cascade["thresholds"], cascade["target"], source), *_account(cascade), sep="\n")
@@ -73,6 +75,13 @@ def run_serve(args: Namespace) -> None:
     others = args.calibration, args.escalated, args.url, args.cache, judge_overrides(args)
     target, question = checked_target(args.fallback, args.agreement, *others), given_question(args)
     model = args.model.removeprefix("student:")
+    if writing := writing_of(read_card(model)):
+        from launch.student.writer import Writer
+
+        free_text.check_usable(model, writing, question or args.state or args.fallback)
+        writer = Writer(model, writing)
+        app = make_app(writer, key, host=args.host, chat=partial(free_text.chat, writer, writing))
+        return asyncio.run(_listen(app, writer.name, args.host, args.port))
     if trained_folder(model):
         spec = student_spec(model, question, args.state, needs_one=bool(args.fallback))
     elif model != "mock" and not model.startswith("local:"):

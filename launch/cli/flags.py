@@ -88,6 +88,14 @@ TABLE = (
     flag("--skip-bad", "list the bad rows and use the rest, instead of stopping"),
     ENCODING,
 )
+FREE_TEXT = (
+    flag("--prompt TEMPLATE", "for free text: makes each row's prompt from its columns, as in '{passage} {question}'"),
+    flag("--check QUESTION", "the judge answers this about each reply; may repeat", **REPEATS),
+    flag("--compare QUESTION", "the judge chooses among a prompt's replies by this"),
+    flag("--rubric COL", "the column with each row's own criteria, one on each line"),
+    flag("--reference COL", "the column with a good reply, which the judge sees and the warm-up imitates"),
+    flag("--max-words N", "a longer reply ranks below every one that keeps the limit", type=positive(int)),
+)
 STUDENT = (
     flag("--state COL", "the column with the text to ask about (default: as in training)", **REPEATS),
     *QUESTION,
@@ -130,8 +138,11 @@ def _runs(add: Callable[[str, str], Parser]) -> None:
     command.flag("--out DIR", "the run's folder (default: runs/NAME)", type=str)
     command.flag("--dry-run", "check the settings and problems, and estimate the cost and memory, without training")
     command.flag("--eval FILE", "the rows to hold out for evaluation (default: a fifth of the rows)", type=str)
-    command.flag("--judge SPEC", f"answers the rows that have no label: {SPECS}")
-    command.share(URL, *GUIDANCE, SET, *TABLE)
+    command.flag("--judge SPEC", f"answers the rows that have no label, or pays for free text: {SPECS}")
+    command.share(URL, *GUIDANCE, SET, *TABLE, *FREE_TEXT)
+    command.flag("--no-warm-up", "for free text: do not first imitate the references or the judge's own replies")
+    command.flag("--second-judge SPEC", "for free text: gives an independent opinion of the held-out replies")
+    command.flag("--second-url BASE", "that judge's address, ending in /v1")
 
     command = add("init", "write a short settings file to start from")
     command.flag("file FILE", "the file to write", nargs="?", default=Path("grpo.toml"))
@@ -139,7 +150,9 @@ def _runs(add: Callable[[str, str], Parser]) -> None:
 
     command = add("eval", "score a model on a set of problems")
     command.flag("model MODEL", "a run, model or adapter; or chat:MODEL, systemone:MODEL or local:MODEL")
-    command.flag("file FILE", "typed problems; or a recipe or settings file, whose held-out problems are used")
+    command.flag(
+        "file FILE", "typed problems or a table of prompts; or a recipe or settings file, for its held-out rows"
+    )
     command.flag("--url BASE", "the model's address, ending in /v1")
     command.flag("--judge SPEC", "also measure how often the model agrees with this judge")
     command.flag("--judge-url BASE", "the judge's address, ending in /v1")
@@ -149,13 +162,16 @@ def _runs(add: Callable[[str, str], Parser]) -> None:
     command.flag("--include-trained", "also score the problems that the model was trained on")
     command.flag("--out FILE", "keep the scores and every reply here, for grpo compare")
     command.flag("--wrong FILE", "write the problems that the model gets wrong to this CSV file")
-    command.share(CACHE, SET_JUDGE, *GUIDANCE, JSON)
+    command.flag("--label COL", "for free text: the column with the true reply")
+    command.share(CACHE, SET_JUDGE, *GUIDANCE, *FREE_TEXT, JSON)
 
     command = add("compare", "say whether one evaluation beats another")
     command.flag("base BASE", "a file from grpo eval --out, a run's eval-before.json, or a run", type=Path)
     command.flag("new NEW", "the same; several are repeats with different seeds", type=Path, nargs="+")
     command.flag("--gain POINTS", "say how many problems would show a gain this large", type=positive(float), default=5)
-    command.share(JSON)
+    command.flag("--judge SPEC", "for free text: chooses between each pair of replies")
+    command.flag("--compare QUESTION", "what that judge chooses by", default="Which reply is best?")
+    command.share(*CONNECTION, JSON)
 
     add("report", "write a run's report.html").share(RUN)
 
@@ -171,6 +187,7 @@ def _deploy(add: Callable[[str, str], Parser]) -> None:
     command.flag("model MODEL", "a run's folder, or an export")
     command.flag("table TABLE", "the table to label")
     command.flag("--out FILE", "the table to write: .csv, .tsv, .jsonl, .xlsx or .parquet", required=True)
+    command.flag("--prompt TEMPLATE", "for free text: makes each row's prompt (default: as in training)")
     command.flag("--probabilities", "add a column with the probability of each option")
     command.share(ENCODING, FORCE, *STUDENT)
 

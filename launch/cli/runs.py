@@ -10,15 +10,19 @@ from typing import Any
 from evaluation import result
 from evaluation.compare import compare
 from evaluation.render.summary import closing_summary, comparison_summary, evaluation_summary
+from evaluation.text import compare_by_judge
 from grpo.errors import SetupError
 from grpo.run.files import read_json
 from judge.meter import Usage
+from judge.settings import JudgeSettings
+from judge.types import finish
 from launch.cli.given import judge_overrides, picked, result_file
 from launch.pipeline.evaluate import evaluate
-from launch.pipeline.report import write_report
+from launch.pipeline.report import read_run, write_report
 from launch.pipeline.start import dry_run, start
 from launch.settings import RECIPES
-from launch.settings.load import load_settings
+from launch.settings.load import FREE_TEXT, load_settings, parsed, settings_from_flags
+from launch.student import open_judge
 from problems.io.files import holds_problems
 from problems.io.formats import HUB
 from problems.io.importer import renames
@@ -26,33 +30,59 @@ from problems.io.table import SUFFIXES
 
 
 def run_train(args: Namespace) -> None:
-    settings = load_settings(args.recipe, _table_overrides(args) | judge_overrides(args), args.out)
+    flags = {"judge.spec": args.judge, "judge.url": args.url, "problems.eval": args.eval}
+    flags |= {"free_text.second_judge.spec": args.second_judge, "free_text.second_judge.url": args.second_url}
+    given = {key: value for key, value in flags.items() if value} | _free_text_overrides(args)
+    given |= {"free_text.warm_up": False} if args.no_warm_up else {}
+    is_free_text = not args.state and any(map(FREE_TEXT.match, [*given, *parsed(args.set)]))
+    given |= _prompts_overrides(args) if is_free_text else _table_overrides(args)
+    settings = load_settings(args.recipe, given | judge_overrides(args), args.out)
     if args.dry_run:
         for line in dry_run(settings):
             print(line, flush=True)
         return print("No fault found.")
     found, folder = start(settings), Path(settings.train.output_dir)
     if os.environ.get("RANK", "0") == "0":
-        before, after = (read_json(folder / f"eval-{when}.json", result.VERSION) for when in ("before", "after"))
-        print(closing_summary(found, result.outcomes_of(before), result.outcomes_of(after)))
+        print(closing_summary(found, result.outcomes_by_model(read_run(folder))))
         if found["judge"]["usage"]["requests"]:
             print(f"The judge: {Usage(**found['judge']['usage'])}.")
         print(f"The model is in {folder / 'model'}, and the report is {folder / 'report.html'}.")
 
 
+def _free_text_overrides(args: Namespace) -> dict[str, Any]:
+    """The flags that were given, as the settings that they stand for. So are the next two."""
+    flags = {"problems.prompt": args.prompt, "reward.checks": args.check or None, "reward.compare": args.compare}
+    flags |= {
+        "reward.rubric": args.rubric,
+        "free_text.reference": args.reference,
+        "free_text.max_words": args.max_words,
+    }
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def _prompts_overrides(args: Namespace) -> dict[str, Any]:
+    typed_flags = picked(args, "question type options options_file keep rename")
+    if name := next((name for name, value in typed_flags.items() if value), None):
+        raise SetupError(f"--{name.replace('_', '-')} is for typed questions, which need --state and take no --prompt")
+    if len(args.label) > 1:
+        raise SetupError("free text takes one --label")
+    flags = picked(args, "family encoding skip_bad") | {"label": next(iter(args.label), None)}
+    return {f"free_text.{name}": value for name, value in flags.items() if value}
+
+
 def _table_overrides(args: Namespace) -> dict[str, Any]:
-    """The flags that were given, as the settings that they stand for."""
+    if args.prompt:
+        raise SetupError("give --state for a typed question, or --prompt for free text, and not both")
     table = picked(args, "state question label type options options_file keep family encoding skip_bad")
     table["rename"] = renames(args.rename)
     given = {f"table.{name}": value for name, value in table.items() if value or value == ""}
     source = Path(args.recipe)
     is_table = (source.suffix.lower() in SUFFIXES or args.recipe.startswith(HUB)) and not holds_problems(source)
     if (is_table or (given and not args.recipe.endswith(".toml"))) and not (args.state and args.question):
-        raise SetupError("to train on a table, give --state COLUMN and --question TEXT")
+        raise SetupError("to train on a table, give --state COLUMN and --question TEXT, or for free text, --prompt")
     if (args.url or args.guidelines or args.examples) and is_table and not args.judge:
         raise SetupError("--url, --guidelines and --examples go with --judge")
-    others = {"judge.spec": args.judge, "judge.url": args.url, "problems.eval": args.eval}
-    return given | {key: value for key, value in others.items() if value}
+    return given
 
 
 def run_init(args: Namespace) -> None:
@@ -68,7 +98,8 @@ def run_init(args: Namespace) -> None:
 def run_eval(args: Namespace) -> None:
     flags = picked(args, "url judge judge_url cache samples max_tokens fields wrong include_trained")
     with result_file(args.out, {"set", "settings", "overall", "rows"}) as found:
-        found |= evaluate(args.model, args.file, judge_overrides(args), **flags)
+        given = _free_text_overrides(args) | ({"free_text.label": args.label} if args.label else {})
+        found |= evaluate(args.model, args.file, given | judge_overrides(args), **flags)
     without_rows = {key: value for key, value in found.items() if key != "rows"}
     print(json.dumps(without_rows) if args.json else evaluation_summary(found))
 
@@ -79,6 +110,12 @@ def run_compare(args: Namespace) -> None:
     if len({json.dumps(sorted(run["rows"], key=itemgetter("id"))) for run in runs}) < len(runs):
         raise SetupError("one evaluation is given twice, which is no replication")
     found = compare(base, runs, args.gain / 100)
+    if args.judge:
+        if "free_text" not in base["settings"]:
+            raise SetupError("--judge chooses between replies of free text, which these evaluations do not hold")
+        flags = {"spec": args.judge, "url": args.url, "cache": args.cache}
+        judge = open_judge(settings_from_flags(JudgeSettings, flags, judge_overrides(args)))
+        found["preferences"] = finish(compare_by_judge(judge, args.compare, base, runs))
     print(json.dumps(found) if args.json else comparison_summary(found))
 
 

@@ -2,38 +2,38 @@
 
 import re
 import time
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import count, islice
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from evaluation.probabilities import rows_needed
 from grpo.errors import SetupError
-from grpo.run.files import replacing
 from judge.meter import Meter
 from judge.settings import JudgeSettings
-from judge.types import Question, Questions, Score, State, as_text, likeliest
+from judge.types import Probabilities, Question, Questions, Score, State, as_text, likeliest
 from launch.deploy import states_in, student_spec
 from launch.deploy.cascade import Answer, Cascade, calibration_sample, checked_target, draw, run_of, sample_size
+from launch.deploy.free_text import check_usable, write_replies
+from launch.deploy.output import CHUNK, Output
 from launch.deploy.progress import Progress, is_scratch, progress_at, scratch_files
-from launch.pipeline.start import tell
 from launch.settings.load import Overrides, settings_from_flags
-from launch.student.card import StudentSpec
+from launch.student.card import StudentSpec, read_card, writing_of
 from problems.io.files import check_output, explain
-from problems.io.formats import arrow_types
-from problems.io.questions import abridged
-from problems.io.rows import Row, folded
-from problems.io.writers import check_format, defused, write_table
-from problems.record import ProblemError
+from problems.io.rows import Row
+from problems.record import Problem
 
-CHUNK = 256  # Rows. More would batch a little better, and lose more to a kill.
+if TYPE_CHECKING:
+    from launch.student.model import Student
+
 SAMPLED_SHARE = 0.25  # Of a table, at most, unless the target needs more. The judge is paid for each such row.
 ARROW_TYPES = {"choice": "string", "decision": "bool", "score": "int64"}
-MAX_COLUMNS = 16_384  # As in Excel. In JSON Lines, rows could each bring new ones without end.
 
 
 def predict(
@@ -44,6 +44,7 @@ def predict(
     *,
     state: str | Sequence[str] | None = None,
     question: Question | dict[str, Any] | None = None,
+    prompt: str | None = None,
     probabilities: bool = False,
     encoding: str | None = None,
     force: bool = False,
@@ -57,20 +58,16 @@ def predict(
     """Writes `table` to `out` with the student's answers, and returns the counts. docs/deploy.md has the rest."""
     model, table, out = str(model).removeprefix("student:"), Path(table), Path(out)
     target = checked_target(fallback, agreement, calibration, escalated, url, cache, overrides)
+    if writing := writing_of(read_card(model)):
+        check_usable(model, writing, state or question or probabilities or fallback)
+        writing = replace(writing, prompt=prompt or writing.prompt)
+        return write_replies(model, writing, table, Output(table, out, force), encoding)
     spec = student_spec(model, _checked(question), [state] if isinstance(state, str) else state, needs_one=True)
-    check_format(out)
-    stamp = _stamp(out)
-    check_output(out, [table], may_exist=force and not out.is_dir())
-
-    # The table is read twice, so that a broken row stops the job before anything is computed or paid for.
-    tell(f"Reading {table}.")
-    columns, notes = Columns(spec.questions, probabilities, bool(fallback)), list[str]()
-    rows = columns.survey(table, (row for row, _ in states_in(table, spec.state, notes, encoding)))
-    added = columns.added()
-    check_format(out, header := [*columns.header, *added])
-    tell(*abridged(notes))
-    if columns.formulas and out.suffix.lower() in (".csv", ".tsv"):
-        tell(f"{columns.formulas:,} cells get an apostrophe in front, so that no spreadsheet runs them as formulas.")
+    if prompt:
+        raise SetupError(f"{model} answers typed questions, so it takes --state and not --prompt")
+    output, notes = Output(table, out, force), list[str]()
+    added = _columns(spec.questions, probabilities, bool(fallback))
+    output.survey((row for row, _ in states_in(table, spec.state, notes, encoding)), added, notes)
 
     answers_file, spending_file = scratch_files(out)
     cascade = None
@@ -80,7 +77,7 @@ def predict(
         check_output(out, [source, cache])
         check_output(cache, [answers_file, spending_file])
         check_output(kept, [table, out, source, cache])
-        sample = _sample(source, table, rows, model, spec, target, encoding)
+        sample = _sample(source, table, output.rows, model, spec, target, encoding)
         settings = settings_from_flags(JudgeSettings, {"spec": fallback, "url": url, "cache": cache}, overrides)
         cascade = Cascade(model, spec.questions, settings, Meter(spending_file), kept)
         cascade.judge.tells_outages = True  # So that one stops the job, which can resume
@@ -89,22 +86,35 @@ def predict(
     from launch.student.model import Student
 
     student, counts = cascade.student if cascade else Student(model), Counter[str]()
-    with progress_at(answers_file, student, spec) as progress:
+    described = TypeAdapter(StudentSpec).dump_python(spec, mode="json", exclude={"public"})
+
+    def labelled(progress: Progress, advance: Callable[[int], Any]) -> Iterator[tuple[Row, list[Any]]]:
+        rows, blank = states_in(table, spec.state, [], encoding), [Answer()] * len(spec.questions)
+        while chunk := list(islice(rows, CHUNK)):
+            states, by_question = [state for _, state in chunk if state is not None], []
+            counts["empty"] += len(chunk) - len(states)
+            for name, asked in spec.questions.items():
+                found = _answers(student, progress, name, asked, states)
+                counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
+                by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
+            by_row, cells = (
+                zip(*by_question, strict=True),
+                partial(_cells, spec.questions, probabilities, bool(cascade)),
+            )
+            yield from ((row, cells(blank if state is None else next(by_row))) for row, state in chunk)
+            advance(len(chunk))
+
+    with progress_at(answers_file, [student.revision, described]) as progress:
         try:
             thresholds, started = wait(cascade.calibrate(sample, target)) if cascade else {}, time.perf_counter()
-            with student.policy.processes.progress(rows, "row") as bar, replacing(out.resolve()) as draft:
-                cells = _labelled(states_in(table, spec.state, [], encoding), columns, progress, cascade, counts, bar)
-                write_table(draft, out.suffix, header, cells, arrow_types(table) | added)
-                if _stamp(out) != stamp:
-                    advice = "Move it, or pass --force, and run this again: the answers are kept."
-                    raise SetupError(f"something else wrote {out} meanwhile, and it is left as it is. {advice}")
+            with student.policy.processes.progress(output.rows, "row") as bar:
+                output.write(labelled(progress, bar.update))
         finally:
             if cascade:
                 close(cascade.judge)
 
-    result = {"out": str(out), "columns": list(added), "rows": rows, "seconds": time.perf_counter() - started}
+    result = output.account(progress, time.perf_counter() - started)
     result |= {"empty": counts["empty"], "too_long": counts["too_long"]}
-    result |= {"distinct": progress.distinct, "computed": progress.computed}
     if cascade:
         found = {"target": target, "calibrated_on": str(source), "thresholds": thresholds, "escalated_to": str(kept)}
         result["cascade"] = found | cascade.account(progress.distinct)
@@ -123,27 +133,18 @@ def _sample(
     return draw((state for _, state in states_in(table, spec.state, [], encoding)), size)
 
 
-def _labelled(
-    rows: Iterator[tuple[Row, State | None]],
-    columns: "Columns",
-    progress: Progress,
-    cascade: Cascade | None,
-    counts: Counter[str],
-    bar: Any,
-) -> Iterator[list[Any]]:
-    """Each row's cells, with the new ones."""
-    from launch.pipeline.resources import wait
+def _answers(
+    student: "Student", progress: Progress, name: str, question: Question, states: Sequence[State]
+) -> list[Probabilities | None]:
+    """None for a state that is too long for the student."""
+    options = question.options()
 
-    while chunk := list(islice(rows, CHUNK)):
-        states, by_question = [state for _, state in chunk if state is not None], []
-        counts["empty"] += len(chunk) - len(states)
-        for name in columns.questions:
-            found = progress.answers(name, states)
-            counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
-            by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
-        by_row, blank = zip(*by_question, strict=True), [Answer()] * len(by_question)
-        yield from (columns.cells(row, blank if state is None else next(by_row)) for row, state in chunk)
-        bar.update(len(chunk))
+    def compute(missing: list[State]) -> list[bytes]:
+        fresh = student.answers([Problem.model_construct(state=state, question=question) for state in missing])
+        return [array("d", [answer[option] for option in options]).tobytes() if answer else b"" for answer in fresh]
+
+    packed = progress.kept(name, states, compute)
+    return [dict(zip(options, array("d", data), strict=True)) if data else None for data in packed]
 
 
 def _checked(question: Any) -> Question | None:
@@ -153,66 +154,29 @@ def _checked(question: Any) -> Question | None:
         raise SetupError(f"question: {explain(error)}") from error
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    """It changes if the file is written or replaced."""
-    status = path.stat() if path.exists() else None
-    return (status.st_ino, status.st_size, status.st_mtime_ns) if status else None
+def _columns(questions: Questions, every_option: bool, cascade: bool) -> dict[str, str]:
+    """Each new column's type, by its name."""
+    columns = []
+    for name, question in questions.items():
+        of = f"_{name}" if len(questions) > 1 else ""
+        columns += [(f"answer{of}", ARROW_TYPES[question.type]), (f"probability{of}", "double")]
+        if question.type == "score":
+            columns += [(f"answer_level{of}", "int64" if isinstance(_scale(question)[0], int) else "string")]
+        columns += [(f"answered_by{of}", "string")] * cascade
+        columns += [(f"probability{of}:{key}", "double") for key in question.options()] * every_option
+    return dict(columns)
 
 
-@dataclass
-class Columns:
-    """Of a labelled table: the user's, and those that are added."""
-
-    questions: Questions
-    every_option: bool  # Whether each option's probability gets a column
-    cascade: bool
-    header: list[str] = field(default_factory=list)  # The user's columns
-    formulas: int = 0  # The user's cells that a spreadsheet would run
-
-    def survey(self, table: Path, rows: Iterable[Row]) -> int:
-        """Finds the header, which in JSON any row may add to. Returns the number of rows."""
-        total = 0
-        for row in rows:
-            total += 1
-            self.formulas += sum(isinstance(cell, str) and defused(cell) != cell for cell in row.values)
-            if list(row.names[: len(self.header)]) == self.header:
-                self.header = list(row.names)
-            else:
-                known = set(self.header)
-                self.header += [name for name in row.names if name not in known]
-            if len(self.header) > MAX_COLUMNS:
-                raise ProblemError(f"{table} has more than {MAX_COLUMNS:,} columns")
-        if not total:
-            raise ProblemError(f"{table} has a header and no rows")
-        return total
-
-    def added(self) -> dict[str, str]:
-        """Each new column's type, by its name. Where the table has such a name already, all of ours get a number."""
-        columns = []
-        for name, question in self.questions.items():
-            of = f"_{name}" if len(self.questions) > 1 else ""
-            columns += [(f"answer{of}", ARROW_TYPES[question.type]), (f"probability{of}", "double")]
-            if question.type == "score":
-                columns += [(f"answer_level{of}", "int64" if isinstance(_scale(question)[0], int) else "string")]
-            columns += [(f"answered_by{of}", "string")] * self.cascade
-            columns += [(f"probability{of}:{key}", "double") for key in question.options()] * self.every_option
-        suffixes, used = (f"_{number}" if number > 1 else "" for number in count(1)), set(map(folded, self.header))
-        suffix = next(end for end in suffixes if not any(folded(name + end) in used for name, _ in columns))
-        return {name + suffix: kind for name, kind in columns}
-
-    def cells(self, row: Row, answers: Sequence[Answer]) -> list[Any]:
-        """The row's, and then those of an answer to each question."""
-        if list(row.names) == self.header[: len(row.names)]:  # By place, as two columns may have one name
-            cells = [*row.values, *[None] * (len(self.header) - len(row.names))]
-        else:
-            cells = list(map(dict(zip(row.names, row.values, strict=True)).get, self.header))
-        for question, (found, by) in zip(self.questions.values(), answers, strict=True):
-            rounded = {key: round(found[key], 6) if found else None for key in question.options()}
-            cells += [question.value(likeliest(found)), rounded[likeliest(found)]] if found else [None, None]
-            if question.type == "score":
-                cells += [_scale(question)[int(likeliest(found))] if found else None]
-            cells += [by] * self.cascade + list(rounded.values()) * self.every_option
-        return cells
+def _cells(questions: Questions, every_option: bool, cascade: bool, answers: Sequence[Answer]) -> list[Any]:
+    """One row's, for those columns."""
+    cells: list[Any] = []
+    for question, (found, by) in zip(questions.values(), answers, strict=True):
+        rounded = {key: round(found[key], 6) if found else None for key in question.options()}
+        cells += [question.value(likeliest(found)), rounded[likeliest(found)]] if found else [None, None]
+        if question.type == "score":
+            cells += [_scale(question)[int(likeliest(found))] if found else None]
+        cells += [by] * cascade + list(rounded.values()) * every_option
+    return cells
 
 
 def _scale(question: Score) -> list[int] | list[str]:

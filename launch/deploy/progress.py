@@ -4,55 +4,43 @@ import hashlib
 import json
 import os
 import sqlite3
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from pydantic import TypeAdapter
+from typing import Any
 
 from grpo.errors import SetupError, TrainingError
-from judge.types import Probabilities, State
-from launch.student.card import StudentSpec
-from problems.record import Problem
-
-if TYPE_CHECKING:
-    from launch.student.model import Student
+from judge.types import State
 
 VERSION = 1
-TABLE = "answers (key BLOB PRIMARY KEY, probabilities BLOB)"  # Empty for a state that is too long for the student
+TABLE = "answers (key BLOB PRIMARY KEY, probabilities BLOB)"  # For free text, the reply
 
 
 class Progress:
-    def __init__(self, database: sqlite3.Connection, student: "Student", spec: StudentSpec) -> None:
-        self._database, self._student, self._questions = database, student, spec.questions
-        # Every key covers this, so that what another model left here is never taken for an answer.
-        described = TypeAdapter(StudentSpec).dump_python(spec, mode="json", exclude={"public"})
-        self._identity = json.dumps([student.revision, described])
+    def __init__(self, database: sqlite3.Connection, identity: list[Any]) -> None:
+        # Every key covers the identity, so that what another model left here is never taken for an answer.
+        self._database, self._identity = database, json.dumps(identity)
         self.distinct, self.computed = 0, 0  # Answers that have been asked for, and those that were not on file
 
-    def answers(self, name: str, states: Sequence[State]) -> list[Probabilities | None]:
-        """To the question of this name. None for a state that is too long."""
-        question, options = self._questions[name], self._questions[name].options()
+    def kept(self, name: str, states: Sequence[State], compute: Callable[[list[State]], list[bytes]]) -> list[bytes]:
+        """Each state's answer to the question of this name. Only those that are not on file are computed."""
         keys = [hashlib.sha256((self._identity + json.dumps([name, state])).encode()).digest()[:16] for state in states]
         missing = {key: state for key, state in zip(keys, states, strict=True) if self._stored(key) is None}
-        fresh = self._student.answers([Problem.model_construct(state=s, question=question) for s in missing.values()])
-        packed = [array("d", [answer[option] for option in options]).tobytes() if answer else b"" for answer in fresh]
+        fresh = compute(list(missing.values()))
         with self._database as database:
-            database.executemany("INSERT INTO answers VALUES (?, ?)", zip(missing, packed, strict=True))
+            database.executemany("INSERT INTO answers VALUES (?, ?)", zip(missing, fresh, strict=True))
             self.distinct += database.executemany("INSERT OR IGNORE INTO met VALUES (?)", zip(keys)).rowcount
         self.computed += len(missing)
-        return [dict(zip(options, row, strict=True)) if row else None for row in map(self._stored, keys)]
+        return [self._stored(key) or b"" for key in keys]
 
-    def _stored(self, key: bytes) -> list[float] | None:
+    def _stored(self, key: bytes) -> bytes | None:
         found = self._database.execute("SELECT probabilities FROM answers WHERE key = ?", [key]).fetchone()
-        return None if found is None else array("d", found[0]).tolist()
+        return None if found is None else bytes(found[0])
 
 
 @contextmanager
-def progress_at(path: Path, student: "Student", spec: StudentSpec) -> Iterator[Progress]:
+def progress_at(path: Path, identity: list[Any]) -> Iterator[Progress]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=0)) as database:
@@ -64,7 +52,7 @@ def progress_at(path: Path, student: "Student", spec: StudentSpec) -> Iterator[P
                 CREATE TABLE IF NOT EXISTS {TABLE};
                 CREATE TEMP TABLE met (key BLOB PRIMARY KEY) WITHOUT ROWID;
             """)
-            yield Progress(database, student, spec)
+            yield Progress(database, identity)
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
             raise SetupError(f"another process is using {path}. Stop it, or choose another --out.") from None

@@ -16,13 +16,15 @@ from grpo.model.adapters import load_adapter
 from grpo.model.policy import save_model
 from grpo.model.tokens import Tokenization, loading
 from grpo.run.files import write_json
+from grpo.run.folder import RunFolder
 from judge.types import as_text
 from launch.export import check_free, exporting
 from launch.export.ollama import MARK, write_for_ollama
 from launch.pipeline.report import read_run
 from launch.pipeline.start import tell
-from launch.student.card import CARD, prompt_format_of, read_card, spec_of
+from launch.student.card import CARD, prompt_format_of, read_card, spec_of, writing_of
 from launch.student.lineage import export_lineage
+from problems.plain import PlainRow, placeholders
 from problems.record import Problem
 
 
@@ -42,6 +44,9 @@ def export(run: Path, out: Path, every_improving: bool, force: bool, trust_remot
         check_free(folder, force)
     transformers.logging.disable_progress_bar()
     settings = files["config"]
+    if "untrained" in files:  # The card names the model that the warm-up began with, whose licence applies.
+        first = RunFolder(run).warm_up_stage.read("config")
+        settings["resolved"] |= {"model": first["train"]["model"], "local_model": first["resolved"]["local_model"]}
     usage = usage_script(card, settings["train"]["max_completion_length"])
     for source, folder, evidence in jobs:
         model, text = _whole_model(source, settings["train"], trust_remote_code)
@@ -133,9 +138,26 @@ def ask(text, question={first}):
 
 print(ask({example}))"""
 
+WRITER_SCRIPT = """from transformers import AutoModelForCausalLM, AutoTokenizer
+
+FOLDER = "."  # This folder, or its name on the Hub
+tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), AutoModelForCausalLM.from_pretrained(FOLDER)
+
+# As in training. Put your own text in place of each COLUMN.
+messages = {messages!r}
+options = dict(add_generation_prompt=True, return_dict=True, return_tensors="pt", **{options!r})
+inputs = tokenizer.apply_chat_template(messages, sanitize_control_tokens=True, **options)
+output = model.generate(**inputs, max_new_tokens={length!r}, do_sample=False, repetition_penalty=1.0)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+
 
 def usage_script(card: dict[str, Any], max_tokens: int) -> str | None:
-    """None for a student that does not know its questions."""
+    """None for a student that does not know its questions or its template."""
+    if (writing := writing_of(card)) and writing.prompt and not writing.uses_tools:
+        columns = {name: name.upper() for name in placeholders(writing.prompt)}
+        messages = PlainRow.of(columns, writing.prompt, writing.system).prompt
+        script = WRITER_SCRIPT.format(messages=messages, options=card["chat_template_kwargs"], length=max_tokens)
+        return script.replace("`", r"\x60")
     spec, prompt_format, lines = spec_of(card), prompt_format_of(card), []
     for name, question in spec.questions.items():
         before, _, after = prompt_format.prompt(Problem(state=MARK, question=question))[0]["content"].rpartition(MARK)

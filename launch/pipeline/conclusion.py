@@ -13,6 +13,7 @@ from evaluation import baselines
 from evaluation.compare import change
 from evaluation.outcomes import Outcome
 from evaluation.probabilities import calibration, fit_temperature, tempered
+from evaluation.render import text
 from evaluation.render.verdict import verdict
 from evaluation.result import outcomes_of
 from grpo.model.policy import Policy
@@ -20,6 +21,7 @@ from grpo.run.folder import RunFolder
 from grpo.run.metrics import peak_memory
 from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
+from launch.pipeline import free_text
 from launch.pipeline.heldout import AT_ONCE, taught_answers
 from launch.pipeline.resources import Resources, wait
 from launch.student.model import answer_probabilities
@@ -47,13 +49,19 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
 
     unchecked = Counter(name for outcome in after for name, passed in outcome.checks.items() if passed is None)
     warnings += [f"{name} could not check {count} of the held-out replies." for name, count in unchecked.items()]
+    if (cut_off := sum(outcome.failure == "cut_off" for outcome in after)) > len(after) / 2:
+        advice = "Raise train.max_completion_length, or ask for shorter replies."
+        warnings.append(f"{cut_off} of the {len(after)} held-out replies were cut off at the limit of tokens. {advice}")
+    if run.settings.free_text:
+        found["free_text"] = free_text.standing(run, outcomes_of(first), after)
     models = list(dict.fromkeys(chain.from_iterable(run.processes.gather(run.judge.models if run.judge else []))))
     if len(models) > 1:
         warnings.append(f"the judge's version changed during the run: {', '.join(models)}.")
     judged = {task.name for task in run.tasks if task.judged}
     judge = baselines.judge_summary([outcome for outcome in after if outcome.id.rpartition("/")[0] in judged])
     judge |= {"name": run.judge and run.judge.name, "models": models, "usage": asdict(run.meter.total())}
-    said = "No verdict: a mock judge's answers are arbitrary." if "mock" in models else verdict(found, standings[""])
+    said = text.verdict(found) if run.settings.free_text else verdict(found, standings[""])
+    said = "No verdict: a mock judge's answers are arbitrary." if "mock" in models else said
     rest = {"judge": judge, "set": last["set"], "warnings": warnings + never_given, "peak_memory": peak_memory()}
     return {"version": VERSION, "verdict": said, **found, **rest}
 

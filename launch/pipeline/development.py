@@ -33,6 +33,8 @@ Replies = dict[str, list[Outcome]]  # By task
 
 
 def watcher_for(run: Resources) -> "Watcher | None":
+    if run.settings.free_text and any(item.label for item in run.data.pooled("development")):
+        return TextAnchor(run)
     if run.settings.anchor:
         return Anchor(run, run.settings.anchor)
     return BestMatch(run) if run.data.pooled("development") else None
@@ -72,7 +74,10 @@ class Watcher:
 
     def conclude(self) -> str | None:
         """If the best model takes the place of the last, returns why."""
-        raise NotImplementedError
+        best, last = self.record["best"], self.record["looks"][-1]["step"]
+        if best == last or not self._processes.on_main(self._publish_best):
+            return None
+        return f"The model is that of step {best} of {last}, which did best on the development rows."
 
     def _is_due(self, step: int, max_steps: int) -> bool:
         raise NotImplementedError
@@ -111,12 +116,6 @@ class BestMatch(Watcher):
         ask = partial(taught_answers, processes=self._processes, what="development")
         self._targets = {task: ask(task, typed(task.data.development)) for task in self._tasks}
 
-    def conclude(self) -> str | None:
-        best, last = self.record["best"], self.record["looks"][-1]["step"]
-        if best == last or not self._processes.on_main(self._publish_best):
-            return None
-        return f"The model is that of step {best} of {last}, which did best on the development rows."
-
     def _is_due(self, step: int, max_steps: int) -> bool:
         """Earlier than half way, the best is hardly ever found."""
         return step in (math.ceil(part * max_steps) for part in (0.5, 0.75, 1))
@@ -135,6 +134,50 @@ class BestMatch(Watcher):
         return {"score": score, "n": len(marks)}
 
 
+class TextAnchor(Watcher):
+    """For free text with labels. It stops a run whose token F1 falls, and keeps the model whose F1 is best.
+
+    A judge's score is on no scale that F1 shares, so a reward that rises faster than the truth is no reason to stop.
+    """
+
+    name, LOOKS = "anchor", 4
+
+    def __init__(self, run: Resources) -> None:
+        super().__init__(run)
+        self._items = [item for item in run.data.pooled("development") if item.label]
+        self._every = run.settings.anchor and run.settings.anchor.every
+        self.identity, self.record["instrument"] = [set_hash(self._items), self._every], "token F1"
+
+    def ask_truths(self) -> None:
+        pass
+
+    def conclude(self) -> str | None:
+        return " ".join(filter(None, [self.record["stop"], super().conclude()])) or None
+
+    def _is_due(self, step: int, max_steps: int) -> bool:
+        return step % (self._every or math.ceil(max_steps / self.LOOKS)) == 0 or step == max_steps
+
+    def _measure(self, trainer: Trainer) -> Look:
+        record, step = self.record, trainer.state.global_step
+        outcomes = examine(self._tasks[0], trainer.policy, self._items)
+        marks = np.array([outcome.f1 for outcome in outcomes], dtype=float)  # [N]
+        changes = marks - record.setdefault("start", marks.tolist())
+        seen = look(changes, changes, math.ceil(trainer.state.max_steps / self._every) if self._every else self.LOOKS)
+        # The later model has learnt from more, so a lead that may be luck, of one standard error, does not displace it.
+        behind = record.get("best_marks", marks) - marks
+        if seen.state != "hold" and behind.mean() <= behind.std() / math.sqrt(len(marks)):
+            record["best"], record["best_marks"] = step, marks.tolist()
+        if seen.state == "hold":
+            record["stop"] = (
+                f"Held by the anchor at step {step}, as token F1 had fallen by {-100 * seen.gain:.1f} points."
+            )
+        self._processes.say(
+            f"Anchor at step {step}: a token F1 of {marks.mean():.1%} on {len(marks)} development rows."
+        )
+        reward = fmean(outcome.reward or 0.0 for outcome in outcomes)
+        return {"reward": reward, "anchor": float(marks.mean()), **asdict(seen)}
+
+
 class Anchor(Watcher):
     """Holds the reward against the truth, by labels, a verifier or a second judge, and stops a run where they part."""
 
@@ -148,7 +191,7 @@ class Anchor(Watcher):
         self._truths: Sequence[Value | None] = [item.label for item in self._items]
         self._judge, self._youden = None, (1.0, 0.0)
         self.record["instrument"] = "labels" if typed(self._items) else "a verifier"
-        if (judge := run.settings.anchor_judge(run.folder)) and settings.certificate:
+        if (judge := run.settings.second_judge(run.folder)) and settings.certificate:
             self._judge, self._certificate = open_judge(judge, run.meter), read_certificate(settings.certificate)
             status, words = standing(settings.certificate, self._judge.name, typed(self._items))
             if run.judge and self._judge.name == run.judge.name:

@@ -15,13 +15,14 @@ from judge.settings import JudgeSettings
 from judge.types import finish
 from launch.pipeline.report import write_wrong
 from launch.pipeline.start import fitted_to_table, tell
-from launch.prepare.checks import stored_data
+from launch.prepare.checks import check_judged_columns, stored_data
 from launch.prepare.costs import addresses_of
-from launch.prepare.data import UNKNOWN_LINEAGE, without_trained
+from launch.prepare.data import UNKNOWN_LINEAGE, Data, data_to_score, without_trained
 from launch.settings import is_recipe
-from launch.settings.load import Overrides, load_settings, parsed, settings_from_flags
+from launch.settings.load import FREE_TEXT, Overrides, load_settings, parsed, settings_from_flags
+from launch.settings.schema import Settings
 from launch.student import open_judge
-from launch.student.card import trained_folder
+from launch.student.card import MARKING, read_card, trained_folder, writing_of
 from launch.student.lineage import Lineage, read_lineage
 from problems.io.files import distinct, repeats
 from problems.io.table import read_items
@@ -29,6 +30,7 @@ from problems.plain import typed
 from problems.record import Problem, ProblemError
 
 MAX_TOKENS = 96
+ENDPOINTS = "chat:", "systemone:", "local:"
 ALL_THE_SAME = "To score them all the same, pass --include-trained."
 
 
@@ -47,7 +49,7 @@ def evaluate(
     wrong: str | Path | None = None,
     include_trained: bool = False,
 ) -> dict[str, Any]:
-    """`problems` is a file of typed problems, or a recipe or settings file. Returns what `grpo eval --out` writes."""
+    """`problems` is typed problems, a table of prompts, a recipe or a settings file. Returns what --out holds."""
     model, path = str(model).removeprefix("student:"), Path(problems)
     if wrong and (Path(wrong).suffix.lower() != ".csv" or Path(wrong).exists()):
         raise SetupError(f"--wrong {wrong}: give a new name that ends in .csv")
@@ -56,10 +58,21 @@ def evaluate(
     if path.suffix == ".toml" or is_recipe(str(problems)):
         if url or judge or judge_url or cache or samples or fields or max_tokens or include_trained:
             raise SetupError("with a recipe or settings file, only --set, --out, --wrong and --json apply")
-        return _as_its_run_would(model, path, overrides, wrong)
+        return _on_a_recipe(model, path, overrides, wrong)
     if not judge and (judge_url or cache):
         raise SetupError("--judge-url and --cache go with --judge")
-    is_endpoint = model.startswith(("chat:", "systemone:", "local:"))
+    if writing_of(read_card(model)) or any(map(FREE_TEXT.match, parsed(overrides))):
+        if url or samples or fields or wrong or model.startswith(ENDPOINTS):
+            raise SetupError("free text is scored on a local model, and without --url, --samples, --fields or --wrong")
+        flags = {
+            "judge.spec": judge,
+            "judge.url": judge_url,
+            "judge.cache": cache,
+            "train.max_completion_length": max_tokens,
+        }
+        given = {key: value for key, value in flags.items() if value} | parsed(overrides)
+        return _on_a_table(model, path, given, include_trained)
+    is_endpoint = model.startswith(ENDPOINTS)
     if url and not is_endpoint:
         raise SetupError("--url is for chat:MODEL or systemone:MODEL. The judge's address is --judge-url.")
     if (samples or fields) and is_endpoint and not model.startswith("chat:"):
@@ -137,15 +150,41 @@ def _read(path: Path, has_judge: bool) -> list[Problem]:
     repeats(path, numbered)
     problems = typed(distinct(item for _, item in numbered))
     if not problems:
-        raise SetupError(f"{path} has plain rows. Give the settings file that names their verifiers instead.")
+        raise SetupError(f"{path} has plain rows. Give --prompt, or the settings file that names their verifiers.")
     if not has_judge and all(problem.label is None for problem in problems):
         raise SetupError(f"{path} has no labels, so give a --judge to measure agreement with")
     return problems
 
 
-def _as_its_run_would(model: str, recipe: Path, overrides: Overrides, wrong: str | Path | None) -> dict[str, Any]:
+def _on_a_recipe(model: str, recipe: Path, overrides: Overrides, wrong: str | Path | None) -> dict[str, Any]:
     settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
-    data = stored_data(settings)
+    return _as_a_run_would(model, settings, stored_data(settings), wrong)
+
+
+def _on_a_table(model: str, table: Path, given: dict[str, Any], include_trained: bool) -> dict[str, Any]:
+    """A student is asked and marked as in its training, but for what is `given`."""
+    card = read_card(model) or {}
+    given = {key if key.count(".") else f"judge.{key}": value for key, value in given.items()}
+    known = {"train.model": str(trained_folder(model) or model), "free_text.warm_up": False}
+    known |= {f"train.{key}": card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
+    if writing := writing_of(card):
+        if writing.uses_tools:
+            raise SetupError(f"{model} calls tools. Give the settings file that names them, in place of {table}.")
+        known |= {"problems.prompt": writing.prompt, "problems.system": writing.system}
+        known |= {"train.max_completion_length": writing.max_tokens}
+        marking = [(name, key) for name, keys in MARKING.items() for key in keys & writing.marking.get(name, {}).keys()]
+        known |= {f"{name}.{key}": writing.marking[name][key] for name, key in marking}
+    settings = load_settings(table, known | given)
+    data = data_to_score(settings, table, include_trained)
+    # The columns of its training need not all be in this table, unless a judge is to read them.
+    optional = {"free_text.label": None} | (
+        {} if settings.judge else {"free_text.reference": None, "reward.rubric": None}
+    )
+    check_judged_columns("", load_settings(table, known | optional | given), data)
+    return _as_a_run_would(model, settings, data)
+
+
+def _as_a_run_would(model: str, settings: Settings, data: Data, wrong: str | Path | None = None) -> dict[str, Any]:
     settings, _ = fitted_to_table(settings, data)  # For the length of its replies
     tell(*data.notes)
     from launch.pipeline.heldout import Exam

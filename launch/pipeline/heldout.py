@@ -12,21 +12,24 @@ from typing import Any
 import torch
 
 from evaluation import result
-from evaluation.outcomes import SHOWN_STATE, Outcome, outcome_of
+from evaluation.outcomes import SHOWN_STATE, Outcome, both_ends, outcome_of
+from evaluation.text import exact_match, token_f1
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.records import Group, Sample, samples_of
 from grpo.run import migrate
 from grpo.sampling.given import pair
-from judge.thinking import spoken
+from judge.thinking import separated, spoken
 from judge.types import Value, as_text
 from launch.pipeline.resources import Resources, judged_answers, judged_probabilities
 from launch.pipeline.tasks import RunTask, given_row
 from launch.student.model import generated
 from problems.label import likeliest_answer
-from problems.plain import Item, reference_in, typed
+from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prompt import PromptFormat
 from problems.record import Problem
+from problems.rewards.review import reply_text
+from problems.rewards.text import FINISHED
 from problems.verifiers.marking import Mark, tool_calls
 
 AT_ONCE = {"cpu": 128, "cuda": 1024}  # Problems: enough to keep the device busy, and few enough to show progress
@@ -67,7 +70,13 @@ class Exam:
         judge = run.judge.name if run.judge and any(task.judged for task in tasks) else None
         longest = max(task.config.max_completion_length for task in tasks)
         how = result.scoring_settings(PromptFormat(run.prompt_version, tasks[0].reward.fields), longest, judge)
-        if truths := [task.reward.truth for task in tasks if not task.data.typed]:
+        if free_text := run.settings.free_text:
+            is_marked = run.judge and (tasks[0].reward.asked or tasks[0].reward.rubric)
+            how |= {
+                "free_text": {"max_words": free_text.max_words},
+                "judge": run.judge.name if is_marked and run.judge else None,
+            }
+        if truths := [task.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
         stored = result.stored(name, run.data.pooled("held_out"), outcomes, how)
         return stored | ({"code": run.code} if run.code else {})
@@ -101,9 +110,9 @@ def unmarked(task: RunTask, item: Item, sample: Sample, judged: Value | None, po
     else:
         failure = "cut_off" if sample.truncated else "bad_call" if "malformed" in sample.tool_faults else None
         calls = [f"{name}({', '.join(map(str, given.values()))}) " for name, given in tool_calls(sample.messages or ())]
-        about = "plain", item.task, item.state[:SHOWN_STATE]
+        about = "plain", item.task, both_ends(item.state, SHOWN_STATE) if task.free_text else item.state[:SHOWN_STATE]
         outcome = Outcome(item.id, "".join(calls) + sample.text, None, failure, item.label, None, *about, None)
-        if not task.reward.truth and reference_in(item, "chosen"):
+        if not task.truth and not task.free_text and reference_in(item, "chosen"):
             # With no verifier to say what is right, a held-out pair is right if its chosen side is the likelier.
             logprobs, _ = policy.logprobs(pair(given_row(item), "a held-out pair", policy.text), 1.0)  # [2, T]
             outcome = replace(outcome, right=bool(logprobs[0].sum() > logprobs[1].sum()))
@@ -120,21 +129,42 @@ def mark(task: RunTask, replies: Sequence[tuple[Item, Outcome]]) -> list[Outcome
         groups.append(Group(0, row["prompt"], [sample], row=row))
     scored = samples_of(task.marking.score(groups))
     task.marking.take_metrics()  # Nobody logs them.
-    return [with_marks(task, outcome, sample) for (_, outcome), sample in zip(replies, scored, strict=True)]
+    return [with_marks(task, *reply, sample) for reply, sample in zip(replies, scored, strict=True)]
 
 
-def with_marks(task: RunTask, outcome: Outcome, scored: Sample) -> Outcome:
+def with_marks(task: RunTask, item: Item, outcome: Outcome, scored: Sample) -> Outcome:
     """With all that the verifiers and gates have made of its reply."""
     reward, names = task.reward, [verifier.name for verifier in task.reward.verifiers if not verifier.gate]
     checks = {name: Mark(scored.rewards[name]).passed for name in names} | scored.gates
-    if task.data.typed:
+    if isinstance(item, Problem):
         return replace(outcome, checks=checks)
-    right = checks.pop(reward.truth, outcome.right)
+    right = checks.pop(task.truth, outcome.right)
     mean = 0.0 if scored.violates else scored.reward and scored.reward / reward.plain_weight
-    chances = {check.name: scored.rewards[check.name] for check in reward.asked if check.name in scored.rewards}
-    approvals = {name: None if chance is None else chance > 0.5 for name, chance in chances.items()}
-    is_unscored = bool(reward.truth) and right is None
-    return replace(outcome, right=right, reward=mean, checks=checks, approvals=approvals, unscored=is_unscored)
+    decisions = {check.name for check in reward.asked if not check.pays_by_level}
+    scores = {
+        name: scored.rewards[name] for name in reward.judged_weights.keys() & scored.rewards.keys() - {"comparison"}
+    }
+    approvals = {
+        name: score > 0.5 if score is not None and name in decisions else score
+        for name, score in sorted(scores.items())
+    }
+    is_unscored = bool(task.truth) and right is None
+    outcome = replace(outcome, right=right, reward=mean, checks=checks, approvals=approvals, unscored=is_unscored)
+    return _as_free_text(task, item, outcome, scored) if task.free_text else outcome
+
+
+def _as_free_text(task: RunTask, item: PlainRow, outcome: Outcome, scored: Sample) -> Outcome:
+    """Against its label, and with what a judge would need to pair it with another reply."""
+    row, checks = task.row(item), dict(outcome.checks)
+    failure = outcome.failure if checks.pop(FINISHED) or outcome.failure else "empty"
+    reply = reply_text(scored.completion(row["prompt"]), separated(scored.text, scored.answer))
+    shown = {key: value for key, value in row.items() if key in ("prompt", "judge_reference", "judge_rubric")}
+    outcome = replace(
+        outcome, checks=checks, failure=failure, reviewed=shown | {"reply": reply} if scored.passes else None
+    )
+    if item.truth is None:
+        return outcome
+    return replace(outcome, right=exact_match(scored.answer, item.truth), f1=token_f1(scored.answer, item.truth))
 
 
 def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, what: str) -> Answers:

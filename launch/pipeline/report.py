@@ -26,7 +26,8 @@ def check_folder(folder: Path, from_table: bool = False) -> None:
     """Raises SetupError if `grpo train` would write over something that is not a run's."""
     run = RunFolder(folder)
     check_ours(folder, OUTPUTS | ({run.held_out.name: VERSIONED} if from_table else {}))
-    for path in (run.judge_cache, run.anchor_cache, run.spending, run.generated):  # These may precede config.json.
+    # These may precede config.json.
+    for path in (run.judge_cache, run.anchor_cache, run.spending, run.generated, folder / "trial.json"):
         if path.is_file() and path.stat().st_size and not has_mark(path.resolve(), VERSIONED):
             raise not_ours(path)
 
@@ -35,7 +36,10 @@ def read_run(folder: Path) -> dict[str, Any]:
     """The run's JSON files, by their stem."""
     if not (run := RunFolder(folder)).has("config"):
         raise SetupError(f"{folder} is not a run's folder: it has no config.json")
-    return {name: run.read(name) for name in REPORTED if run.has(name)}
+    files = {name: run.read(name) for name in REPORTED if run.has(name)}
+    if files.get("eval", {}).get("free_text", {}).get("warm_up") and run.warm_up_stage.has("eval-before"):
+        files["untrained"] = run.warm_up_stage.read("eval-before")
+    return files
 
 
 def write_report(folder: Path) -> Path:

@@ -25,7 +25,16 @@ from launch.prepare.data import Data
 from launch.prepare.judges import check_certificate
 from launch.settings.schema import Settings
 from launch.student import open_judge
-from launch.student.card import StudentSpec, prompt_format_of, read_card, spec_for, spec_of, write_card
+from launch.student.card import (
+    MARKING,
+    StudentSpec,
+    Writing,
+    prompt_format_of,
+    read_card,
+    spec_for,
+    spec_of,
+    write_card,
+)
 from launch.student.lineage import write_lineage
 from problems.label import likeliest_answer, probabilities_of_all
 from problems.plain import typed
@@ -75,6 +84,8 @@ class Resources:
         return int(self.folder.begun_with.get("bias_rule", BIAS_RULE))
 
     def check_certificate(self) -> dict[str, Any] | None:
+        if self.settings.free_text and self.settings.judge and not self.settings.judge.require_certificate:
+            return None  # A certificate is about typed answers. This judge has its trial.
         taught = [problem for task in self.tasks if task.judged for problem in typed(task.data.train)]
         return check_certificate(self.settings.judge, self.judge, taught)
 
@@ -85,8 +96,20 @@ class Resources:
     def describe(self, model: Path, temperature: float = 1.0) -> None:
         """Writes what travels with the run's weights."""
         prompt_format = next((task.prompt_format for task in self.typed_tasks), None)
-        write_card(model, self.config, prompt_format, replace(self.student, temperature=temperature))
+        spec = replace(self.student, temperature=temperature)
+        write_card(model, self.config, prompt_format, spec, None if prompt_format else self._writing())
         write_lineage(model, self.data.lineage)
+
+    def _writing(self) -> Writing:
+        """Tasks may each have their own template, and then the model has none."""
+        (task, *others), free_text = self.tasks, self.settings.free_text
+        prompt = (None, None) if others else (task.settings.problems.prompt, task.settings.problems.system)
+        marking = task.reward.model_dump(mode="json", exclude_defaults=True, include=MARKING["reward"])
+        tables = (
+            {"reward": marking, "free_text": free_text.model_dump(include=MARKING["free_text"])} if free_text else {}
+        )
+        longest = max(task.config.max_completion_length for task in self.tasks)
+        return Writing(*prompt, longest, any(task.data.tools for task in self.tasks), tables)
 
 
 @contextmanager
@@ -102,7 +125,8 @@ def opened(settings: Settings, data: Data, accounts: RunFolder | None = None) ->
         tasks, prompt_format = [], _wording(settings, data)
         for name, task_data in data.tasks.items():
             if task_data.train:  # Otherwise its problems are still to be generated.
-                tasks.append(RunTask(name, settings.all_tasks[name], task_data, config, text, judge, prompt_format))
+                given = settings.all_tasks[name]
+                tasks.append(RunTask(name, given, task_data, config, text, judge, prompt_format, settings.free_text))
         for warning in filter(None, [task.check_lengths(data.place) for task in tasks]):
             processes.say(warning)
         columns, parent = settings.table.state if settings.table else (), spec_of(read_card(config.model))

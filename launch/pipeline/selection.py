@@ -29,7 +29,7 @@ def select(run: Resources, task: RunTask, low: float, high: float) -> tuple[list
         judged = teacher_answers(task, items, run.processes, "training")
     kept, dropped = [], {"too easy": 0, "too hard": 0, "unscored": 0}
     for item, group, answer in zip(items, groups, judged, strict=True):
-        outcomes = [with_marks(task, unmarked(task, item, sample, answer, policy), sample) for sample in group.samples]
+        outcomes = [with_marks(task, item, unmarked(task, item, s, answer, policy), s) for s in group.samples]
         measure = MEASURES["agreement" if item.label is None and task.judged else "accuracy"]
         marks = list(map(measure, outcomes))
         solved = fmean(map(bool, marks))  # A reply that could not be scored is no solution.

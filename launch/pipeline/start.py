@@ -6,6 +6,7 @@ torch takes seconds to import, so it is imported only once those checks have pas
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from grpo.run.folder import RunFolder
 from launch.pipeline.report import check_folder
 from launch.prepare import costs
 from launch.prepare.checks import load_data
-from launch.prepare.data import Data, planned
+from launch.prepare.data import Data
 from launch.prepare.judges import ask_first_questions
+from launch.prepare.plan import planned, planned_for_text
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.plain import typed
@@ -31,13 +33,17 @@ def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None 
 def prepare(settings: Settings) -> tuple[Settings, Data, list[str]]:
     """The settings in full, their data, and an account of both for the user. Nothing is written or sent."""
     folder = RunFolder(settings.train.output_dir)
-    for stage in (folder, folder.exact_stage) if settings.exact else (folder,):
+    for stage in [
+        folder,
+        *[folder.exact_stage] * bool(settings.exact),
+        *[folder.warm_up_stage] * bool(settings.free_text),
+    ]:
         check_folder(stage.path, bool(settings.table))
     if settings.generate and folder.has_begun_a_stage:  # Its problems are then fixed, and so is the held-out fifth.
         if not folder.generated.is_file():
             raise SetupError(f"{folder} holds a different run, with no {folder.generated.name}. Choose another folder.")
         settings = settings.with_problems(folder.generated)
-    if settings.table:
+    if settings.table or settings.free_text:
         tell(f"Reading {settings.problems.train}.")
     data = load_data(settings)
     settings, plan = fitted_to_table(settings, data)
@@ -54,7 +60,7 @@ def start(settings: Settings) -> dict[str, Any]:
         ask_first_questions(settings, data, folder)
 
     from launch.pipeline.dry_run import check_run
-    from launch.pipeline.train import train_and_examine
+    from launch.pipeline.train import train_and_examine, try_and_warm_up
 
     if settings.generate and not settings.problems.train:
         check_run(settings, data, folder)  # A run that cannot start should not cost a file of problems.
@@ -68,6 +74,8 @@ def start(settings: Settings) -> dict[str, Any]:
         train_and_examine(settings.exact_stage(), data, folder)
         tell("Now sampled groups.")
         settings = settings.sampled_stage()
+    if settings.free_text:
+        settings, data = try_and_warm_up(settings, data)
     return train_and_examine(settings, data, folder)
 
 
@@ -83,20 +91,30 @@ def dry_run(settings: Settings) -> Iterator[str]:
     if settings.exact:
         check_run(settings.exact_stage(), data, folder)
         settings = settings.sampled_stage() if folder.exact_stage.model.is_dir() else settings
+    if settings.free_text and folder.warm_up_stage.model.is_dir():
+        settings, data = settings.after_warm_up(), replace(data, tasks={"": replace(data.tasks[""], answers=[])})
     yield from check_run(settings, data, folder)
 
 
 def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]]:
     """A run from a table takes its batch, steps and rate from its rows. Also returns those in words."""
-    if not settings.table:
+    if not (settings.table or settings.free_text):
         return settings, []
     from grpo.model.load import load_text
     from grpo.model.processes import has_gpu
     from grpo_kernels.linear import HAS_BF16
 
-    text, begun = load_text(settings.train), RunFolder(settings.train.output_dir).begun_with
+    text, folder = load_text(settings.train), RunFolder(settings.train.output_dir)
+    begun = folder.begun_with or folder.warm_up_stage.begun_with
     bf16 = begun["train"].get("cpu_bf16", False) if begun else HAS_BF16 or has_gpu()  # It may have changed machine.
-    settings, words = planned(settings, typed(data.pooled("train")), lambda reply: len(text.encode_reply(reply)), bf16)
+
+    def tokens_in(reply: str) -> int:
+        return len(text.encode_reply(reply))
+
+    if settings.free_text:
+        settings, words = planned_for_text(settings, data.tasks[""], tokens_in, bf16)
+    else:
+        settings, words = planned(settings, typed(data.pooled("train")), tokens_in, bf16)
     return settings, [words]
 
 

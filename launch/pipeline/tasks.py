@@ -8,19 +8,19 @@ from grpo.config import Config
 from grpo.model.tokens import Tokenization
 from grpo.records import Rows
 from grpo.rewards import RewardFunc, Rewards
-from grpo.sampling.decoder import SamplingOptions
+from grpo.sampling.decoder import Decoder, SamplingOptions
 from grpo.sampling.episodes import make_decoder
 from grpo.sampling.given import with_prompt
 from grpo.tasks import Task
 from judge.types import Judge, Value
 from launch.prepare.data import TaskData
-from launch.settings.schema import TaskSettings
+from launch.settings.schema import FreeTextSettings, TaskSettings
 from problems.io import code
 from problems.label import Teacher
 from problems.plain import Item, reference_in, typed
 from problems.prompt import PromptFormat, answer_rows, format_rows, reply_text, written_replies
 from problems.record import Problem, answers_to, by_question
-from problems.rewards.review import check_functions
+from problems.rewards.text import TextRewards, rules
 from problems.rewards.typed import ExactRewards, TypedRewards, exploration
 
 Paid = list[tuple[RewardFunc, float]]  # Reward functions, each with its weight
@@ -38,6 +38,7 @@ class RunTask:
         text: Tokenization,
         judge: Judge | None,
         prompt_format: PromptFormat,
+        free_text: FreeTextSettings | None = None,
     ) -> None:
         self.name, self.settings, self.reward, self.data, self.judge = name, settings, settings.reward, data, judge
         self.config = config = replace(config, **settings.train)
@@ -46,6 +47,10 @@ class RunTask:
         self.judged = data.typed and judge is not None and self.reward.imitates_judge  # Whether it imitates a judge
         uses_labels = self.reward.teacher != "judge" or config.objective == "sft"
         self.teacher = Teacher(judge if self.judged else None, uses_labels)
+        self.free_text = free_text
+        # The verifier that says what is right. Beside a judge of free text, one that is not named may only be a rule.
+        self.truth = (self.reward.accuracy or "") if free_text else self.reward.truth
+        self.rules = data.verifiers.gates + (rules(free_text.max_words) if free_text else [])  # Gates with no judge
 
         # Evaluation marks a typed reply by its answer, and needs only the verifiers and gates beside that.
         paid, gates = self._judged_parts()
@@ -63,12 +68,19 @@ class RunTask:
 
     def row(self, item: Item, seed: int = 0) -> dict[str, Any]:
         """It carries a label only if a verifier reads that. With the one seed, every model sees the same prompts."""
+        row: dict[str, Any]
         if isinstance(item, Problem):
             row = {"prompt": self.prompt_format.prompt(item, seed), "problem_id": item.id}
         else:
-            row = {"prompt": given_row(item)["prompt"], "judge_reference": reference_in(item, None)}
+            column = self.free_text and self.free_text.reference  # Otherwise, the first of the usual ones
+            reference = reference_in(item, column or None) if column or not self.free_text else None
+            row = {"prompt": given_row(item)["prompt"], "judge_reference": reference}
+            row |= {"judge_rubric": reference_in(item, self.reward.rubric)} if self.reward.rubric else {}
         baseline = reference_in(item, "baseline")
-        return row | self.data.rubric.references(item) | ({"baseline": baseline} if baseline else {})
+        return row | self.data.verifiers.references(item) | ({"baseline": baseline} if baseline else {})
+
+    def decoder_with(self, **options: Any) -> Decoder:
+        return make_decoder(self.decoder.text, replace(self.decoder.options, **options), self.data.tools)
 
     def for_trainer(self) -> Task:
         data, objective = self.data, self.config.objective
@@ -112,18 +124,20 @@ class RunTask:
         if self.data.typed:
             parts = TypedRewards(typed(self.data.items), self.teacher, self.judge, self.reward)
             return list(zip(parts.functions(), self.reward.weights.values(), strict=True)), parts.gates()
-        functions, gates = check_functions(self.reward.asked, self.judge) if self.judge else ([], [])
-        return list(zip(functions, [check.weight for check in self.reward.asked if not check.gate], strict=True)), gates
+        if not self.judge:
+            return [], []
+        text = TextRewards(self.judge, self.reward)
+        return list(zip(text.functions(), self.reward.judged_weights.values(), strict=True)), text.gates()
 
     def _task(self, rows: Rows, paid: Paid, gates: list[RewardFunc]) -> Task:
         """With the verifiers beside those rewards and gates."""
-        rubric, verifiers = self.data.rubric, [verifier for verifier in self.reward.verifiers if not verifier.gate]
-        functions: list[Any] = [function for function, _ in paid] + rubric.rewards
+        verifiers = [verifier for verifier in self.reward.verifiers if not verifier.gate]
+        functions: list[Any] = [function for function, _ in paid] + self.data.verifiers.rewards
         for function in functions:  # A judge or a verifier that fails on a reply has not found it bad.
             function.none_is_neutral = True
         weights = *(weight for _, weight in paid), *(verifier.weight for verifier in verifiers)
         settings = {**self.settings.train, "reward_weights": weights}
-        return Task(self.name, rows, functions, rubric.gates + gates, self.data.tools, self.settings.weight, settings)
+        return Task(self.name, rows, functions, self.rules + gates, self.data.tools, self.settings.weight, settings)
 
     def _exact_task(self) -> Task:
         """Each row lists its valid replies. Where a label is the target, the others get none, so it lists only that."""

@@ -11,7 +11,9 @@ from grpo.errors import RewardError, SetupError
 from grpo.model.policy import Policy
 from grpo.run.folder import RunFolder
 from grpo.run.metrics import PATIENCE, of_task
+from grpo.run.plan import Plan
 from judge.types import JudgeDown, JudgeUnusable
+from launch.pipeline import free_text
 from launch.pipeline.conclusion import UNLIKE, calibrate, conclude
 from launch.pipeline.correction import correct_teacher
 from launch.pipeline.development import Anchor, Watcher, watcher_for
@@ -19,6 +21,7 @@ from launch.pipeline.heldout import Exam
 from launch.pipeline.report import check_folder, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
 from launch.prepare.data import UNKNOWN_LINEAGE, Data
+from launch.prepare.plan import warm_up_source
 from launch.settings.load import leaves
 from launch.settings.schema import Settings
 from launch.student.lineage import write_lineage
@@ -26,7 +29,6 @@ from problems.io import code
 from problems.io.files import write_problems
 from problems.parse import FAILURES
 from problems.plain import typed
-from problems.rewards.review import REVIEW_VERSION
 
 ORDER = {"task", "count", "kinds", "question", "model", "seed"}  # What of [generate] makes a run the run it is
 
@@ -91,6 +93,33 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
     return processes.on_main(lambda: folder.read("eval"))
 
 
+def try_and_warm_up(settings: Settings, data: Data) -> tuple[Settings, Data]:
+    """For free text, all that comes before GRPO. Returns the settings and data to go on with."""
+    folder, task, source = (
+        RunFolder(settings.train.output_dir),
+        data.tasks[""],
+        warm_up_source(settings, data.tasks[""]),
+    )
+    if source and folder.has_begun and not folder.warm_up_stage.has_begun:
+        source = None  # It began with no warm-up. If that was not for want of rows, it will prove to be another run.
+    with opened(settings, data, folder) as run:
+        is_due = run.processes.on_main(lambda: not folder.has_begun_a_stage)
+        if is_due and run.judge and run.judge.name != "mock" and settings.free_text and settings.free_text.trial:
+            Plan(**trainer_arguments(run, None)).check()  # A run that cannot start should cost no judging.
+            found = free_text.try_judge(run, run.judge)
+            run.processes.on_main(lambda: folder.write("trial", found))
+        rows = free_text.demonstrations(run, source) if source else []
+    task = replace(task, answers=[])  # They are for this warm-up, and not for the trainer's.
+    if not rows:
+        return settings, replace(data, tasks={"": task})
+    run.processes.say(f"First, the warm-up on {source}, in {folder.warm_up_stage}.")
+    places = data.places | {id(row): (folder.warm_up_stage.path, number) for number, row in enumerate(rows, 1)}
+    stage = replace(data, tasks={"": replace(task, train=rows, development=[])}, places=places)
+    train_and_examine(settings.warm_up_stage(), stage, folder)
+    run.processes.say("Now GRPO.")
+    return settings.after_warm_up(), replace(data, tasks={"": task}, warm_up=source)
+
+
 def trainer_arguments(run: Resources, watcher: Watcher | None) -> dict[str, Any]:
     """Those that `Trainer` and the `Plan` of a dry run share."""
     config, tasks = run.config, [task.for_trainer() for task in run.tasks]
@@ -130,10 +159,12 @@ def _metadata(run: Resources, watcher: Watcher | None) -> dict[str, Any]:
         "generate": settings.generate and settings.generate.model_dump(mode="json", include=ORDER, exclude_none=True),
         "anchor": watcher and watcher.identity,
         "reward": rewards,
-        "prompt_versions": [run.prompt_version, REVIEW_VERSION],
+        "prompt_versions": [run.prompt_version, 1],
+        "max_words": settings.free_text and settings.free_text.max_words,
     }
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.
     left_out: dict[str, Any] = {"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
+    left_out["free_text"] = {"second_judge": {"extra_body"}}
     rules = {"recipe": settings.recipe, "split": run.data.lineage.split, "bias_rule": run.bias_rule}
     return settings.model_dump(mode="json", exclude=left_out) | rules | {"identity": identity, "code": run.code}
 

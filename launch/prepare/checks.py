@@ -9,10 +9,12 @@ from judge.types import as_text
 from launch.prepare.data import Data, read_data
 from launch.settings.schema import Settings
 from launch.student.card import read_card, spec_of
-from problems.plain import Item, PlainRow, reference_in, typed
+from problems.io.files import explain
+from problems.io.rows import folded
+from problems.plain import Item, PlainRow, placeholders, plain, reference_in, typed
 from problems.prepare.split import overlaps
 from problems.record import Problem, ProblemError, by_question, listing
-from problems.rewards.settings import PARTS, Check, VerifierSettings
+from problems.rewards.settings import PARTS, Check, VerifierSettings, rubric_in
 
 SAMPLING = {"num_generations", "top_k", "top_p", "min_p", "max_redraws", "scale_rewards"}
 SAMPLING |= {"exploration", "malformed_penalty"}
@@ -105,14 +107,14 @@ def _check_task(name: str, settings: Settings, data: Data) -> None:
     if task.pairs and objective != "dpo":
         raise SetupError(f'{table}problems.pairs is for train.objective = "dpo"')
     if not settings.judge and reward.reviews:
-        raise SetupError(f"judge.spec must be set, as {table}reward asks a judge about replies")
+        raise SetupError(f"judge.spec must be set (--judge), as {table}reward asks a judge about replies")
     parts: list[VerifierSettings | Check] = [*reward.verifiers, *reward.checks]
     for part in parts:
         if part.gate and "weight" in part.model_fields_set:
             data.notes.append(f"Warning: {part.name} is a gate, which is never paid, so its weight does nothing.")
     (_check_typed if task.typed else _check_plain)(name, settings, data)
     is_rewarded = objective != "sft" and not task.pairs
-    task.rubric.check_references(task.train + scored if is_rewarded else scored, data.place)
+    task.verifiers.check_references(task.train + scored if is_rewarded else scored, data.place)
 
 
 def _check_typed(name: str, settings: Settings, data: Data) -> None:
@@ -123,8 +125,9 @@ def _check_typed(name: str, settings: Settings, data: Data) -> None:
         raise SetupError(f"{table}reward.shares must name each option of a question, and no other: {options}")
     if not settings.judge and reward.imitates_judge and objective != "sft" and not task.pairs:
         raise SetupError(f'judge.spec must be set; or to learn from the labels, {table}reward.teacher = "labels"')
-    if task.tools or given.problems.system or reward.accuracy:
-        raise SetupError(f"{table}problems.tools, problems.system and reward.accuracy are for plain rows only")
+    if task.tools or given.problems.system or reward.accuracy or reward.rubric or settings.free_text:
+        only = "problems.tools, problems.system, reward.accuracy, reward.rubric and [free_text]"
+        raise SetupError(f"{table}{only} are for plain rows only")
     if objective == "sft" or (reward.teacher == "labels" and not task.pairs):
         advice = 'Label it, or give a judge (--judge) and reward.teacher = "both".'
         data.require(task.train, _has_label, f"this problem has no label to learn from. {advice}")
@@ -138,11 +141,15 @@ def _check_plain(name: str, settings: Settings, data: Data) -> None:
         raise SetupError(f'exact groups need typed problems, and {is_plain}. Set train.objective = "grpo".')
     if settings.exact:
         raise SetupError(f"[exact] needs typed problems, and {is_plain}")
-    if task.development and (not reward.truth or (settings.anchor and settings.anchor.judge)):
+    is_labelled = settings.free_text and settings.free_text.label
+    if task.development and not is_labelled and (not reward.truth or (settings.anchor and settings.anchor.judge)):
         raise SetupError(f"for plain rows the anchor is the verifier {table}reward.accuracy, and no judge")
     for part in sorted(reward.model_fields_set.intersection(PARTS)):
-        if getattr(reward, part) and not (part == "exploration" and task.tools):
+        if getattr(reward, part) and part != "comparison" and not (part == "exploration" and task.tools):
             raise SetupError(f"{table}reward.{part} is for typed problems, and {is_plain}")
+    check_judged_columns(name, settings, data)
+    if settings.free_text:
+        _check_free_text(settings)
     if task.tools:
         advice = "with tools, a prompt must be messages. Set problems.system or problems.prompt to make it so."
         data.require(rows, lambda row: isinstance(row.prompt, list), advice)
@@ -154,6 +161,34 @@ def _check_plain(name: str, settings: Settings, data: Data) -> None:
         data.require(rows, lambda row: row.prompt, 'a pair with no "prompt" is for the objective dpo')
         if not reward.plain_weight:
             raise SetupError(f"nothing is rewarded: give {table}reward.verifiers or reward.checks for the plain rows")
+
+
+def check_judged_columns(name: str, settings: Settings, data: Data) -> None:
+    """The columns that are named are there, each rubric can be read, and the prompt does not give the label away."""
+    task, given = data.tasks[name], settings.all_tasks[name]
+    rows = plain(task.train + task.held_out + task.development)
+    named = settings.free_text.model_dump(include={"reference", "label", "family"}) if settings.free_text else {}
+    for flag, column in (named | {"rubric": given.reward.rubric}).items():
+        if column and all(reference_in(row, column) is None for row in rows):
+            fault = f"--{flag}: no row of {given.problems.train} has a value in {column!r}"
+            raise SetupError(f"{fault}. The columns: {listing(rows[0].columns)}")
+    if named.get("label") and folded(named["label"]) in map(folded, placeholders(given.problems.prompt or "")):
+        raise SetupError(f"the prompt shows {{{named['label']}}}, which is the label. Take it out of the prompt.")
+    for row in rows if given.reward.rubric else ():
+        try:
+            rubric_in(reference_in(row, given.reward.rubric))
+        except ValueError as error:
+            raise ProblemError(f"{data.place(row)}: the rubric cannot be read, as {explain(error)}") from error
+
+
+def _check_free_text(settings: Settings) -> None:
+    if not settings.reward.judged_weights:
+        raise SetupError("say what the judge should pay for, with --check QUESTION, --compare QUESTION or --rubric COL")
+    if settings.train.objective == "sft":
+        raise SetupError('[free_text] warms up by itself, so train.objective cannot be "sft"')
+    judge, second = settings.judge, settings.second_judge(None)
+    if judge and second and (judge.spec, judge.url) == (second.spec, second.url):
+        raise SetupError("the second judge is the judge that trains, so its opinion would not be independent")
 
 
 def _table(task: str) -> str:

@@ -18,17 +18,19 @@ from judge.remote.transport import KEY_VARIABLES, key_variables
 from judge.settings import OPENROUTER, JudgeSettings, ServiceSettings
 from judge.specs import briefing, default_url
 from launch.prepare.data import HELD_OUT_SHARE, Data, TaskData
+from launch.prepare.plan import JUDGE, warm_up_source
 from launch.settings.schema import Settings
-from problems.plain import typed
+from problems.plain import reference_in, typed
 from problems.prepare.generate import BATCH
 from problems.prompt import student_prompt
 from problems.record import Problem, by_question
-from problems.rewards.settings import RewardSettings
+from problems.rewards.settings import RewardSettings, rubric_in
 
 # Rules of thumb, in tokens. A request's wording, a generated problem, and in a review, one question and its answer.
 WORDING, PROBLEM, QUESTION, ANSWER = 60, 160, 60, 8
 ORDER = 450  # The generator's prompt
 CHARACTERS_A_TOKEN, TEMPLATE = 4, 4  # The second is the tokens that a chat template adds
+TRIAL_GROUPS = 64  # What a judge's trial usually comes to, in groups of two replies
 CORRECTION_SAMPLE = 400  # Training problems of a question, by which a judge's bias is measured
 LEAST = {"stated shares": 20, "labelled rows": 20, "similar texts": 100}  # And the fewest that each way needs
 
@@ -40,7 +42,7 @@ def addresses_of(*judges: JudgeSettings | None) -> list[str]:
 
 def addresses(settings: Settings) -> list[str]:
     generator = [settings.generate.url or OPENROUTER] if settings.generate else []
-    return generator + addresses_of(settings.judge, settings.anchor_judge(None))
+    return generator + addresses_of(settings.judge, settings.second_judge(None))
 
 
 def keys(settings: Settings) -> list[str]:
@@ -68,6 +70,8 @@ def forecast(settings: Settings, data: Data) -> list[str]:
         for name, task in settings.all_tasks.items():
             config = replace(settings.train, **task.train)
             load += _judge_load(judge, config, task.reward, data.tasks[name], count, bool(settings.exact))
+        if settings.free_text:
+            load += _free_text_load(settings, judge, data.tasks[""])
         lines.append(_line(f"Judge, {judge.spec}", judge, *load))
     return lines
 
@@ -99,17 +103,30 @@ def _judge_load(
         asked = _asked_about(task, reward, config, 1.0 if exact_first else min(1, groups / train)) if some else train
         requests, tokens_in, tokens_out = (len(task.held_out) if some else held_out) * each + asked * each
 
-    replies = config.num_generations if reward.fields else min(config.num_generations, 4)
-    if not is_typed:  # Each reply has a request of its own.
-        groups, replies = groups * config.num_generations + 2 * held_out, 1
-    questions = replies * (bool(reward.reason) + len(reward.asked)) + 2 * bool(reward.comparison)
-    if questions:
-        reviews = groups * orders * (questions if chat and judge.mode != "schema" else 1 + bool(reward.comparison))
-        requests += reviews
-        tokens_in += reviews * (WORDING + size + replies * config.max_completion_length)
-        tokens_in += groups * orders * questions * QUESTION
-        tokens_out += groups * orders * questions * ANSWER
+    replies = config.num_generations if reward.fields or not is_typed else min(config.num_generations, 4)
+    reply, checks = config.max_completion_length, bool(reward.reason) + len(reward.asked)
+    rubrics = [len(rubric_in(reference_in(row, reward.rubric))) for row in some if reward.rubric]
+    # Each reply has a request for its checks and one for its rubric. Plain rows' held-out replies have them too.
+    for questions in filter(None, [checks, fmean(rubrics or [0])]):
+        checked = groups * replies + (0 if is_typed else 2 * held_out)
+        asked = checked * (questions if chat and judge.mode != "schema" else 1)
+        requests, tokens_out = requests + asked, tokens_out + checked * questions * ANSWER
+        tokens_in += asked * (WORDING + size + reply) + checked * questions * QUESTION
+    if reward.comparison:  # In two orders
+        requests, tokens_out = requests + 2 * groups, tokens_out + 2 * groups * ANSWER
+        tokens_in += 2 * groups * (WORDING + size + QUESTION + replies * reply)
     return round(requests), tokens_in, tokens_out
+
+
+def _free_text_load(settings: Settings, judge: JudgeSettings, task: TaskData) -> tuple[float, float, float]:
+    """Beyond training: the trial, the pairs of held-out replies, and any replies that the judge writes."""
+    source = warm_up_source(settings, task)
+    groups = TRIAL_GROUPS + len(task.held_out) * (3 if source else 1)
+    pairs = replace(settings.train, max_steps=groups, prompts_per_step=1, num_generations=2, num_iterations=1)
+    requests, tokens_in, tokens_out = _judge_load(judge, pairs, settings.reward, replace(task, held_out=[]), 0, False)
+    written = len(task.train) if source == JUDGE else 0
+    size = fmean(len(item.state) for item in task.train) / CHARACTERS_A_TOKEN
+    return requests + written, tokens_in + written * size, tokens_out + written * settings.train.max_completion_length
 
 
 def _asked_about(task: TaskData, reward: RewardSettings, config: Config, drawn: float) -> float:
@@ -132,7 +149,7 @@ def _asking(judge: JudgeSettings, problem: Problem) -> tuple[float, float, float
     state, question = problem.state, problem.question
     if not judge.spec.startswith("chat:"):
         return 1, len(json.dumps([state, write_question(question)], ensure_ascii=False)) / CHARACTERS_A_TOKEN, ANSWER
-    orders = rotations(question, judge.orders or 2, letters=None)
+    orders = rotations(state, question, judge.orders or 2, letters=None)
     if judge.mode != "schema" and len(orders[0]) <= len(LETTERS):
         sent, written = lettered_prompt(state, question, orders[0]), 2.0
     else:

@@ -1,6 +1,5 @@
 """The problems, verifiers and tools of one run, as read from its files. Nothing here needs torch."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from grpo.config import Config
 from grpo.run.folder import RunFolder
 from grpo.sampling.tools import Tools
 from judge.types import as_text
-from launch.settings.schema import Settings, TableSettings
+from launch.settings.schema import FreeTextSettings, Settings, TableSettings
 from launch.student.card import read_card, spec_of
 from launch.student.lineage import Lineage, read_lineage
 from problems.io import code
@@ -19,11 +18,10 @@ from problems.io.importer import UNLABELLED, Import, Imported
 from problems.io.questions import abridged, import_table
 from problems.io.rows import MissingColumn, folded
 from problems.io.table import read_items
-from problems.plain import Item, PlainRow
+from problems.plain import Item, PlainRow, reference_in
 from problems.prepare.split import overlaps, split_problems
-from problems.prompt import written_replies
-from problems.record import Problem, ProblemError, answers_to, by_question
-from problems.rewards.rubric import Rubric
+from problems.record import Problem, ProblemError
+from problems.rewards.verifiers import Verifiers
 
 HELD_OUT_SHARE = 0.2
 MAX_REPEATED_SHARE = 0.1  # Of the training rows, that may be held out too
@@ -40,7 +38,7 @@ class TaskData:
     answers: list[Item]
     pairs: list[Item]
     development: list[Item]
-    rubric: Rubric
+    verifiers: Verifiers
     tools: list[Callable[..., Any]]
 
     @property
@@ -58,6 +56,7 @@ class Data:
     notes: list[str]
     places: Places
     lineage: Lineage  # The model's, and once the data is read, what it will be after training
+    warm_up: str | None = None  # For free text, what an earlier stage has imitated
 
     def pooled(self, *parts: str) -> list[Item]:
         return [item for task in self.tasks.values() for part in parts for item in getattr(task, part)]
@@ -111,19 +110,11 @@ def without_trained(items: list[Listed], lineage: Lineage, what: str, notes: lis
 
 def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     """It adds to the notes and places of `data`."""
-    task, table, notes, places = settings.all_tasks[name], settings.table, data.notes, data.places
+    task, table, free_text, notes = settings.all_tasks[name], settings.table, settings.free_text, data.notes
     files, development = task.problems, settings.anchor.problems if settings.anchor else None
 
     def read(path: Path | None, templated: bool = True, shared: bool = False) -> list[Item]:
-        if path is None:
-            return []
-        prompt_format = (files.prompt, files.system) if templated else (None, None)
-        numbered = read_items(path, notes, *prompt_format, task=name if shared else None)
-        # Several demonstrations may answer one prompt.
-        repeats(path, [(line, item) for line, item in numbered if isinstance(item, Problem)])
-        items = [_in_task(item, name) for _, item in numbered]
-        places.update({id(item): (path, line) for item, (line, _) in zip(items, numbered, strict=True)})
-        return items
+        return _read(path, name, settings, data, templated, shared) if path else []
 
     if table and table.state and files.train:
         train, held_out = _read_tables(files.train, files.eval, table, settings.train.model, data)
@@ -131,24 +122,63 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     else:
         train, held_out = read(files.train), read(files.eval)
     if files.train and not files.eval:
-        size = MAX_HELD_OUT if table and HELD_OUT_SHARE * len(train) > MAX_HELD_OUT else HELD_OUT_SHARE
+        size = MAX_HELD_OUT if (table or free_text) and HELD_OUT_SHARE * len(train) > MAX_HELD_OUT else HELD_OUT_SHARE
         # Not the run's seed: runs that are to be compared must hold out the same problems.
         train, held_out = split_problems(train, size, 0, data.lineage.split)
-        unset = "--eval is not given" if table else "problems.eval is not set"
+        unset = "--eval is not given" if table or free_text else "problems.eval is not set"
         notes.append(f"{unset}, so {len(held_out)} of the problems in {files.train} are held out.")
     elif files.train:
         train = _without_held_out(train, held_out, files.train, notes)
     for_development = distinct(read(development, shared=True))
-    spare = min(int(DEVELOPMENT_SHARE * len(train)), MAX_DEVELOPMENT)
-    if table and not development and spare >= MIN_DEVELOPMENT:
+    if not development and (spare := _development_size(settings, train)):
         train, for_development = split_problems(train, spare, 0, data.lineage.split)
-    tools, rubric = [code.load(spec) for spec in files.tools], Rubric(task.reward.verifiers)
-    rubric.check_tools([schema["function"]["name"] for schema in Tools(tools).schemas])
-    notes += rubric.leaks(files.prompt or "")
+    tools, verifiers = [code.load(spec) for spec in files.tools], Verifiers(task.reward.verifiers)
+    verifiers.check_tools([schema["function"]["name"] for schema in Tools(tools).schemas])
+    notes += verifiers.leaks(files.prompt or "")
     answers, pairs = read(files.answers), read(files.pairs, templated=False)
     held_out = without_trained(distinct(held_out), data.lineage, "held-out", notes)
     for_development = without_trained(for_development, data.lineage, "development", notes)
-    return TaskData(train, held_out, answers, pairs, for_development, rubric, tools)
+    return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools)
+
+
+def _development_size(settings: Settings, train: list[Item]) -> int:
+    spare = min(int(DEVELOPMENT_SHARE * len(train)), MAX_DEVELOPMENT)
+    if settings.free_text and sum(bool(item.label) for item in train) >= max(MIN_DEVELOPMENT, len(train) / 2):
+        return max(spare, min(MIN_DEVELOPMENT, len(train) // 4))  # The anchor is worth a larger share of a small table.
+    return spare if settings.table and spare >= MIN_DEVELOPMENT else 0
+
+
+def data_to_score(settings: Settings, path: Path, include_trained: bool) -> Data:
+    """Every row of a table of prompts, as held out."""
+    data = Data({}, [], {}, read_lineage(settings.train.model))
+    rows = distinct(_read(path, "", settings, data))
+    rows = rows if include_trained else without_trained(rows, data.lineage, "given", data.notes)
+    return replace(data, tasks={"": TaskData(rows, rows, [], [], [], Verifiers([]), [])})
+
+
+def _read(
+    path: Path, task: str, settings: Settings, data: Data, templated: bool = True, shared: bool = False
+) -> list[Item]:
+    """A `shared` file has rows for every task."""
+    files, free_text, notes = settings.all_tasks[task].problems, settings.free_text, list[str]()
+    prompt_format = (files.prompt, files.system) if templated else (None, None)
+    options = free_text.model_dump(include={"encoding", "skip_bad"}) if free_text else {}
+    numbered = read_items(path, notes, *prompt_format, task=task if shared else None, **options)
+    data.notes.extend(abridged(notes) if free_text else notes)
+    # Several demonstrations may answer one prompt.
+    repeats(path, [(line, item) for line, item in numbered if isinstance(item, Problem)])
+    items = [_in_task(_as_free_text(item, free_text), task) for _, item in numbered]
+    data.places.update({id(item): (path, line) for item, (line, _) in zip(items, numbered, strict=True)})
+    return items
+
+
+def _as_free_text(item: Item, free_text: FreeTextSettings | None) -> Item:
+    """No column is its truth unless it is named, and none sorts it into tasks."""
+    if not (free_text and isinstance(item, PlainRow)):
+        return item
+    family = {"family": reference_in(item, free_text.family)} if free_text.family else {}
+    label_columns = (free_text.label,) if free_text.label else ()
+    return replace(item, columns={**item.columns, **family}, label_columns=label_columns, task=None)
 
 
 def _read_tables(
@@ -194,45 +224,3 @@ def _in_task(item: Item, name: str) -> Item:
         return item
     name = f"{name}/{item.task}" if item.task in ("clean", "planted") else name  # Twins are reported apart.
     return replace(item, task=name) if isinstance(item, PlainRow) else item.model_copy(update={"task": name})
-
-
-# For a run from a table, by the most training rows that each suits: problems in a step, the learning rate, and epochs
-SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
-# A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
-# read in about 40 minutes, which is more if they multiply in bf16.
-ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
-SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
-TUNED_FOR = "SmolLM2-135M"
-
-
-def planned(
-    settings: Settings, problems: list[Problem], tokens_in: Callable[[str], int], bf16: bool = False
-) -> tuple[Settings, str]:
-    """With values that suit these training problems for what the user has not set, and those in words."""
-    given, config = settings.given, settings.train
-    batch, rate, epochs = next(sizes for most, *sizes in SIZES if len(problems) <= most)
-    batch = config.prompts_per_step if "prompts_per_step" in given else int(batch)
-    bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
-    firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
-    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
-    most = min(MAX_EPOCHS * len(problems), MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN)
-    steps = max(MIN_STEPS, min(wanted, most) // batch)
-    if given & {"max_steps", "num_train_epochs"}:
-        steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
-
-    replies = [reply for first in firsts for reply in written_replies(first, answers_to(first.question), 0, fields)]
-    longest = max(map(tokens_in, replies))
-    length = longest + (48 if fields else 2)  # The stop token, and room for a reason
-
-    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
-    plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
-    plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
-    config = replace(config, **{key: value for key, value in plan.items() if key not in given})
-    words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
-    words += ", in bf16" if bf16 else ""
-    words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
-    if config.max_completion_length <= longest:
-        words += f" That cuts some off: raise train.max_completion_length above {longest}."
-    if TUNED_FOR not in config.model and "learning_rate" not in given:
-        words += f" That rate suits {TUNED_FOR}. A larger model wants a lower train.learning_rate."
-    return settings.model_copy(update={"train": config}), f"The plan: {words}"

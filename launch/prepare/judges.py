@@ -33,7 +33,7 @@ def ask_first_questions(settings: Settings, data: Data, folder: RunFolder | None
         held_out = [problem for name in imitating for problem in typed(data.tasks[name].held_out)]
         # Without a folder, the run is for another machine, and a cached answer would not show that the judge works.
         finish(_ask_once(judge if folder else judge.model_copy(update={"cache": None}), meter, held_out[:1]))
-    if (anchor := settings.anchor_judge(folder)) and default_url(anchor.spec):
+    if (anchor := settings.second_judge(folder)) and default_url(anchor.spec):
         finish(_ask_once(anchor, meter, typed(data.pooled("development"))[:1]))
 
 

@@ -14,7 +14,15 @@ from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
 from grpo.run.folder import RunFolder
 from launch.settings import RECIPES, is_recipe, settings_file
-from launch.settings.schema import AnchorSettings, ProblemSettings, Settings, TableSettings, TaskSettings, TrainingJudge
+from launch.settings.schema import (
+    AnchorSettings,
+    FreeTextSettings,
+    ProblemSettings,
+    Settings,
+    TableSettings,
+    TaskSettings,
+    TrainingJudge,
+)
 from launch.student.card import CARD
 from problems.io import code
 from problems.io.files import holds_problems
@@ -26,9 +34,11 @@ from problems.rewards.settings import Check, RewardSettings
 
 # The keys whose values are files, and those whose values may name the user's code.
 _TASK = r"(tasks\.[^.]+\.)?"
-_FILES = r"judge\.cache|anchor\.problems|table\.options_file(\.\d+)?|\w+\.certificate"
+_FILES = r"(free_text\.second_)?judge\.cache|anchor\.problems|table\.options_file(\.\d+)?|\w+\.certificate"
 PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|{_FILES}")
-CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)|judge\.spec|anchor\.judge")
+_JUDGES = r"(free_text\.second_)?judge\.spec|anchor\.judge"
+CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)|{_JUDGES}")
+FREE_TEXT = re.compile(r"free_text\.|problems\.prompt|reward\.(checks|compare|rubric)")
 REQUIRED = ("train", "problems")  # Any other table may be left out.
 
 Overrides = Sequence[str] | Mapping[str, Any]  # Each as "TABLE.KEY=VALUE", or by its dotted key
@@ -36,12 +46,16 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> Settings:
-    """`source` is a recipe, a settings file or a file of problems; or with the override table.state, a table."""
+    """`source` is a recipe, a settings file or a file of problems; or a table, if the overrides say how to read it."""
     source, overrides = str(source), parsed(overrides)
     recipe = source if is_recipe(source) else None
-    if not recipe and "table.state" not in overrides and holds_problems(Path(source)):
-        overrides = {"table.state": ()} | overrides
-    if "table.state" in overrides and not recipe and not source.endswith(".toml"):
+    is_data = not recipe and not source.endswith(".toml")
+    if is_data and "table.state" not in overrides:
+        if holds_problems(Path(source)):
+            overrides = {"table.state": ()} | overrides
+        elif any(FREE_TEXT.match(key) for key in overrides):
+            overrides = {"free_text.warm_up": True} | overrides
+    if is_data and overrides.keys() & {"table.state", "free_text.warm_up"}:
         path, overrides = RECIPES / "init" / "table.toml", {"problems.train": source} | overrides
     else:
         path = settings_file(source)
@@ -92,6 +106,8 @@ def _read_tables(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path} is not valid TOML: {error}") from error
     if tables.get("exact") == {}:  # An empty table still asks for the stage.
         tables["exact"] = {"objective": "exact"}
+    if tables.get("free_text") == {}:
+        tables["free_text"] = {"warm_up": True}
     for name in Settings.model_fields:
         if not isinstance(tables.setdefault(name, {}), dict):
             raise SetupError(f"{path}: {name} must be a table, written [{name}]")
@@ -186,8 +202,10 @@ def _check_together(settings: Settings, source: str) -> None:
         raise SetupError("train.reward_weights: weights go in the table [reward]")
     configs = [_task_config(name, task, settings.train, source) for name, task in settings.tasks.items()]
     check_objectives(configs or [settings.train])
-    if settings.tasks and (settings.table or settings.exact):
-        raise SetupError(f"{source}: [table] and [exact] are for a run with one task, and not for [tasks]")
+    if settings.tasks and (settings.table or settings.exact or settings.free_text):
+        raise SetupError(f"{source}: [table], [exact] and [free_text] are for a run with one task, and not for [tasks]")
+    if settings.free_text and (settings.table or settings.generate):
+        raise SetupError(f"{source}: --reference, --max-words and the rest of [free_text] are not for typed problems")
     if settings.table and settings.table.state and not settings.table.label and not settings.judge:
         raise SetupError("there is nothing to learn from. Give --label COLUMN, or --options NAME... and --judge SPEC.")
     for name, task in settings.all_tasks.items():
@@ -246,6 +264,7 @@ def _suggest(key: str) -> str:
     known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
     tables: dict[str, type[BaseModel]] = {"problems": ProblemSettings, "reward": RewardSettings}
     tables |= {"judge": TrainingJudge, "generate": GenerateSettings, "anchor": AnchorSettings, "table": TableSettings}
+    tables |= {"free_text": FreeTextSettings}
     for table, model in tables.items():
         known += [f"{table}.{name}" for name in model.model_fields]
     if task := re.match(r"tasks\.[^.]+\.", key):

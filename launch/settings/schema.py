@@ -92,6 +92,20 @@ class TableSettings(Table):
         return imports(self.question, self.label, self.type, self.options_file, **flags)
 
 
+class FreeTextSettings(Table):
+    """A run on a table of prompts, which a judge pays. What it leaves out of [train] is chosen to suit the table."""
+
+    reference: str | None = None  # The column with a good reply, which the judge sees and the warm-up imitates
+    label: str | None = None  # The column with the truth, which only evaluation sees
+    max_words: Annotated[int, Field(ge=1)] | None = None
+    warm_up: bool = True
+    trial: bool = True  # Whether the judge is tried before training
+    second_judge: JudgeSettings | None = None  # For an independent opinion of the held-out replies
+    family: str | None = None
+    encoding: str | None = None
+    skip_bad: bool = False
+
+
 class Settings(Table):
     train: Config
     problems: ProblemSettings
@@ -101,6 +115,7 @@ class Settings(Table):
     anchor: AnchorSettings | None = None
     tasks: dict[str, TaskSettings] = {}
     table: TableSettings | None = None
+    free_text: FreeTextSettings | None = None
     exact: dict[str, Any] = {}  # For a first stage on exact groups, where it departs from [train]
 
     _recipe: str | None = None
@@ -125,25 +140,42 @@ class Settings(Table):
             return self.judge
         return self.judge.model_copy(update={"cache": self.judge.cache or folder.judge_cache})
 
-    def anchor_judge(self, folder: RunFolder | None) -> JudgeSettings | None:
-        """It has prices of its own, and shares the cap of the judge that trains."""
+    def second_judge(self, folder: RunFolder | None) -> JudgeSettings | None:
+        """The anchor's, or that of free text. It has prices of its own, and shares the cap of the judge that trains."""
+        cap, cache = self.judge.max_cost if self.judge else None, folder.anchor_cache if folder else None
+        if self.free_text and (judge := self.free_text.second_judge):
+            return judge.model_copy(update={"max_cost": judge.max_cost or cap, "cache": judge.cache or cache})
         if not (self.anchor and self.anchor.judge):
             return None
         service = self.anchor.model_dump(include={"url", "input_price", "output_price"})
-        cap, cache = self.judge.max_cost if self.judge else None, folder.anchor_cache if folder else None
         return JudgeSettings(spec=self.anchor.judge, max_cost=cap, cache=cache, **service)
 
     def exact_stage(self) -> "Settings":
-        """The first of two stages. It drops the settings of [train] that only a sampled objective reads."""
-        defaults = Config(model="")
-        changes: dict[str, Any] = {key: getattr(defaults, key) for key in (*USED_BY, *FOR_SAMPLING)} | self.exact
-        if "num_train_epochs" in changes:
-            changes.setdefault("max_steps", -1)
-        changes |= {"objective": "exact", "output_dir": str(RunFolder(self.train.output_dir).exact_stage)}
-        return self.model_copy(update={"train": replace(self.train, **changes), "exact": {}, "anchor": None})
+        """The first of two stages."""
+        changes = {"max_steps": -1} if "num_train_epochs" in self.exact else {}
+        folder = RunFolder(self.train.output_dir).exact_stage
+        return self._first_stage(folder, changes | self.exact | {"objective": "exact"}, exact={})
+
+    def warm_up_stage(self) -> "Settings":
+        """For free text. As a run of its own, it has a schedule, checkpoints, a verdict and a model."""
+        steps, folder = self.train.sft_steps, RunFolder(self.train.output_dir).warm_up_stage
+        changes = {"objective": "sft", "max_steps": steps, "learning_rate": self.train.sft_learning_rate}
+        changes |= {"warmup_steps": min(steps // 12, 30), "updates_per_generation": 1, "max_redraws": 0}
+        free_text = self.free_text and self.free_text.model_copy(update={"second_judge": None})
+        return self._first_stage(folder, changes, free_text=free_text)
+
+    def _first_stage(self, folder: RunFolder, changes: dict[str, Any], **tables: Any) -> "Settings":
+        """It drops the settings of [train] that only a sampled objective reads."""
+        defaults = {key: getattr(Config(model=""), key) for key in (*USED_BY, *FOR_SAMPLING)}
+        config = replace(replace(self.train, **defaults | changes), output_dir=str(folder))
+        return self.model_copy(update={"train": config, "anchor": None, **tables})
+
+    def after_warm_up(self) -> "Settings":
+        model = RunFolder(self.train.output_dir).warm_up_stage.model.resolve()
+        return self.model_copy(update={"train": replace(self.train, model=str(model))})
 
     def sampled_stage(self) -> "Settings":
-        """The second, which starts from the model of the first and so needs no warm-up."""
+        """The one after exact groups, which starts from their model and so needs no warm-up."""
         model = RunFolder(self.train.output_dir).exact_stage.model.resolve()
         sft_steps = self.train.sft_steps if "sft_steps" in self.given else 0
         config = replace(self.train, model=str(model), sft_steps=sft_steps)

@@ -1,7 +1,7 @@
 """student.json: what a model was asked in training, and how. It travels with the weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from problems.record import Problem, by_question
 CARD, VERSION = "student.json", 1
 # A question belongs to the task, and not to some rows, if it is asked of this many. In a small set, a fifth will do.
 COMMON, COMMON_IN_A_SMALL_SET = 10, 3
+# The settings by which `grpo eval` marks free text. None names a file or an address, as a card may be a stranger's.
+MARKING = {"reward": {"checks", "compare", "rubric"}, "free_text": {"reference", "label", "max_words"}}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,17 @@ class StudentSpec:
     state: Sequence[str] = ()  # The columns that a table's row becomes a state by, if they are known
     temperature: float = 1.0  # Its answers' log-probabilities are divided by this.
     public: Sequence[str] | None = None  # The questions that give no row away, which an export may hold. None: unknown
+
+
+@dataclass(frozen=True)
+class Writing:
+    """How a student of plain prompts is asked."""
+
+    prompt: str | None = None  # The template, if there was one
+    system: str | None = None
+    max_tokens: int = 512
+    uses_tools: bool = False
+    marking: dict[str, dict[str, Any]] = field(default_factory=dict)  # For free text, by table, those of MARKING
 
 
 def spec_for(problems: Sequence[Problem], columns: Sequence[str], parent: StudentSpec) -> StudentSpec:
@@ -59,12 +72,15 @@ def _names(problems: Sequence[Problem], earlier: int) -> list[str]:
     return [f"q{number + 1}" for number in range(earlier, total)] if total > 1 else ["answer"]
 
 
-def write_card(model: Path, config: Config, prompt_format: PromptFormat | None, spec: StudentSpec) -> None:
-    """`prompt_format` is None for a model that was trained on no typed problems."""
+def write_card(
+    model: Path, config: Config, prompt_format: PromptFormat | None, spec: StudentSpec, writing: Writing | None = None
+) -> None:
+    """`writing` takes the place of `prompt_format` for a model that was trained on no typed problems."""
     prompt = prompt_format or PromptFormat()
     card = {"typed": prompt_format is not None, "prompt_version": prompt.version, "fields": list(prompt.fields)}
     card |= {"frames_replies": True, "unlisted": [question.model_dump() for question in prompt.unlisted]}
     card |= {"chat_template_kwargs": config.chat_template_kwargs, "load_in_4bit": config.load_in_4bit}
+    card |= {"writing": asdict(writing)} if writing else {}
     write_json(model / CARD, {"version": VERSION, **card, **TypeAdapter(StudentSpec).dump_python(spec, mode="json")})
 
 
@@ -87,6 +103,17 @@ def prompt_format_of(card: dict[str, Any]) -> PromptFormat:
 
 def spec_of(card: dict[str, Any] | None) -> StudentSpec:
     return TypeAdapter(StudentSpec).validate_python(card or {})
+
+
+def writing_of(card: dict[str, Any] | None) -> Writing | None:
+    """None unless the model writes free text."""
+    return (
+        None if not card or card.get("typed", True) else TypeAdapter(Writing).validate_python(card.get("writing", {}))
+    )
+
+
+def name_of(model: str) -> str:
+    return next(part for part in reversed(Path(model).resolve().parts) if part != "model")
 
 
 def trained_folder(model: str) -> Path | None:

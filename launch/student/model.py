@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import torch
 import transformers
@@ -26,7 +25,7 @@ from judge.batcher import Batcher, without_stalling
 from judge.local import revision
 from judge.thinking import separated
 from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, as_text, validated
-from launch.student.card import prompt_format_of, read_card, spec_of, trained_folder
+from launch.student.card import name_of, prompt_format_of, read_card, spec_of, trained_folder, writing_of
 from problems.prompt import PromptFormat, reply_text
 from problems.record import Problem, answers_to
 
@@ -80,26 +79,29 @@ def _by_whole_replies(policy: Policy, prompts: dict[int, Ids], replies: list[Ids
         yield from zip((group.index for group in packed), rows.tolist(), strict=True)
 
 
+def load_student(model: str, max_tokens: int) -> tuple[Policy, SamplingOptions]:
+    card = read_card(model) or {"chat_template_kwargs": {"enable_thinking": False}}
+    options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
+    config = Config(model=str(trained_folder(model) or model), max_completion_length=max_tokens, **options)
+    transformers.logging.disable_progress_bar()
+    policy = load_policy(config, load_text(config), Processes(), trains=False)
+    policy.text.frames_replies = card.get("frames_replies", True)  # A model with no card
+    return policy, SamplingOptions.of(config)
+
+
 class Student(Examinee):
     remote = False
 
     def __init__(self, model: str, fields: Sequence[str] | None = None, max_tokens: int = 512) -> None:
         """`model` may be a run's folder, or any model. One with no card gets the plain prompt, or these `fields`."""
-        folder = trained_folder(model)
-        card = read_card(model) or {"chat_template_kwargs": {"enable_thinking": False}}
-        if not card.get("typed", True):
-            raise SetupError(f"{model} was trained on plain prompts, not typed problems. `grpo export` writes it out.")
-        self.name = next(part for part in reversed(Path(model).resolve().parts) if part != "model")
-        self.folder, self.spec = folder, spec_of(card)
+        card = read_card(model) or {}
+        if writing_of(card):
+            raise SetupError(f"{model} was trained on plain prompts, and answers no typed problems")
+        self.name, self.folder, self.spec = name_of(model), trained_folder(model), spec_of(card)
         self.prompt_format = (
             prompt_format_of(card) if fields is None else replace(prompt_format_of(card), fields=fields)
         )
-        options = {key: card[key] for key in ("chat_template_kwargs", "load_in_4bit") if key in card}
-        config = Config(model=str(folder or model), max_completion_length=max_tokens, **options)
-        transformers.logging.disable_progress_bar()
-        self.policy = load_policy(config, load_text(config), Processes(), trains=False)
-        self.policy.text.frames_replies = card.get("frames_replies", True)  # A model with no card
-        self._options = SamplingOptions.of(config)
+        self.policy, self._options = load_student(model, max_tokens)
         self._batcher = Batcher(self.answers, lambda problem: len(as_text(problem.state)))
 
     @cached_property

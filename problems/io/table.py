@@ -47,6 +47,8 @@ def read_items(
     template: str | None = None,
     system: str | None = None,
     task: str | None = None,
+    encoding: str | None = None,
+    skip_bad: bool = False,
 ) -> list[tuple[int, Item]]:
     """Typed problems or plain rows, each with its line. With `task`, only the rows that name it."""
 
@@ -65,11 +67,11 @@ def read_items(
     if str(source).startswith(HUB):
         records = (json.loads(json.dumps(row, default=str)) for row in load_data_set(str(source)))
         found = validate_rows(source, enumerate(records, 1), make)
-    elif template and source.suffix.lower() in set(SUFFIXES) - set(JSON_SUFFIXES):
+    elif (template and source.suffix.lower() in set(SUFFIXES) - set(JSON_SUFFIXES)) or encoding or skip_bad:
         # The template's columns keep its spelling, and the others are in lower case.
-        rows = read_table(source, placeholders(template), [] if notes is None else notes)
+        rows = read_table(source, placeholders(template or "{prompt}"), [] if notes is None else notes, encoding)
         values = ((row.line, ValueError(row.fault) if row.fault else row.by_name() | row.cells) for row in rows)
-        found = validate_rows(source, values, make)
+        found = validate_rows(source, values, make, notes if skip_bad else None)
     else:
         found = read_records(source, make, notes)
     items = [(line, item) for line, item in found if item]

@@ -8,6 +8,7 @@ from judge.settings import Positive, Table
 from judge.types import Decision, Question
 from problems.plain import REFERENCES
 from problems.record import Answer, check_answer
+from problems.rewards.criteria import criteria_in, criterion
 
 Weight = Annotated[float, Field(ge=0)]
 Levels = Annotated[int, Field(ge=0)]
@@ -58,21 +59,34 @@ class Check(Table):
     question: Question
     expect: Answer = True
     tolerance: Levels = 0  # For a score
-    weight: Weight = 1.0
+    weight: float = 1.0  # Below 0, a penalty
     gate: bool = False
+
+    @property
+    def pays_by_level(self) -> bool:
+        """A score that expects no one level."""
+        return self.question.type == "score" and self.expect is True
 
     @model_validator(mode="before")
     @classmethod
     def _fill_in_question(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("question"), str):
+            return criterion(given["question"]) | {key: value for key, value in given.items() if key != "question"}
         known = QUESTIONS.get(str(given.get("name"))) if isinstance(given, dict) else None
         return {"question": Decision(instructions=known), **given} if known else given
 
     @model_validator(mode="after")
     def _check(self) -> "Check":
-        check_answer(self.question, self.expect, f"{self.name}: the expected answer")
-        if self.tolerance and self.question.type != "score":
-            raise ValueError(f"{self.name}: only a score has a tolerance")
+        if not self.pays_by_level:
+            check_answer(self.question, self.expect, f"{self.name}: the expected answer")
+        if self.tolerance and (self.question.type != "score" or self.pays_by_level):
+            raise ValueError(f"{self.name}: only a score that expects a level has a tolerance")
         return self
+
+
+def rubric_in(cell: Any) -> list[Check]:
+    """A row's own criteria. Raises ValueError for a cell that is no rubric."""
+    return [Check(name=f"c{number}", **given) for number, given in enumerate(criteria_in(cell), 1)]
 
 
 class RewardSettings(Table):
@@ -87,7 +101,10 @@ class RewardSettings(Table):
     confidence: Weight = 0.0
     confidence_tolerance: Annotated[float, Field(ge=0, le=1)] = 0.15
     reason: Weight = 0.0
-    comparison: Weight = 0.0
+    comparison: Weight = 0.0  # Becomes 1 if `compare` is given
+    compare: Annotated[str, Field(pattern=r"\S")] = "Which reply is best?"
+    rubric: str | None = None  # The column with each plain row's own criteria
+    rubric_weight: Annotated[float, Field(gt=0)] = 1.0
     checks: tuple[Check, ...] = ()
     verifiers: tuple[VerifierSettings, ...] = ()
     accuracy: str | None = None  # For plain rows, the verifier that says what is right; by default the first
@@ -130,13 +147,19 @@ class RewardSettings(Table):
     @property
     def reviews(self) -> bool:
         """Whether a judge is asked about replies."""
-        return bool(self.asked or self.reason or self.comparison)
+        return bool(self.asked or self.reason or self.comparison or self.rubric)
+
+    @property
+    def judged_weights(self) -> dict[str, float]:
+        """By each part of a plain row's reward that a judge gives."""
+        weights = {check.name: abs(check.weight) for check in self.asked if not check.gate}
+        weights |= {"rubric": self.rubric_weight} if self.rubric else {}
+        return weights | ({"comparison": self.comparison} if self.comparison else {})
 
     @property
     def plain_weight(self) -> float:
         """The sum of the weights that apply to plain rows."""
-        parts: list[Check | VerifierSettings] = [*self.checks, *self.verifiers]
-        return sum(part.weight for part in parts if not part.gate)
+        return sum(self.judged_weights.values()) + sum(part.weight for part in self.verifiers if not part.gate)
 
     @property
     def truth(self) -> str:
@@ -155,8 +178,20 @@ class RewardSettings(Table):
     def weights(self) -> dict[str, float]:
         """By part of a typed reply's reward, verifiers aside. Imitation is always there, to log what was malformed."""
         weights = {name: getattr(self, name) for name in PARTS}
-        weights |= {check.name: check.weight for check in self.checks if not check.gate}
+        weights |= {check.name: abs(check.weight) for check in self.checks if not check.gate}
         return {name: weight for name, weight in weights.items() if weight or name == "imitation"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_short_forms(cls, given: Any) -> Any:
+        def whole(number: int, check: Any) -> Any:
+            if not isinstance(check, str):
+                return check
+            return {"name": check} if check in QUESTIONS else {"name": f"check_{number}", "question": check}
+
+        if isinstance(given, dict) and isinstance(given.get("checks"), list):
+            given = given | {"checks": [whole(*numbered) for numbered in enumerate(given["checks"], 1)]}
+        return {"comparison": 1.0, **given} if isinstance(given, dict) and "compare" in given else given
 
     @model_validator(mode="after")
     def _check_names(self) -> "RewardSettings":
@@ -168,6 +203,7 @@ class RewardSettings(Table):
         if self.accuracy and self.accuracy not in (verifier.name for verifier in self.verifiers):
             raise ValueError(f"accuracy is {self.accuracy!r}, which is not the name of one of the verifiers")
         names = [*PARTS, *(check.name for check in self.checks), *(verifier.name for verifier in self.verifiers)]
+        names += ["rubric"] * bool(self.rubric)
         if taken := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the name {taken[0]!r} is taken; give that check or verifier another")
         return self

@@ -8,15 +8,28 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from judge.types import Judge, JudgeError, JudgeUnusable, Probabilities, Question, Value, all_of, key_of, likeliest
+from judge.types import (
+    Decision,
+    Judge,
+    JudgeError,
+    JudgeUnusable,
+    Probabilities,
+    Question,
+    Value,
+    all_of,
+    as_text,
+    key_of,
+    likeliest,
+)
 from problems.label import Teacher
 from problems.parse import FAILURES, Reply, parse_reply
 from problems.record import Problem
-from problems.rewards.review import Failures, review
-from problems.rewards.settings import RewardSettings
+from problems.rewards import review
+from problems.rewards.settings import Check, RewardSettings
 from problems.verifiers.marking import final_texts, tool_calls
 
 NEVER = 1e-12  # Stands for a probability of 0, whose logarithm is no reward
+SUPPORTED = Decision(instructions="Is the reply's reason true of the text, and does it support the reply's answer?")
 
 Parts = dict[str, Sequence[float | None]]  # By part of the reward, a score for each of a group's replies
 
@@ -51,10 +64,10 @@ def exploration(**columns: Any) -> list[float]:
     """`rarities` as a reward for episodes. An answer is then which tools were called, in order, without a fault."""
     rows = zip(columns["completions"], columns["completion_truncated"], columns["completion_faults"], strict=True)
     plans = [None if cut or faults else tuple(name for name, _ in tool_calls(turns)) for turns, cut, faults in rows]
-    return [rarity for group in _groups(columns) for rarity in rarities([plans[row] for row in group])]
+    return [rarity for group in groups_in(columns) for rarity in rarities([plans[row] for row in group])]
 
 
-def _groups(columns: Mapping[str, Any]) -> list[list[int]]:
+def groups_in(columns: Mapping[str, Any]) -> list[list[int]]:
     numbers = columns["completion_group"]
     return [list(rows) for _, rows in groupby(range(len(numbers)), numbers.__getitem__)]
 
@@ -97,7 +110,7 @@ class TypedRewards:
     ) -> None:
         self._problems = {problem.id: problem for problem in problems}
         self._teacher, self._judge, self._settings = teacher, judge, settings
-        self._failures = Failures()
+        self._failures = review.Failures()
 
     def functions(self) -> list[Callable[..., Any]]:
         """In the order of `settings.weights`."""
@@ -132,11 +145,11 @@ class TypedRewards:
         replies = []
         for problem, text, cut in zip(problems, final_texts(columns), columns["completion_truncated"], strict=True):
             replies.append(parse_reply(text, problem.question, cut, self._settings.fields))
-        groups = _groups(columns)
+        groups = groups_in(columns)
         return await all_of(self._score_group(problems[rows[0]], [replies[row] for row in rows]) for rows in groups)
 
     async def _score_group(self, problem: Problem, replies: list[Reply]) -> Scored:
-        requests: Sequence[Any] = self._teacher.answer(problem), review(self._judge, problem, replies, self._settings)
+        requests: Sequence[Any] = self._teacher.answer(problem), self._review(problem, replies)
         reference, reviewed = await all_of(map(self._failures.attempt, requests))
         if reference is None:  # The other parts alone, exploration above all, would teach the student to guess.
             return Scored(replies, {}, failed=True)
@@ -145,6 +158,22 @@ class TypedRewards:
         valid = {tuple(parts[name][row] for name in paid) for row, reply in enumerate(replies) if not reply.failure}
         misled = len(valid) > 1 and all(reply.answer != problem.label for reply in replies)
         return Scored(replies, parts, reviewed is None, None if problem.label is None else misled)
+
+    async def _review(self, problem: Problem, replies: Sequence[Reply]) -> Parts:
+        """The parts for which the judge reads the replies. A malformed one is not shown to it, and scores 0."""
+        judge, settings = self._judge, self._settings
+        if not (judge and settings.reviews):
+            return {}
+        checks = [Check(name="reason", question=SUPPORTED)] * bool(settings.reason) + settings.asked
+        about, texts = _subject(problem), list(map(_shown, replies))
+        distinct = sorted(set(texts) - {""})
+        requests: list[Any] = [all_of(review.check(judge, about, text, checks) for text in distinct if checks)]
+        requests.append(review.compare(judge, about, distinct if settings.comparison else [], settings.compare))
+        checked, compared = await all_of(requests)
+        scores = dict(zip(distinct, checked, strict=False))
+        parts: Parts = {check.name: [scores[text][check.name] if text else 0.0 for text in texts] for check in checks}
+        total = math.fsum(compared.values()) or 1.0
+        return parts | {"comparison": [compared.get(text, 0.0) / total for text in texts]}
 
     def _against(self, question: Question, replies: Sequence[Reply], reference: Probabilities) -> Parts:
         return against_reference(question, replies, reference, self._settings)
@@ -160,6 +189,19 @@ class TypedRewards:
             log_metric("malformed", 1 - shares[None] / len(group.replies))
             for failure in FAILURES:
                 log_metric(f"malformed/{failure}", shares[failure] / len(group.replies))
+
+
+def _subject(problem: Problem) -> review.Subject:
+    question = problem.question
+    described = f"\nThe options: {as_text(question.options())}" if any(question.options().values()) else ""
+    return review.subject(f"{as_text(problem.state)}\n\n{as_text(question.instructions)}{described}")
+
+
+def _shown(reply: Reply) -> str:
+    """In one form, so that replies which differ only in spacing are one. Empty if it is malformed."""
+    fields = {"answer": reply.answer, "confidence": reply.confidence, "reason": reply.reason}
+    given: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+    return "" if reply.failure else review.quotable(as_text(given))
 
 
 class ExactRewards(TypedRewards):

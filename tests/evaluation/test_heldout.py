@@ -63,7 +63,7 @@ def test_a_malformed_reply_is_wrong_and_a_missing_label_or_verdict_is_left_out()
 def test_the_verdict_goes_by_labels_and_the_interval(before, after, label, words):
     (_, old), (_, new) = (outcomes(side, [label] * len(side), [True] * len(side)) for side in (before, after))
     result = change(old, new) | {"judge": judge_summary(new) | {"corrections": []}, "probabilities": None}
-    text = closing_summary(result | {"warnings": [], "verdict": verdict(result)}, old, new)
+    text = closing_summary(result | {"warnings": [], "verdict": verdict(result)}, {"before": old, "after": new})
     assert words in text and "\x1b" not in text
 
 

@@ -55,7 +55,7 @@ def test_each_task_has_one_row_that_fits_a_terminal(run):
     rows = {task: rest for task, *rest in standing_table(run[0])[1:]}
     assert rows.keys() == RIGHT.keys() and rows["task_0"] == ["100", "90.0%", "90.0%", "70.0%", "improved", ""]
     assert rows["weak"] == ["100", "50.0%", "90.0%", "80.0%", "within noise", "its judge, TF-IDF"]
-    lines = closing_summary(*run).strip().split("\n\n")[-1].splitlines()
+    lines = closing_summary(run[0], {"before": run[1], "after": run[2]}).strip().split("\n\n")[-1].splitlines()
     assert len(lines) == 2 + len(RIGHT) and max(map(len, lines)) <= 80
 
 

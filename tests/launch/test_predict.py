@@ -21,7 +21,7 @@ from pyarrow import parquet
 import launch
 from launch.deploy import predict as predicting
 from launch.deploy.cascade import calibration_sample
-from launch.deploy.predict import Columns
+from launch.deploy.output import Output
 from launch.student.card import read_card, spec_of
 from launch.student.model import Student
 from problems import read_problems
@@ -112,8 +112,8 @@ def test_it_resumes_where_it_was_stopped(run, computed, monkeypatch):
     launch.predict(run, "in.csv", "whole.csv")
     monkeypatch.setattr(predicting, "CHUNK", 10)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        cells = Columns.cells
-        patch.setattr(Columns, "cells", lambda self, row, new: cells(self, row, new) if row.line < 15 else interrupt())
+        cells = Output._cells
+        patch.setattr(Output, "_cells", lambda self, row: cells(self, row) if row.line < 15 else interrupt())
         launch.predict(run, "in.csv", "out.csv")
     computed.clear()
     assert not Path("out.csv").exists() and launch.predict(run, "in.csv", "out.csv")["distinct"] == 25
@@ -323,7 +323,7 @@ def test_what_is_written_at_out_meanwhile_is_kept_and_so_are_the_answers(force, 
     if before:
         Path("out.tsv").write_text(before)
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="something else wrote"):
-        patch.setattr(Columns, "cells", lambda *_: [Path("out.tsv").write_text("a day's work")])
+        patch.setattr(Output, "_cells", lambda *_: [Path("out.tsv").write_text("a day's work")])
         launch.predict(run, "in.csv", "out.tsv", force=force)
     assert Path("out.tsv").rename("mine").read_text() == "a day's work"
     launch.predict(run, "in.csv", "out.tsv")
@@ -347,7 +347,7 @@ def test_a_resumed_job_clears_away_the_half_table_that_a_kill_left(run, monkeypa
     write("in.csv", [("text",), ("1 xxxx",)])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(shutil, "rmtree", lambda *_, **__: None)
-        patch.setattr(Columns, "cells", lambda *_: interrupt())
+        patch.setattr(Output, "_cells", lambda *_: interrupt())
         launch.predict(run, "in.csv", "out.csv")
     assert [folder.stat().st_mode & 0o777 for folder in Path().glob("*.partial")] == [0o700]
     launch.predict(run, "in.csv", "out.csv")

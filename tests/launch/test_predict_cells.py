@@ -2,13 +2,12 @@
 
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from types import SimpleNamespace
 
 import openpyxl
 import pytest
 
 from launch.deploy.cascade import Answer
-from launch.deploy.predict import Columns
+from launch.deploy.predict import _cells, _columns
 from problems.io.importer import make_question
 from problems.io.writers import write_table
 
@@ -52,8 +51,6 @@ def test_a_small_decimal_has_no_exponent(tmp_path):
 )
 def test_a_rating_comes_back_as_the_table_wrote_it(levels, meanings, expected, kind):
     questions = {"answer": make_question("score", "How good?", levels, meanings)}
-    columns = Columns(questions, every_option=False, cascade=False, header=["level"])
-    row = SimpleNamespace(names=["level"], values=["mine"])
-    assert columns.added() == {"answer": "int64", "probability": "double", "answer_level": kind}
-    assert columns.cells(row, [Answer({"0": 0.7, "1": 0.2, "2": 0.1})]) == ["mine", 0, 0.7, expected]
-    assert columns.cells(row, [Answer()]) == ["mine", None, None, None]
+    assert _columns(questions, False, False) == {"answer": "int64", "probability": "double", "answer_level": kind}
+    assert _cells(questions, False, False, [Answer({"0": 0.7, "1": 0.2, "2": 0.1})]) == [0, 0.7, expected]
+    assert _cells(questions, False, False, [Answer()]) == [None, None, None]

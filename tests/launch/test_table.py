@@ -11,7 +11,7 @@ from judge.specs import MockJudge
 from judge.types import Verdict
 from launch.pipeline import development
 from launch.prepare.checks import load_data
-from launch.prepare.data import planned
+from launch.prepare.plan import planned
 from launch.settings.load import load_settings
 from launch.student.model import Student
 from problems import Problem

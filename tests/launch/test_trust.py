@@ -183,9 +183,9 @@ def test_the_report_is_offline_and_keeps_text_as_text(task, grpo):
 def test_the_anchors_judge_is_billed_at_its_own_prices_under_the_runs_cap(task):
     anchor = ["anchor.problems=test.jsonl", "anchor.judge=systemone:m", "anchor.certificate=c.json"]
     prices = ["judge.input_price=1", "judge.max_cost=5", "anchor.input_price=30", "anchor.output_price=60"]
-    judge = load_settings("task.toml", anchor + prices).anchor_judge(None)
+    judge = load_settings("task.toml", anchor + prices).second_judge(None)
     assert (judge.input_price, judge.output_price, judge.max_cost) == (30, 60, 5)
-    assert load_settings("task.toml", anchor + prices[:2]).anchor_judge(None).input_price is None
+    assert load_settings("task.toml", anchor + prices[:2]).second_judge(None).input_price is None
 
 
 def test_a_look_that_fails_costs_no_step_and_is_made_on_resuming(task, grpo, monkeypatch):

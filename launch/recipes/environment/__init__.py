@@ -6,11 +6,11 @@ from typing import Any
 
 import verifiers.v1 as vf
 
-from .shared import HERE, SETTINGS, PlainRow, Problem, RewardSettings, Rubric, reply_scores
+from .shared import HERE, SETTINGS, PlainRow, Problem, RewardSettings, Verifiers, reply_scores
 from .tools import Tools
 
 REWARD = RewardSettings.model_validate(SETTINGS["reward"])
-RUBRIC = Rubric(REWARD.verifiers)
+VERIFIERS = Verifiers(REWARD.verifiers)
 
 
 class Row(vf.TaskData):
@@ -30,7 +30,7 @@ class Exercise(vf.Task[Row, vf.State, ExerciseConfig]):
     async def reward(self, trace: vf.Trace) -> float:
         item = (Problem.model_validate if SETTINGS["typed"] else PlainRow.of)(self.data.record)
         turns = [_plain(message) for message in trace.messages]
-        total, parts = await asyncio.to_thread(reply_scores, REWARD, RUBRIC, item, turns)
+        total, parts = await asyncio.to_thread(reply_scores, REWARD, VERIFIERS, item, turns)
         if total is None:
             raise ValueError("a verifier could not check this reply")
         trace.metrics.update({name: score for name, score in parts.items() if score is not None})

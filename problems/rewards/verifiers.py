@@ -20,7 +20,7 @@ from problems.verifiers import BUILT_IN
 from problems.verifiers.marking import Trajectory, Verifier, final_text, verifier
 
 
-class Rubric:
+class Verifiers:
     def __init__(self, settings: Sequence[VerifierSettings]) -> None:
         self.entries = [(entry, _load(entry)) for entry in settings]
         self.rewards = [loaded.as_reward(_column(entry)) for entry, loaded in self.entries if not entry.gate]
@@ -53,11 +53,13 @@ class Rubric:
 
 
 def reply_scores(
-    reward: RewardSettings, rubric: Rubric, item: Item, trajectory: Trajectory
+    reward: RewardSettings, verifiers: Verifiers, item: Item, trajectory: Trajectory
 ) -> tuple[float | None, dict[str, float | None]]:
     """One reply's reward and its parts, with no judge and no group, as an exported environment scores it."""
     text, weights = final_text(trajectory), {entry.name: entry.weight for entry in reward.verifiers if not entry.gate}
-    marks = {entry.name: check(text, reference_in(item, entry.column), trajectory) for entry, check in rubric.entries}
+    marks = {
+        entry.name: check(text, reference_in(item, entry.column), trajectory) for entry, check in verifiers.entries
+    }
     parts, floor = {name: mark.score for name, mark in marks.items()}, -1.0
     if isinstance(item, Problem) and item.label is not None:
         reply = parse_reply(text, item.question, fields=reward.fields)

@@ -1,0 +1,95 @@
+"""The verdict on a run on free text, which names the untrained model, the warm-up and the end."""
+
+from collections.abc import Iterator
+
+from evaluation.outcomes import PREFERRED, goal_of, word_for
+from evaluation.render import Result, rate_of, share
+from evaluation.render.verdict import caveats, titles
+
+MODELS = {"untrained": "the untrained model", "warm_up": "the warm-up"}
+SETTLED = {"same": "the same", "rule": "settled by a rule", "failed": "not answered", "judge": "read by the judge"}
+
+
+def verdict(result: Result) -> str:
+    """By the truth if there is one. A judge's preference is never called an improvement, as it may be flattered."""
+    goal = goal_of(result["after"])
+    lines = _by_truth(result, goal) if result["after"][f"{goal}_n"] and goal != "checks" else _by_preference(result)
+    return "\n".join([*lines, *caveats(result)])
+
+
+def _by_truth(result: Result, goal: str) -> Iterator[str]:
+    text, after = result["free_text"], result["after"]
+
+    def word(difference: Result) -> str:
+        return word_for(goal, difference[f"{goal}_interval"], difference[f"{goal}_interval"])
+
+    def moved(difference: Result) -> str:
+        gain, low, high = (f"{100 * x:+.1f}" for x in (difference[goal], *difference[f"{goal}_interval"]))
+        return f"{gain} points (95% interval {low} to {high})"
+
+    overall, by_grpo = word(text["difference"]), word(result["difference"])
+    overall += ", by the warm-up" * (overall == "improved" and by_grpo != "improved")
+    rivals = [f"{share(text['untrained'][goal])} untrained"]
+    rivals += [f"{share(result['before'][goal])} after the warm-up"] if text["warm_up"] else []
+    rivals += [f"{share(text['judge_f1'])} for its judge's own replies"] if text["judge_f1"] is not None else []
+    ends = f"the student ends at {share(after[goal])} held-out {titles(after)[goal]}"
+    yield f"{overall.capitalize()}: {ends}, against {', '.join(rivals)}."
+    if text["warm_up"]:
+        yield f"{_added(text, by_grpo)}: this one run changed it by {moved(result['difference'])}."
+    else:
+        yield f"This one run changed it by {moved(result['difference'])}."
+    if after[f"{goal}_n"] < after["n"]:
+        yield f"Only {after[f'{goal}_n']} of the {after['n']} held-out rows can be marked."
+    yield from _second_opinion(text)
+
+
+def _added(text: Result, word: str) -> str:
+    """What GRPO did, beyond the cheap rival."""
+    warm_up = f"the warm-up on {text['warm_up']}"
+    if word == "worse":
+        return f"GRPO did harm after {warm_up}, whose model is in warm-up/model"
+    return f"GRPO added nothing clear to {warm_up}" if word == "within noise" else f"GRPO added to {warm_up}"
+
+
+def _by_preference(result: Result) -> Iterator[str]:
+    text = result["free_text"]
+    found, second = text["preferences"]["untrained"], text["second_preferences"].get("untrained")
+    word = _word(found)
+    if word == PREFERRED and second and _word(second) != PREFERRED:
+        word += ", but not by the second judge"
+    yield f"{word.capitalize()}: the student's reply {_wins(found, 'untrained')}."
+    yield _settled(found, "The judge")
+    if text["warm_up"]:
+        found = text["preferences"]["warm_up"]
+        yield f"{_added(text, _word(found))}: the student's reply {_wins(found, 'warm_up')}."
+    yield from _second_opinion(text)
+    doubt = "There are no labels, so whether the replies are truly better is unknown"
+    yield f"{doubt}." if second else f"{doubt}: the student was trained to please this judge."
+
+
+def _word(found: Result) -> str:
+    low, high = found["wins_interval"]
+    if low <= 0.5:
+        return "worse" if high < 0.5 else "within noise"
+    return PREFERRED if found["judged"] and found["judged_interval"][0] > 0.5 else "better at keeping the rules"
+
+
+def _wins(found: Result, rival: str) -> str:
+    return f"is preferred to that of {MODELS[rival]} in {rate_of(found, 'wins')} of {found['n']} held-out pairs"
+
+
+def _settled(found: Result, judge: str) -> str:
+    counts = ", ".join(f"{found['settled_by'][by]} {how}" for by, how in SETTLED.items() if found["settled_by"][by])
+    read = f" {judge} prefers the student's in {rate_of(found, 'judged')} of those that it read."
+    return f"Of the pairs, {counts}. A tie counts as a half." + read * (0 < found["settled_by"]["judge"] < found["n"])
+
+
+def _second_opinion(text: Result) -> Iterator[str]:
+    for rival, found in text["second_preferences"].items():
+        yield f"By the second judge, which took no part in training, the student's reply {_wins(found, rival)}."
+
+
+def preference_summary(found: Result) -> str:
+    """For `grpo compare`."""
+    wins = f"the new reply is preferred in {rate_of(found, 'wins')} of {found['n']} pairs"
+    return f"{_word(found).capitalize()}: {wins}.\n{_settled(found, 'The judge')}"

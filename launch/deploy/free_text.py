@@ -1,0 +1,130 @@
+"""A student of free text at work: its reply to each row of a table, and to a chat request."""
+
+import json
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aiohttp import web
+
+from grpo.errors import SetupError
+from grpo.records import Prompt
+from judge.remote.handler import Rejected, RequestHandler, read_body
+from judge.remote.server import ChatRequest, chat_response, text_of
+from launch.deploy.output import CHUNK, Output
+from launch.deploy.progress import progress_at, scratch_files
+from launch.student.card import Writing
+from problems.io.rows import Row
+from problems.io.strict_json import decode_json
+from problems.io.table import read_table
+from problems.plain import PlainRow, placeholders
+from problems.record import ProblemError
+
+if TYPE_CHECKING:
+    from launch.student.writer import Writer
+
+MAX_TOKENS = 4096  # That a chat request may ask for
+UNSUPPORTED = "logprobs", "frequency_penalty", "presence_penalty", "repetition_penalty", "response_format"
+
+
+def check_usable(model: str, writing: Writing, typed_flags: Any) -> None:
+    if writing.uses_tools:
+        raise SetupError(f"{model} calls tools, which this command cannot run. `grpo export` writes it out.")
+    if typed_flags:
+        raise SetupError(f"{model} writes free text, so the flags for questions and a fallback judge do not apply")
+
+
+def write_replies(model: str, writing: Writing, table: Path, output: Output, encoding: str | None) -> dict[str, Any]:
+    notes, counts = list[str](), Counter[str]()
+    output.survey((row for row, _ in _prompts(table, writing, notes, encoding)), {"reply": "string"}, notes)
+
+    from launch.student.writer import Writer  # Only now torch, so that a mistake is reported at once.
+
+    writer, (scratch, _) = Writer(model, writing), scratch_files(output.path)
+
+    def compute(prompts: list[Any]) -> list[bytes]:
+        requests = [(prompt, writer.greedy) for prompt in prompts]
+        fits = [not writer.fault_in(request) for request in requests]
+        samples = iter(writer.replies([request for request, fit in zip(requests, fits, strict=True) if fit]))
+        replies = (next(samples) if fit else None for fit in fits)
+        return [
+            json.dumps([s.answer.strip(), s.truncated * "cut_off"] if s else [None, "too_long"]).encode()
+            for s in replies
+        ]
+
+    def rows() -> Iterator[tuple[Row, list[str | None]]]:
+        coming = _prompts(table, writing, [], encoding)
+        while chunk := list(islice(coming, CHUNK)):
+            found = map(json.loads, progress.kept("reply", [prompt for _, prompt in chunk if prompt], compute))
+            for row, prompt in chunk:
+                reply, fault = next(found) if prompt else (None, "empty")
+                counts[fault] += 1
+                yield row, [reply]
+            bar.update(len(chunk))
+
+    started = time.perf_counter()
+    with (
+        progress_at(scratch, [writer.revision, writing.max_tokens]) as progress,
+        writer.policy.processes.progress(output.rows, "row") as bar,
+    ):
+        output.write(rows())
+    scratch.unlink()
+    result = output.account(progress, time.perf_counter() - started)
+    return result | {fault: counts[fault] for fault in ("empty", "too_long", "cut_off")}
+
+
+def _prompts(table: Path, writing: Writing, notes: list[str], encoding: str | None) -> Iterator[tuple[Row, Any]]:
+    """Every row, with None as the prompt of one that lacks a value for it."""
+    for row in read_table(table, placeholders(writing.prompt or "{prompt}"), notes, encoding, every_row=True):
+        if row.fault:
+            raise ProblemError(f"{table}, line {row.line}: {row.fault}")
+        try:
+            yield row, PlainRow.of(row.cells, writing.prompt, writing.system).prompt
+        except ValueError:
+            yield row, None
+
+
+async def chat(writer: "Writer", writing: Writing, handler: RequestHandler, request: web.Request) -> web.Response:
+    asked, plain = await read_body(request, ChatRequest), ChatRequest(messages=[])
+    if unsupported := [name for name in UNSUPPORTED if getattr(asked, name) != getattr(plain, name)]:
+        raise Rejected(400, f"{unsupported[0]} is not supported for a model that writes free text.")
+    if (limit := asked.max_completion_tokens or asked.max_tokens or writing.max_tokens) > max(
+        MAX_TOKENS, writing.max_tokens
+    ):
+        raise Rejected(400, f"A reply may have at most {MAX_TOKENS} tokens.")
+    options = replace(writer.greedy, max_completion_length=limit)
+    if asked.temperature and asked.top_p:
+        seed = random.getrandbits(32) if asked.seed is None else asked.seed % 2**32
+        sampling = {"temperature": asked.temperature, "top_p": asked.top_p, "min_p": asked.min_p}
+        options = replace(options, seed=seed, top_k=max(0, asked.top_k), **sampling)  # type: ignore[arg-type]
+    prompt = _chat_prompt(asked, writing)
+    with handler.admitted():
+        if fault := writer.fault_in((prompt, options)):
+            raise Rejected(400, fault)
+        sample = await writer.batcher.submit((prompt, options))
+
+    content = sample.answer.strip()
+    stops = [content.index(stop) for stop in asked.stops if stop in content]
+    reason = "length" if sample.truncated and not stops else "stop"
+    usage = len(sample.prompt_ids), sample.length
+    return chat_response(asked, writer.name, content[: min(stops, default=None)], reason, usage)
+
+
+def _chat_prompt(asked: ChatRequest, writing: Writing) -> Prompt:
+    """A last message that is a JSON object of the template's columns fills it in. Any other is the prompt itself."""
+    messages = [{"role": turn.role.replace("developer", "system"), "content": text_of(turn)} for turn in asked.messages]
+    if not messages or messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
+        raise Rejected(400, "The last message must be from the user, and not be empty.")
+    columns = None
+    with suppress(ValueError):
+        columns, _ = decode_json(messages[-1]["content"].strip())
+    if writing.prompt and isinstance(columns, dict) and columns.keys() >= set(placeholders(writing.prompt)):
+        with suppress(ValueError):
+            messages[-1] = PlainRow.of(columns, writing.prompt).prompt[0]
+    return PlainRow.of({"prompt": messages}, system=writing.system).prompt

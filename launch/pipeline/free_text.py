@@ -1,0 +1,151 @@
+"""What a run on free text does ahead of GRPO, and after it: the judge's trial, the warm-up's rows, and the pairs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from evaluation.compare import change
+from evaluation.outcomes import Outcome
+from evaluation.result import outcomes_of
+from evaluation.text import preference, preferences, token_f1
+from evaluation.trust.trial import Tried, trial, trial_summary
+from grpo.errors import SetupError
+from grpo.model.policy import Policy
+from grpo.records import Group, Sample, samples_of
+from grpo.rewards import Rewards
+from judge.cache import CachedJudge
+from judge.thinking import separated
+from judge.types import Judge, as_text
+from launch.pipeline.resources import Resources, close, wait
+from launch.pipeline.tasks import RunTask
+from launch.prepare.plan import ANSWERS, JUDGE
+from launch.student import open_judge
+from problems.label import ask_each
+from problems.plain import Item, PlainRow, plain
+from problems.rewards.review import prompt_text, reply_text
+from problems.rewards.text import TextRewards
+
+ROUNDS, GROUPS_A_ROUND, SAMPLED, SHOWN = 3, 16, 8, 4  # Of the trial. The last two count a group's replies.
+AT_CHANCE = """the judge is no better than chance, so training on its word would teach nothing. {}
+Try a shorter and plainer question, --compare in place of --check, a --reference, or a stronger judge.
+If the judge is right and the model's replies are all equally good or bad so far, set free_text.trial = false."""
+
+
+def try_judge(run: Resources, judge: Judge) -> dict[str, Any]:
+    """Raises SetupError if it is no better than chance. It samples more groups only while that is in doubt."""
+    (task,), processes = run.tasks, run.processes
+    processes.say("Trying the judge on the model's own replies.")
+    policy, rewards, groups = run.load_policy(), TextRewards(judge, task.reward), dict[str, Tried]()
+    has_label = any(item.label for item in task.data.train)
+    for number in range(ROUNDS):
+        for group in _sampled(task, policy, range(number * GROUPS_A_ROUND, (number + 1) * GROUPS_A_ROUND)):
+            groups.setdefault(repr((group.row["prompt"], sorted(group.replies))), group)
+        work = partial(trial, rewards, list(groups.values()), has_label, is_last=number == ROUNDS - 1)
+        found = processes.on_main(lambda work=work: wait(work()))  # type: ignore[misc]
+        if found["status"] == "passed":
+            break
+    if found["status"] == "failed":
+        raise SetupError(AT_CHANCE.format(trial_summary(found)))
+    processes.say(trial_summary(found))
+    return found
+
+
+def _sampled(task: RunTask, policy: Policy, positions: range) -> list[Tried]:
+    """The rules are not applied, as an untrained model seldom keeps them. A reference joins its row's replies."""
+    items = sorted(
+        plain(task.data.train), key=lambda item: (not item.label, item.id)
+    )  # An id is a hash, so this shuffles.
+    decoder = task.decoder_with(num_generations=SAMPLED)
+
+    def work(share: Sequence[int]) -> list[Tried]:
+        chosen = [items[position % len(items)] for position in share]
+        rows = list(map(task.row, chosen))
+        groups = [Group(0, row["prompt"], [], position=at, row=row) for at, row in zip(share, rows, strict=True)]
+        tried = []
+        for item, row, group in zip(chosen, rows, decoder.fill(policy, groups), strict=True):
+            replies = [reply_text(s.completion(group.prompt), separated(s.text, s.answer)) for s in group.samples]
+            reference = row["judge_reference"]
+            if reference is not None and not task.data.tools:
+                replies.insert(1, reply_text(_first(reference)))
+            truth = item.truth if item.label else reference
+            tried.append(Tried(row, list(dict.fromkeys(filter(None, replies)))[:SHOWN], truth))
+        return tried
+
+    decoder.backend.sync(policy)
+    return [group for group in policy.processes.map(work, positions) if len(group.replies) > 1]
+
+
+def _first(reference: Any) -> str:
+    """A reference may be a list of replies that are all right."""
+    return as_text(reference[0] if isinstance(reference, list) else reference).strip()
+
+
+def demonstrations(run: Resources, source: str) -> list[Item]:
+    """The training rows, each with a "completion" to imitate. One that would break a rule is left out."""
+    (task,), rows = run.tasks, plain(run.data.pooled("train"))
+    if source == ANSWERS:
+        return task.data.answers
+    if source == JUDGE and run.judge:
+        # Once the warm-up has begun, a reply that failed to come must stay away, or it would be another run.
+        texts = _written(run, run.judge, rows, "training", live=not run.folder.warm_up_stage.has_begun)
+    else:
+        texts = [
+            _first(reference) if (reference := task.row(row)["judge_reference"]) is not None else "" for row in rows
+        ]
+
+    def group(row: PlainRow, text: str) -> Group:
+        is_long = len(run.text.encode_reply(text)) >= task.config.max_completion_length
+        return Group(0, row.prompt, [Sample([], [], [], text, is_long)], row=task.row(row))
+
+    scored = samples_of(Rewards([], task.rules).score(list(map(group, rows, texts))))
+    kept = [(row, sample.text) for row, sample in zip(rows, scored, strict=True) if sample.passes]
+    if len(kept) < len(rows):
+        left_out = f"{len(rows) - len(kept)} of {source} are missing, are too long or break a rule"
+        run.processes.say(f"{left_out}, which leaves {len(kept)} for the warm-up.")
+    return [replace(row, columns={"completion": text}) for row, text in kept]
+
+
+def _written(run: Resources, judge: CachedJudge, items: Sequence[Item], what: str, live: bool = True) -> list[str]:
+    """The judge's own reply to each, or nothing. It is shown the prompt alone."""
+    limit = 2 * run.config.max_completion_length  # Its tokens are not the student's.
+
+    async def write(share: Sequence[Item]) -> list[str]:
+        prompts = [prompt_text(run.tasks[0].row(item)["prompt"]) for item in share]
+        replies = ask_each(partial(judge.write, max_tokens=limit, live=live), prompts, not run.processes.is_main)
+        return [reply if isinstance(reply, str) else "" async for reply in replies]
+
+    run.processes.say(f"Asking the judge for its own replies to {len(items)} {what} rows.")
+    return run.processes.map(lambda share: wait(write(share)), items)
+
+
+def standing(run: Resources, before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
+    """The student beside the untrained model, its warm-up and its judge. `leads` is over `before`, row by row."""
+    (task,), folder, source = run.tasks, run.folder, run.data.warm_up
+    rivals = {"untrained": outcomes_of(folder.warm_up_stage.read("eval-before")), "warm_up": before} if source else {}
+    rivals = rivals or {"untrained": before}
+    whole = change(rivals["untrained"], after)
+    found = {"warm_up": source, "untrained": whole["before"], "difference": whole["difference"], "judge_f1": None}
+    found["trial"] = folder.read("trial") if folder.has("trial") else None
+
+    def paired(judge: Judge) -> dict[str, Any]:
+        run.processes.say(f"Asking {judge.name.partition('@')[0]} which held-out replies it prefers.")
+        rewards = TextRewards(judge, task.reward)
+        return run.processes.on_main(
+            lambda: {name: wait(preferences(rewards, old, after)) for name, old in rivals.items()}
+        )
+
+    first, second = paired(run.judge) if run.judge else {}, {}
+    if settings := run.settings.second_judge(folder):
+        judge = open_judge(settings, run.meter)
+        try:
+            second = paired(judge)
+        finally:
+            close(judge)
+    for key, settled in (("preferences", first), ("second_preferences", second)):
+        found[key] = {name: preference(pairs) for name, pairs in settled.items()}
+    if source == JUDGE and run.judge and (labelled := [row for row in plain(task.data.held_out) if row.label]):
+        replies = _written(run, run.judge, labelled, "held-out")
+        found["judge_f1"] = fmean(map(token_f1, replies, (row.truth for row in labelled)))
+    return found | {"leads": [ahead if by == "judge" else None for by, ahead in first[list(rivals)[-1]]]}

@@ -1,0 +1,117 @@
+"""The batch, steps, rate and length of reply that suit a table, for whichever of them the user has not set."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from judge.specs import can_write
+from judge.types import as_text
+from launch.prepare.data import TaskData
+from launch.settings.schema import Settings
+from problems.plain import reference_in
+from problems.prompt import written_replies
+from problems.record import Problem, answers_to, by_question
+
+# For a run from a table, by the most training rows that each suits: problems in a step, the learning rate, and epochs
+SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
+# A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
+# read in about 40 minutes, which is more if they multiply in bf16.
+ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
+SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
+TUNED_FOR = "SmolLM2-135M"
+
+
+def planned(
+    settings: Settings, problems: list[Problem], tokens_in: Callable[[str], int], bf16: bool = False
+) -> tuple[Settings, str]:
+    """With values that suit these training problems for what the user has not set, and those in words."""
+    given, config = settings.given, settings.train
+    batch, rate, epochs = next(sizes for most, *sizes in SIZES if len(problems) <= most)
+    batch = config.prompts_per_step if "prompts_per_step" in given else int(batch)
+    bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
+    firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
+    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
+    most = min(MAX_EPOCHS * len(problems), MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN)
+    steps = max(MIN_STEPS, min(wanted, most) // batch)
+    if given & {"max_steps", "num_train_epochs"}:
+        steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
+
+    replies = [reply for first in firsts for reply in written_replies(first, answers_to(first.question), 0, fields)]
+    longest = max(map(tokens_in, replies))
+    length = longest + (48 if fields else 2)  # The stop token, and room for a reason
+
+    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
+    plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
+    plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
+    config = replace(config, **{key: value for key, value in plan.items() if key not in given})
+    words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
+    words += ", in bf16" if bf16 else ""
+    words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
+    if config.max_completion_length <= longest:
+        words += f" That cuts some off: raise train.max_completion_length above {longest}."
+    return settings.model_copy(update={"train": config}), f"The plan: {words}{_caution(settings)}"
+
+
+def _caution(settings: Settings) -> str:
+    if TUNED_FOR in settings.train.model or "learning_rate" in settings.given:
+        return ""
+    return f" That rate suits {TUNED_FOR}. A larger model wants a lower train.learning_rate."
+
+
+# For free text. Where the judge reads each reply by itself, a large group would cost too many requests.
+FROM_SCRATCH = {"max_steps": 120, "learning_rate": 3e-5}
+AFTER_WARM_UP = {"max_steps": 40, "learning_rate": 1e-5}
+COMPARED, CHECKED = 16, 8  # Replies in a group
+WARM_UP_EPOCHS, WARM_UP_RATE, FEWEST_WARM_UP_STEPS, MOST_WARM_UP_STEPS = 2, 1e-4, 20, 500
+TOKENS_A_WORD, USUAL_LENGTH = 3, 128
+ANSWERS, REFERENCES, JUDGE = "the given answers", "the references", "the judge's own replies"
+
+
+def warm_up_source(settings: Settings, task: TaskData) -> str | None:
+    """What a student of free text imitates first. A bare reply would teach one that has tools to do without them."""
+    free_text = settings.free_text
+    if not (free_text and free_text.warm_up and settings.train.sft_steps):
+        return None
+    if task.answers or task.tools:
+        return ANSWERS if task.answers else None
+    if free_text.reference and any(reference_in(row, free_text.reference) is not None for row in task.train):
+        return REFERENCES
+    return JUDGE if settings.judge and can_write(settings.judge) else None
+
+
+def planned_for_text(
+    settings: Settings, task: TaskData, tokens_in: Callable[[str], int], bf16: bool = False
+) -> tuple[Settings, str]:
+    """Like `planned`."""
+    given, reward, judge, source = settings.given, settings.reward, settings.judge, warm_up_source(settings, task)
+    plan: dict[str, Any] = dict(AFTER_WARM_UP if source else FROM_SCRATCH)
+    plan |= {"num_generations": CHECKED if reward.asked or reward.rubric else COMPARED, "scale_rewards": "none"}
+    plan |= {"max_completion_length": _reply_length(settings, task, tokens_in), "cpu_bf16": bf16}
+    steps = WARM_UP_EPOCHS * len(task.answers or task.train) // settings.train.prompts_per_step
+    plan["sft_steps"] = min(max(steps, FEWEST_WARM_UP_STEPS), MOST_WARM_UP_STEPS) if source else 0
+    plan["sft_learning_rate"] = WARM_UP_RATE
+    if "num_train_epochs" in given:
+        del plan["max_steps"]
+    config = replace(settings.train, **{key: value for key, value in plan.items() if key not in given})
+    if judge and "cpu_bf16" not in judge.model_fields_set:
+        judge = judge.model_copy(update={"cpu_bf16": config.cpu_bf16})
+
+    words = f"a warm-up of {config.sft_steps} steps on {source}, and then " if source else "no warm-up, and "
+    words += f"{config.max_steps} steps" if config.max_steps > 0 else f"{config.num_train_epochs:g} epochs"
+    words += f" of {config.prompts_per_step} prompts with {config.num_generations} replies each"
+    words += ", in bf16" if config.cpu_bf16 else ""
+    words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
+    return settings.model_copy(update={"train": config, "judge": judge}), f"The plan: {words}{_caution(settings)}"
+
+
+def _reply_length(settings: Settings, task: TaskData, tokens_in: Callable[[str], int]) -> int:
+    """Room for the word limit, or else for all but the longest twentieth of the references, and half as much again."""
+    free_text = settings.free_text
+    if task.tools or not free_text:  # Calls and their results take tokens too.
+        return settings.train.max_completion_length
+    if free_text.max_words:
+        return TOKENS_A_WORD * free_text.max_words + 4
+    references = [reference_in(row, free_text.reference) for row in task.train[:1000] if free_text.reference]
+    lengths = sorted(tokens_in(as_text(reference)) for reference in references if reference is not None)
+    return lengths[int(0.95 * len(lengths))] * 3 // 2 + 8 if lengths else USUAL_LENGTH

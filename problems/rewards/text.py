@@ -1,0 +1,101 @@
+"""The reward for free text: a judge's checks, rubric and comparison, and the rules that are settled without it."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from judge.thinking import spoken
+from judge.types import Judge, all_of
+from problems.rewards import review
+from problems.rewards.settings import RewardSettings, rubric_in
+from problems.rewards.typed import groups_in
+from problems.verifiers.marking import final_texts
+
+FINISHED = "finished"  # The name of the gate against empty and cut-off replies
+
+Row = Mapping[str, Any]  # With "prompt" and "judge_reference", and "judge_rubric" if there is a rubric
+Scores = list[float | None]
+
+
+class TextRewards:
+    """The judge must remember its answers, as each check asks for all of them anew."""
+
+    def __init__(self, judge: Judge, settings: RewardSettings) -> None:
+        self._judge, self._settings, self._failures = judge, settings, review.Failures()
+
+    def functions(self) -> list[Callable[..., Any]]:
+        """In the order of `settings.judged_weights`."""
+        return list(map(self._function, self._settings.judged_weights))
+
+    def gates(self) -> list[Callable[..., Any]]:
+        return [self._function(check.name) for check in self._settings.asked if check.gate]
+
+    async def totals(self, row: Row, replies: Sequence[str], order: str = "forward") -> list[float] | None:
+        """The weighted mean of all that the judge pays for each of these replies. None if it failed on any."""
+        weights = self._settings.judged_weights
+        parts = await all_of(self._scores(part, row, replies, order) for part in weights)
+        if any(None in scores for scores in parts):
+            return None
+        shares = [weight / sum(weights.values()) for weight in weights.values()]
+        return [math.fsum(map(float.__mul__, shares, scores)) for scores in zip(*parts, strict=True)]
+
+    def _function(self, part: str) -> Callable[..., Any]:
+        async def function(**columns: Any) -> Scores:
+            # Silence breaks no rule, and a reply that is cut off may not have reached its fault. Neither is shown, and
+            # nor is a reply that a gate has ruled out compared with the others.
+            passed = columns.get("completion_passed", [True] * len(columns["prompts"]))
+            replies = [text if passes else "" for text, passes in zip(_whole(columns), passed, strict=True)]
+
+            def group(numbers: list[int]) -> Awaitable[Scores]:
+                row = {key: columns[key][numbers[0]] for key in ("judge_reference", "judge_rubric") if key in columns}
+                return self._scores(
+                    part, row | {"prompt": columns["prompts"][numbers[0]]}, [replies[n] for n in numbers]
+                )
+
+            scores = [score for scores in await all_of(map(group, groups_in(columns))) for score in scores]
+            columns["log_metric"]("judge/failed", scores.count(None) / len(scores))
+            return scores
+
+        vars(function)["after_gates"], function.__name__ = part == "comparison", part
+        return function
+
+    async def _scores(self, part: str, row: Row, replies: Sequence[str], order: str = "forward") -> Scores:
+        """One part of the reward. It is 0 for an empty reply, and None where the judge failed."""
+        about = review.subject(row["prompt"], row["judge_reference"]) | {"review": order}
+        distinct, attempt = sorted(set(replies) - {""}), self._failures.attempt
+        found: Mapping[str, float | None]
+        if part == "comparison":
+            found = await attempt(review.compare(self._judge, about, distinct, self._settings.compare)) or {}
+        else:
+            marks = await all_of(map(attempt, map(partial(self._mark, part, row, about), distinct)))
+            found = dict(zip(distinct, marks, strict=True))
+        return [found.get(reply) if reply else 0.0 for reply in replies]
+
+    async def _mark(self, part: str, row: Row, about: review.Subject, reply: str) -> float:
+        if part != "rubric" or not self._settings.rubric:
+            return (await review.check(self._judge, about, reply, self._settings.asked))[part]
+        criteria = [criterion for criterion in rubric_in(row["judge_rubric"]) if criterion.weight]
+        scores = await review.check(self._judge, about, reply, criteria)
+        earned = math.fsum(abs(criterion.weight) * scores[criterion.name] for criterion in criteria)
+        return earned / math.fsum(abs(criterion.weight) for criterion in criteria)
+
+
+def rules(word_limit: int | None) -> list[Callable[..., Any]]:
+    """Gates that are graded, so that a group in which every reply is too long still teaches brevity."""
+
+    def finished(**columns: Any) -> list[bool]:
+        return list(map(bool, _whole(columns)))
+
+    def max_words(**columns: Any) -> list[float]:
+        counts = (len(spoken(text).split()) for text in final_texts(columns))
+        return [count and min(1.0, (word_limit or 0) / count) for count in counts]  # Silence is no brevity.
+
+    vars(finished)["graded"] = vars(max_words)["graded"] = True
+    return [finished, max_words] if word_limit else [finished]
+
+
+def _whole(columns: Mapping[str, Any]) -> list[str]:
+    """Each reply as the judge would read it, or nothing for one that was cut off."""
+    replies = zip(columns["completions"], final_texts(columns), columns["completion_truncated"], strict=True)
+    return ["" if cut else review.reply_text(completion, final) for completion, final, cut in replies]

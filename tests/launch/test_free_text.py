@@ -1,0 +1,246 @@
+"""Runs on a table of prompts, with a model whose whole reply is one token, and judges that are functions."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+import pytest
+from aiohttp import web
+
+import launch
+from grpo.errors import SetupError
+from tests import tiny
+from tests.services import completion, grpo_serve, service
+
+REPLIES = ["Rome", "Paris", "banana", "It may well be Paris, I think", "Oslo", "Bern"]  # The first is the greedy one.
+JUDGES = """
+import json, random
+
+def _by(merit, state, question):
+    with open("asked.jsonl", "a") as log:
+        print(json.dumps([state, question.model_dump()]), file=log)
+    if question.type == "decision":
+        return {"true": merit(state["reply"]), "false": 1 - merit(state["reply"])}
+    weights = {name: merit(reply) for name, reply in question.criteria.items()}
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+def right(state, question):
+    return _by(lambda reply: 0.9 if "Paris" in reply else 0.1, state, question)
+
+def useless(state, question):
+    return _by(lambda reply: 0.9 if "banana" in reply else 0.1, state, question)
+
+def coin(state, question):
+    return _by(lambda reply: random.Random(repr((state, question, reply))).random(), state, question)
+
+def first(state, question):
+    return next(iter(question.options()))
+"""
+COMPARE, CHECK = ["--compare", "Which is best?"], ["--check", "Is it right?"]
+
+
+@pytest.fixture(scope="module")
+def speaker(tmp_path_factory):
+    return tiny.save_speaker(tmp_path_factory.mktemp("speaker"), REPLIES)
+
+
+def write_table(name, rows):
+    with open(name, "w", newline="") as file:
+        table = csv.DictWriter(file, list(rows[0]))
+        table.writeheader()
+        table.writerows(rows)
+
+
+@pytest.fixture
+def train(speaker, grpo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("judges.py").write_text(JUDGES)
+    columns = {"answer": "paris!", "good": "Paris", "rules": "Names the capital\n[-2] Names a fruit"}
+    write_table("rows.csv", [{"question": f"Capital {n}?", **columns} for n in range(100)])
+
+    def run(judge, *flags, settings=()):
+        spec = judge if ":" in judge else f"judges.py:{judge}"
+        quick = [f"train.model={speaker}", "train.max_steps=12", "train.learning_rate=0.03", *settings]
+        return grpo(
+            "train", "rows.csv", "--prompt=Q: {question}", f"--judge={spec}", "--out=run", *flags, settings=quick
+        )
+
+    return run
+
+
+def result(folder="run"):
+    return json.loads(Path(folder, "eval.json").read_text())
+
+
+def test_with_labels_the_verdict_goes_by_the_truth_which_the_judge_never_sees(train):
+    status, out, _ = train("right", *COMPARE, "--label=answer", "--max-words=3")
+    found = result()
+    assert status == 0 and found["verdict"].startswith("Improved: the student ends at 100.0% held-out token F1")
+    assert (found["before"]["f1"], found["after"]["accuracy"], found["after"]["n"]) == (0, 1, 20)
+    assert "Paris  [F1 1.00, preferred to before]" in out and "F1 1.00" in Path("run/report.html").read_text()
+    assert [look["anchor"] for look in json.loads(Path("run/anchor.json").read_text())["looks"]][::4] == [0, 1]
+    assert "paris!" not in Path("asked.jsonl").read_text()
+
+    # A reply that is too long is not compared, and ranks below all that keep the limit, right though it is.
+    first_step = [row for row in tiny.lines(Path("run/completions.jsonl")) if row["step"] == 1]
+    long = [row for row in first_step if "I think" in row["completion"]]
+    assert long and all(row["rewards"]["comparison"] == 0 and row["advantage"] < -0.5 for row in long)
+
+    asked = Path("asked.jsonl").read_text()
+    assert train("right", *COMPARE, "--label=answer", "--max-words=3")[1] == out
+    assert Path("asked.jsonl").read_text() == asked
+    assert "max_words changed" in train("right", *COMPARE, "--label=answer", "--max-words=2")[2]
+
+
+@pytest.mark.parametrize("flags", [COMPARE, CHECK])
+def test_a_judge_that_pays_for_something_useless_earns_no_improvement(flags, train):
+    status, _, err = train("useless", *flags, "--label=answer")
+    assert status == 2 and "no better than chance" in err and not Path("run/metrics.jsonl").exists()
+
+    assert train("useless", *flags, "--label=answer", settings=["free_text.trial=false"])[0] == 0
+    rewards = [step["reward"] for step in tiny.lines(Path("run/metrics.jsonl"))]
+    assert rewards[-1] > rewards[0] + 0.3 and result()["verdict"].startswith("Within noise")
+
+    shutil.rmtree("run")
+    assert train("useless", *flags, "--second-judge=judges.py:right")[0] == 0
+    verdict = result()["verdict"]
+    assert verdict.startswith("Preferred by the judge, but not by the second judge") and "mproved" not in verdict
+    assert "paris!" not in Path("asked.jsonl").read_text()  # A column called answer is no reference unless it is named.
+
+
+@pytest.mark.parametrize("flags", [COMPARE, CHECK])
+@pytest.mark.parametrize("judge", ["coin", "first"])
+def test_a_judge_at_chance_is_caught_before_step_1(judge, flags, train):
+    status, out, err = train(judge, *flags)
+    assert (status, out) == (2, "") and "no better than chance" in err and "Try a" in err
+    assert not Path("run/metrics.jsonl").exists()
+
+
+def test_the_anchor_keeps_the_warm_up_that_grpo_would_spoil(train):
+    flags = *COMPARE, "--reference=good", "--label=answer"
+    settings = ["free_text.trial=false", "train.sft_steps=3", "train.sft_learning_rate=0.02", "train.max_steps=24"]
+    status, out, _ = train("useless", *flags, settings=settings)
+    headline, second, *rest = result()["verdict"].splitlines()
+    assert status == 0 and headline.startswith("Improved, by the warm-up")
+    assert "0.0% untrained, 100.0% after the warm-up" in headline and "untrained Rome" in out
+    assert second.startswith("GRPO added nothing clear to the warm-up on the references")
+    assert "Held by the anchor" in rest[0] and "step 0 of" in rest[0]
+    assert all(state["reference"] == "Paris" for state, _ in tiny.lines(Path("asked.jsonl")))
+
+
+def test_a_chat_judge_writes_the_warm_ups_replies_once(train):
+    failing = {"Q: Capital 1?", "Q: Capital 2?", "Q: Capital 3?"}
+
+    async def answer(body, _):
+        prompt = body["messages"][0]["content"]
+        if "response_format" in body:
+            return completion({"q1": "true" if "Reply: Paris" in prompt else "false"})
+        if prompt in failing:
+            return web.Response(status=400)
+        return (
+            completion("Bern", finish_reason="length")
+            if prompt.endswith("7?")
+            else completion("<think>Hm.</think>Paris")
+        )
+
+    settings = ["judge.mode=schema", "train.sft_learning_rate=0.02", "train.max_steps=2"]
+    with service(answer) as (url, bodies):
+        status, out, err = train("chat:m", *CHECK, f"--url={url}", settings=settings)
+        assert status == 0 and sum("response_format" not in body for body in bodies) == 80
+        failing.clear()
+        bodies.clear()
+        assert train("chat:m", *CHECK, f"--url={url}", settings=settings)[0] == 0 and not bodies
+    assert "of the judge's own replies are missing, are too long or break a rule" in err
+    assert result()["before"]["checks/check_1"] == 1 and result()["free_text"]["untrained"]["checks/check_1"] == 0
+    assert "GRPO added nothing clear to the warm-up on the judge's own replies" in out
+
+
+def test_a_rubric_is_checked_before_anything_is_asked_and_then_pays(train):
+    rows = list(csv.DictReader(Path("rows.csv").read_text().splitlines(keepends=True)))
+    write_table("rows.csv", [*rows[:50], rows[50] | {"rules": '[{"criterion": "Short", "weight": "high"}]'}])
+    status, _, err = train("right", "--rubric=rules")
+    assert status == 2 and "line 102" in err and "'high' is not a number" in err and not Path("asked.jsonl").exists()
+
+    write_table("rows.csv", rows)
+    assert train("right", "--rubric=rules", settings=["train.max_steps=1"])[0] == 0
+    paid = {row["completion"]: row["reward"] for row in tiny.lines(Path("run/completions.jsonl"))}
+    assert (paid["Paris"], paid["Rome"]) == pytest.approx(((0.9 + 2 * 0.1) / 3, (0.1 + 2 * 0.9) / 3))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "say what the judge should pay for"),
+        ([*CHECK, "--label=truth"], "--label: no row of rows.csv has a value in 'truth'. The columns: "),
+        ([*CHECK, "--label=question"], "the prompt shows {question}, which is the label"),
+        ([*CHECK, "--state=question"], "and not both"),
+        ([*CHECK, "--options", "a", "b"], "--options is for typed questions"),
+        ([*CHECK, "--second-judge=judges.py:right"], "would not be independent"),
+        (["--check=[2]"], "is empty"),
+    ],
+)
+def test_a_mistake_is_named_before_the_judge_is_asked(flags, message, train):
+    status, _, err = train("right", *flags)
+    assert status == 2 and message in err and not Path("asked.jsonl").exists()
+
+
+def test_a_settings_file_and_python_give_the_commands_run(train, speaker):
+    train("right", *COMPARE, "--max-words=3", settings=["train.max_steps=2"])
+    tables = {"problems": {"train": "rows.csv", "prompt": "Q: {question}"}, "free_text": {"max_words": 3}}
+    tables |= {"judge": {"spec": "judges.py:right"}, "reward": {"compare": COMPARE[1]}}
+    tables["train"] = {"model": speaker, "max_steps": 2, "learning_rate": 0.03}
+    flat = {f"{table}.{key}": value for table, values in tables.items() for key, value in values.items()}
+    Path("task.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in flat.items()))
+    launch.train("task.toml", out="file")
+    launch.train(flat.pop("problems.train"), flat, out="python")
+    command, *others = (tiny.flat(tiny.load(f"{run}/model")) for run in ("run", "file", "python"))
+    assert all(command.equal(other) for other in others) and not command.equal(tiny.flat(tiny.load(speaker)))
+
+
+def test_most_replies_cut_off_is_warned_of(train):
+    train("right", *CHECK, settings=["train.max_steps=1", "train.max_completion_length=1"])
+    assert any("20 of the 20 held-out replies were cut off" in warning for warning in result()["warnings"])
+
+
+def test_every_command_takes_the_student(train, grpo, speaker):
+    train("right", *COMPARE, "--max-words=3")
+    write_table("new.csv", [{"reply": "mine", "question": text, "truth": "Paris"} for text in ("Where?", "", "Where?")])
+    assert grpo("predict", "run", "new.csv", "--out=out.csv")[0] == 0
+    assert [
+        (row["reply"], row["reply_2"]) for row in csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())
+    ] == [("mine", reply) for reply in ("Paris", "", "Paris")]
+    with pytest.raises(SetupError, match="do not apply"):
+        launch.predict("run", "new.csv", "other.csv", fallback="mock")
+
+    assert grpo("export", "run", "--out=export")[0] == 0
+    script = Path("export/README.md").read_text().split("```python\n")[1].partition("```")[0]
+    exec(script.replace('"."', '"export"').replace("print(", "reply = ("), names := {})
+    assert names["reply"] == "Paris" and names["messages"] == [{"role": "user", "content": "Q: QUESTION"}]
+
+    status, out, err = grpo("eval", "export", "rows.csv", "--label=answer", "--out=new.json")
+    assert status == 0 and "token F1" in out and "Left out 80 of the 100" in err
+    write_table("test.csv", [{"question": f"New {n}?", "truth": "Paris"} for n in range(12)])
+    assert grpo("eval", "run", "test.csv", "--label=truth", "--out=new.json")[0] == 0
+    like = "--prompt=Q: {question}", "--max-words=3", "--label=truth"
+    assert grpo("eval", speaker, "test.csv", *like, "--out=old.json")[0] == 0
+    assert "Improved but not replicated" in grpo("compare", "old.json", "new.json")[1]
+    assert "Give a --judge" in grpo("compare", "run/eval-before.json", "run")[1]
+    out = grpo("compare", "run/eval-before.json", "run", "--judge=judges.py:right")[1]
+    assert "Preferred by the judge: the new reply is preferred in 100.0%" in out
+
+    def chat(url, **fields):
+        body = json.dumps({"messages": [{"role": "user", "content": '{"question": "Where?"}'}], **fields}).encode()
+        with urlopen(Request(f"{url}/chat/completions", body, {"Content-Type": "application/json"})) as reply:
+            return json.load(reply)["choices"][0]
+
+    with grpo_serve("run") as url:
+        assert (chat(url)["message"]["content"], chat(url)["finish_reason"]) == ("Paris", "stop")
+        assert (
+            chat(url, stop="ris")["message"]["content"] == "Pa" and chat(url, max_tokens=1)["finish_reason"] == "length"
+        )
+        assert len({chat(url, temperature=2, seed=seed)["message"]["content"] for seed in range(40)}) > 1
+        with pytest.raises(HTTPError, match="400"):
+            chat(url, logprobs=True)
