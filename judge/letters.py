@@ -21,6 +21,11 @@ def is_review(state: State) -> TypeGuard[dict[str, Any]]:
     return isinstance(state, dict) and state.get("review") in ("forward", "backward")
 
 
+def is_comparison(state: State) -> TypeGuard[dict[str, Any]]:
+    """Whether it is a review whose options are the replies."""
+    return is_review(state) and "reply" not in state
+
+
 def rotations(state: State, question: Question, orders: int, letters: int | None = len(LETTERS)) -> list[list[str]]:
     """Up to `orders` evenly spaced rotations of the options. With all of them, each option takes each place once."""
     keys = list(question.options())
@@ -37,7 +42,11 @@ def rotations(state: State, question: Question, orders: int, letters: int | None
 def lettered_prompt(state: State, question: Question, order: list[str]) -> str:
     lines = (f"{letter}. {option_text(state, question, key)}" for letter, key in zip(LETTERS, order, strict=False))
     options = "\n".join(lines)
-    return f"{state_text(state)}\n\n{as_text(question.instructions)}\n{options}\n\nAnswer with one letter."
+    asked = f"{as_text(question.instructions)}\n{options}"
+    if is_comparison(state) and "reference" in state:  # Ahead of the options, it makes a small judge choose worse.
+        asked += f'\n\nThe reference answer is "{as_text(state["reference"])}".'
+        state = {key: value for key, value in state.items() if key != "reference"}
+    return f"{state_text(state)}\n\n{asked}\n\nAnswer with one letter."
 
 
 def state_text(state: State) -> str:
@@ -60,7 +69,7 @@ def option_text(state: State, question: Question, key: str) -> str:
     description = as_text(question.options()[key])
     if question.type == "score":
         return description or key
-    if is_review(state) and "reply" not in state:  # The options are the replies, whose names mean nothing.
+    if is_comparison(state):  # The replies' names mean nothing.
         return fenced(description)
     name = {"true": "Yes", "false": "No"}[key] if isinstance(question, Decision) else key
     return f"{name}: {description}" if description else name

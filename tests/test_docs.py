@@ -14,7 +14,7 @@ from grpo.objectives import OBJECTIVES
 from grpo.sampling.tools import Tools
 from launch.cli import main
 from launch.cli.flags import parser
-from launch.settings.schema import ProblemSettings, Settings
+from launch.settings.schema import FreeTextSettings, ProblemSettings, Settings
 from problems import Problem, read_problems
 from problems.prompt import PromptFormat
 from problems.rewards.settings import RewardSettings
@@ -121,7 +121,7 @@ def test_a_table_becomes_a_student_and_goes_through_every_stage(model_folder, tm
 def test_every_setting_and_verifier_is_described():
     text = "".join(page.read_text() for page in PAGES)
     names = [field.name for field in dataclasses.fields(Config)]
-    names += [*ProblemSettings.model_fields, *RewardSettings.model_fields, *BUILT_IN]
+    names += [*ProblemSettings.model_fields, *RewardSettings.model_fields, *FreeTextSettings.model_fields, *BUILT_IN]
     assert [name for name in names if not re.search(rf"[`.]{name}[`\]]", text)] == []
 
 

@@ -12,6 +12,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
@@ -99,6 +100,32 @@ def test_the_examples_run(name, model_folder, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert not tiny.flat(tiny.load(next(Path("runs").iterdir()) / "model")).equal(tiny.flat(tiny.load(model_folder())))
     assert name != "gsm8k" or "100.0% 100.0%" in capsys.readouterr().out
+
+
+def test_distillation_brings_the_student_nearer_its_teacher_whose_tokens_it_must_share(
+    model_folder, settings, tmp_path
+):
+    example, teacher = (
+        runpy.run_path(str(EXAMPLES / "distil.py")),
+        tiny.save_speaker(tmp_path / "teacher", ["Yes", "No"]),
+    )
+    with pytest.raises(SystemExit, match="share a vocabulary"):
+        example["marked_by"](teacher, model_folder())
+
+    student = tiny.load(teacher)
+    student.lm_head.weight.data[tiny.VOCAB, 0] += 0.5
+    (
+        student.save_pretrained(tmp_path / "student"),
+        AutoTokenizer.from_pretrained(teacher).save_pretrained(tmp_path / "student"),
+    )
+    config = settings(
+        model=str(tmp_path / "student"), max_steps=20, optim="adamw", learning_rate=0.01, num_generations=16
+    )
+    reward = example["marked_by"](teacher, config.model)
+    trainer = Trainer(config, example["rows"]("a cat"), reward, advantage_func=example["each_tokens_gap"])
+    trainer.train()
+    first, *_, last = (-step["reward"] for step in trainer.state.log_history)
+    assert first > 0.2 and abs(last) < first / 4
 
 
 def test_a_loaded_model_is_trained_in_place_and_its_frozen_weights_stay(settings, model_folder, make_trainer):
