@@ -12,9 +12,9 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoTokenizer
 
 from grpo import Config, Trainer, TrainingError
 from grpo.errors import SetupError
