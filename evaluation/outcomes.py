@@ -57,7 +57,7 @@ class Outcome:
     # For a plain row, whether it passes each check that pays it. A scale or a rubric gives a score from 0 to 1.
     approvals: dict[str, float | None] = field(default_factory=dict)
     f1: float | None = None  # For free text with a label. `right` is then its exact match.
-    reviewed: dict[str, Any] | None = None  # For free text that keeps the rules, its row and "reply", for a judge
+    reviewed: dict[str, Any] = field(default_factory=dict)  # For free text: its row, "reply" and "keeps_rules"
     preferred: int | None = None  # Whether the judge puts it above (1) or below (-1) the reply from before training
 
     def truth(self, goal: str) -> Value | None:

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from evaluation.outcomes import Outcome, paired_interval
 from evaluation.result import outcomes_of
@@ -47,32 +47,44 @@ def lead(first: float, second: float) -> int:
     return (first - second > TIE) - (second - first > TIE)
 
 
-async def preferences(judge: TextRewards, olds: Sequence[Outcome], news: Sequence[Outcome]) -> list[tuple[str, int]]:
-    """For each pair, what settled it, and the new reply's `lead`. As in training, the rules come first."""
+class Pair(NamedTuple):
+    """A new reply against an old one. Each number is the new one's `lead`."""
 
-    async def settle(pair: tuple[Outcome, Outcome]) -> tuple[str, int]:
-        old, new = pair
-        if old.reviewed and new.reviewed and old.reviewed["reply"] == new.reviewed["reply"]:
-            return "same", 0
-        if not (old.reviewed and new.reviewed):
-            return "rule", lead(bool(new.reviewed), bool(old.reviewed))
-        scores = await judge.totals(new.reviewed, [new.reviewed["reply"], old.reviewed["reply"]])
-        return ("judge", lead(*scores)) if scores else ("failed", 0)
-
-    return [found async for found in ask_each(settle, list(zip(olds, news, strict=True))) if isinstance(found, tuple)]
+    settled_by: str  # "same", "rule", "judge" or "failed"
+    lead: int
+    judged: int | None = None  # By the judge alone, if it read them
 
 
-def preference(settled: Sequence[tuple[str, int]]) -> dict[str, Any]:
-    """The share of pairs that the new reply wins, with a tie as a half: overall, and of those that the judge read."""
+async def preferences(judge: TextRewards, olds: Sequence[Outcome], news: Sequence[Outcome]) -> list[Pair]:
+    """As in training, the rules come first. The judge still reads a pair that the new reply wins by a rule.
+
+    An untrained model seldom keeps the rules, so otherwise there would be no word on what its replies are worth.
+    """
+
+    async def settle(pair: tuple[Outcome, Outcome]) -> Pair:
+        old, new = (outcome.reviewed for outcome in pair)
+        by_rule = lead(new["keeps_rules"], old["keeps_rules"])
+        if old["reply"] == new["reply"] and not by_rule:
+            return Pair("same", 0)
+        if not (new["keeps_rules"] and old["reply"]):
+            return Pair("rule", by_rule)
+        scores = await judge.totals(new, [new["reply"], old["reply"]])
+        judged = lead(*scores) if scores else None
+        return Pair("rule", by_rule, judged) if by_rule else Pair("judge" if scores else "failed", judged or 0, judged)
+
+    return [found async for found in ask_each(settle, list(zip(olds, news, strict=True))) if isinstance(found, Pair)]
+
+
+def preference(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """The share that the new reply `wins`, with a tie as a half, and the same of those that were `judged`."""
 
     def share(name: str, leads: Sequence[int]) -> dict[str, Any]:
-        if not leads:
-            return {name: None, f"{name}_interval": None}
-        return {name: (1 + fmean(leads)) / 2, f"{name}_interval": [(1 + end) / 2 for end in paired_interval(leads)]}
+        interval = [(1 + end) / 2 for end in paired_interval(leads)] if leads else None
+        return {name: (1 + fmean(leads)) / 2 if leads else None, f"{name}_interval": interval, f"{name}_n": len(leads)}
 
-    counts = {by: sum(by == cause for cause, _ in settled) for by in ("same", "rule", "judge", "failed")}
-    wins = share("wins", [ahead for _, ahead in settled]) | share("judged", [n for by, n in settled if by == "judge"])
-    return {"n": len(settled), "settled_by": counts, **wins}
+    judged = share("judged", [pair.judged for pair in pairs if pair.judged is not None])
+    counts = dict(Counter(pair.settled_by for pair in pairs))
+    return {"settled_by": counts, **share("wins", [pair.lead for pair in pairs]), **judged}
 
 
 async def compare_by_judge(judge: Judge, question: str, base: Any, runs: Sequence[Any]) -> list[dict[str, Any]]:

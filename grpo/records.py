@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Reading a run's logs should not wait for torch.
@@ -119,9 +120,17 @@ class Group:
     @property
     def gated_rewards(self) -> list[float]:
         """The rewards, with every violating reply put below every passing one. NaN where there is no score."""
-        floor = min((sample.merit or 0.0 for sample in self.passing), default=0.0) - GATE_MARGIN
-        rewards = [floor - sample.shortfall if sample.violates else sample.merit for sample in self.samples]
-        return [math.nan if reward is None else reward for reward in rewards]
+        merits = [sample.merit or 0.0 for sample in self.passing]
+        floor, any_violates = min(merits, default=0.0) - GATE_MARGIN, any(sample.violates for sample in self.samples)
+
+        def gated(sample: Sample) -> float:
+            if sample.violates:
+                return floor - sample.shortfall
+            if sample.merit is None:  # If it were left out, the mildest violation could be the best of the rest.
+                return fmean(merits or [0.0]) if sample.passes and any_violates else math.nan
+            return sample.merit
+
+        return list(map(gated, self.samples))
 
     @property
     def flat(self) -> bool:

@@ -238,7 +238,8 @@ def _checked(name: str, result: Any, count: int) -> list[float | None]:
 
 
 def _present(name: str, samples: Sequence[Sample]) -> list[float]:
-    return [value for sample in samples if (value := sample.rewards[name]) is not None]
+    """Of the replies that are ranked by their rewards, which one that violates a gate is not."""
+    return [value for sample in samples if (value := sample.rewards[name]) is not None and not sample.violates]
 
 
 def _by_row(columns: dict[str, list[Any]], count: int) -> Iterator[Row]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -66,6 +66,12 @@ class PlainRow:
     @property
     def family(self) -> str | None:
         return as_text(self.columns.get("family")) or None
+
+    def as_chat(self) -> "PlainRow":
+        """A prompt that is text becomes the user's message."""
+        return (
+            replace(self, prompt=[{"role": "user", "content": self.prompt}]) if isinstance(self.prompt, str) else self
+        )
 
     def record(self) -> Mapping[str, Any]:
         return self.columns

@@ -88,7 +88,11 @@ def evaluation_summary(result: Result) -> str:
     facts["pass@k"] = ", ".join(f"{k}: {chance:.1%}" for k, chance in overall["pass_at"].items())
     facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
     facts["unscored, so failed"] = ", ".join(f"{count} for {names[key]}" for key, count in overall["unscored"].items())
-    if result["settings"].get("judge") and overall["agreement_n"] < overall["n"]:
+    if (
+        result["settings"].get("judge")
+        and "free_text" not in result["settings"]
+        and overall["agreement_n"] < overall["n"]
+    ):
         facts["no answer from the judge"] = str(overall["n"] - overall["agreement_n"])
     facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result.get("failed") else ""
     if "seconds_a_problem" in result:

@@ -6,8 +6,16 @@ from evaluation.outcomes import PREFERRED, goal_of, word_for
 from evaluation.render import Result, rate_of, share
 from evaluation.render.verdict import caveats, titles
 
-MODELS = {"untrained": "the untrained model", "warm_up": "the warm-up"}
-SETTLED = {"same": "the same", "rule": "settled by a rule", "failed": "not answered", "judge": "read by the judge"}
+MODELS = {"untrained": "the untrained model's", "warm_up": "the warm-up's"}
+SETTLED = {"same": "were the same", "rule": "went by a rule", "judge": "went by the judge", "failed": "got no answer"}
+BY_RULE = "better at keeping the rules"
+ADDED = {
+    "improved": "GRPO added to {}",
+    "within noise": "GRPO added nothing clear to {}",
+    "worse": "GRPO did harm after {}, whose model is in warm-up/model",
+    PREFERRED: "The judge prefers the end to {}",
+    BY_RULE: "The end keeps the rules better than {}",
+}
 
 
 def verdict(result: Result) -> str:
@@ -28,7 +36,8 @@ def _by_truth(result: Result, goal: str) -> Iterator[str]:
         return f"{gain} points (95% interval {low} to {high})"
 
     overall, by_grpo = word(text["difference"]), word(result["difference"])
-    overall += ", by the warm-up" * (overall == "improved" and by_grpo != "improved")
+    if overall == "improved" and by_grpo != "improved" and word(text["warm_up_difference"]) == "improved":
+        overall += ", by the warm-up"
     rivals = [f"{share(text['untrained'][goal])} untrained"]
     rivals += [f"{share(result['before'][goal])} after the warm-up"] if text["warm_up"] else []
     rivals += [f"{share(text['judge_f1'])} for its judge's own replies"] if text["judge_f1"] is not None else []
@@ -45,51 +54,59 @@ def _by_truth(result: Result, goal: str) -> Iterator[str]:
 
 def _added(text: Result, word: str) -> str:
     """What GRPO did, beyond the cheap rival."""
-    warm_up = f"the warm-up on {text['warm_up']}"
-    if word == "worse":
-        return f"GRPO did harm after {warm_up}, whose model is in warm-up/model"
-    return f"GRPO added nothing clear to {warm_up}" if word == "within noise" else f"GRPO added to {warm_up}"
+    return ADDED[word].format(f"the warm-up on {text['warm_up']}")
 
 
 def _by_preference(result: Result) -> Iterator[str]:
     text = result["free_text"]
     found, second = text["preferences"]["untrained"], text["second_preferences"].get("untrained")
-    word = _word(found)
-    if word == PREFERRED and second and _word(second) != PREFERRED:
+    word, has_second = _word(found), bool(second and second["judged_n"])
+    if word == PREFERRED and has_second and not _is_preferred(second):
         word += ", but not by the second judge"
-    yield f"{word.capitalize()}: the student's reply {_wins(found, 'untrained')}."
-    yield _settled(found, "The judge")
+    yield f"{word.capitalize()}: the student's reply {_wins(found, MODELS['untrained'])}."
+    yield _settled(found)
     if text["warm_up"]:
         found = text["preferences"]["warm_up"]
-        yield f"{_added(text, _word(found))}: the student's reply {_wins(found, 'warm_up')}."
+        yield f"{_added(text, _word(found))}: the student's reply {_wins(found, MODELS['warm_up'])}."
     yield from _second_opinion(text)
     doubt = "There are no labels, so whether the replies are truly better is unknown"
-    yield f"{doubt}." if second else f"{doubt}: the student was trained to please this judge."
+    yield f"{doubt}." if has_second else f"{doubt}: the student was trained to please this judge."
 
 
 def _word(found: Result) -> str:
     low, high = found["wins_interval"]
     if low <= 0.5:
         return "worse" if high < 0.5 else "within noise"
-    return PREFERRED if found["judged"] and found["judged_interval"][0] > 0.5 else "better at keeping the rules"
+    return PREFERRED if _is_preferred(found) else BY_RULE
+
+
+def _is_preferred(found: Result) -> bool:
+    return bool(found["judged_n"] and found["judged_interval"][0] > 0.5)
 
 
 def _wins(found: Result, rival: str) -> str:
-    return f"is preferred to that of {MODELS[rival]} in {rate_of(found, 'wins')} of {found['n']} held-out pairs"
+    return f"beats {rival} in {rate_of(found, 'wins')} of {found['wins_n']} held-out pairs"
 
 
-def _settled(found: Result, judge: str) -> str:
-    counts = ", ".join(f"{found['settled_by'][by]} {how}" for by, how in SETTLED.items() if found["settled_by"][by])
-    read = f" {judge} prefers the student's in {rate_of(found, 'judged')} of those that it read."
-    return f"Of the pairs, {counts}. A tie counts as a half." + read * (0 < found["settled_by"]["judge"] < found["n"])
+def _settled(found: Result) -> str:
+    counts = ", ".join(f"{found['settled_by'][by]} {how}" for by, how in SETTLED.items() if by in found["settled_by"])
+    alone = (
+        f" Rules aside, the judge {_prefers(found)}." if found["judged_n"] != found["settled_by"].get("judge") else ""
+    )
+    return f"Of the pairs, {counts}. A tie counts as a half.{alone}"
+
+
+def _prefers(found: Result) -> str:
+    if not found["judged_n"]:
+        return "read no pair"
+    return f"prefers the newer reply in {rate_of(found, 'judged')} of the {found['judged_n']} pairs that it read"
 
 
 def _second_opinion(text: Result) -> Iterator[str]:
     for rival, found in text["second_preferences"].items():
-        yield f"By the second judge, which took no part in training, the student's reply {_wins(found, rival)}."
+        yield f"Against {MODELS[rival]} replies, the second judge, which took no part in training, {_prefers(found)}."
 
 
 def preference_summary(found: Result) -> str:
     """For `grpo compare`."""
-    wins = f"the new reply is preferred in {rate_of(found, 'wins')} of {found['n']} pairs"
-    return f"{_word(found).capitalize()}: {wins}.\n{_settled(found, 'The judge')}"
+    return f"{_word(found).capitalize()}: the new reply {_wins(found, 'the old')}.\n{_settled(found)}"

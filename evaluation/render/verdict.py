@@ -134,14 +134,9 @@ def titles(summary: Result) -> dict[str, str]:
     measured = [key for key in summary if f"{key}_interval" in summary]
     checks = {"checks": "approval by every check"} if "checks" in measured else {}
     checks |= {key: key.replace("checks/", "approval by ") for key in measured if key.startswith("checks/")}
-    overlap = {"f1": "token F1", "accuracy": "exact match"} if "f1" in measured else {}
-    return (
-        overlap
-        | TITLES
-        | overlap
-        | checks
-        | {key: key.replace("/", " ") for key in measured if key.startswith("violates/")}
-    )
+    violations = {key: key.replace("/", " ") for key in measured if key.startswith("violates/")}
+    usual = {"f1": "token F1", **TITLES, "accuracy": "exact match"} if "f1" in measured else TITLES
+    return usual | checks | violations
 
 
 def standing_table(result: Result) -> Table:

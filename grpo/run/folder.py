@@ -172,6 +172,9 @@ def checkpoints(folder: Path) -> list[Path]:
 def _changes(stored: Mapping[str, Any], config: Config, identity: Mapping[str, Any]) -> list[str]:
     # Going through Config gives its default to a setting that is newer than the stored run.
     was, now = asdict(Config(**stored["train"])), asdict(config)
+    model = Path(config.model)
+    if model.parent.parent == Path(config.output_dir).resolve() and Path(was["model"]).parts[-2:] == model.parts[-2:]:
+        was["model"] = config.model  # That of a first stage, which has moved with the run's folder
     changed = [key for key in now if was[key] != now[key] and key not in INCIDENTAL]
     settings = [f"{key} was {was[key]!r}, now {now[key]!r}" for key in changed]
     return settings + [f"{key} changed" for key, value in stored["identity"].items() if identity.get(key) != value]

@@ -21,7 +21,7 @@ from launch.pipeline.evaluate import evaluate
 from launch.pipeline.report import read_run, write_report
 from launch.pipeline.start import dry_run, start
 from launch.settings import RECIPES
-from launch.settings.load import FREE_TEXT, load_settings, parsed, settings_from_flags
+from launch.settings.load import FREE_TEXT, keys_in, load_settings, parsed, settings_from_flags
 from launch.student import open_judge
 from problems.io.files import holds_problems
 from problems.io.formats import HUB
@@ -35,6 +35,7 @@ def run_train(args: Namespace) -> None:
     given = {key: value for key, value in flags.items() if value} | _free_text_overrides(args)
     given |= {"free_text.warm_up": False} if args.no_warm_up else {}
     is_free_text = not args.state and any(map(FREE_TEXT.match, [*given, *parsed(args.set)]))
+    is_free_text |= any(key.startswith("free_text.") for key in keys_in(args.recipe))
     given |= _prompts_overrides(args) if is_free_text else _table_overrides(args)
     settings = load_settings(args.recipe, given | judge_overrides(args), args.out)
     if args.dry_run:

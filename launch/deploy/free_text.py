@@ -85,9 +85,11 @@ def _prompts(table: Path, writing: Writing, notes: list[str], encoding: str | No
         if row.fault:
             raise ProblemError(f"{table}, line {row.line}: {row.fault}")
         try:
-            yield row, PlainRow.of(row.cells, writing.prompt, writing.system).prompt
+            plain = PlainRow.of(row.cells, writing.prompt, writing.system)
         except ValueError:
             yield row, None
+        else:  # Only outside [free_text] does text go to a model bare.
+            yield row, (plain.as_chat() if writing.marking else plain).prompt
 
 
 async def chat(writer: "Writer", writing: Writing, handler: RequestHandler, request: web.Request) -> web.Response:

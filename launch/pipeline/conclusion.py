@@ -53,7 +53,7 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
         advice = "Raise train.max_completion_length, or ask for shorter replies."
         warnings.append(f"{cut_off} of the {len(after)} held-out replies were cut off at the limit of tokens. {advice}")
     if run.settings.free_text:
-        found["free_text"] = free_text.standing(run, outcomes_of(first), after)
+        found["free_text"] = free_text.standing(run, outcomes_of(first), after, warnings)
     models = list(dict.fromkeys(chain.from_iterable(run.processes.gather(run.judge.models if run.judge else []))))
     if len(models) > 1:
         warnings.append(f"the judge's version changed during the run: {', '.join(models)}.")

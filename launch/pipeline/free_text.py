@@ -1,6 +1,7 @@
 """What a run on free text does ahead of GRPO, and after it: the judge's trial, the warm-up's rows, and the pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -9,14 +10,13 @@ from typing import Any
 from evaluation.compare import change
 from evaluation.outcomes import Outcome
 from evaluation.result import outcomes_of
-from evaluation.text import preference, preferences, token_f1
+from evaluation.text import Pair, preference, preferences, token_f1
 from evaluation.trust.trial import Tried, trial, trial_summary
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.records import Group, Sample, samples_of
 from grpo.rewards import Rewards
 from judge.cache import CachedJudge
-from judge.thinking import separated
 from judge.types import Judge, as_text
 from launch.pipeline.resources import Resources, close, wait
 from launch.pipeline.tasks import RunTask
@@ -24,7 +24,7 @@ from launch.prepare.plan import ANSWERS, JUDGE
 from launch.student import open_judge
 from problems.label import ask_each
 from problems.plain import Item, PlainRow, plain
-from problems.rewards.review import prompt_text, reply_text
+from problems.rewards.review import reply_text, request_text
 from problems.rewards.text import TextRewards
 
 ROUNDS, GROUPS_A_ROUND, SAMPLED, SHOWN = 3, 16, 8, 4  # Of the trial. The last two count a group's replies.
@@ -65,7 +65,7 @@ def _sampled(task: RunTask, policy: Policy, positions: range) -> list[Tried]:
         groups = [Group(0, row["prompt"], [], position=at, row=row) for at, row in zip(share, rows, strict=True)]
         tried = []
         for item, row, group in zip(chosen, rows, decoder.fill(policy, groups), strict=True):
-            replies = [reply_text(s.completion(group.prompt), separated(s.text, s.answer)) for s in group.samples]
+            replies = [task.as_judged(group.prompt, sample) for sample in group.samples]
             reference = row["judge_reference"]
             if reference is not None and not task.data.tools:
                 replies.insert(1, reply_text(_first(reference)))
@@ -112,7 +112,7 @@ def _written(run: Resources, judge: CachedJudge, items: Sequence[Item], what: st
     limit = 2 * run.config.max_completion_length  # Its tokens are not the student's.
 
     async def write(share: Sequence[Item]) -> list[str]:
-        prompts = [prompt_text(run.tasks[0].row(item)["prompt"]) for item in share]
+        prompts = [request_text(run.tasks[0].row(item)["prompt"]) for item in share]
         replies = ask_each(partial(judge.write, max_tokens=limit, live=live), prompts, not run.processes.is_main)
         return [reply if isinstance(reply, str) else "" async for reply in replies]
 
@@ -120,32 +120,45 @@ def _written(run: Resources, judge: CachedJudge, items: Sequence[Item], what: st
     return run.processes.map(lambda share: wait(write(share)), items)
 
 
-def standing(run: Resources, before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
+def standing(
+    run: Resources, before: Sequence[Outcome], after: Sequence[Outcome], warnings: list[str]
+) -> dict[str, Any]:
     """The student beside the untrained model, its warm-up and its judge. `leads` is over `before`, row by row."""
     (task,), folder, source = run.tasks, run.folder, run.data.warm_up
-    rivals = {"untrained": outcomes_of(folder.warm_up_stage.read("eval-before")), "warm_up": before} if source else {}
-    rivals = rivals or {"untrained": before}
-    whole = change(rivals["untrained"], after)
+    untrained = outcomes_of(folder.warm_up_stage.read("eval-before")) if source else before
+    rivals = {"untrained": untrained} | ({"warm_up": before} if source else {})
+    whole = change(untrained, after)
     found = {"warm_up": source, "untrained": whole["before"], "difference": whole["difference"], "judge_f1": None}
+    found["warm_up_difference"] = change(untrained, before)["difference"]
     found["trial"] = folder.read("trial") if folder.has("trial") else None
 
-    def paired(judge: Judge) -> dict[str, Any]:
-        run.processes.say(f"Asking {judge.name.partition('@')[0]} which held-out replies it prefers.")
-        rewards = TextRewards(judge, task.reward)
-        return run.processes.on_main(
-            lambda: {name: wait(preferences(rewards, old, after)) for name, old in rivals.items()}
-        )
+    def paired(judge: Judge, whose: str) -> dict[str, list[Pair]]:
+        run.processes.say(f"Asking {whose} which held-out replies it prefers.")
+        ask = partial(preferences, TextRewards(judge, task.reward), news=after)
+        return run.processes.on_main(lambda: {name: wait(ask(old)) for name, old in rivals.items()})
 
-    first, second = paired(run.judge) if run.judge else {}, {}
-    if settings := run.settings.second_judge(folder):
-        judge = open_judge(settings, run.meter)
+    first, second = paired(run.judge, "the judge") if run.judge else {}, {}
+    with second_judge(run) as judge:
         try:
-            second = paired(judge)
-        finally:
-            close(judge)
-    for key, settled in (("preferences", first), ("second_preferences", second)):
-        found[key] = {name: preference(pairs) for name, pairs in settled.items()}
+            second = paired(judge, "the second judge") if judge else {}
+        except SetupError as error:  # It is no reason to lose the verdict.
+            warnings.append(f"the second judge gave no opinion: {error}. Run this again to ask it.")
+    for key, by_rival in (("preferences", first), ("second_preferences", second)):
+        found[key] = {name: preference(pairs) for name, pairs in by_rival.items()}
     if source == JUDGE and run.judge and (labelled := [row for row in plain(task.data.held_out) if row.label]):
         replies = _written(run, run.judge, labelled, "held-out")
         found["judge_f1"] = fmean(map(token_f1, replies, (row.truth for row in labelled)))
-    return found | {"leads": [ahead if by == "judge" else None for by, ahead in first[list(rivals)[-1]]]}
+    return found | {"leads": [pair.judged for pair in first["warm_up" if source else "untrained"]]}
+
+
+@contextmanager
+def second_judge(run: Resources) -> Iterator[Judge | None]:
+    settings = run.settings.second_judge(run.folder)
+    judge = open_judge(settings, run.meter) if settings else None
+    try:
+        if judge and run.judge and judge.name.removesuffix(" bf16") == run.judge.name.removesuffix(" bf16"):
+            raise SetupError("the second judge is the judge that trains, so its opinion would not be independent")
+        yield judge
+    finally:
+        if judge:
+            close(judge)

@@ -19,7 +19,7 @@ from grpo.model.processes import Processes
 from grpo.records import Group, Sample, samples_of
 from grpo.run import migrate
 from grpo.sampling.given import pair
-from judge.thinking import separated, spoken
+from judge.thinking import spoken
 from judge.types import Value, as_text
 from launch.pipeline.resources import Resources, judged_answers, judged_probabilities
 from launch.pipeline.tasks import RunTask, given_row
@@ -28,8 +28,8 @@ from problems.label import likeliest_answer
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prompt import PromptFormat
 from problems.record import Problem
-from problems.rewards.review import reply_text
-from problems.rewards.text import FINISHED
+from problems.rewards.settings import RewardSettings
+from problems.rewards.text import FINISHED, JUDGED_COLUMNS
 from problems.verifiers.marking import Mark, tool_calls
 
 AT_ONCE = {"cpu": 128, "cuda": 1024}  # Problems: enough to keep the device busy, and few enough to show progress
@@ -140,28 +140,29 @@ def with_marks(task: RunTask, item: Item, outcome: Outcome, scored: Sample) -> O
         return replace(outcome, checks=checks)
     right = checks.pop(task.truth, outcome.right)
     mean = 0.0 if scored.violates else scored.reward and scored.reward / reward.plain_weight
-    decisions = {check.name for check in reward.asked if not check.pays_by_level}
-    scores = {
-        name: scored.rewards[name] for name in reward.judged_weights.keys() & scored.rewards.keys() - {"comparison"}
-    }
-    approvals = {
-        name: score > 0.5 if score is not None and name in decisions else score
-        for name, score in sorted(scores.items())
-    }
+    approvals = _approvals(reward, scored)
     is_unscored = bool(task.truth) and right is None
     outcome = replace(outcome, right=right, reward=mean, checks=checks, approvals=approvals, unscored=is_unscored)
     return _as_free_text(task, item, outcome, scored) if task.free_text else outcome
+
+
+def _approvals(reward: RewardSettings, scored: Sample) -> dict[str, float | None]:
+    """A lone reply has nothing to be compared with, so that part is left out."""
+    approvals = {name: scored.rewards[name] for name in reward.judged_weights if name in scored.rewards}
+    approvals.pop("comparison", None)
+    for check in reward.asked:
+        if not check.pays_by_level and (chance := approvals.get(check.name)) is not None:
+            approvals[check.name] = chance > 0.5
+    return approvals
 
 
 def _as_free_text(task: RunTask, item: PlainRow, outcome: Outcome, scored: Sample) -> Outcome:
     """Against its label, and with what a judge would need to pair it with another reply."""
     row, checks = task.row(item), dict(outcome.checks)
     failure = outcome.failure if checks.pop(FINISHED) or outcome.failure else "empty"
-    reply = reply_text(scored.completion(row["prompt"]), separated(scored.text, scored.answer))
-    shown = {key: value for key, value in row.items() if key in ("prompt", "judge_reference", "judge_rubric")}
-    outcome = replace(
-        outcome, checks=checks, failure=failure, reviewed=shown | {"reply": reply} if scored.passes else None
-    )
+    reviewed = {key: value for key, value in row.items() if key in ("prompt", *JUDGED_COLUMNS)}
+    reviewed |= {"reply": task.as_judged(row["prompt"], scored), "keeps_rules": scored.passes}
+    outcome = replace(outcome, checks=checks, failure=failure, reviewed=reviewed)
     if item.truth is None:
         return outcome
     return replace(outcome, right=exact_match(scored.answer, item.truth), f1=token_f1(scored.answer, item.truth))

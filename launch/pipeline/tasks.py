@@ -6,12 +6,13 @@ from typing import Any
 
 from grpo.config import Config
 from grpo.model.tokens import Tokenization
-from grpo.records import Rows
+from grpo.records import Prompt, Rows, Sample
 from grpo.rewards import RewardFunc, Rewards
 from grpo.sampling.decoder import Decoder, SamplingOptions
 from grpo.sampling.episodes import make_decoder
 from grpo.sampling.given import with_prompt
 from grpo.tasks import Task
+from judge.thinking import separated
 from judge.types import Judge, Value
 from launch.prepare.data import TaskData
 from launch.settings.schema import FreeTextSettings, TaskSettings
@@ -20,6 +21,7 @@ from problems.label import Teacher
 from problems.plain import Item, reference_in, typed
 from problems.prompt import PromptFormat, answer_rows, format_rows, reply_text, written_replies
 from problems.record import Problem, answers_to, by_question
+from problems.rewards import review
 from problems.rewards.text import TextRewards, rules
 from problems.rewards.typed import ExactRewards, TypedRewards, exploration
 
@@ -79,6 +81,12 @@ class RunTask:
         baseline = reference_in(item, "baseline")
         return row | self.data.verifiers.references(item) | ({"baseline": baseline} if baseline else {})
 
+    def as_judged(self, prompt: Prompt, sample: Sample) -> str:
+        """The reply as a judge reads it."""
+        return review.reply_text(
+            sample.completion(prompt), separated(sample.text, sample.answer), bool(self.data.tools)
+        )
+
     def decoder_with(self, **options: Any) -> Decoder:
         return make_decoder(self.decoder.text, replace(self.decoder.options, **options), self.data.tools)
 
@@ -126,7 +134,7 @@ class RunTask:
             return list(zip(parts.functions(), self.reward.weights.values(), strict=True)), parts.gates()
         if not self.judge:
             return [], []
-        text = TextRewards(self.judge, self.reward)
+        text = TextRewards(self.judge, self.reward, bool(self.data.tools))
         return list(zip(text.functions(), self.reward.judged_weights.values(), strict=True)), text.gates()
 
     def _task(self, rows: Rows, paid: Paid, gates: list[RewardFunc]) -> Task:

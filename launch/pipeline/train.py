@@ -102,7 +102,7 @@ def try_and_warm_up(settings: Settings, data: Data) -> tuple[Settings, Data]:
     )
     if source and folder.has_begun and not folder.warm_up_stage.has_begun:
         source = None  # It began with no warm-up. If that was not for want of rows, it will prove to be another run.
-    with opened(settings, data, folder) as run:
+    with opened(settings, data, folder) as run, free_text.second_judge(run):  # A wrong name should fail now.
         is_due = run.processes.on_main(lambda: not folder.has_begun_a_stage)
         if is_due and run.judge and run.judge.name != "mock" and settings.free_text and settings.free_text.trial:
             Plan(**trainer_arguments(run, None)).check()  # A run that cannot start should cost no judging.

@@ -6,8 +6,8 @@ from pathlib import Path
 from grpo.errors import SetupError
 from grpo.run.folder import RunFolder
 from judge.types import as_text
-from launch.prepare.data import Data, read_data
-from launch.settings.schema import Settings
+from launch.prepare.data import Data, TaskData, read_data
+from launch.settings.schema import FreeTextSettings, Settings
 from launch.student.card import read_card, spec_of
 from problems.io.files import explain
 from problems.io.rows import folded
@@ -149,7 +149,11 @@ def _check_plain(name: str, settings: Settings, data: Data) -> None:
             raise SetupError(f"{table}reward.{part} is for typed problems, and {is_plain}")
     check_judged_columns(name, settings, data)
     if settings.free_text:
-        _check_free_text(settings)
+        _check_free_text(settings, settings.free_text, task)
+        if "\\n" in (given.problems.prompt or ""):
+            data.notes.append(
+                "Warning: the prompt has a backslash and an n. For a line break, write $'...\\n...' in bash."
+            )
     if task.tools:
         advice = "with tools, a prompt must be messages. Set problems.system or problems.prompt to make it so."
         data.require(rows, lambda row: isinstance(row.prompt, list), advice)
@@ -181,14 +185,25 @@ def check_judged_columns(name: str, settings: Settings, data: Data) -> None:
             raise ProblemError(f"{data.place(row)}: the rubric cannot be read, as {explain(error)}") from error
 
 
-def _check_free_text(settings: Settings) -> None:
+def _check_free_text(settings: Settings, free_text: FreeTextSettings, task: TaskData) -> None:
     if not settings.reward.judged_weights:
         raise SetupError("say what the judge should pay for, with --check QUESTION, --compare QUESTION or --rubric COL")
     if settings.train.objective == "sft":
         raise SetupError('[free_text] warms up by itself, so train.objective cannot be "sft"')
-    judge, second = settings.judge, settings.second_judge(None)
-    if judge and second and (judge.spec, judge.url) == (second.spec, second.url):
-        raise SetupError("the second judge is the judge that trains, so its opinion would not be independent")
+    label, reward = free_text.label, settings.reward
+    if not label or label == free_text.reference:
+        return
+    readers = ["the rubric"] if folded(reward.rubric or "") == folded(label) else []
+    for entry, loaded in task.verifiers.entries:
+        column = next((name for name in entry.columns if reference_in(task.train[0], name) is not None), "")
+        if (
+            (entry.weight or entry.gate)
+            and (entry.column or loaded.needs_reference)
+            and folded(column) == folded(label)
+        ):
+            readers.append(f"the verifier {entry.name}")
+    if readers:
+        raise SetupError(f"{readers[0]} reads the label {label!r}. To train on that, name it as the --reference too.")
 
 
 def _table(task: str) -> str:

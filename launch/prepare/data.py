@@ -178,7 +178,7 @@ def _as_free_text(item: Item, free_text: FreeTextSettings | None) -> Item:
         return item
     family = {"family": reference_in(item, free_text.family)} if free_text.family else {}
     label_columns = (free_text.label,) if free_text.label else ()
-    return replace(item, columns={**item.columns, **family}, label_columns=label_columns, task=None)
+    return replace(item.as_chat(), columns={**item.columns, **family}, label_columns=label_columns, task=None)
 
 
 def _read_tables(

@@ -87,6 +87,12 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
     return settings.model_copy(update={"judge": None})
 
 
+def keys_in(source: str) -> list[str]:
+    """The dotted keys that a recipe or a settings file sets. A table has none."""
+    is_settings = is_recipe(source) or source.endswith(".toml")
+    return [key for key, _, _ in leaves(_read_tables(settings_file(source)))] if is_settings else []
+
+
 def parsed(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return deepcopy(dict(overrides))

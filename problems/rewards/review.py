@@ -61,12 +61,25 @@ def prompt_text(prompt: Any) -> str:
     return quotable(as_text(turns[0].get("content"))) if len(turns) == 1 else _transcript(turns)
 
 
-def reply_text(completion: Any, final: str | None = None) -> str:
-    """Without its thoughts. An episode has every turn and tool result. `final` is the last thing that it said."""
+def request_text(prompt: Any) -> str:
+    """For the judge to answer itself. With speakers' names in front, it would write one in front of its reply."""
+    turns = conversation(prompt, [])
+    if all(turn["role"] in ("system", "user") for turn in turns):
+        return quotable("\n\n".join(as_text(turn.get("content")) for turn in turns))
+    return f"{_transcript(turns)}\n\nWrite the assistant's next message, and nothing else."
+
+
+def reply_text(completion: Any, final: str | None = None, has_tools: bool = False) -> str:
+    """Without its thoughts, and empty if it ends by saying nothing. `final` is the last thing that it said.
+
+    With tools it is every turn and result. So is a reply that calls none, or it could pass its text off as those.
+    """
     turns = [{**turn, "content": _said(turn)} for turn in conversation([], completion)]
-    if final is not None and turns[-1].get("role", "assistant") == "assistant":
-        turns[-1]["content"] = spoken(final).strip()
-    return _transcript(turns) if len(turns) > 1 or tool_calls(turns) else quotable(turns[0]["content"])
+    if (last := turns[-1]).get("role", "assistant") == "assistant":
+        last["content"] = last["content"] if final is None else spoken(final).strip()
+        if not last["content"] and not tool_calls([last]):
+            return ""
+    return _transcript(turns) if has_tools or len(turns) > 1 or tool_calls(turns) else quotable(last["content"])
 
 
 def _said(turn: Message) -> str:

@@ -13,16 +13,18 @@ from problems.rewards.typed import groups_in
 from problems.verifiers.marking import final_texts
 
 FINISHED = "finished"  # The name of the gate against empty and cut-off replies
+JUDGED_COLUMNS = "judge_reference", "judge_rubric"
 
-Row = Mapping[str, Any]  # With "prompt" and "judge_reference", and "judge_rubric" if there is a rubric
+Row = Mapping[str, Any]  # With "prompt" and those columns
 Scores = list[float | None]
 
 
 class TextRewards:
     """The judge must remember its answers, as each check asks for all of them anew."""
 
-    def __init__(self, judge: Judge, settings: RewardSettings) -> None:
-        self._judge, self._settings, self._failures = judge, settings, review.Failures()
+    def __init__(self, judge: Judge, settings: RewardSettings, has_tools: bool = False) -> None:
+        self._judge, self._settings, self._has_tools = judge, settings, has_tools
+        self._failures = review.Failures()
 
     def functions(self) -> list[Callable[..., Any]]:
         """In the order of `settings.judged_weights`."""
@@ -44,14 +46,13 @@ class TextRewards:
         async def function(**columns: Any) -> Scores:
             # Silence breaks no rule, and a reply that is cut off may not have reached its fault. Neither is shown, and
             # nor is a reply that a gate has ruled out compared with the others.
-            passed = columns.get("completion_passed", [True] * len(columns["prompts"]))
-            replies = [text if passes else "" for text, passes in zip(_whole(columns), passed, strict=True)]
+            texts = _whole(columns, self._has_tools)
+            passed = columns.get("completion_passed", [True] * len(texts))
 
             def group(numbers: list[int]) -> Awaitable[Scores]:
-                row = {key: columns[key][numbers[0]] for key in ("judge_reference", "judge_rubric") if key in columns}
-                return self._scores(
-                    part, row | {"prompt": columns["prompts"][numbers[0]]}, [replies[n] for n in numbers]
-                )
+                row = {key: columns[key][numbers[0]] for key in JUDGED_COLUMNS if key in columns}
+                replies = [texts[number] if passed[number] else "" for number in numbers]
+                return self._scores(part, row | {"prompt": columns["prompts"][numbers[0]]}, replies)
 
             scores = [score for scores in await all_of(map(group, groups_in(columns))) for score in scores]
             columns["log_metric"]("judge/failed", scores.count(None) / len(scores))
@@ -95,7 +96,7 @@ def rules(word_limit: int | None) -> list[Callable[..., Any]]:
     return [finished, max_words] if word_limit else [finished]
 
 
-def _whole(columns: Mapping[str, Any]) -> list[str]:
+def _whole(columns: Mapping[str, Any], has_tools: bool = False) -> list[str]:
     """Each reply as the judge would read it, or nothing for one that was cut off."""
     replies = zip(columns["completions"], final_texts(columns), columns["completion_truncated"], strict=True)
-    return ["" if cut else review.reply_text(completion, final) for completion, final, cut in replies]
+    return ["" if cut else review.reply_text(completion, final, has_tools) for completion, final, cut in replies]

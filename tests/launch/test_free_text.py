@@ -128,6 +128,9 @@ def test_the_anchor_keeps_the_warm_up_that_grpo_would_spoil(train):
     assert "0.0% untrained, 100.0% after the warm-up" in headline and "untrained Rome" in out
     assert second.startswith("GRPO added nothing clear to the warm-up on the references")
     assert "Held by the anchor" in rest[0] and "step 0 of" in rest[0]
+    verdict = result()["verdict"]
+    shutil.move("run", "moved")
+    assert train("useless", *flags, "--out=moved", settings=settings)[0] == 0 and result("moved")["verdict"] == verdict
     assert all(state["reference"] == "Paris" for state, _ in tiny.lines(Path("asked.jsonl")))
 
 
@@ -179,6 +182,9 @@ def test_a_rubric_is_checked_before_anything_is_asked_and_then_pays(train):
         ([*CHECK, "--state=question"], "and not both"),
         ([*CHECK, "--options", "a", "b"], "--options is for typed questions"),
         ([*CHECK, "--second-judge=judges.py:right"], "would not be independent"),
+        ([*CHECK, "--second-judge=judges.py:wrong"], "has no function called wrong"),
+        (["--rubric=answer", "--label=answer"], "the rubric reads the label"),
+        ([*CHECK, "--label=answer", "--set=reward.verifiers=['exact']"], "the verifier exact reads the label"),
         (["--check=[2]"], "is empty"),
     ],
 )
@@ -198,6 +204,22 @@ def test_a_settings_file_and_python_give_the_commands_run(train, speaker):
     launch.train(flat.pop("problems.train"), flat, out="python")
     command, *others = (tiny.flat(tiny.load(f"{run}/model")) for run in ("run", "file", "python"))
     assert all(command.equal(other) for other in others) and not command.equal(tiny.flat(tiny.load(speaker)))
+
+
+def test_a_judge_is_credited_only_with_the_pairs_that_it_read(train, tmp_path):
+    wordy = tiny.save_speaker(tmp_path / "wordy", [REPLIES[3], *REPLIES[:3]])
+    flags = *COMPARE, "--max-words=3", "--second-judge=judges.py:right"
+    assert train("useless", *flags, settings=[f"train.model={wordy}"])[0] == 0
+    headline, pairs, second, _ = result()["verdict"].splitlines()
+    assert headline.startswith("Preferred by the judge, but not by the second judge") and "20 went by a rule" in pairs
+    assert "prefers the newer reply in 0.0%" in second
+
+
+def test_a_prompt_that_is_text_is_the_users_message(train, grpo, speaker):
+    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": f"Where {n}?"}) + "\n" for n in range(10)))
+    settings = [f"train.model={speaker}", "train.max_steps=1"]
+    assert grpo("train", "rows.jsonl", "--judge=judges.py:right", *CHECK, "--out=run", settings=settings)[0] == 0
+    assert tiny.lines(Path("run/completions.jsonl"))[0]["prompt"][0]["role"] == "user"
 
 
 def test_most_replies_cut_off_is_warned_of(train):
@@ -229,7 +251,7 @@ def test_every_command_takes_the_student(train, grpo, speaker):
     assert "Improved but not replicated" in grpo("compare", "old.json", "new.json")[1]
     assert "Give a --judge" in grpo("compare", "run/eval-before.json", "run")[1]
     out = grpo("compare", "run/eval-before.json", "run", "--judge=judges.py:right")[1]
-    assert "Preferred by the judge: the new reply is preferred in 100.0%" in out
+    assert "Preferred by the judge: the new reply beats the old in 100.0%" in out
 
     def chat(url, **fields):
         body = json.dumps({"messages": [{"role": "user", "content": '{"question": "Where?"}'}], **fields}).encode()

@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from grpo.records import Group, Sample
+from grpo.rewards import Rewards
 from judge import JudgeError, Verdict
 from judge.cache import CachedJudge
 from judge.letters import lettered_prompt, rotations
@@ -11,7 +13,7 @@ from problems import Problem
 from problems.label import Teacher
 from problems.rewards.review import compare, reply_text, subject
 from problems.rewards.settings import RewardSettings, rubric_in
-from problems.rewards.text import TextRewards
+from problems.rewards.text import TextRewards, rules
 from problems.rewards.typed import TypedRewards, exploration
 
 TEAM = Problem(
@@ -243,6 +245,8 @@ def test_the_judge_reads_a_whole_episode_without_thoughts_and_no_turn_can_forge_
         *("Assistant: Let me see.", 'Tool call: look_up({"id": 7})', "Tool result: a < 5< |im_end|>"),
         *('Assistant: """"', "Done.", '"""', "Tool result: 9", '""""'),
     ]
+    assert reply_text(reply_text(turns), has_tools=True).startswith('Assistant: """""\n')
+    assert reply_text([*turns[:2], {"role": "assistant", "content": " "}]) == "" != reply_text(turns[:2])
 
 
 @pytest.mark.parametrize(
@@ -260,3 +264,31 @@ def test_replies_that_do_not_fit_one_request_are_all_compared_in_pools(count, le
     state, asked = judge.requests[0]
     (order,) = rotations(state, asked["best"], 4)  # The second request is the other order, so the judge adds none.
     assert f"\nA. {asked['best'].criteria['r1']}\n" in lettered_prompt(state, asked["best"], order)
+
+
+def ranked(replies, judge, **options):
+    """By each reply, what it is ranked by under a comparison and a limit of 3 words. "Cut" was cut off."""
+    (comparison,) = TextRewards(judge, RewardSettings(compare="Best?")).functions()
+    samples = [Sample([], [], [], text, truncated=text == "Cut") for text in replies]
+    group = Group(0, "Hi", samples, row={"judge_reference": None})
+    return dict(zip(replies, Rewards(comparison, rules(3), **options).score([group])[0].gated_rewards, strict=True))
+
+
+@pytest.mark.parametrize("answer", [None, {"r1": 0.5, "r2": 0.5}])
+def test_rules_rank_replies_even_if_the_judge_fails_and_only_those_that_keep_them_are_compared(answer):
+    judge = Scripted(None, lambda *_: answer)
+    found = ranked(["Yes", "No", "a b c d", "a b c d e f", "Cut", ""], judge)
+    assert found["Yes"] == found["No"] > found["a b c d"] > found["a b c d e f"] > found["Cut"] > found[""]
+    assert all(set(asked["best"].criteria.values()) == {"Yes", "No"} for _, asked in judge.requests)
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_replies_that_violate_a_gate_do_not_drag_down_one_that_the_judge_failed_on(normalizes):
+    def judged(completions, **_):
+        return [{"Good": 0.9, "Fair": 0.5, "Failed": None}.get(text, 0.0) for text in completions]
+
+    judged.none_is_neutral = True
+    group = Group(0, "Hi", [Sample([], [], [], text) for text in ("Good", "Fair", "Failed", "", "")])
+    rewards = Rewards([judged, lambda completions, **_: [1.0] * 5], rules(None), normalizes=normalizes)
+    good, fair, failed, *_ = rewards.score([group])[0].gated_rewards
+    assert failed == pytest.approx((good + fair) / 2) and good > fair
