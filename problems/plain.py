@@ -69,9 +69,8 @@ class PlainRow:
 
     def as_chat(self) -> "PlainRow":
         """A prompt that is text becomes the user's message."""
-        return (
-            replace(self, prompt=[{"role": "user", "content": self.prompt}]) if isinstance(self.prompt, str) else self
-        )
+        is_text = isinstance(self.prompt, str)
+        return replace(self, prompt=[{"role": "user", "content": self.prompt}]) if is_text else self
 
     def record(self) -> Mapping[str, Any]:
         return self.columns

@@ -21,9 +21,8 @@ def closing_summary(result: Result, outcomes: Mapping[str, Sequence[Outcome]]) -
     replies = ["Some held-out replies:"]
     for example in evenly_spaced(outcomes, EXAMPLES):
         label = "" if (new := example["after"]).label is None else f"  (label: {shown(as_text(new.label))})"
-        replies.append(
-            f"  {shown(both_ends(new.state, 110), 120) if 'free_text' in result else shown(new.state)}{label}"
-        )
+        state = both_ends(new.state, 90) if "free_text" in result else new.state
+        replies.append(f"  {shown(state)}{label}")
         for name, outcome in example.items():
             marks = f"  [{marks_of(outcome)}]" if marks_of(outcome) else ""
             replies.append(f"    {name:<{max(map(len, outcomes)) + 1}}{shown(outcome.text)}{marks}")
@@ -88,11 +87,8 @@ def evaluation_summary(result: Result) -> str:
     facts["pass@k"] = ", ".join(f"{k}: {chance:.1%}" for k, chance in overall["pass_at"].items())
     facts["malformed"] = ", ".join(f"{failure} {count}" for failure, count in overall["malformed"].items())
     facts["unscored, so failed"] = ", ".join(f"{count} for {names[key]}" for key, count in overall["unscored"].items())
-    if (
-        result["settings"].get("judge")
-        and "free_text" not in result["settings"]
-        and overall["agreement_n"] < overall["n"]
-    ):
+    is_imitated = result["settings"].get("judge") and "free_text" not in result["settings"]
+    if is_imitated and overall["agreement_n"] < overall["n"]:
         facts["no answer from the judge"] = str(overall["n"] - overall["agreement_n"])
     facts["failed requests"] = f"{result['failed']}, counted as empty replies" if result.get("failed") else ""
     if "seconds_a_problem" in result:

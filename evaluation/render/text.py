@@ -90,10 +90,8 @@ def _wins(found: Result, rival: str) -> str:
 
 def _settled(found: Result) -> str:
     counts = ", ".join(f"{found['settled_by'][by]} {how}" for by, how in SETTLED.items() if by in found["settled_by"])
-    alone = (
-        f" Rules aside, the judge {_prefers(found)}." if found["judged_n"] != found["settled_by"].get("judge") else ""
-    )
-    return f"Of the pairs, {counts}. A tie counts as a half.{alone}"
+    said = f"Of the pairs, {counts}. A tie counts as a half."
+    return f"{said} Rules aside, the judge {_prefers(found)}." if "rule" in found["settled_by"] else said
 
 
 def _prefers(found: Result) -> str:

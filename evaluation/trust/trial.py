@@ -22,6 +22,11 @@ CLEAR_GAP = 0.2  # In token F1, for a reply to be nearer the truth than another
 USEFUL, NEARLY_ALWAYS = 0.6, 0.9  # Shares of agreement
 # Standard errors above chance. An early pass needs more, as each look is another chance for luck.
 SURE_EARLY, SURE_AT_LAST = 3.0, 2.4
+DID = {
+    "truth": "preferred the reply that is nearer the truth",
+    "consistency": "agreed with itself when asked again",
+    "relevance": "preferred a prompt's own reply to another prompt's",
+}
 
 
 @dataclass(frozen=True)
@@ -87,14 +92,6 @@ def _result(votes: Sequence[Sequence[int]]) -> dict[str, Any]:
 def trial_summary(found: dict[str, Any]) -> str:
     if found["status"] == "unknown":
         return "The judge could not be tried: it answered on too few groups with replies that differ."
-    about = {
-        "truth": "preferred the reply that is nearer the truth",
-        "consistency": "agreed with itself when asked again",
-    }
-    about["relevance"] = "preferred a prompt's own reply to another prompt's"
-    said = [
-        f"{about[name]} in {test['agreement']:.0%} of {test['pairs']} pairs"
-        for name, test in found["tests"].items()
-        if test["pairs"]
-    ]
+    tests = {name: test for name, test in found["tests"].items() if test["pairs"]}
+    said = [f"{DID[name]} in {test['agreement']:.0%} of {test['pairs']} pairs" for name, test in tests.items()]
     return f"On {found['groups']} groups of the model's replies, the judge {', and '.join(said) or 'scored all alike'}."

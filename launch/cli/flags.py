@@ -150,9 +150,7 @@ def _runs(add: Callable[[str, str], Parser]) -> None:
 
     command = add("eval", "score a model on a set of problems")
     command.flag("model MODEL", "a run, model or adapter; or chat:MODEL, systemone:MODEL or local:MODEL")
-    command.flag(
-        "file FILE", "typed problems or a table of prompts; or a recipe or settings file, for its held-out rows"
-    )
+    command.flag("file FILE", "typed problems or prompts; or a recipe or settings file, for its held-out rows")
     command.flag("--url BASE", "the model's address, ending in /v1")
     command.flag("--judge SPEC", "also measure how often the model agrees with this judge")
     command.flag("--judge-url BASE", "the judge's address, ending in /v1")

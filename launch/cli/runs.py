@@ -53,11 +53,8 @@ def run_train(args: Namespace) -> None:
 def _free_text_overrides(args: Namespace) -> dict[str, Any]:
     """The flags that were given, as the settings that they stand for. So are the next two."""
     flags = {"problems.prompt": args.prompt, "reward.checks": args.check or None, "reward.compare": args.compare}
-    flags |= {
-        "reward.rubric": args.rubric,
-        "free_text.reference": args.reference,
-        "free_text.max_words": args.max_words,
-    }
+    flags |= {"reward.rubric": args.rubric, "free_text.reference": args.reference}
+    flags |= {"free_text.max_words": args.max_words}
     return {key: value for key, value in flags.items() if value is not None}
 
 

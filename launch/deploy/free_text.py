@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from grpo.errors import SetupError
-from grpo.records import Prompt
+from grpo.records import Prompt, Sample
 from judge.remote.handler import Rejected, RequestHandler, read_body
 from judge.remote.server import ChatRequest, chat_response, text_of
 from launch.deploy.output import CHUNK, Output
@@ -52,11 +52,7 @@ def write_replies(model: str, writing: Writing, table: Path, output: Output, enc
         requests = [(prompt, writer.greedy) for prompt in prompts]
         fits = [not writer.fault_in(request) for request in requests]
         samples = iter(writer.replies([request for request, fit in zip(requests, fits, strict=True) if fit]))
-        replies = (next(samples) if fit else None for fit in fits)
-        return [
-            json.dumps([s.answer.strip(), s.truncated * "cut_off"] if s else [None, "too_long"]).encode()
-            for s in replies
-        ]
+        return [_packed(next(samples) if fit else None) for fit in fits]
 
     def rows() -> Iterator[tuple[Row, list[str | None]]]:
         coming = _prompts(table, writing, [], encoding)
@@ -79,6 +75,13 @@ def write_replies(model: str, writing: Writing, table: Path, output: Output, enc
     return result | {fault: counts[fault] for fault in ("empty", "too_long", "cut_off")}
 
 
+def _packed(sample: Sample | None) -> bytes:
+    """A reply, and what was wrong with it."""
+    if sample is None:
+        return json.dumps([None, "too_long"]).encode()
+    return json.dumps([sample.answer.strip(), "cut_off" if sample.truncated else None]).encode()
+
+
 def _prompts(table: Path, writing: Writing, notes: list[str], encoding: str | None) -> Iterator[tuple[Row, Any]]:
     """Every row, with None as the prompt of one that lacks a value for it."""
     for row in read_table(table, placeholders(writing.prompt or "{prompt}"), notes, encoding, every_row=True):
@@ -96,15 +99,14 @@ async def chat(writer: "Writer", writing: Writing, handler: RequestHandler, requ
     asked, plain = await read_body(request, ChatRequest), ChatRequest(messages=[])
     if unsupported := [name for name in UNSUPPORTED if getattr(asked, name) != getattr(plain, name)]:
         raise Rejected(400, f"{unsupported[0]} is not supported for a model that writes free text.")
-    if (limit := asked.max_completion_tokens or asked.max_tokens or writing.max_tokens) > max(
-        MAX_TOKENS, writing.max_tokens
-    ):
+    limit = asked.max_completion_tokens or asked.max_tokens or writing.max_tokens
+    if limit > max(MAX_TOKENS, writing.max_tokens):
         raise Rejected(400, f"A reply may have at most {MAX_TOKENS} tokens.")
     options = replace(writer.greedy, max_completion_length=limit)
     if asked.temperature and asked.top_p:
         seed = random.getrandbits(32) if asked.seed is None else asked.seed % 2**32
-        sampling = {"temperature": asked.temperature, "top_p": asked.top_p, "min_p": asked.min_p}
-        options = replace(options, seed=seed, top_k=max(0, asked.top_k), **sampling)  # type: ignore[arg-type]
+        options = replace(options, seed=seed, temperature=asked.temperature)
+        options = replace(options, top_k=max(0, asked.top_k), top_p=asked.top_p, min_p=asked.min_p)
     prompt = _chat_prompt(asked, writing)
     with handler.admitted():
         if fault := writer.fault_in((prompt, options)):

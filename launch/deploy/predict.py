@@ -88,6 +88,8 @@ def predict(
     student, counts = cascade.student if cascade else Student(model), Counter[str]()
     described = TypeAdapter(StudentSpec).dump_python(spec, mode="json", exclude={"public"})
 
+    cells = partial(_cells, spec.questions, probabilities, bool(cascade))
+
     def labelled(progress: Progress, advance: Callable[[int], Any]) -> Iterator[tuple[Row, list[Any]]]:
         rows, blank = states_in(table, spec.state, [], encoding), [Answer()] * len(spec.questions)
         while chunk := list(islice(rows, CHUNK)):
@@ -97,10 +99,7 @@ def predict(
                 found = _answers(student, progress, name, asked, states)
                 counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
                 by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
-            by_row, cells = (
-                zip(*by_question, strict=True),
-                partial(_cells, spec.questions, probabilities, bool(cascade)),
-            )
+            by_row = zip(*by_question, strict=True)
             yield from ((row, cells(blank if state is None else next(by_row))) for row, state in chunk)
             advance(len(chunk))
 

@@ -168,12 +168,8 @@ class TextAnchor(Watcher):
         if seen.state != "hold" and behind.mean() <= behind.std() / math.sqrt(len(marks)):
             record["best"], record["best_marks"] = step, marks.tolist()
         if seen.state == "hold":
-            record["stop"] = (
-                f"Held by the anchor at step {step}, as token F1 had fallen by {-100 * seen.gain:.1f} points."
-            )
-        self._processes.say(
-            f"Anchor at step {step}: a token F1 of {marks.mean():.1%} on {len(marks)} development rows."
-        )
+            record["stop"] = f"Held by the anchor at step {step}, as F1 had fallen by {-100 * seen.gain:.1f} points."
+        self._processes.say(f"Anchor at step {step}: F1 is {marks.mean():.1%} on {len(marks)} development rows.")
         reward = fmean(outcome.reward or 0.0 for outcome in outcomes)
         return {"reward": reward, "anchor": float(marks.mean()), **asdict(seen)}
 

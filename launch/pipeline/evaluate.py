@@ -64,12 +64,8 @@ def evaluate(
     if writing_of(read_card(model)) or any(map(FREE_TEXT.match, parsed(overrides))):
         if url or samples or fields or wrong or model.startswith(ENDPOINTS):
             raise SetupError("free text is scored on a local model, and without --url, --samples, --fields or --wrong")
-        flags = {
-            "judge.spec": judge,
-            "judge.url": judge_url,
-            "judge.cache": cache,
-            "train.max_completion_length": max_tokens,
-        }
+        flags: dict[str, Any] = {"judge.spec": judge, "judge.url": judge_url, "judge.cache": cache}
+        flags["train.max_completion_length"] = max_tokens
         given = {key: value for key, value in flags.items() if value} | parsed(overrides)
         return _on_a_table(model, path, given, include_trained)
     is_endpoint = model.startswith(ENDPOINTS)
@@ -177,10 +173,8 @@ def _on_a_table(model: str, table: Path, given: dict[str, Any], include_trained:
     settings = load_settings(table, known | given)
     data = data_to_score(settings, table, include_trained)
     # The columns of its training need not all be in this table, unless a judge is to read them.
-    optional = {"free_text.label": None} | (
-        {} if settings.judge else {"free_text.reference": None, "reward.rubric": None}
-    )
-    check_judged_columns("", load_settings(table, known | optional | given), data)
+    optional = ["free_text.label"] if settings.judge else ["free_text.label", "free_text.reference", "reward.rubric"]
+    check_judged_columns("", load_settings(table, known | dict.fromkeys(optional) | given), data)
     return _as_a_run_would(model, settings, data)
 
 

@@ -39,11 +39,14 @@ def try_judge(run: Resources, judge: Judge) -> dict[str, Any]:
     processes.say("Trying the judge on the model's own replies.")
     policy, rewards, groups = run.load_policy(), TextRewards(judge, task.reward), dict[str, Tried]()
     has_label = any(item.label for item in task.data.train)
+
+    def tried(is_last: bool) -> dict[str, Any]:
+        return wait(trial(rewards, list(groups.values()), has_label, is_last))
+
     for number in range(ROUNDS):
         for group in _sampled(task, policy, range(number * GROUPS_A_ROUND, (number + 1) * GROUPS_A_ROUND)):
             groups.setdefault(repr((group.row["prompt"], sorted(group.replies))), group)
-        work = partial(trial, rewards, list(groups.values()), has_label, is_last=number == ROUNDS - 1)
-        found = processes.on_main(lambda work=work: wait(work()))  # type: ignore[misc]
+        found = processes.on_main(partial(tried, is_last=number == ROUNDS - 1))
         if found["status"] == "passed":
             break
     if found["status"] == "failed":
@@ -54,9 +57,7 @@ def try_judge(run: Resources, judge: Judge) -> dict[str, Any]:
 
 def _sampled(task: RunTask, policy: Policy, positions: range) -> list[Tried]:
     """The rules are not applied, as an untrained model seldom keeps them. A reference joins its row's replies."""
-    items = sorted(
-        plain(task.data.train), key=lambda item: (not item.label, item.id)
-    )  # An id is a hash, so this shuffles.
+    items = sorted(plain(task.data.train), key=lambda row: (not row.label, row.id))  # By a hash, so shuffled
     decoder = task.decoder_with(num_generations=SAMPLED)
 
     def work(share: Sequence[int]) -> list[Tried]:
@@ -91,9 +92,7 @@ def demonstrations(run: Resources, source: str) -> list[Item]:
         # Once the warm-up has begun, a reply that failed to come must stay away, or it would be another run.
         texts = _written(run, run.judge, rows, "training", live=not run.folder.warm_up_stage.has_begun)
     else:
-        texts = [
-            _first(reference) if (reference := task.row(row)["judge_reference"]) is not None else "" for row in rows
-        ]
+        texts = [_first(task.row(row)["judge_reference"]) for row in rows]
 
     def group(row: PlainRow, text: str) -> Group:
         is_long = len(run.text.encode_reply(text)) >= task.config.max_completion_length

@@ -71,11 +71,9 @@ class Exam:
         longest = max(task.config.max_completion_length for task in tasks)
         how = result.scoring_settings(PromptFormat(run.prompt_version, tasks[0].reward.fields), longest, judge)
         if free_text := run.settings.free_text:
-            is_marked = run.judge and (tasks[0].reward.asked or tasks[0].reward.rubric)
-            how |= {
-                "free_text": {"max_words": free_text.max_words},
-                "judge": run.judge.name if is_marked and run.judge else None,
-            }
+            how["free_text"] = {"max_words": free_text.max_words}
+            if run.judge and (tasks[0].reward.asked or tasks[0].reward.rubric):
+                how["judge"] = run.judge.name
         if truths := [task.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
         stored = result.stored(name, run.data.pooled("held_out"), outcomes, how)

@@ -19,6 +19,7 @@ from grpo.model.tokens import Tokenization
 from grpo.run.folder import RunFolder
 from judge.cache import CachedJudge
 from judge.meter import Meter
+from judge.settings import Table
 from judge.types import Judge, JudgeUnusable, Probabilities, Value
 from launch.pipeline.tasks import RunTask
 from launch.prepare.data import Data
@@ -104,12 +105,10 @@ class Resources:
         """Tasks may each have their own template, and then the model has none."""
         (task, *others), free_text = self.tasks, self.settings.free_text
         prompt = (None, None) if others else (task.settings.problems.prompt, task.settings.problems.system)
-        marking = task.reward.model_dump(mode="json", exclude_defaults=True, include=MARKING["reward"])
-        tables = (
-            {"reward": marking, "free_text": free_text.model_dump(include=MARKING["free_text"])} if free_text else {}
-        )
+        tables: dict[str, Table] = {"reward": task.reward, "free_text": free_text} if free_text else {}
+        marking = {name: table.model_dump(mode="json", include=MARKING[name]) for name, table in tables.items()}
         longest = max(task.config.max_completion_length for task in self.tasks)
-        return Writing(*prompt, longest, any(task.data.tools for task in self.tasks), tables)
+        return Writing(*prompt, longest, any(task.data.tools for task in self.tasks), marking)
 
 
 @contextmanager

@@ -33,11 +33,8 @@ def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None 
 def prepare(settings: Settings) -> tuple[Settings, Data, list[str]]:
     """The settings in full, their data, and an account of both for the user. Nothing is written or sent."""
     folder = RunFolder(settings.train.output_dir)
-    for stage in [
-        folder,
-        *[folder.exact_stage] * bool(settings.exact),
-        *[folder.warm_up_stage] * bool(settings.free_text),
-    ]:
+    first_stage = folder.exact_stage if settings.exact else folder.warm_up_stage if settings.free_text else None
+    for stage in filter(None, (folder, first_stage)):
         check_folder(stage.path, bool(settings.table))
     if settings.generate and folder.has_begun_a_stage:  # Its problems are then fixed, and so is the held-out fifth.
         if not folder.generated.is_file():

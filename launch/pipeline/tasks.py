@@ -83,9 +83,8 @@ class RunTask:
 
     def as_judged(self, prompt: Prompt, sample: Sample) -> str:
         """The reply as a judge reads it."""
-        return review.reply_text(
-            sample.completion(prompt), separated(sample.text, sample.answer), bool(self.data.tools)
-        )
+        final = separated(sample.text, sample.answer)
+        return review.reply_text(sample.completion(prompt), final, has_tools=bool(self.data.tools))
 
     def decoder_with(self, **options: Any) -> Decoder:
         return make_decoder(self.decoder.text, replace(self.decoder.options, **options), self.data.tools)

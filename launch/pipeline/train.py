@@ -95,11 +95,8 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
 
 def try_and_warm_up(settings: Settings, data: Data) -> tuple[Settings, Data]:
     """For free text, all that comes before GRPO. Returns the settings and data to go on with."""
-    folder, task, source = (
-        RunFolder(settings.train.output_dir),
-        data.tasks[""],
-        warm_up_source(settings, data.tasks[""]),
-    )
+    folder, task = RunFolder(settings.train.output_dir), data.tasks[""]
+    source = warm_up_source(settings, task)
     if source and folder.has_begun and not folder.warm_up_stage.has_begun:
         source = None  # It began with no warm-up. If that was not for want of rows, it will prove to be another run.
     with opened(settings, data, folder) as run, free_text.second_judge(run):  # A wrong name should fail now.
@@ -159,7 +156,7 @@ def _metadata(run: Resources, watcher: Watcher | None) -> dict[str, Any]:
         "generate": settings.generate and settings.generate.model_dump(mode="json", include=ORDER, exclude_none=True),
         "anchor": watcher and watcher.identity,
         "reward": rewards,
-        "prompt_versions": [run.prompt_version, 1],
+        "prompt_versions": [run.prompt_version, 1],  # Stored runs have a second number, which must match.
         "max_words": settings.free_text and settings.free_text.max_words,
     }
     # extra_body may hold a secret of the user's, so only its hash, which is in the judge's name, is recorded.

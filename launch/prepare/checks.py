@@ -151,9 +151,7 @@ def _check_plain(name: str, settings: Settings, data: Data) -> None:
     if settings.free_text:
         _check_free_text(settings, settings.free_text, task)
         if "\\n" in (given.problems.prompt or ""):
-            data.notes.append(
-                "Warning: the prompt has a backslash and an n. For a line break, write $'...\\n...' in bash."
-            )
+            data.notes.append(r"Warning: the prompt has \n as two characters. For a line break, write $'\n' in bash.")
     if task.tools:
         advice = "with tools, a prompt must be messages. Set problems.system or problems.prompt to make it so."
         data.require(rows, lambda row: isinstance(row.prompt, list), advice)
@@ -196,11 +194,8 @@ def _check_free_text(settings: Settings, free_text: FreeTextSettings, task: Task
     readers = ["the rubric"] if folded(reward.rubric or "") == folded(label) else []
     for entry, loaded in task.verifiers.entries:
         column = next((name for name in entry.columns if reference_in(task.train[0], name) is not None), "")
-        if (
-            (entry.weight or entry.gate)
-            and (entry.column or loaded.needs_reference)
-            and folded(column) == folded(label)
-        ):
+        trains_on_it = (entry.weight or entry.gate) and (entry.column or loaded.needs_reference)
+        if trains_on_it and folded(column) == folded(label):
             readers.append(f"the verifier {entry.name}")
     if readers:
         raise SetupError(f"{readers[0]} reads the label {label!r}. To train on that, name it as the --reference too.")

@@ -21,7 +21,7 @@ CARD, VERSION = "student.json", 1
 # A question belongs to the task, and not to some rows, if it is asked of this many. In a small set, a fifth will do.
 COMMON, COMMON_IN_A_SMALL_SET = 10, 3
 # The settings by which `grpo eval` marks free text. None names a file or an address, as a card may be a stranger's.
-MARKING = {"reward": {"checks", "compare", "rubric"}, "free_text": {"reference", "label", "max_words"}}
+MARKING = {"reward": {"checks", "rubric"}, "free_text": {"reference", "label", "max_words"}}
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,9 @@ def spec_of(card: dict[str, Any] | None) -> StudentSpec:
 
 def writing_of(card: dict[str, Any] | None) -> Writing | None:
     """None unless the model writes free text."""
-    return (
-        None if not card or card.get("typed", True) else TypeAdapter(Writing).validate_python(card.get("writing", {}))
-    )
+    if not card or card.get("typed", True):
+        return None
+    return TypeAdapter(Writing).validate_python(card.get("writing", {}))
 
 
 def name_of(model: str) -> str:

@@ -181,3 +181,21 @@ def test_a_cached_answer_to_a_row_that_it_cannot_read_is_void(ascii_only, tmp_pa
     for spec in (settings["spec"], "replay"):
         kept, void = outcomes(["Late", "พัสดุ"], questions, **settings | {"spec": spec})
         assert kept.answers == answers and isinstance(void, JudgeError) and "cannot read" in str(void)
+
+
+def test_it_writes_each_reply_in_a_batch_as_it_would_alone_and_keeps_it(tmp_path):
+    model = tiny.save_speaker(tmp_path / "speaker", ["Paris", "Rome"])
+
+    async def write(*requests, spec=f"local:{model}"):
+        judge = open_judge(JudgeSettings(spec=spec, cache=tmp_path / "cache.jsonl"))
+        return await asyncio.gather(*(judge.write(*request) for request in requests))
+
+    requests = ("Hi", 4), ("A much longer prompt than that.", 2), ("Hi", 1)  # The last has no room to end.
+    assert asyncio.run(write(*requests)) == asyncio.run(write(*requests, spec="replay")) == ["Paris", "Paris", ""]
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="this processor has no bf16")
+def test_bf16_gives_nearly_the_same_answers_under_another_name(model_folder):
+    plain, fast = LocalJudge(model_folder("t5")), LocalJudge(model_folder("t5"), cpu_bf16=True)
+    exact, rounded = (ask(judge, "Hi")[0]["team"] for judge in (plain, fast))
+    assert fast.name != plain.name and rounded != exact and rounded == pytest.approx(exact, abs=0.03)

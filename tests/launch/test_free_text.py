@@ -13,6 +13,7 @@ from aiohttp import web
 import launch
 from grpo.errors import SetupError
 from tests import tiny
+from tests.scripted import script
 from tests.services import completion, grpo_serve, service
 
 REPLIES = ["Rome", "Paris", "banana", "It may well be Paris, I think", "Oslo", "Bern"]  # The first is the greedy one.
@@ -161,6 +162,38 @@ def test_a_chat_judge_writes_the_warm_ups_replies_once(train):
     assert "GRPO added nothing clear to the warm-up on the judge's own replies" in out
 
 
+def test_eval_asks_the_checks_that_the_student_was_trained_on(train, grpo):
+    train(
+        "right", "--check=safety", "--check=[-1] Is it right?", settings=["train.max_steps=1", "free_text.trial=false"]
+    )
+    found = launch.evaluate("run", "rows.csv", judge="judges.py:right")["overall"]
+    assert (found["checks/safety"], found["checks/check_2"]) == tuple(
+        map(result()["after"].get, ("checks/safety", "checks/check_2"))
+    )
+    assert (
+        found["checks/safety"] + found["checks/check_2"] == 1
+        and "checks" not in launch.evaluate("run", "rows.csv")["overall"]
+    )
+
+
+def test_an_episode_is_judged_whole(train, model_folder, monkeypatch):
+    def turn(context, noise):
+        if "It is Paris" in context:
+            return "Found it."
+        return '<tool_call>\n{"name": "atlas", "arguments": {}}\n</tool_call>' if noise < 0.5 else "Rome."
+
+    Path("tools.py").write_text('def atlas() -> str:\n    """Looks it up."""\n    return "It is Paris"\n')
+    script(monkeypatch, turn)
+    settings = [f"train.model={model_folder()}", "problems.tools=['tools.py:atlas']", "train.max_steps=1"]
+    assert train("right", *COMPARE, "--reference=good", settings=[*settings, "train.max_completion_length=160"])[0] == 0
+    shown = {reply for _, question in tiny.lines(Path("asked.jsonl")) for reply in question["criteria"].values()}
+    assert shown == {"Assistant: Rome.", "Tool call: atlas({})\nTool result: It is Paris\nAssistant: Found it."}
+    ranks = {
+        row["advantage"] > 0 for row in tiny.lines(Path("run/completions.jsonl")) if "atlas" in str(row["completion"])
+    }
+    assert ranks == {True} and not Path("run/warm-up").exists()
+
+
 def test_a_rubric_is_checked_before_anything_is_asked_and_then_pays(train):
     rows = list(csv.DictReader(Path("rows.csv").read_text().splitlines(keepends=True)))
     write_table("rows.csv", [*rows[:50], rows[50] | {"rules": '[{"criterion": "Short", "weight": "high"}]'}])
@@ -238,8 +271,8 @@ def test_every_command_takes_the_student(train, grpo, speaker):
         launch.predict("run", "new.csv", "other.csv", fallback="mock")
 
     assert grpo("export", "run", "--out=export")[0] == 0
-    script = Path("export/README.md").read_text().split("```python\n")[1].partition("```")[0]
-    exec(script.replace('"."', '"export"').replace("print(", "reply = ("), names := {})
+    usage = Path("export/README.md").read_text().split("```python\n")[1].partition("```")[0]
+    exec(usage.replace('"."', '"export"').replace("print(", "reply = ("), names := {})
     assert names["reply"] == "Paris" and names["messages"] == [{"role": "user", "content": "Q: QUESTION"}]
 
     status, out, err = grpo("eval", "export", "rows.csv", "--label=answer", "--out=new.json")
