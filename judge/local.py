@@ -142,7 +142,7 @@ class LocalJudge:
 
     def _padded(self, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:  # Ids and their mask, each [B, T]
         side = "right" if self._config.is_encoder_decoder else "left"
-        tensors = [torch.tensor(row).to(self._device, non_blocking=True) for row in rows]
+        tensors = [torch.tensor(row).to(self._model.device, non_blocking=True) for row in rows]
         ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)
         mask = torch.nn.utils.rnn.pad_sequence([*map(torch.ones_like, tensors)], batch_first=True, padding_side=side)
         return ids, mask

@@ -99,6 +99,7 @@ def save_speaker(folder, replies):
     embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
     embedding[:VOCAB, 0], embedding[VOCAB:, 1] = 10, 10
     head[VOCAB:, 0], head[VOCAB, 0], head[END_OF_TURN, 1] = 3, 3.01, 3
+    model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.save_pretrained(folder)
     return str(folder)
 

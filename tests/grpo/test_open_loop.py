@@ -14,7 +14,6 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoTokenizer
 
 from grpo import Config, Trainer, TrainingError
 from grpo.errors import SetupError
@@ -112,20 +111,18 @@ def test_distillation_brings_the_student_nearer_its_teacher_whose_tokens_it_must
     with pytest.raises(SystemExit, match="share a vocabulary"):
         example["marked_by"](teacher, model_folder())
 
-    student = tiny.load(teacher)
+    def chance_of_yes(model):
+        return model(torch.tensor([[tiny.TURN]])).logits[0, 0].softmax(0)[tiny.VOCAB].item()
+
+    student, folder = tiny.load(teacher), tiny.save_speaker(tmp_path / "student", ["Yes", "No"])
     student.lm_head.weight.data[tiny.VOCAB, 0] += 0.5
-    (
-        student.save_pretrained(tmp_path / "student"),
-        AutoTokenizer.from_pretrained(teacher).save_pretrained(tmp_path / "student"),
-    )
-    config = settings(
-        model=str(tmp_path / "student"), max_steps=20, optim="adamw", learning_rate=0.01, num_generations=16
-    )
-    reward = example["marked_by"](teacher, config.model)
+    student.save_pretrained(folder)
+    config = settings(model=folder, max_steps=30, optim="adamw", learning_rate=0.02, num_generations=16)
+    reward = example["marked_by"](teacher, folder)
     trainer = Trainer(config, example["rows"]("a cat"), reward, advantage_func=example["each_tokens_gap"])
     trainer.train()
-    first, *_, last = (-step["reward"] for step in trainer.state.log_history)
-    assert first > 0.2 and abs(last) < first / 4
+    assert chance_of_yes(student) > 0.9
+    assert chance_of_yes(trainer.model) == pytest.approx(chance_of_yes(tiny.load(teacher)), abs=0.1)
 
 
 def test_a_loaded_model_is_trained_in_place_and_its_frozen_weights_stay(settings, model_folder, make_trainer):

@@ -180,12 +180,12 @@ def test_an_episode_is_judged_whole(train, model_folder, monkeypatch):
     def turn(context, noise):
         if "It is Paris" in context:
             return "Found it."
-        return '<tool_call>\n{"name": "atlas", "arguments": {}}\n</tool_call>' if noise < 0.5 else "Rome."
+        return '{"tool": "atlas", "arguments": {}}' if noise < 0.5 else "Rome."
 
     Path("tools.py").write_text('def atlas() -> str:\n    """Looks it up."""\n    return "It is Paris"\n')
     script(monkeypatch, turn)
     settings = [f"train.model={model_folder()}", "problems.tools=['tools.py:atlas']", "train.max_steps=1"]
-    assert train("right", *COMPARE, "--reference=good", settings=[*settings, "train.max_completion_length=160"])[0] == 0
+    assert train("right", *COMPARE, "--reference=good", settings=[*settings, "train.max_completion_length=100"])[0] == 0
     shown = {reply for _, question in tiny.lines(Path("asked.jsonl")) for reply in question["criteria"].values()}
     assert shown == {"Assistant: Rome.", "Tool call: atlas({})\nTool result: It is Paris\nAssistant: Found it."}
     ranks = {
