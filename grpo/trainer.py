@@ -50,7 +50,7 @@ def train(
         for update in range(min(config.updates_per_round, state.max_steps - state.global_step)):
             policy.zero_gradients()
             for number, (task, batch) in enumerate(batches):
-                if batch.part != update % config.parts:
+                if batch.part != update % config.parts:  # If they are split, each update takes the next part.
                     continue
                 with torch.set_grad_enabled(batch.teaches):  # With every advantage 0, there is no gradient to find.
                     # The forward pass: how likely does the model find each token that it sampled?

@@ -163,7 +163,8 @@ def stages_table(result: Result) -> Table:
     text = result["free_text"]
     models = {"untrained": text["untrained"]} | ({"warm-up": result["before"]} if text["warm_up"] else {})
     models["end"] = result["after"]
-    measured = [(name, title) for name, title in titles(result["after"]).items() if result["after"][name] is not None]
+    named = titles(result["after"]) | {"malformed_rate": "cut off, empty or malformed"}
+    measured = [(name, title) for name, title in named.items() if result["after"][name] is not None]
     rows = [[title, *(share(summary.get(name)) for summary in models.values())] for name, title in measured]
     rows.append(["tokens in a reply", *(f"{summary['reply_tokens']:.1f}" for summary in models.values())])
     return table([f"{result['after']['n']} held-out rows", *models], rows)

@@ -59,11 +59,10 @@ def _caution(settings: Settings) -> str:
     return f" That rate suits {TUNED_FOR}. A larger model wants a lower train.learning_rate."
 
 
-# For free text. Where the judge reads each reply by itself, a large group would cost too many requests.
-FROM_SCRATCH = {"max_steps": 120, "learning_rate": 6e-5, "warmup_steps": 0.04}
+# For free text
+FROM_SCRATCH = {"max_steps": 120, "learning_rate": 3e-5, "warmup_steps": 0.04}
 AFTER_WARM_UP = {"max_steps": 30, "learning_rate": 1e-5, "warmup_steps": 0.04}
-# A comparison always has a winner, which is magnified if it is rare. That would magnify a check's noise as well.
-COMPARED, CHECKED = {"num_generations": 24, "scale_rewards": "mean"}, {"num_generations": 8, "scale_rewards": "none"}
+COMPARED, CHECKED = 32, 8  # Replies in a group. A check takes a request for each, and a comparison two in all.
 WARM_UP_EPOCHS, WARM_UP_RATE, FEWEST_WARM_UP_STEPS, MOST_WARM_UP_STEPS = 2, 1e-4, 20, 500
 TOKENS_A_WORD, USUAL_LENGTH = 3, 128
 ANSWERS, REFERENCES, JUDGE = "the given answers", "the references", "the judge's own replies"
@@ -87,15 +86,14 @@ def planned_for_text(
     """Like `planned`."""
     given, reward, judge, source = settings.given, settings.reward, settings.judge, warm_up_source(settings, task)
     plan: dict[str, Any] = dict(AFTER_WARM_UP if source else FROM_SCRATCH)
-    plan |= CHECKED if reward.asked or reward.rubric else COMPARED
+    plan["num_generations"] = CHECKED if reward.asked or reward.rubric else COMPARED
+    plan["scale_rewards"] = "none"  # Scaling would make as much of a judge's faintest liking as of its clearest.
     plan |= {"max_completion_length": _reply_length(settings, task, tokens_in), "cpu_bf16": bf16}
     steps = WARM_UP_EPOCHS * len(task.answers or task.train) // settings.train.prompts_per_step
     plan["sft_steps"] = min(max(steps, FEWEST_WARM_UP_STEPS), MOST_WARM_UP_STEPS) if source else 0
     plan["sft_learning_rate"] = WARM_UP_RATE
     if "num_train_epochs" in given:
         del plan["max_steps"]
-    if settings.train.multi_objective_aggregation != "sum_then_normalize":  # That sets the scale itself.
-        del plan["scale_rewards"]
     config = replace(settings.train, **{key: value for key, value in plan.items() if key not in given})
     if judge and "cpu_bf16" not in judge.model_fields_set:
         judge = judge.model_copy(update={"cpu_bf16": config.cpu_bf16})
