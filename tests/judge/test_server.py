@@ -136,7 +136,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, chat):
 
 
 def test_each_of_openais_fields_has_been_considered():
-    known = {*server._ChatRequest.model_fields, *server.BOOKKEEPING}
+    known = {*server.ChatRequest.model_fields, *server.BOOKKEEPING}
     assert CompletionCreateParamsStreaming.__annotations__.keys() <= known.union(*REFUSED)
 
 

@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -14,7 +16,7 @@ import launch
 from grpo.errors import SetupError
 from tests import tiny
 from tests.scripted import script
-from tests.services import completion, grpo_serve, service
+from tests.services import completion, grpo_serve, service, systemone
 
 REPLIES = ["Rome", "Paris", "banana", "It may well be Paris, I think", "Oslo", "Bern"]  # The first is the greedy one.
 JUDGES = """
@@ -253,6 +255,27 @@ def test_a_prompt_that_is_text_is_the_users_message(train, grpo, speaker):
     settings = [f"train.model={speaker}", "train.max_steps=1"]
     assert grpo("train", "rows.jsonl", "--judge=judges.py:right", *CHECK, "--out=run", settings=settings)[0] == 0
     assert tiny.lines(Path("run/completions.jsonl"))[0]["prompt"][0]["role"] == "user"
+
+
+def test_a_systemone_judge_gets_the_reply_in_the_state_and_writes_no_warm_up(train):
+    with service(systemone) as (url, bodies):
+        settings = ["train.max_steps=1", "free_text.trial=false"]
+        status, _, err = train("systemone:m", *CHECK, *COMPARE, f"--url={url}", settings=settings)
+    assert status == 0 and "The plan: no warm-up" in err
+    assert {body["state"].get("reply") for body in bodies} == {*REPLIES, None}  # A comparison has them as its options.
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_run_of_one(train, speaker):
+    flags = [*COMPARE, "--reference=good", "--label=answer"]
+    settings = [f"train.model={speaker}", "train.max_steps=2", "train.learning_rate=0.03", "train.sft_steps=2"]
+    train("right", *flags, settings=settings)
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+    command = ["train", "rows.csv", "--prompt=Q: {question}", "--judge=judges.py:right", "--out=two", *flags]
+    command += [f"--set={setting}" for setting in settings]
+    subprocess.run([*launcher, "--main_process_port=0", "-m", "grpo", *command], check=True)
+    assert result("two")["verdict"] == result()["verdict"]
+    assert tiny.relative_error(*(tiny.flat(tiny.load(f"{run}/model")) for run in ("two", "run"))) < 1e-5
 
 
 def test_most_replies_cut_off_is_warned_of(train):

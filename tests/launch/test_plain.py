@@ -102,7 +102,7 @@ def test_a_gate_is_never_the_accuracy_and_one_that_cannot_check_is_reported(plai
     status, out, _ = grpo("train", "plain.toml", "--out=run", settings=[first])
     assert status == 0 and "down could not check 12 of the held-out replies" in out
     assert (result("run")["after"]["accuracy"], result("run")["after"]["violates/length"]) == (0, 0)
-    assert "plain prompts" in grpo("serve", "run")[2]
+    assert "writes free text" in grpo("serve", "run", "--question=Late?", "--type=decision")[2]
 
 
 def test_a_file_of_pairs_alone_gets_a_verdict(plain, model_folder, grpo):

@@ -147,6 +147,7 @@ def test_two_processes_train_alike_beside_a_users_own_judge_py(objective, task, 
     [
         ("blend", {"route": (288, 100), "cancel": (160, 48), "mood": (168, 48)}),
         ("refunds", {"": (320, 100)}),
+        ("notes", {"": (148, 72)}),  # Another 20 are the anchor's.
         ("mopd", {"": (0, 0)}),  # Its problems are still to be generated.
         *((name, {"": (288, 100)}) for name in ("flawed-judge", "hedging", "quickstart", "sampled/quickstart", "qwen")),
     ],
@@ -156,7 +157,7 @@ def test_a_recipe_loads_its_problems(name, sizes):
     tasks = load_data(settings).tasks
     assert settings.train.output_dir == f"runs/{name}"
     assert {task: (len(data.train), len(data.held_out)) for task, data in tasks.items()} == sizes
-    assert len(recipe_names()) == 10  # Those above, and two whose rows are on the hub
+    assert len(recipe_names()) == 11  # Those above, and two whose rows are on the hub
 
 
 @pytest.mark.parametrize(

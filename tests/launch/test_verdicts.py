@@ -303,7 +303,7 @@ def test_the_estimate_is_within_a_quarter_of_what_is_sent(options, mode, model_f
     assert (int(words[0]), int(words[2])) == pytest.approx((usage["requests"], usage["input_tokens"]), rel=0.25)
 
 
-JUDGED = ("blend", "flawed-judge", "quickstart", "qwen", "sampled/quickstart")
+JUDGED = ("blend", "flawed-judge", "notes", "quickstart", "qwen", "sampled/quickstart")
 REFUSALS = {(recipe, "export"): "this reward needs a judge" for recipe in JUDGED}
 REFUSALS |= {("mopd", command): "generate their problems" for command in ("eval", "select", "pairs", "export")}
 REFUSALS |= {("mopd", "train"): "OPENROUTER_API_KEY", ("refunds", "pairs"): "cannot mask out tool results"}
