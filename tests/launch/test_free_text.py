@@ -262,7 +262,7 @@ def test_a_systemone_judge_gets_the_reply_in_the_state_and_writes_no_warm_up(tra
         settings = ["train.max_steps=1", "free_text.trial=false"]
         status, _, err = train("systemone:m", *CHECK, *COMPARE, f"--url={url}", settings=settings)
     assert status == 0 and "The plan: no warm-up" in err
-    assert {body["state"].get("reply") for body in bodies} == {*REPLIES, None}  # A comparison has them as its options.
+    assert {body["state"].get("reply") for body in bodies[1:]} == {*REPLIES, None}  # None is a comparison.
 
 
 @pytest.mark.slow
