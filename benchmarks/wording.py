@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 
 from evaluation.text import token_f1
 from grpo.run import logs
-from judge import Decision
+from judge import Decision, JudgeError
 from judge.local import LocalJudge
 from judge.types import all_of
 from problems.io.table import read_items
@@ -33,7 +33,15 @@ CHECKS = {
 }
 
 
-def groups_of(run, table, template, label, count):
+def is_readable(judge, prompt, replies):
+    try:
+        judge.check_readable([prompt, *replies], {})
+    except JudgeError:
+        return False
+    return True
+
+
+def groups_of(judge, run, table, template, label, count):
     """Each is a prompt, and the F1 of each of its distinct replies."""
     truths = {row.state: row.columns[label] for _, row in read_items(table, [], template)}
     groups = defaultdict(dict)
@@ -44,6 +52,7 @@ def groups_of(run, table, template, label, count):
     mixed = [
         (p, f1) for p, f1 in sorted(groups.items()) if f1 and max(f1.values()) >= RIGHT and min(f1.values()) <= WRONG
     ]
+    mixed = [group for group in mixed if is_readable(judge, *group)]
     return random.Random(0).sample(mixed, min(count, len(mixed)))
 
 
@@ -69,6 +78,7 @@ if __name__ == "__main__":
     parser.add_argument("--judge", default="google/flan-t5-base")
     parser.add_argument("--groups", type=int, default=40)
     args = parser.parse_args()
-    found = groups_of(args.run, args.table, args.prompt, args.label, args.groups)
+    local = LocalJudge(args.judge, orders=1, cpu_bf16=True)
+    found = groups_of(local, args.run, args.table, args.prompt, args.label, args.groups)
     print(f"{len(found)} groups")
-    asyncio.run(measure(LocalJudge(args.judge, orders=1, cpu_bf16=True), found))
+    asyncio.run(measure(local, found))
