@@ -45,7 +45,7 @@ def each_tokens_gap(rewards, groups):
 
 if __name__ == "__main__":
     student, teacher = sys.argv[1:]
-    small = {"max_steps": 20, "num_generations": 2, "max_completion_length": 24, "learning_rate": 1e-5}
+    small = {"max_steps": 20, "num_generations": 2, "max_completion_length": 24, "learning_rate": 5e-5}
     config = Config(model=student, output_dir="runs/distilled", **small)
     trainer = Trainer(config, rows(THINGS), marked_by(teacher, student), advantage_func=each_tokens_gap)
     before = trainer.evaluate(rows(HELD_OUT))["eval_reward"]

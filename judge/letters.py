@@ -1,7 +1,7 @@
 """A question as a lettered list, so that one token's probabilities answer it.
 
 A *review* is a request about a student's replies. Its state has the key "review", and a model is shown it as plain
-text, since a small one cannot read JSON. It is asked in one order, "forward" or "backward", which that key names.
+text, which a small one reads best. It is asked in one order, "forward" or "backward", which that key names.
 """
 
 import math
