@@ -23,7 +23,7 @@ from grpo_kernels.gpu.graphs import has_hooks
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.gpu.weights import Casts
 from grpo_kernels.lines import DecodeCache, JoinedLines, can_join
-from grpo_kernels.packed import are_short, packed_score
+from grpo_kernels.packed import SHORT_ROW, longest_row, packed_score, repays_packing
 from grpo_kernels.paths import Paths
 from grpo_kernels.prefix import PrefixCache
 from grpo_kernels.score import plain_score, read_trees, score
@@ -99,9 +99,8 @@ class Policy:
     def _logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         prompts, completions = [sample.prompt_ids for sample in samples], [sample.ids for sample in samples]
         arguments = adapters.unwrap(self.model), prompts, completions, temperature
-        episodes = any(sample.inserted for sample in samples)
         with self._autocast():
-            if self.paths.packed_rows and are_short(prompts, completions, episodes):
+            if self.paths.packed_rows and repays_packing(prompts, completions):
                 return packed_score(*arguments)
             if self.paths.shared_prompts:
                 passes = self._passes()
@@ -111,7 +110,8 @@ class Policy:
     def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
         """For each prompt, the probability of each reply if nothing else may be written."""
         model = adapters.unwrap(self.model)
-        packed = self.paths.packed_rows and self.device.type == "cpu" and are_short(prompts, [replies.opening])
+        are_short = longest_row(prompts, [replies.opening]) <= SHORT_ROW
+        packed = self.paths.packed_rows and self.device.type == "cpu" and are_short
         with self._autocast():
             if self.paths.shared_prompts:
                 return choose(model, prompts, replies, packed)

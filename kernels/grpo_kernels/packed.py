@@ -11,6 +11,7 @@ More shapes:  M  blocks     Q  nodes in a block     H  query heads     K  key he
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +22,14 @@ from transformers import AttentionInterface
 
 from grpo_kernels.attention import can_share_keys, implementation
 from grpo_kernels.gpu import flash, to_device
-from grpo_kernels.prefix import Ids, new_cache
+from grpo_kernels.prefix import Ids, common_length, new_cache
 from grpo_kernels.score import read_off
 
 NAME = "grpo_packed"
 BLOCK = 64  # Nodes
-# Every block gathers its own copy of its ancestors' keys, which for longer rows costs more than padding does.
-MAX_ROW = 192  # Tokens
-MAX_EPISODE = 512  # Episodes have whole turns in common, which repays more copying.
+# Every block gathers its own copy of its ancestors' keys. For a short row that costs less than padding does. For a
+# longer one it is repaid only if packing saves enough tokens, as when replies differ in length or have turns in common.
+SHORT_ROW, MAX_ROW, MIN_SAVING = 192, 512, 0.2
 
 
 class Blocks(NamedTuple):
@@ -41,8 +42,19 @@ def can_pack(config: Any) -> bool:
     return can_share_keys(config) and "linear_attention" not in (getattr(config, "layer_types", None) or ())
 
 
-def are_short(prompts: Sequence[Ids], completions: Sequence[Ids], episodes: bool = False) -> bool:
-    return max(map(len, prompts)) + max(map(len, completions)) <= (MAX_EPISODE if episodes else MAX_ROW)
+def longest_row(prompts: Sequence[Ids], completions: Sequence[Ids]) -> int:
+    return max(map(len, prompts)) + max(map(len, completions))
+
+
+def repays_packing(prompts: Sequence[Ids], completions: Sequence[Ids]) -> bool:
+    if not SHORT_ROW < (longest := longest_row(prompts, completions)) <= MAX_ROW:
+        return longest <= SHORT_ROW
+    rows = sorted({(tuple(prompt), tuple(completion)) for prompt, completion in zip(prompts, completions, strict=True)})
+    padded = len({prompt for prompt, _ in rows}) * max(map(len, prompts)) + len(rows) * max(map(len, completions))
+    # Sorted, a row has the most in common with the one before it.
+    texts = [prompt + completion for prompt, completion in rows]
+    packed = sum(map(len, texts)) - sum(map(common_length, pairwise(texts)))
+    return packed <= (1 - MIN_SAVING) * padded
 
 
 class Tree:
@@ -90,7 +102,7 @@ def packed_score(
     tree, places = Tree(model), []  # For each row, the nodes that predict its completion's tokens
     for prompt, completion in zip(prompts, completions, strict=True):
         places.append(tree.add([*prompt, *completion[:-1]])[len(prompt) - 1 :])  # The last token predicts nothing.
-    in_blocks = model.device.type == "cpu" and are_short(prompts, completions, episodes=True)
+    in_blocks = model.device.type == "cpu" and longest_row(prompts, completions) <= MAX_ROW
     return read_off(model, tree.read(BLOCK if in_blocks else None), places, completions, temperature)
 
 

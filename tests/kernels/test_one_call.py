@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from grpo_kernels.packed import MAX_EPISODE, packed_score
+from grpo_kernels.packed import MAX_ROW, packed_score
 from grpo_kernels.score import padded_score, plain_score
 from tests import tiny
 from tests.kernels.test_twins import OPENING, TREES, tokens_read, value_and_gradient
@@ -19,7 +19,7 @@ def test_padded_rows_equal_row_by_row(architecture, usual_head, model_folder):
 
 
 def test_long_packed_rows_equal_row_by_row_and_read_each_prompt_and_distinct_completion_once(model_folder):
-    model, prompt = tiny.load(model_folder()), OPENING * (MAX_EPISODE // len(OPENING) + 1)
+    model, prompt = tiny.load(model_folder()), OPENING * (MAX_ROW // len(OPENING) + 1)
     rows = [prompt] * 3, [[5, 6, 2], [7, 8, 2], [5, 6, 2]]
     found, expected = (value_and_gradient(scorer, model, *rows) for scorer in (packed_score, plain_score))
     assert max(map(tiny.relative_error, found, expected)) < 2e-5
