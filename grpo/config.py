@@ -31,7 +31,7 @@ PositiveCount = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 PositiveAmount = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Scaling = Annotated[Literal["group", "batch", "mean", "none"], _also({True: "group", False: "none"})]
+Scaling = Annotated[Literal["group", "batch", "mean", "shared", "none"], _also({True: "group", False: "none"})]
 Optimizer = Annotated[
     Literal["adamw", "sgd", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"],
     _also({"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}),
@@ -202,6 +202,10 @@ class Config:
         return "batch" if self.normalizes_each_reward else self.scale_rewards
 
     @property
+    def scales_by_mean(self) -> bool:
+        return self.scale_rewards in ("mean", "shared")
+
+    @property
     def clip_high(self) -> float:
         """`epsilon_high`, or what it defaults to."""
         if self.epsilon_high is not None:
@@ -245,8 +249,9 @@ def check_objectives(configs: Sequence[Config]) -> None:
             raise SetupError("updates_per_generation is for a run of one task, with the objective grpo")
         if completions % config.parts or config.prompts_per_step % max(1, round(1 / updates)):
             raise SetupError(f"updates_per_generation is {updates:g}, which cannot divide a step's groups evenly")
-        if config.normalizes_each_reward and config.scale_rewards == "mean":
-            raise SetupError('normalize_then_sum sets the scale itself, so it cannot go with scale_rewards="mean"')
+        if config.normalizes_each_reward and config.scales_by_mean:
+            clash = f'scale_rewards="{config.scale_rewards}"'
+            raise SetupError(f"normalize_then_sum sets the scale itself, so it cannot go with {clash}")
         repeats = config.num_iterations > 1 and config.objective != "exact"
         if config.objective != "grpo" and (repeats or config.mask_truncated_completions):
             raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")

@@ -83,8 +83,9 @@ class Rewards:
 
         waiting = [name for name in self.names if getattr(self.funcs[name], "after_gates", False)]
         values = call([name for name in self.funcs if name not in waiting])
-        passed = [all(self._gates(row).values()) for row in _by_row(values, count)]
-        values |= call(waiting, completion_passed=passed)
+        if waiting:
+            passed = [all(self._gates(row).values()) for row in _by_row(values, count)]
+            values |= call(waiting, completion_passed=passed)
         # A function that has run out of time may still be logging, so these two are read as copies.
         for name, series in dict(logged).items():
             self.metrics.append((name, fmean(list(filter(math.isfinite, series)) or [math.nan]), count))

@@ -1,6 +1,6 @@
 """A question as a lettered list, so that one token's probabilities answer it.
 
-A *review* is a request about a student's replies. Its state has the key "review", and a model is shown it as plain
+A *review* is a request about a student's replies. Its state has the key `REVIEW`, and a model is shown it as plain
 text, which a small one reads best. It is asked in one order, "forward" or "backward", which that key names.
 """
 
@@ -13,12 +13,13 @@ from typing import Any, TypeGuard
 from judge.types import Decision, JudgeError, Probabilities, Question, State, all_of, as_text, likeliest
 
 PROMPT_VERSION = 1
+REVIEW = "typed-grpo:review"  # A problem's state has a key for each column, and no table has this one.
 LETTERS = ascii_uppercase
 POOL_SIZE = 16  # So many pools of so many options hold the 255 that a choice may have.
 
 
 def is_review(state: State) -> TypeGuard[dict[str, Any]]:
-    return isinstance(state, dict) and state.get("review") in ("forward", "backward")
+    return isinstance(state, dict) and state.get(REVIEW) in ("forward", "backward")
 
 
 def is_comparison(state: State) -> TypeGuard[dict[str, Any]]:
@@ -33,7 +34,7 @@ def rotations(state: State, question: Question, orders: int, letters: int | None
         advice = "Import with --keep or --wrong-options"
         raise JudgeError(f"this judge takes at most {letters} options, not {len(keys)}. {advice}")
     if is_review(state):
-        return [keys if state["review"] == "forward" else keys[::-1]]
+        return [keys if state[REVIEW] == "forward" else keys[::-1]]
     count = min(orders, len(keys))
     starts = (number * len(keys) // count for number in range(count))
     return [keys[start:] + keys[:start] for start in starts]

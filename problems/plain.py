@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -85,6 +86,17 @@ def reference_in(item: Item, column: str | None) -> Any:
     # A table's columns are read in lower case.
     found = (columns.get(name, columns.get(name.casefold())) for name in ([column] if column else REFERENCES))
     return next((value for value in found if value not in (None, "", [])), None)
+
+
+def tidied(row: Mapping[str, Any], template: str | None) -> dict[str, Any]:
+    """A row for free text. Spaces around what fills the prompt are dropped, and a chat may be given as "messages"."""
+    turns: Any = row.get("messages")
+    if not template and "prompt" not in row and isinstance(turns, list) and _is_prompt(turns):
+        if turns[-1]["role"] == "assistant":
+            return {"prompt": turns[:-1], "completion": turns[-1].get("content"), **row}
+        return {"prompt": turns, **row}
+    texts = {name: row[name] for name in placeholders(template or "{prompt}") if isinstance(row.get(name), str)}
+    return {**row, **{name: unicodedata.normalize("NFC", text).strip() for name, text in texts.items()}}
 
 
 def placeholders(template: str) -> list[str]:

@@ -8,6 +8,7 @@ from evaluation.render import BRACKETS, Block, Result, Table, laid_out, points, 
 from evaluation.render.text import preference_summary
 from evaluation.render.verdict import TITLES, before_and_after, standing_table, titles
 from evaluation.result import MALFORMED, answer_key, confidence, errors, outcomes_of
+from judge.letters import REVIEW
 from judge.meter import Usage
 from judge.types import as_text, key_of
 
@@ -209,7 +210,7 @@ def certificate_summary(result: Result) -> str:
 def audit_summary(result: Result) -> str:
     lines = []
     for row in result["disputes"]:
-        fields = {key: value for key, value in row["state"].items() if key != "review"} | {"rejected as": row["reason"]}
+        fields = {key: value for key, value in row["state"].items() if key != REVIEW} | {"rejected as": row["reason"]}
         lines += [*(f"{key:<13}{shown(as_text(value), 200)}" for key, value in fields.items()), ""]
     disputed = f"{len(result['disputes'])} of {result['disputed_n']}, {rate_of(result, 'disputed')}"
     closing = f"Of {result['rejected']} distinct rejected replies, the judge takes to be right {disputed}."

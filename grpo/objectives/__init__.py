@@ -34,7 +34,7 @@ def objectives_for(configs: Sequence[Config], hooks: Hooks) -> list[Objective]:
 def objective_for(config: Config, hooks: Hooks) -> Objective:
     if config.updates_per_generation != 1:
         return (SplitUpdates if config.updates_per_generation > 1 else MergedUpdates)(config, hooks)
-    has_more = any(hooks) or config.entropy_coef or config.scale_rewards == "mean" or config.corrects_sampler
+    has_more = any(hooks) or config.entropy_coef or config.scales_by_mean or config.corrects_sampler
     if config.objective == "grpo" and has_more:
         return OpenGRPO(config, hooks)
     return OBJECTIVES[config.objective](config)

@@ -13,8 +13,9 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
+from grpo.objectives.scaling import mean_scaled_advantages
 from grpo.records import Batch, Group, Sample
-from grpo.trainer import GRPO, group_advantages, grpo_loss, reward_table
+from grpo.trainer import GRPO, grpo_loss, reward_table
 
 AdvantageFunc = Callable[[Tensor, list[Group]], Any]
 LossFunc = Callable[..., Any]
@@ -39,8 +40,8 @@ class OpenGRPO(GRPO):
                 if groups[0].samples[0].token_advantages and self.config.importance_sampling_level == "sequence":
                     raise SetupError("with one ratio for a completion, only the mean of its tokens' values would count")
             return groups
-        if self.config.scale_rewards == "mean":
-            return _with_advantages(groups, mean_scaled_advantages(groups))
+        if self.config.scales_by_mean:
+            return _with_advantages(groups, mean_scaled_advantages(groups, self.config.scale_rewards == "shared"))
         return super().advantages(groups)
 
     def teaches(self, group: Group) -> bool:
@@ -136,31 +137,3 @@ def sampler_weights(batch: Batch, config: Config) -> tuple[Tensor, Figures]:
         "sampling/importance_sampling_ratio/mean": weights,
         "sampling/frac_modified_importance_sampling_ratio": outside,
     }
-
-
-def mean_scaled_advantages(groups: list[Group]) -> Tensor:  # [P, G]
-    """`scale_rewards="mean"`, as in MaxRL (arXiv:2602.02710).
-
-        A = r / mean(r) - 1
-
-    If a reward is 1 for success and 0 for failure, mean(r) estimates p, the chance of success on this prompt. GRPO's
-    gradient is about that of p, which fades as success gets rare. This is the gradient of log p, as in supervised
-    learning: every prompt with a success pulls equally hard, so an answer that has become rare comes back.
-
-    Gates are applied to the scaled rewards. Applied first, they would make saying nothing seem a great gain.
-    """
-    return group_advantages(reward_table(list(map(_scaled, groups))), "none")
-
-
-def _scaled(group: Group) -> Group:
-    """With each reward divided by the mean, in which a reply that breaks a gate counts as a failure."""
-    earned = [sample.reward or 0.0 for sample in group.passing]
-    failure = min([0.0, *earned])  # A mean that could be 0 or negative would be no scale.
-    if group.flat or max(earned, default=failure) == failure:
-        return group
-    mean = fmean([reward - failure for reward in earned] + [0.0 for sample in group.samples if sample.violates])
-
-    def scaled(sample: Sample) -> Sample:
-        return sample if sample.reward is None else replace(sample, reward=(sample.reward - failure) / mean)
-
-    return replace(group, samples=list(map(scaled, group.samples)))

@@ -23,7 +23,7 @@ from launch.student.card import Writing
 from problems.io.rows import Row
 from problems.io.strict_json import decode_json
 from problems.io.table import read_table
-from problems.plain import PlainRow, placeholders
+from problems.plain import PlainRow, placeholders, tidied
 from problems.record import ProblemError
 
 if TYPE_CHECKING:
@@ -88,11 +88,16 @@ def _prompts(table: Path, writing: Writing, notes: list[str], encoding: str | No
         if row.fault:
             raise ProblemError(f"{table}, line {row.line}: {row.fault}")
         try:
-            plain = PlainRow.of(row.cells, writing.prompt, writing.system)
+            plain = _filled(row.cells, writing)
         except ValueError:
             yield row, None
         else:  # Only outside [free_text] does text go to a model bare.
             yield row, (plain.as_chat() if writing.marking else plain).prompt
+
+
+def _filled(columns: dict[str, Any], writing: Writing) -> PlainRow:
+    """As in the student's training."""
+    return PlainRow.of(tidied(columns, writing.prompt) if writing.marking else columns, writing.prompt, writing.system)
 
 
 async def chat(writer: "Writer", writing: Writing, handler: RequestHandler, request: web.Request) -> web.Response:
@@ -130,5 +135,5 @@ def _chat_prompt(asked: ChatRequest, writing: Writing) -> Prompt:
         columns, _ = decode_json(messages[-1]["content"].strip())
     if writing.prompt and isinstance(columns, dict) and columns.keys() >= set(placeholders(writing.prompt)):
         with suppress(ValueError):
-            messages[-1] = PlainRow.of(columns, writing.prompt).prompt[0]
+            messages[-1] = _filled(columns, writing).prompt[-1]
     return PlainRow.of({"prompt": messages}, system=writing.system).prompt

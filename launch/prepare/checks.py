@@ -9,12 +9,11 @@ from judge.types import as_text
 from launch.prepare.data import Data, TaskData, read_data
 from launch.settings.schema import FreeTextSettings, Settings
 from launch.student.card import read_card, spec_of
-from problems.io.files import explain
 from problems.io.rows import folded
 from problems.plain import Item, PlainRow, placeholders, plain, reference_in, typed
 from problems.prepare.split import overlaps
 from problems.record import Problem, ProblemError, by_question, listing
-from problems.rewards.settings import PARTS, Check, VerifierSettings, rubric_in
+from problems.rewards.settings import PARTS, Check, VerifierSettings, check_rubric
 
 SAMPLING = {"num_generations", "top_k", "top_p", "min_p", "max_redraws", "scale_rewards"}
 SAMPLING |= {"exploration", "malformed_penalty"}
@@ -178,9 +177,9 @@ def check_judged_columns(name: str, settings: Settings, data: Data) -> None:
         raise SetupError(f"the prompt shows {{{named['label']}}}, which is the label. Take it out of the prompt.")
     for row in rows if given.reward.rubric else ():
         try:
-            rubric_in(reference_in(row, given.reward.rubric))
+            check_rubric(reference_in(row, given.reward.rubric))
         except ValueError as error:
-            raise ProblemError(f"{data.place(row)}: the rubric cannot be read, as {explain(error)}") from error
+            raise ProblemError(f"{data.place(row)}: {error}") from error
 
 
 def _check_free_text(settings: Settings, free_text: FreeTextSettings, task: TaskData) -> None:

@@ -18,9 +18,10 @@ from problems.io.importer import UNLABELLED, Import, Imported
 from problems.io.questions import abridged, import_table
 from problems.io.rows import MissingColumn, folded
 from problems.io.table import read_items
-from problems.plain import Item, PlainRow, reference_in
+from problems.plain import Item, PlainRow, reference_in, tidied
 from problems.prepare.split import overlaps, split_problems
 from problems.record import Problem, ProblemError
+from problems.rewards.settings import check_rubric
 from problems.rewards.verifiers import Verifiers
 
 HELD_OUT_SHARE = 0.2
@@ -162,7 +163,7 @@ def _read(
     """A `shared` file has rows for every task."""
     files, free_text, notes = settings.all_tasks[task].problems, settings.free_text, list[str]()
     prompt_format = (files.prompt, files.system) if templated else (None, None)
-    options = free_text.model_dump(include={"encoding", "skip_bad"}) if free_text else {}
+    options = _reading_free_text(settings, free_text, prompt_format[0]) if free_text else {}
     numbered = read_items(path, notes, *prompt_format, task=task if shared else None, **options)
     data.notes.extend(abridged(notes) if free_text else notes)
     # Several demonstrations may answer one prompt.
@@ -170,6 +171,18 @@ def _read(
     items = [_in_task(_as_free_text(item, free_text), task) for _, item in numbered]
     data.places.update({id(item): (path, line) for item, (line, _) in zip(items, numbered, strict=True)})
     return items
+
+
+def _reading_free_text(settings: Settings, free_text: FreeTextSettings, template: str | None) -> dict[str, Any]:
+    """Options for `read_items`. A bad rubric makes a bad row. A missing column is left for the checks to name."""
+
+    def prepare(row: dict[str, Any]) -> dict[str, Any]:
+        column = settings.reward.rubric
+        if column and {column, column.casefold()} & row.keys():
+            check_rubric(reference_in(PlainRow(None, row), column))
+        return tidied(row, template)
+
+    return {"encoding": free_text.encoding, "skip_bad": free_text.skip_bad, "prepare": prepare}
 
 
 def _as_free_text(item: Item, free_text: FreeTextSettings | None) -> Item:

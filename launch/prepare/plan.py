@@ -60,8 +60,9 @@ def _caution(settings: Settings) -> str:
 
 
 # For free text
-FROM_SCRATCH = {"max_steps": 120, "learning_rate": 3e-5, "warmup_steps": 0.04}
-AFTER_WARM_UP = {"max_steps": 30, "learning_rate": 1e-5, "warmup_steps": 0.04}
+EXPLORING = {"max_steps": 100, "learning_rate": 6e-5, "scale_rewards": "shared"}
+FROM_SCRATCH = {"max_steps": 120, "learning_rate": 3e-5, "scale_rewards": "none"}
+AFTER_WARM_UP = {"max_steps": 30, "learning_rate": 1e-5, "scale_rewards": "none"}
 COMPARED, CHECKED = 32, 8  # Replies in a group. A check takes a request for each, and a comparison two in all.
 WARM_UP_EPOCHS, WARM_UP_RATE, FEWEST_WARM_UP_STEPS, MOST_WARM_UP_STEPS = 2, 1e-4, 20, 500
 TOKENS_A_WORD, USUAL_LENGTH = 3, 128
@@ -85,9 +86,8 @@ def planned_for_text(
 ) -> tuple[Settings, str]:
     """Like `planned`."""
     given, reward, judge, source = settings.given, settings.reward, settings.judge, warm_up_source(settings, task)
-    plan: dict[str, Any] = dict(AFTER_WARM_UP if source else FROM_SCRATCH)
+    plan: dict[str, Any] = {"warmup_steps": 0.04, **_schedule(settings, source)}
     plan["num_generations"] = CHECKED if reward.asked or reward.rubric else COMPARED
-    plan["scale_rewards"] = "none"  # Scaling would make as much of a judge's faintest liking as of its clearest.
     plan |= {"max_completion_length": _reply_length(settings, task, tokens_in), "cpu_bf16": bf16}
     steps = WARM_UP_EPOCHS * len(task.answers or task.train) // settings.train.prompts_per_step
     plan["sft_steps"] = min(max(steps, FEWEST_WARM_UP_STEPS), MOST_WARM_UP_STEPS) if source else 0
@@ -104,6 +104,18 @@ def planned_for_text(
     words += ", in bf16" if config.cpu_bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
     return settings.model_copy(update={"train": config, "judge": judge}), f"The plan: {words}{_caution(settings)}"
+
+
+def _schedule(settings: Settings, warm_up: str | None) -> dict[str, Any]:
+    """With only a comparison to go by, a student does best to match the judge's probabilities, doubts and all.
+
+    After a warm-up, those doubts would undo good replies. And other rewards are amounts, so scaling them would make as
+    much of a judge's faintest liking as of its clearest.
+    """
+    if warm_up:
+        return AFTER_WARM_UP
+    only_compares = list(settings.reward.judged_weights) == ["comparison"] and not settings.reward.verifiers
+    return EXPLORING if only_compares and not settings.train.normalizes_each_reward else FROM_SCRATCH
 
 
 def _reply_length(settings: Settings, task: TaskData, tokens_in: Callable[[str], int]) -> int:

@@ -7,7 +7,7 @@ import csv
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,12 +49,17 @@ def read_items(
     task: str | None = None,
     encoding: str | None = None,
     skip_bad: bool = False,
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict,
 ) -> list[tuple[int, Item]]:
-    """Typed problems or plain rows, each with its line. With `task`, only the rows that name it."""
+    """Typed problems or plain rows, each with its line. With `task`, only the rows that name it.
+
+    `prepare` is given each row first, and raises ValueError for a bad one.
+    """
 
     def make(row: dict[str, Any]) -> Item | None:
         if task and row.get("task") != task:
             return None
+        row = prepare(row)
         has_question = isinstance(row.get("question"), dict)
         if template or (row.keys() & {"prompt", "chosen"} and not has_question):
             return PlainRow.of(row, template, system)

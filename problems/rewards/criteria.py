@@ -28,6 +28,8 @@ def criterion(text: str) -> dict[str, Any]:
         weight, text = float(found[1]), text[found.end() :]
     if (found := _SCALE.search(text)) and "|" in found[1]:
         levels, text = [level.strip() for level in found[1].split("|")], text[: found.start()].strip()
+    elif found and "," in found[1] and text[: found.start()].rstrip().endswith("?"):
+        raise ValueError(f"the levels of a scale go between bars, as in [{found[1].replace(',', ' |')}]")
     if not text or "" in levels:
         raise ValueError("a criterion, or a level of its scale, is empty")
     if levels:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from judge.letters import fenced
+from judge.letters import REVIEW, fenced
 from judge.thinking import spoken
 from judge.types import Choice, Judge, JudgeError, Probabilities, all_of, as_text, key_of
 from problems.rewards.settings import Check
@@ -52,7 +52,7 @@ class Failures:
 
 
 def subject(prompt: Any, reference: Any = None) -> Subject:
-    shown = {"review": "forward", "prompt": prompt_text(prompt)}
+    shown = {REVIEW: "forward", "prompt": prompt_text(prompt)}
     return shown if reference is None else shown | {"reference": quotable(as_text(reference))}
 
 

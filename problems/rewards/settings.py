@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from judge.settings import Positive, Table
 from judge.types import Decision, Question
+from problems.io.files import explain
 from problems.plain import REFERENCES
 from problems.record import Answer, check_answer
 from problems.rewards.criteria import criteria_in, criterion
@@ -87,6 +88,13 @@ class Check(Table):
 def rubric_in(cell: Any) -> list[Check]:
     """A row's own criteria. Raises ValueError for a cell that is no rubric."""
     return [Check(name=f"c{number}", **given) for number, given in enumerate(criteria_in(cell), 1)]
+
+
+def check_rubric(cell: Any) -> None:
+    try:
+        rubric_in(cell)
+    except ValueError as error:
+        raise ValueError(f"the rubric cannot be read, as {explain(error)}") from error
 
 
 class RewardSettings(Table):

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from judge.letters import REVIEW
 from judge.thinking import spoken
 from judge.types import Judge, all_of
 from problems.rewards import review
-from problems.rewards.settings import RewardSettings, rubric_in
+from problems.rewards.settings import Check, RewardSettings, rubric_in
 from problems.rewards.typed import groups_in
 from problems.verifiers.marking import final_texts
 
@@ -63,20 +64,23 @@ class TextRewards:
 
     async def _scores(self, part: str, row: Row, replies: Sequence[str], order: str = "forward") -> Scores:
         """One part of the reward. It is 0 for an empty reply, and None where the judge failed."""
-        about = review.subject(row["prompt"], row["judge_reference"]) | {"review": order}
+        about = review.subject(row["prompt"], row["judge_reference"]) | {REVIEW: order}
         distinct, attempt = sorted(set(replies) - {""}), self._failures.attempt
         found: Mapping[str, float | None]
         if part == "comparison":
             found = await attempt(review.compare(self._judge, about, distinct, self._settings.compare)) or {}
         else:
-            marks = await all_of(map(attempt, map(partial(self._mark, part, row, about), distinct)))
+            is_rubric = part == "rubric" and self._settings.rubric
+            mark = partial(self._by_rubric, rubric_in(row["judge_rubric"])) if is_rubric else partial(self._check, part)
+            marks = await all_of(attempt(mark(about, reply)) for reply in distinct)
             found = dict(zip(distinct, marks, strict=True))
         return [found.get(reply) if reply else 0.0 for reply in replies]
 
-    async def _mark(self, part: str, row: Row, about: review.Subject, reply: str) -> float:
-        if part != "rubric" or not self._settings.rubric:
-            return (await review.check(self._judge, about, reply, self._settings.asked))[part]
-        criteria = [criterion for criterion in rubric_in(row["judge_rubric"]) if criterion.weight]
+    async def _check(self, name: str, about: review.Subject, reply: str) -> float:
+        return (await review.check(self._judge, about, reply, self._settings.asked))[name]
+
+    async def _by_rubric(self, rubric: list[Check], about: review.Subject, reply: str) -> float:
+        criteria = [criterion for criterion in rubric if criterion.weight]
         scores = await review.check(self._judge, about, reply, criteria)
         earned = math.fsum(abs(criterion.weight) * scores[criterion.name] for criterion in criteria)
         return earned / math.fsum(abs(criterion.weight) for criterion in criteria)

@@ -240,6 +240,25 @@ def test_advantages_can_be_scaled_by_the_mean_reward(marks, expected):
     assert advantages_by_mean(*marks) == pytest.approx(expected)
 
 
+def shared_advantages(texts, rewards):
+    samples = [Sample([5], [6], [True], text, reward=rewards[text.strip()]) for text in texts]
+    (objective,) = objectives_for([Config(model="", scale_rewards="shared")], Hooks())
+    return [sample.advantage for sample in objective.advantages([Group(7, "", samples)])[0].samples]
+
+
+def test_shared_advantages_give_the_gradient_of_the_cross_entropy_from_the_rewards():
+    texts, rewards = ["a"] * 4 + [" a\n"] + ["b"] * 2 + ["c"], {"a": 0.25, "b": 0.0, "c": 1.0}
+    logits = torch.tensor([5.0, 2.0, 1.0]).log().requires_grad_()  # The group is as the policy would have it.
+    logprobs = logits.log_softmax(0)
+    sampled = logprobs[["abc".index(text.strip()) for text in texts]]
+    (ours,) = torch.autograd.grad((torch.tensor(shared_advantages(texts, rewards)) * sampled).mean(), logits)
+    assert ours.tolist() == pytest.approx([0.2 - 5 / 8, 0 - 2 / 8, 0.8 - 1 / 8], abs=1e-6)
+
+
+def test_a_group_whose_replies_earn_the_same_has_nothing_to_share():
+    assert shared_advantages("aab", {"a": 1, "b": 1}) == [0, 0, 0]
+
+
 @pytest.mark.parametrize("objective", ["dpo", "codpo", "crpg", "crraft", "grpo"])
 def test_before_training_the_policy_is_its_own_reference(make_trainer, objective):
     beta = {"beta": 0.1} if objective == "grpo" else {}
