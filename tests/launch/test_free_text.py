@@ -14,6 +14,8 @@ from aiohttp import web
 
 import launch
 from grpo.errors import SetupError
+from launch.prepare.data import read_data
+from launch.settings.load import load_settings
 from tests import tiny
 from tests.scripted import script
 from tests.services import completion, grpo_serve, service, systemone
@@ -208,6 +210,25 @@ def test_a_rubric_is_checked_before_anything_is_asked_and_then_pays(train):
     assert (paid["Paris"], paid["Rome"]) == pytest.approx(((0.9 + 2 * 0.1) / 3, (0.1 + 2 * 0.9) / 3))
 
 
+def test_a_row_with_a_bad_rubric_can_be_skipped(train):
+    rows = list(csv.DictReader(Path("rows.csv").read_text().splitlines(keepends=True)))
+    write_table("rows.csv", [*rows[:50], rows[50] | {"rules": "[2]"}])
+    status, out, _ = train("right", "--rubric=rules", "--skip-bad", "--dry-run")
+    assert status == 0 and "line 102: the rubric cannot be read" in out and "40 to train on, and 10 held out" in out
+
+
+def test_rows_as_people_save_them_give_the_prompts_of_clean_ones(train):
+    def prompts(source, *settings):
+        given = ["judge.spec=judges.py:right", "reward.compare=Best?", *settings]
+        return [row.prompt for row in read_data(load_settings(source, given)).pooled("train")]
+
+    clean = prompts("rows.csv", "problems.prompt={question}")
+    write_table("rows.csv", [{"question": f" Capital {n}?\u00a0 "} for n in range(100)])
+    chats = [[{"role": "user", "content": f"Capital {n}?"}, {"role": "assistant", "content": "x"}] for n in range(100)]
+    Path("chats.jsonl").write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in chats))
+    assert prompts("rows.csv", "problems.prompt={question}") == prompts("chats.jsonl") == clean
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -221,6 +242,7 @@ def test_a_rubric_is_checked_before_anything_is_asked_and_then_pays(train):
         (["--rubric=answer", "--label=answer"], "the rubric reads the label"),
         ([*CHECK, "--label=answer", "--set=reward.verifiers=['exact']"], "the verifier exact reads the label"),
         (["--check=[2]"], "is empty"),
+        (["--check=How clear? [dim, fair, clear]"], "between bars, as in [dim | fair | clear]"),
     ],
 )
 def test_a_mistake_is_named_before_the_judge_is_asked(flags, message, train):
