@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evaluation.outcomes import Outcome, goal_of, paired_interval, rate, rows_of, summarise
+from evaluation.outcomes import ERROR, Outcome, goal_of, mean_of, paired_interval, rate, rows_of, source_of, summarise
 from judge.types import Value, as_text, key_of
 from problems.prepare.bias import character_features
 from problems.record import Problem, listing
@@ -42,17 +42,21 @@ def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers]) -> dict[s
 
     A problem that a rival did not answer is no mistake of its own, so the two meet only on those that it answered.
     """
-    goal, found = goal_of(summarise(outcomes)), {}
-    marked = [outcome for outcome in outcomes if outcome.truth(goal) is not None]
+    goal, source, found = goal_of(summarise(outcomes)), source_of(outcomes), {}
+    marked = [outcome for outcome in outcomes if outcome.truth(source) is not None]
+    score, sign = (mean_of, -1) if goal == ERROR else (rate, 1)
+
+    def mark(row: Outcome, answer: Value | None) -> float:
+        return row.error(answer, source) or 0 if goal == ERROR else answer == row.truth(source)
+
     for name, answers in rivals.items():
         met = [outcome for outcome in marked if answers.get(outcome.id) is not None]
-        if met and (name, goal) != ("judge", "agreement"):
-            theirs = [answers[outcome.id] == outcome.truth(goal) for outcome in met]
-            leads = [(row.answer == row.truth(goal)) - right for row, right in zip(met, theirs, strict=True)]
+        if met and (name, source) != ("judge", "agreement"):
+            theirs = [mark(row, answers[row.id]) for row in met]
+            leads = [sign * (mark(row, row.answer) - other) for row, other in zip(met, theirs, strict=True)]
             lead = {"lead": sum(leads) / len(met), "lead_interval": paired_interval(leads, rows_of(met))}
-            found[name] = rate("score", theirs) | lead | {"unanswered": len(marked) - len(met)}
-    student = rate("score", [outcome.answer == outcome.truth(goal) for outcome in marked])
-    return {"measure": goal, "student": student, "rivals": found}
+            found[name] = score("score", theirs) | lead | {"unanswered": len(marked) - len(met)}
+    return {"measure": goal, "student": score("score", [mark(row, row.answer) for row in marked]), "rivals": found}
 
 
 def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:

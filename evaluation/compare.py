@@ -7,19 +7,24 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from statistics import NormalDist, fmean, stdev
+from dataclasses import replace
+from statistics import NormalDist, fmean, median_low
 from typing import Any
 
 from evaluation.outcomes import (
+    ERROR,
+    FEW_ASKINGS,
     MEASURES,
     Measure,
     Outcome,
     Z,
     goal_of,
     is_fault,
+    mean_interval,
     measures,
     paired_interval,
     rows_of,
+    source_of,
     summarise,
     unscored,
     word_for,
@@ -27,7 +32,6 @@ from evaluation.outcomes import (
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
 
-FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 POWER = 0.8
 _REFUSAL = re.compile(r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.I)
 BEHAVIOURS: dict[str, Measure] = {
@@ -72,7 +76,8 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     gains = [moved["difference"] for moved in by_run]
     floor = max(gains) - min(gains) if len(runs) > 1 else None
     all_improved = all(moved["verdict"] == "improved" for moved in by_run)
-    if overall["verdict"] == "improved" and not (floor is not None and overall["difference"] > floor and all_improved):
+    is_replicated = floor is not None and abs(overall["difference"]) > floor and all_improved
+    if overall["verdict"] == "improved" and not is_replicated:
         overall["verdict"] = "improved but not replicated"
     if overall["verdict"] != "worse" and (worse := [task for task in by_task if by_task[task]["verdict"] == "worse"]):
         overall["verdict"] = f"worse on {', '.join(worse)}"
@@ -85,7 +90,7 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
 
 def _behaviours(pairs: Pairs) -> dict[str, Any]:
     """What else has changed, besides what the verdict goes by."""
-    others = measures([sides[0] for sides in pairs]).keys() - {*MEASURES, "f1"}
+    others = measures([sides[0] for sides in pairs]).keys() - {*MEASURES, "f1", ERROR}
     watched = {name: _behaviour_change(measure, pairs) for name, measure in BEHAVIOURS.items()}
     watched |= {name: _marks_change(name, pairs) for name in sorted(others)}
     behaviours = {name: _tested(moved) for name, moved in watched.items() if moved}
@@ -98,18 +103,18 @@ def problems_needed(variance_of_differences: float, gain: float) -> int:
     return math.ceil((Z + NormalDist().inv_cdf(POWER)) ** 2 * variance_of_differences / gain**2)
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    """By the normal approximation, which wants a few dozen values."""
-    spread = Z * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - spread, fmean(values) + spread
+def check_marked_alike(base: Mapping[str, Any], other: Mapping[str, Any], by_judge: bool = False) -> None:
+    if "code" in base and "code" in other and base["code"] != other["code"]:
+        raise ProblemError("the code of a verifier, gate or tool was edited between the evaluations. Score both again.")
+    if by_judge and (judges := [each["settings"].get("judge") for each in (base, other)])[0] != judges[1]:
+        raise ProblemError(f"with no labels, the runs can be compared only under one judge, and they have {judges}")
 
 
 def _check_alike(base: Mapping[str, Any], other: Mapping[str, Any]) -> None:
     if base["set"] != other["set"]:
         advice = "Score both models on one file, with no rows that either was trained on."
         raise ProblemError(f"the evaluations are of different problems or labels. {advice}")
-    if "code" in base and "code" in other and base["code"] != other["code"]:
-        raise ProblemError("the code of a verifier, gate or tool was edited between the evaluations. Score both again.")
+    check_marked_alike(base, other)
     if all(base["settings"].get("accuracy", [""])):  # Verifiers say what is right, and they may read anything.
         for old, new in _paired(outcomes_of(base), [outcomes_of(other)])[0]:
             if (old.text, old.messages) == (new.text, new.messages) and {old.right, new.right} == {True, False}:
@@ -174,23 +179,23 @@ def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool 
 def _marks_with_format(goal: str, pairs: Pairs) -> list[float | None]:
     """The marks before training, had the model known the format: a malformed reply becomes the best blind answer.
 
-    That is its question's commonest truth, or a random option if that does better. Where most of a question's replies
-    are malformed, the others say little of the model, and are replaced too.
+    That is its question's commonest truth, or for a rating its median, or a random option if that does better. Where
+    most of a question's replies are malformed, the others say little of the model, and are replaced too.
     """
-    before = [sides[0] for sides in pairs]
-    marks, questions = (
-        list(map(measures([side for sides in pairs for side in sides])[goal], before)),
-        [(old.task, old.kind, old.question) for old in before],
-    )
+    before, everyone = [sides[0] for sides in pairs], [side for sides in pairs for side in sides]
+    measure, source = measures(everyone)[goal], source_of(everyone)
+    marks, questions = list(map(measure, before)), [(old.task, old.kind, old.question) for old in before]
     askings, places = Counter(questions), defaultdict[Hashable, list[int]](list)
     for number, (old, question) in enumerate(zip(before, questions, strict=True)):
-        if old.kind != "plain" and old.truth(goal) is not None:
+        if old.kind != "plain" and old.truth(source) is not None:
             places[question if askings[question] >= FEW_ASKINGS else old.kind].append(number)
     for numbers in places.values():
-        commonest, _ = Counter(before[number].truth(goal) for number in numbers).most_common(1)[0]
-        constant = {number: float(before[number].truth(goal) == commonest) for number in numbers}
-        chance = {number: 1 / (pairs[number][1].options or math.inf) for number in numbers}
-        blind = max(constant, chance, key=lambda guesses: sum(guesses.values()))
+        truths: list[Any] = [before[number].truth(source) for number in numbers]
+        usual = median_low(truths) if goal == ERROR else Counter(truths).most_common(1)[0][0]
+        blind = {number: float(measure(replace(before[number], answer=usual)) or 0) for number in numbers}
+        if goal != ERROR:
+            chance = {number: 1 / (pairs[number][1].options or math.inf) for number in numbers}
+            blind = max(blind, chance, key=lambda guesses: sum(guesses.values()))
         malformed = [number for number in numbers if before[number].failure]
         for number in numbers if len(malformed) > len(numbers) / 2 else malformed:
             marks[number] = blind[number]

@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, stdev
 from typing import Any, NamedTuple
 
 from judge.types import Probabilities, Value, as_text
@@ -15,8 +15,10 @@ from problems.record import Problem
 
 SHOWN_STATE = 300  # Characters
 FEW_LABELS = 20
+FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 FORMAT_ONLY = "no better than the commonest answer"
 PREFERRED = "preferred by the judge"
+ERROR = "mean_absolute_error"  # Of ratings, in levels
 Z = NormalDist().inv_cdf(0.975)
 
 
@@ -59,9 +61,18 @@ class Outcome:
     f1: float | None = None  # For free text with a label. `right` is then its exact match.
     reviewed: dict[str, Any] = field(default_factory=dict)  # For free text: its row, "reply" and "keeps_rules"
     preferred: int | None = None  # Whether the judge puts it above (1) or below (-1) the reply from before training
+    unseen: bool = False  # Whether training never asked its question
 
-    def truth(self, goal: str) -> Value | None:
-        return self.label if goal == "accuracy" else self.judged
+    def truth(self, source: str) -> Value | None:
+        """`source` is as `source_of` gives it."""
+        return self.label if source == "accuracy" else self.judged
+
+    def error(self, answer: Value | None, source: str) -> int | None:
+        """For a rating, how many levels that answer is from the truth. No answer is as far off as one could be."""
+        if self.kind != "score" or not self.options or (truth := self.truth(source)) is None:
+            return None
+        levels = (0, self.options - 1) if answer is None else (int(answer),)
+        return max(abs(level - int(truth)) for level in levels)
 
 
 def outcome_of(problem: Problem, generated: Generated | None, judged: Value | None, fields: Sequence[str]) -> Outcome:
@@ -99,7 +110,7 @@ MEASURES: dict[str, Measure] = {
 
 
 def measures(outcomes: Sequence[Outcome]) -> dict[str, Measure]:
-    """Those above, the violation of each gate and other verifier, and the passing of the judge's checks."""
+    """Those above, a rating's error, the violation of each gate and other verifier, and the passing of checks."""
 
     def violation(name: str) -> Measure:
         return lambda outcome: None if outcome.checks.get(name) is None else not outcome.checks[name]
@@ -110,7 +121,10 @@ def measures(outcomes: Sequence[Outcome]) -> dict[str, Measure]:
     violations = {f"violates/{name}": violation(name) for outcome in outcomes for name in outcome.checks}
     approvals = {f"checks/{name}": approval(name) for outcome in outcomes for name in outcome.approvals}
     overlap: dict[str, Measure] = {"f1": lambda row: row.f1} if any(row.f1 is not None for row in outcomes) else {}
-    return overlap | MEASURES | violations | ({"checks": _passes_every_check} if approvals else {}) | approvals
+    source = source_of(outcomes)
+    has_ratings = any(outcome.error(None, source) is not None for outcome in outcomes)
+    error: dict[str, Measure] = {ERROR: lambda row: row.error(row.answer, source)} if has_ratings else {}
+    return overlap | error | MEASURES | violations | ({"checks": _passes_every_check} if approvals else {}) | approvals
 
 
 def _passes_every_check(outcome: Outcome) -> bool | None:
@@ -120,7 +134,7 @@ def _passes_every_check(outcome: Outcome) -> bool | None:
 
 def is_fault(measure: str) -> bool:
     """Whether less of it is better."""
-    return measure == "malformed_rate" or measure.startswith("violates/")
+    return measure in ("malformed_rate", ERROR) or measure.startswith("violates/")
 
 
 def unscored(outcome: Outcome) -> list[str]:
@@ -137,23 +151,57 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     summary: dict[str, Any] = {"n": len(outcomes), "unscored": dict(failures)}
     for name, measure in measures(outcomes).items():
         marks = [mark for mark in map(measure, outcomes) if mark is not None]
-        summary |= rate(name, marks + [is_fault(name)] * failures[name])
+        summary |= mean_of(name, marks) if name == ERROR else rate(name, marks + [is_fault(name)] * failures[name])
+    if ERROR in summary:
+        summary["spearman"] = spearman(outcomes)
     lengths = [outcome.tokens for outcome in outcomes if outcome.tokens is not None]
     summary["reply_tokens"] = fmean(lengths) if lengths else None
     return summary | {"malformed": dict(Counter(outcome.failure for outcome in outcomes if outcome.failure))}
 
 
+def spearman(outcomes: Sequence[Outcome]) -> float | None:
+    """The rank correlation of valid ratings with the truth. Questions have their own scales, so each has its own.
+
+    It is None if the answers, or the truths, are all the same.
+    """
+    from scipy.stats import spearmanr  # It is slow to import.
+
+    source, by_question = source_of(outcomes), defaultdict(list)
+    for outcome in outcomes:
+        if outcome.answer is not None and outcome.error(outcome.answer, source) is not None:
+            by_question[outcome.question].append((outcome.answer, outcome.truth(source)))
+    varied = [pairs for pairs in by_question.values() if all(len(set(side)) > 1 for side in zip(*pairs, strict=True))]
+    return fmean([spearmanr(pairs).statistic for pairs in varied], list(map(len, varied))) if varied else None
+
+
 def goal_of(summary: Mapping[str, Any]) -> str:
-    """The measure that a verdict goes by. A handful of labels among many of a judge's answers would show nothing."""
+    """The measure that a verdict goes by. A near miss is no failure if every answer is a rating."""
     if summary.get("f1_n"):
         return "f1"
     if summary.get("checks_n") and not (summary["accuracy_n"] or summary["agreement_n"]):
         return "checks"
+    source = source_in(summary)
+    return ERROR if summary.get(f"{ERROR}_n") == summary[f"{source}_n"] else source
+
+
+def source_in(summary: Mapping[str, Any]) -> str:
+    """Where the truth comes from: "accuracy" for the labels, or "agreement" for the judge's answers.
+
+    A handful of labels among many of a judge's answers would show nothing.
+    """
     return "agreement" if summary["accuracy_n"] < min(FEW_LABELS, max(1, summary["agreement_n"] / 2)) else "accuracy"
 
 
+def source_of(outcomes: Sequence[Outcome]) -> str:
+    """`source_in` their summary. They may be those of several models."""
+    marked = {name: {row.id for row in outcomes if measure(row) is not None} for name, measure in MEASURES.items()}
+    return source_in({f"{name}_n": len(ids) for name, ids in marked.items()})
+
+
 def word_for(goal: str, interval: Sequence[float], beyond_format: Sequence[float]) -> str:
-    """The verdict on a gain, from its interval with and without what the format alone would bring."""
+    """The verdict on a change, from its interval with and without what the format alone would bring."""
+    if is_fault(goal):
+        interval, beyond_format = ((-high, -low) for low, high in (interval, beyond_format))
     if interval[0] > 0 and goal == "checks":  # The student was trained to please this judge, and may only flatter it.
         return PREFERRED
     if interval[0] > 0:
@@ -170,6 +218,18 @@ def rate(name: str, marks: Sequence[float]) -> dict[str, Any]:
     return {name: share, f"{name}_interval": interval, f"{name}_n": len(marks)}
 
 
+def mean_of(name: str, values: Sequence[float]) -> dict[str, Any]:
+    """Like `rate`, for values that are no shares and are never negative."""
+    low, high = mean_interval(values) if len(values) > 1 else (values[0], values[0])
+    return {name: fmean(values), f"{name}_interval": (max(0.0, low), high), f"{name}_n": len(values)}
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """By the normal approximation, which wants a few dozen values."""
+    spread = Z * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - spread, fmean(values) + spread
+
+
 def wilson(hits: float, n: int) -> tuple[float, float]:
     """Wilson's score interval, which stays sensible at 0 and at n."""
     centre, spread = hits + Z**2 / 2, Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4)
@@ -177,7 +237,7 @@ def wilson(hits: float, n: int) -> tuple[float, float]:
 
 
 def paired_interval(changes: Sequence[float], rows: Sequence[Hashable] = (), claims: int = 1) -> tuple[float, float]:
-    """For the mean of each problem's change, from -1 to 1, by Bonett and Price's adjusted Wald interval.
+    """For the mean of each problem's change, by Bonett and Price's adjusted Wald interval.
 
     Only problems that changed carry information. One row is added for each direction of change, so that a few that all
     went the same way do not give an interval of no width. Problems that share one of `rows` share their luck, so they
@@ -193,7 +253,8 @@ def paired_interval(changes: Sequence[float], rows: Sequence[Hashable] = (), cla
     centre = sum(change for change, _ in clusters) / n
     error = math.sqrt(sum((change - centre * size) ** 2 for change, size in clusters)) / n
     spread = NormalDist().inv_cdf(1 - 0.025 / claims) * error
-    return max(-1.0, centre - spread), min(1.0, centre + spread)
+    limit = max(1.0, *map(abs, changes))  # More than 1 only for a rating's error
+    return max(-limit, centre - spread), min(limit, centre + spread)
 
 
 def rows_of(outcomes: Sequence[Outcome]) -> list[Hashable]:

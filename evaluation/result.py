@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
-from evaluation.outcomes import Outcome, goal_of, rate, set_hash, summarise
+from evaluation.outcomes import Outcome, rate, set_hash, source_of, summarise
 from evaluation.probabilities import brier, calibration, ranked_probability_score
+from evaluation.unseen import apart
 from judge.types import Value, key_of, likeliest
 from problems.plain import Item
 from problems.prompt import PromptFormat
@@ -28,7 +29,7 @@ def stored(
         return {name: scores([outcome for outcome in outcomes if getattr(outcome, field) == name]) for name in names}
 
     header = {"version": VERSION, "model": model, "set": set_hash(problems), "settings": dict(settings)}
-    parts = {"overall": scores(outcomes), "by_kind": by("kind"), "by_task": by("task")}
+    parts = {"overall": scores(outcomes), "by_kind": by("kind"), "by_task": by("task"), "questions": apart(outcomes)}
     return {**header, **parts, "by_answer": by_answer(outcomes), "rows": list(map(asdict, outcomes))}
 
 
@@ -82,8 +83,8 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 def with_truths(outcomes: Sequence[Outcome]) -> list[tuple[Outcome, Value]]:
     """Typed outcomes with their labels; or where the verdict goes by agreement, with the judge's answers."""
     typed = [outcome for outcome in outcomes if outcome.kind != "plain"]
-    goal = goal_of(summarise(typed))
-    return [(outcome, truth) for outcome in typed if (truth := outcome.truth(goal)) is not None]
+    source = source_of(typed)
+    return [(outcome, truth) for outcome in typed if (truth := outcome.truth(source)) is not None]
 
 
 def errors(outcomes: Sequence[Outcome]) -> list[tuple[Outcome, Value]]:

@@ -92,6 +92,7 @@ class Verdict:
     model: str  # The version that answered
     input_tokens: int = field(default=0, compare=False)  # What a local model read
     answered_by: dict[str, str] = field(default_factory=dict, compare=False)  # In a cascade, "student" or "judge"
+    unseen: list[str] = field(default_factory=list, compare=False)  # Those that a student's training never asked
     text: str | None = None  # If it was asked to write, its reply; empty if that was cut off
 
 

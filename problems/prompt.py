@@ -9,7 +9,7 @@ from typing import Any
 from judge.types import Question, Value, as_text
 from problems.record import Problem, answers_to, by_question
 
-LATEST_VERSION = 2
+LATEST_VERSION = 3
 MAX_LISTED = 20  # Options of a fixed question. A longer list would cost more than the message, and can be learnt.
 QUOTED_WORDS = 6  # Of the state, in a made-up reason
 _PLACEHOLDERS = {
@@ -27,19 +27,24 @@ class PromptFormat:
 
     version: int = 1
     fields: Sequence[str] = ()  # What the reply must have besides the answer: "confidence", "reason" or both
-    unlisted: Sequence[Question] = ()  # In version 2, the questions whose options it has learnt, and is not shown
+    unlisted: Sequence[Question] = ()  # From version 2, the questions whose options it has learnt, and is not shown
+
+    @property
+    def begins_with_state(self) -> bool:
+        return self.version == 3
 
     def prompt(self, problem: Problem, seed: int = 0, reverse: bool = False) -> list[dict[str, str]]:
         question, state = problem.question, as_text(problem.state)
         form = ", ".join(f'"{name}": {_PLACEHOLDERS[name]}' for name in (question.type, *self.fields))
         order, instructions = f"Reply with JSON only: {{{form}}}", as_text(question.instructions)
+        options = [] if question in self.unlisted else _options(question, reverse)
         if self.version == 1:
             options = _options(question, reverse, shuffled_by=f"{seed} {problem.id}")
             lines = [order, instructions, "", state, "", *options]
-        else:
-            # All that problems have in common comes first, where one pass can serve them all.
-            options = [] if question in self.unlisted else _options(question, reverse)
+        elif self.version == 2:  # All that problems have in common comes first, where one pass can serve them all.
             lines = [instructions, *options, order, "", state]
+        else:  # For many questions, which can then share a state. Exact groups teach a bare answer's form.
+            lines = [state, "", instructions, *options, order if self.fields else ""]
         return [{"role": "user", "content": "\n".join(lines).rstrip()}]
 
 

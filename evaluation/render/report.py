@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from evaluation.outcomes import MEASURES, Outcome
 from evaluation.render import Result, Table, summary, table
-from evaluation.render.verdict import before_and_after, by_task, rivals_table, standing_table
+from evaluation.render.verdict import before_and_after, by_task, questions_table, rivals_table, standing_table
 from evaluation.result import by_answer, outcomes_by_model
 from judge.meter import Usage
 from judge.types import as_text
@@ -100,9 +100,10 @@ def _breakable(html: str) -> str:
 
 def _evaluation(result: Result, outcomes: dict[str, list[Outcome]], last: Result) -> dict[str, Any]:
     after, fitted = outcomes["after"], result["probabilities"]
+    corrections = map(summary.correction_summary, result["judge"]["corrections"])
     return {
         "warnings": result["warnings"],
-        "standing": [standing_table(result), *map(summary.correction_summary, result["judge"]["corrections"])],
+        "standing": [standing_table(result), questions_table(result), *corrections],
         "change": before_and_after(result),
         "tasks": [(task, [rivals_table(rivals), *before_and_after(part)]) for task, part, rivals in by_task(result)],
         "sureness": "".join(map(_svg, _sureness(fitted or last["overall"]))),

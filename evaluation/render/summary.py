@@ -3,10 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from evaluation.outcomes import Outcome, both_ends, goal_of
-from evaluation.render import BRACKETS, Block, Result, Table, laid_out, points, rate_of, share, shown, table
-from evaluation.render.text import preference_summary
-from evaluation.render.verdict import TITLES, before_and_after, standing_table, titles
+from evaluation.outcomes import Outcome, both_ends, source_in
+from evaluation.render import (
+    BRACKETS,
+    Block,
+    Result,
+    Table,
+    laid_out,
+    rate_of,
+    share,
+    shown,
+    table,
+)
+from evaluation.render.verdict import TITLES, before_and_after, correlation, questions_table, standing_table, titles
 from evaluation.result import MALFORMED, answer_key, confidence, errors, outcomes_of
 from judge.letters import REVIEW
 from judge.meter import Usage
@@ -34,7 +43,8 @@ def closing_summary(result: Result, outcomes: Mapping[str, Sequence[Outcome]]) -
     if result["judge"]["failed"]:
         notes.append(f"The judge gave no answer to {result['judge']['failed']} of these problems.")
     notes += [f"Warning: {warning}" for warning in result["warnings"]]
-    return laid_out([*blocks, "\n".join(notes), result["verdict"], standing_table(result)]) + "\n"
+    blocks += ["\n".join(notes), result["verdict"], standing_table(result), questions_table(result)]
+    return laid_out(blocks) + "\n"
 
 
 def evenly_spaced(outcomes: Mapping[str, Sequence[Outcome]], count: int) -> list[dict[str, Outcome]]:
@@ -83,6 +93,7 @@ def evaluation_summary(result: Result) -> str:
     numbers["calibration_error"] = "calibration error"
     facts = {title: f"{overall[key]:.3f}" for key, title in numbers.items() if overall[key] is not None}
     facts |= {title: rate_of(overall, key) for key, title in names.items() if key not in TITLES}
+    facts["Spearman's correlation"] = correlation(overall) if "spearman" in overall else ""
     facts["reply length"] = f"{overall['reply_tokens']:.1f} tokens" if overall["reply_tokens"] else ""
     facts["order flips"] = rate_of(overall, "order_flips")
     facts["pass@k"] = ", ".join(f"{k}: {chance:.1%}" for k, chance in overall["pass_at"].items())
@@ -96,7 +107,8 @@ def evaluation_summary(result: Result) -> str:
         facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
     for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
         facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
-    blocks: list[Block] = [table(["", "problems", *(names[key] for key in TITLES)], rows), BRACKETS]
+    blocks: list[Block] = [table(["", "problems", *(names[key] for key in TITLES)], rows)]
+    blocks += [questions_table(result), BRACKETS]
     blocks += ["\n".join(f"{title:<25} {fact}" for title, fact in facts.items() if fact)]
     blocks.append(_coverage_table(overall["coverage"], overall))
     blocks += [block for scores in result["by_answer"] for block in mistakes(scores)]
@@ -109,7 +121,7 @@ def _coverage_table(coverage: Sequence[Result], summary: Result) -> Table:
     rows = [
         [f"{at['coverage']:.0%}", share(at["accuracy"]), f"{at['threshold']:.3f}"] for at in chosen[:4] + chosen[5:6]
     ]
-    return table(["on its surest rows", goal_of(summary), "least probability"], rows)
+    return table(["on its surest rows", source_in(summary), "least probability"], rows)
 
 
 def mistakes(scores: Result) -> list[Block]:
@@ -147,39 +159,6 @@ def errors_table(outcomes: Sequence[Outcome], width: int = 300) -> Table:
         asked = shown(outcome.state, width) + f" ({shown(outcome.question, width)})" * several
         rows.append([asked, shown(key_of(truth), 50), shown(answer_key(outcome), 50), share(confidence(outcome))])
     return table(["the surest errors", "truth", "answer", "probability"], rows)
-
-
-def comparison_summary(result: Result) -> str:
-    rows, by_task = [], [(f"{moved['measure']} on {task}", moved) for task, moved in result["by_task"].items()]
-    behaviours = [(name.replace("/", " ").replace("_", " "), moved) for name, moved in result["behaviours"].items()]
-    for title, moved in [*[(result["measure"], result)] * bool(result["measure"]), *by_task, *behaviours]:
-        scale, unit = (1, "") if title == "characters" else (100, "%")
-        sides = [f"{scale * moved[side]:.1f}{unit}" for side in ("before", "after")]
-        change = points(moved["difference"], moved["interval"], scale)
-        rows.append([shown(title, 50), *sides, change, moved.get("verdict") or "changed" * moved["changed"]])
-    changes = table([f"{result['n']} problems", "before", "after", "change", "verdict"], rows)
-    preferences = list(map(preference_summary, result.get("preferences", ())))
-    if not result["measure"]:
-        advice = "No verdict: the replies have no labels or checks. Give a --judge to choose between them."
-        return laid_out([changes, BRACKETS, *(preferences or [advice])])
-    floor = "unknown: give runs with other seeds too"
-    if result["noise_floor"] is not None:
-        gains = ", ".join(f"{100 * gain:+.1f}" for gain in result["runs"])
-        floor = f"{100 * result['noise_floor']:.1f} points, the range of the runs' gains ({gains})"
-    gain, problems = 100 * result["needed"]["gain"], result["needed"]["problems"]
-    notes = f"{BRACKETS}\nThe noise floor is {floor}.\n"
-    notes += f"Proving a gain of {gain:g} points would take about {problems:,} problems."
-    said = f"{result['verdict'][0].upper()}{result['verdict'][1:]}."
-    if result["measure"] == "agreement":
-        said += " That is agreement with the judge, for want of labels."
-    if result["left_out"]:
-        said += f" Another {result['left_out']} problems have nothing to be marked by."
-    if result["unscored"]:
-        said += f" {result['unscored']} replies could not be scored, and none of them counts as a gain."
-    for title, moved in behaviours:
-        if title.startswith("violates ") and moved["interval"][0] > 0:
-            said += f" The share that {title} rose."
-    return laid_out([changes, notes, *preferences, said])
 
 
 def certificate_summary(result: Result) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evaluation.outcomes import PREFERRED, goal_of, word_for
-from evaluation.render import Result, rate_of, share
+from evaluation.render import Result, moved, rate_of, share
 from evaluation.render.verdict import caveats, titles
 
 MODELS = {"untrained": "the untrained model's", "warm_up": "the warm-up's"}
@@ -31,10 +31,6 @@ def _by_truth(result: Result, goal: str) -> Iterator[str]:
     def word(difference: Result) -> str:
         return word_for(goal, difference[f"{goal}_interval"], difference[f"{goal}_interval"])
 
-    def moved(difference: Result) -> str:
-        gain, low, high = (f"{100 * x:+.1f}" for x in (difference[goal], *difference[f"{goal}_interval"]))
-        return f"{gain} points (95% interval {low} to {high})"
-
     overall, by_grpo = word(text["difference"]), word(result["difference"])
     if overall == "improved" and by_grpo != "improved" and word(text["warm_up_difference"]) == "improved":
         overall += ", by the warm-up"
@@ -44,9 +40,9 @@ def _by_truth(result: Result, goal: str) -> Iterator[str]:
     ends = f"the student ends at {share(after[goal])} held-out {titles(after)[goal]}"
     yield f"{overall.capitalize()}: {ends}, against {', '.join(rivals)}."
     if text["warm_up"]:
-        yield f"{_added(text, by_grpo)}: this one run changed it by {moved(result['difference'])}."
+        yield f"{_added(text, by_grpo)}: this one run changed it by {moved(result['difference'], goal, goal)}."
     else:
-        yield f"This one run changed it by {moved(result['difference'])}."
+        yield f"This one run changed it by {moved(result['difference'], goal, goal)}."
     if after[f"{goal}_n"] < after["n"]:
         yield f"Only {after[f'{goal}_n']} of the {after['n']} held-out rows can be marked."
     yield from _second_opinion(text)

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from evaluation.outcomes import FORMAT_ONLY, goal_of, word_for
-from evaluation.render import BRACKETS, Block, Result, Table, points, rate_of, share, shown, table
+from evaluation.outcomes import ERROR, FORMAT_ONLY, goal_of, source_in, word_for
+from evaluation.render import BRACKETS, Block, Result, Table, moved, points, rate_of, share, shown, table, unit_of
 from problems.record import listing
 
 TITLES = {"accuracy": "accuracy", "agreement": "agreement with the judge", "malformed_rate": "malformed"}
@@ -25,12 +25,23 @@ def verdict(result: Result, standing: Result = NO_RIVALS) -> str:
         return "No verdict: the held-out problems have no labels or verifier, and no judge answered them."
     if word != "worse" and (worse := [task for task, part, rivals in tasks if _word(part, rivals) == "worse"]):
         word = f"worse on {listing(worse)}"
-    ends = f"the student ends at {after[goal]:.1%} held-out {titles(after)[goal]}"
+    ends = f"the student ends at {share(after[goal], goal)} held-out {titles(after)[goal]}"
     ends += f" over {len(tasks)} tasks" * bool(tasks)
     rivals = _leading(standing) if standing["measure"] == goal else {}
-    beside = " and ".join(_comparison(name, rival, after[f"{goal}_n"]) for name, rival in rivals.items())
+    beside = " and ".join(_comparison(name, rival, after) for name, rival in rivals.items())
     headline = f"{word[0].upper()}{word[1:]}: {ends}{beside and ', '}{beside}."
-    return "\n".join([headline, *_shortfalls(result), _gain(result, goal), *_doubts(after, goal), *caveats(result)])
+    lines = [headline, *_on_unseen(result), *_shortfalls(result), _gain(result, goal), *_doubts(after)]
+    return "\n".join([*lines, *caveats(result)])
+
+
+def _on_unseen(result: Result) -> Iterator[str]:
+    """An average with the questions that it was trained on would flatter it."""
+    if (standing := (result.get("questions") or {}).get("unseen")) and standing["rivals"]:
+        goal, student = standing["measure"], standing["student"]
+        rivals = standing["rivals"].items()
+        beside = [f"{_relation(rival)} {SHORT_NAMES[name]} ({share(rival['score'], goal)})" for name, rival in rivals]
+        where = f"On the {student['score_n']} rows whose questions training never asked"
+        yield f"{where}, it is at {share(student['score'], goal)}, {' and '.join(beside)}."
 
 
 def _word(result: Result, standing: Result) -> str | None:
@@ -64,10 +75,12 @@ def _relation(rival: Result) -> str:
     return "better than" if low > 0 else "worse than" if high < 0 else "within noise of"
 
 
-def _comparison(name: str, rival: Result, problems: int) -> str:
-    score = share(rival["score"])
-    if rival["score_n"] < problems:
-        score += f" against {share(rival['score'] + rival['lead'])} on the {rival['score_n']} that it answered"
+def _comparison(name: str, rival: Result, student: Result) -> str:
+    goal = goal_of(student)
+    score = share(rival["score"], goal)
+    if rival["score_n"] < student[f"{goal}_n"]:
+        there = rival["score"] + (-rival["lead"] if goal == ERROR else rival["lead"])
+        score += f" against {share(there, goal)} on the {rival['score_n']} that it answered"
     whom = f"its judge ({score})" if name == "judge" else f"the best cheap rival ({SHORT_NAMES[name]}, {score})"
     return f"{_relation(rival)} {whom}"
 
@@ -86,30 +99,26 @@ def _shortfalls(result: Result) -> list[str]:
 
 def _gain(result: Result, goal: str) -> str:
     before, difference = result["before"], result["difference"]
-
-    def change(name: str) -> str:
-        gain, low, high = (f"{100 * x:+.1f}" for x in (difference[name], *difference[f"{name}_interval"]))
-        return f"this one run changed it by {gain} points (95% interval {low} to {high})"
-
+    start, changed = f"It began at {share(before[goal], goal)}", "this one run changed it by"
     # With no gain at all, there is none to put down to the format.
-    if difference["beyond_format"] == difference[goal] or difference[f"{goal}_interval"][0] <= 0:
-        return f"It began at {before[goal]:.1%}, and {change(goal)}."
-    start = f"It began at {before[goal]:.1%}, with {before['malformed_rate']:.0%} of its replies malformed"
-    blind = result["after"][goal] - difference["beyond_format"]
-    return (
-        f"{start}. The format and the best blind guess would give {blind:.1%}. Beyond that, {change('beyond_format')}."
-    )
+    has_gained = word_for(goal, difference[f"{goal}_interval"], difference[f"{goal}_interval"]) == "improved"
+    if difference["beyond_format"] == difference[goal] or not has_gained:
+        return f"{start}, and {changed} {moved(difference, goal, goal)}."
+    start += f", with {before['malformed_rate']:.0%} of its replies malformed"
+    blind = share(result["after"][goal] - difference["beyond_format"], goal)
+    beyond = f"Beyond that, {changed} {moved(difference, 'beyond_format', goal)}"
+    return f"{start}. The format and the best blind guess would give {blind}. {beyond}."
 
 
-def _doubts(after: Result, goal: str) -> Iterator[str]:
-    count = after["n"]
+def _doubts(after: Result) -> Iterator[str]:
+    count, goal = after["n"], goal_of(after)
     if goal == "checks":
         yield "These marks are from the judge that trained it, so whether the replies are truly better is unknown."
     elif not after["accuracy_n"]:
         yield "There are no labels, so whether the answers are right is unknown."
     elif after["accuracy_n"] < count:
         yield f"Only {after['accuracy_n']} of the {count} held-out problems can be marked right or wrong."
-    if goal == "agreement" and after["agreement_n"] < count:
+    if goal != "checks" and source_in(after) == "agreement" and after["agreement_n"] < count:
         yield f"The judge answered only {after['agreement_n']} of the {count} held-out problems."
 
 
@@ -136,7 +145,7 @@ def titles(summary: Result) -> dict[str, str]:
     checks |= {key: key.replace("checks/", "approval by ") for key in measured if key.startswith("checks/")}
     violations = {key: key.replace("/", " ") for key in measured if key.startswith("violates/")}
     usual = {"f1": "token F1", **TITLES, "accuracy": "exact match"} if "f1" in measured else TITLES
-    return usual | checks | violations
+    return ({ERROR: "mean absolute error"} if ERROR in measured else {}) | usual | checks | violations
 
 
 def standing_table(result: Result) -> Table:
@@ -148,14 +157,32 @@ def standing_table(result: Result) -> Table:
     rows = []
     for task, part, standing in by_task(result):
         after, goal, rivals = part["after"], goal_of(part["after"]), _leading(standing)
-        scores = {"judge" if name == "judge" else "cheap": share(rival["score"]) for name, rival in rivals.items()}
+        scores = {name if name == "judge" else "cheap": share(rival["score"], goal) for name, rival in rivals.items()}
         word = _word(part, standing) or "no verdict"
         # The table has no room to explain: what the format alone could have brought is no proven gain.
-        word = word.replace(FORMAT_ONLY, "within noise") + ", by agreement" * (goal == "agreement" and bool(rivals))
+        word = word.replace(FORMAT_ONLY, "within noise") + ", by mean error" * (goal == ERROR)
+        word += ", by agreement" * (source_in(after) == "agreement" and bool(rivals))
         ahead = ", ".join(SHORT_NAMES[name] for name, rival in rivals.items() if _relation(rival) == "worse than")
-        figures = str(after[f"{goal}_n"]), share(after[goal]), scores.get("judge", ""), scores.get("cheap", "")
+        figures = str(after[f"{goal}_n"]), share(after[goal], goal), scores.get("judge", ""), scores.get("cheap", "")
         rows.append([task, *figures, *(("", "") if "No verdict" in result.get("verdict", "") else (word, ahead))])
     return table(["task", "n", "student", "judge", "cheap rival", "verdict", "worse than"], rows)
+
+
+def questions_table(result: Result) -> Table:
+    """Seen and unseen questions apart, and then each unseen one."""
+    if not (found := result.get("questions")):
+        return []
+    parts = {"asked in training": found["seen"], "never asked": found["unseen"]}
+    parts |= {f"- {shown(question, 48)}": standing for question, standing in found["by_question"].items()}
+    rows = []
+    for title, standing in parts.items():
+        goal, rivals = standing["measure"], standing["rivals"]
+        scores = [share(rivals[name]["score"], goal) if name in rivals else "" for name in ("judge", "commonest")]
+        ahead = ", ".join(SHORT_NAMES[name] for name, rival in rivals.items() if _relation(rival) == "worse than")
+        if count := standing["student"]["score_n"]:
+            title += ", by mean error" * (goal == ERROR)
+            rows.append([title, str(count), rate_of(standing["student"], "score", goal), *scores, ahead])
+    return table(["questions", "n", "student", "judge", "commonest answer", "worse than"], rows)
 
 
 def stages_table(result: Result) -> Table:
@@ -173,11 +200,17 @@ def stages_table(result: Result) -> Table:
 def rivals_table(standing: Result) -> Table:
     if not standing["rivals"]:
         return []
-    rows = [["the student", rate_of(standing["student"], "score"), ""]]
+    goal = standing["measure"]
+    rows = [["the student", rate_of(standing["student"], "score", goal), ""]]
     for name, rival in standing["rivals"].items():
         where = f", on the {rival['score_n']} that it answered" if rival.get("unanswered") else ""
-        rows.append([RIVALS[name] + where, rate_of(rival, "score"), points(rival["lead"], rival["lead_interval"])])
-    return table(["", TITLES[standing["measure"]], "the student's lead, in points"], rows)
+        lead = points(rival["lead"], rival["lead_interval"], goal)
+        rows.append([RIVALS[name] + where, rate_of(rival, "score", goal), lead])
+    return table(["", TITLES.get(goal, "mean absolute error"), f"the student's lead, in {unit_of(goal)}"], rows)
+
+
+def correlation(summary: Result) -> str:
+    return "none" if summary.get("spearman") is None else f"{summary['spearman']:.2f}"
 
 
 def before_and_after(result: Result) -> list[Block]:
@@ -186,9 +219,12 @@ def before_and_after(result: Result) -> list[Block]:
     def row(title: str, part: Result, name: str) -> list[str]:
         difference, interval = part["difference"][name], part["difference"][f"{name}_interval"]
         rates = rate_of(part["before"], name), rate_of(part["after"], name)
-        return [shown(title), *rates, points(difference, interval)] if interval else []
+        title = shown(title) + ", in levels" * (name == ERROR)
+        return [title, *rates, points(difference, interval, name)] if interval else []
 
     rows = [row(title, result, name) for name, title in titles(result["after"]).items()]
+    if "spearman" in result["after"]:
+        rows.append(["Spearman's correlation", *(correlation(result[side]) for side in ("before", "after")), ""])
     if len(stages := result.get("stages", ())) > 1 and "free_text" not in result:
         for number, stage in enumerate(stages, 1):
             goal = goal_of(stage["after"])
@@ -197,6 +233,6 @@ def before_and_after(result: Result) -> list[Block]:
     old, new = (result[side]["reply_tokens"] for side in ("before", "after"))
     if new is not None and (interval := result["difference"]["reply_tokens_interval"]):
         notes += f"\nReply length, which no verdict goes by, went from {old:.1f} tokens to {new:.1f}"
-        notes += f", a change of {points(new - old, interval, 1)}."
+        notes += f", a change of {points(new - old, interval, 'reply_tokens')}."
     header = [f"{result['after']['n']} held-out problems", "before", "after", "change, in points"]
     return [table(header, filter(None, rows)), notes]

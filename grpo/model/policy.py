@@ -23,7 +23,7 @@ from grpo_kernels.gpu.graphs import has_hooks
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.gpu.weights import Casts
 from grpo_kernels.lines import DecodeCache, JoinedLines, can_join
-from grpo_kernels.packed import SHORT_ROW, longest_row, packed_score, repays_packing
+from grpo_kernels.packed import packed_score, repays_packing
 from grpo_kernels.paths import Paths
 from grpo_kernels.prefix import PrefixCache
 from grpo_kernels.score import plain_score, read_trees, score
@@ -107,11 +107,11 @@ class Policy:
                 return score(*arguments, self.paths.triton_head, passes.read_trees if passes else read_trees)
             return plain_score(*arguments)
 
-    def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
-        """For each prompt, the probability of each reply if nothing else may be written."""
+    def choose(self, prompts: Sequence[list[int]], replies: Sequence[Fork]) -> list[list[float]]:
+        """For each prompt, the probability of each of its replies if nothing else may be written."""
         model = adapters.unwrap(self.model)
-        are_short = longest_row(prompts, [replies.opening]) <= SHORT_ROW
-        packed = self.paths.packed_rows and self.device.type == "cpu" and are_short
+        openings = [root.opening for root in replies]
+        packed = self.paths.packed_rows and self.device.type == "cpu" and repays_packing(prompts, openings)
         with self._autocast():
             if self.paths.shared_prompts:
                 return choose(model, prompts, replies, packed)

@@ -79,7 +79,8 @@ class RequestHandler:
             await asyncio.sleep(0)  # A judge need not have yielded.
         answers = {name: answer for part in parts for name, answer in part.answers.items()}
         answered_by = {name: who for part in parts for name, who in part.answered_by.items()}
-        return Verdict(answers, parts[0].model, sum(part.input_tokens for part in parts), answered_by)
+        unseen = [name for part in parts for name in part.unseen]
+        return Verdict(answers, parts[0].model, sum(part.input_tokens for part in parts), answered_by, unseen)
 
 
 async def read_body(request: web.Request, form: type[Body]) -> Body:

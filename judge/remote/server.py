@@ -177,6 +177,8 @@ async def _systemone(handler: RequestHandler, request: web.Request) -> web.Respo
     answers = {name: write_answer(question, verdict.answers[name]) for name, question in questions.items()}
     for name, who in verdict.answered_by.items():
         answers[name]["answered_by"] = who
+    for name in verdict.unseen:
+        answers[name]["unseen"] = True
     usage = {"input_tokens": verdict.input_tokens, "output_tokens": 0}
     return reply({"model": verdict.model, "answers": answers, "usage": usage})
 
@@ -194,7 +196,8 @@ async def _chat_completions(handler: RequestHandler, request: web.Request) -> we
 
     content, tokens, finish_reason = _within_limits(_tokens(handler.questions, verdict, asked), asked)
     logprobs = {"content": [_logprobs(token, asked.top_logprobs) for token in tokens]} if asked.logprobs else None
-    more = {"probabilities": verdict.answers} | ({"answered_by": verdict.answered_by} if verdict.answered_by else {})
+    notes = {"probabilities": verdict.answers, "answered_by": verdict.answered_by, "unseen": verdict.unseen}
+    more = {key: value for key, value in notes.items() if value}
     counts = verdict.input_tokens, len(tokens)
     return chat_response(asked, verdict.model, content, finish_reason, counts, logprobs, **more)
 

@@ -39,8 +39,8 @@ def tree_of(replies: Sequence[Ids], numbers: Sequence[int] | None = None) -> For
 
 
 @torch.no_grad()
-def plain_choose(model: Any, prompts: Sequence[Ids], root: Fork) -> list[list[float]]:
-    """For each of P prompts, K probabilities, from a whole pass for every fork."""
+def plain_choose(model: Any, prompts: Sequence[Ids], roots: Sequence[Fork]) -> list[list[float]]:
+    """For each of P prompts and the root of its replies, their K probabilities, from a whole pass for every fork."""
 
     def walk(prompt: Ids, fork: Fork, mass: float) -> dict[int, float]:
         if not fork.ways:
@@ -50,23 +50,25 @@ def plain_choose(model: Any, prompts: Sequence[Ids], root: Fork) -> list[list[fl
         found = (walk(prompt, way, mass * share) for way, share in zip(fork.ways.values(), shares, strict=True))
         return {number: probability for below in found for number, probability in below.items()}
 
-    return [[probability for _, probability in sorted(walk(prompt, root, 1.0).items())] for prompt in prompts]
+    walks = (walk(prompt, root, 1.0) for prompt, root in zip(prompts, roots, strict=True))
+    return [[probability for _, probability in sorted(found.items())] for found in walks]
 
 
 @torch.no_grad()
-def choose(model: Any, prompts: Sequence[Ids], root: Fork, packed: bool = False) -> list[list[float]]:
+def choose(model: Any, prompts: Sequence[Ids], roots: Sequence[Fork], packed: bool = False) -> list[list[float]]:
     """`plain_choose`, with each prompt read once, and then a pass for each level of the tree."""
-    found = [[1 / len(root.replies)] * len(root.replies) for _ in prompts]
-    if not root.ways:
+    found = [[1 / len(root.replies)] * len(root.replies) for root in roots]
+    distinct = {id(root): root for root in roots}.values()
+    tokens, head = sorted(set().union(*map(_tokens_at_forks, distinct))), Head.of(model)
+    if not tokens:
         return found
-    tokens, head = sorted(_tokens_at_forks(root)), Head.of(model)
     offered = to_device(tokens, model.device)
     head = replace(head, weight=head.weight[offered], bias=None if head.bias is None else head.bias[offered])
     column = {token: number for number, token in enumerate(tokens)}
 
-    trunks = [[*prompt, *root.opening] for prompt in prompts]
+    trunks = [[*prompt, *root.opening] for prompt, root in zip(prompts, roots, strict=True)]
     states, read_on = _read_packed(model, trunks) if packed else _read_padded(model, trunks)
-    level = [(row, root, 1.0) for row in range(len(prompts))]  # For each of `states` [B, D]: row, fork and its mass
+    level = [(row, root, 1.0) for row, root in enumerate(roots)]  # For each of `states` [B, D]: row, fork and its mass
     while True:
         deeper = []
         for (row, fork, mass), logits in zip(level, head.logits(states).tolist(), strict=True):
@@ -78,7 +80,8 @@ def choose(model: Any, prompts: Sequence[Ids], root: Fork, packed: bool = False)
                     deeper.append((row, way, mass * share))
         if not (level := deeper):
             return found
-        states = read_on([row for row, _, _ in level], [fork.opening[len(root.opening) :] for _, fork, _ in level])
+        rests: list[Ids] = [fork.opening[len(roots[row].opening) :] for row, fork, _ in level]
+        states = read_on([row for row, _, _ in level], rests)
 
 
 # Each returns the last hidden state of every trunk [P, D], and a function from rows and what follows them to theirs.
@@ -114,7 +117,7 @@ def _tokens_at_forks(fork: Fork) -> set[int]:
 
 
 def _softmax(logits: list[float]) -> list[float]:
-    top = max(logits)
+    top = max(logits, default=0.0)
     weights = [math.exp(logit - top) for logit in logits]
     total = sum(weights)
     return [weight / total for weight in weights]

@@ -50,7 +50,8 @@ def repays_packing(prompts: Sequence[Ids], completions: Sequence[Ids]) -> bool:
     if not SHORT_ROW < (longest := longest_row(prompts, completions)) <= MAX_ROW:
         return longest <= SHORT_ROW
     rows = sorted({(tuple(prompt), tuple(completion)) for prompt, completion in zip(prompts, completions, strict=True)})
-    padded = len({prompt for prompt, _ in rows}) * max(map(len, prompts)) + len(rows) * max(map(len, completions))
+    opening, count = common_length(prompts), len({prompt for prompt, _ in rows})  # Even so, that is read once.
+    padded = opening + count * (max(map(len, prompts)) - opening) + len(rows) * max(map(len, completions))
     # Sorted, a row has the most in common with the one before it.
     texts = [prompt + completion for prompt, completion in rows]
     packed = sum(map(len, texts)) - sum(map(common_length, pairwise(texts)))

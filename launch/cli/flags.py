@@ -165,7 +165,7 @@ def _runs(add: Callable[[str, str], Parser]) -> None:
 
     command = add("compare", "say whether one evaluation beats another")
     command.flag("base BASE", "a file from grpo eval --out, a run's eval-before.json, or a run", type=Path)
-    command.flag("new NEW", "the same; several are repeats with different seeds", type=Path, nargs="+")
+    command.flag("new NEW", "the same: seeds of one training, or several trainings to rank", type=Path, nargs="+")
     command.flag("--gain POINTS", "say how many problems would show a gain this large", type=positive(float), default=5)
     command.flag("--judge SPEC", "for free text: chooses between each pair of replies")
     command.flag("--compare QUESTION", "what that judge chooses by", default="Which reply is best?")

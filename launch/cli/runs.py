@@ -9,14 +9,16 @@ from typing import Any
 
 from evaluation import result
 from evaluation.compare import compare
-from evaluation.render.summary import closing_summary, comparison_summary, evaluation_summary
+from evaluation.ranking import by_settings, rank
+from evaluation.render.comparison import comparison_summary, ranking_summary
+from evaluation.render.summary import closing_summary, evaluation_summary
 from evaluation.text import compare_by_judge
 from grpo.errors import SetupError
-from grpo.run.files import read_json
 from judge.meter import Usage
 from judge.settings import JudgeSettings
 from judge.types import finish
 from launch.cli.given import judge_overrides, picked, result_file
+from launch.pipeline.entries import read_entry
 from launch.pipeline.evaluate import evaluate
 from launch.pipeline.report import read_run, write_report
 from launch.pipeline.start import dry_run, start
@@ -103,28 +105,26 @@ def run_eval(args: Namespace) -> None:
 
 
 def run_compare(args: Namespace) -> None:
-    base, *runs = map(_read_evaluation, (args.base, *args.new))
+    base, *runs = entries = list(map(read_entry, (args.base, *args.new)))
     # Two models may well give the same replies, but never with the same probabilities.
-    if len({json.dumps(sorted(run["rows"], key=itemgetter("id"))) for run in runs}) < len(runs):
+    if len({json.dumps(sorted(run.evaluation["rows"], key=itemgetter("id"))) for run in runs}) < len(runs):
         raise SetupError("one evaluation is given twice, which is no replication")
-    found = compare(base, runs, args.gain / 100)
+    has_other_rows = base.settings and runs[0].settings and base.evaluation["set"] != runs[0].evaluation["set"]
+    if len(by_settings(runs)) > 1 or (has_other_rows and base.settings != runs[0].settings):
+        if args.judge:
+            raise SetupError("--judge compares one training with a baseline, and these runs have different settings")
+        found = rank(entries)
+        return print(json.dumps(found) if args.json else ranking_summary(found))
+
+    old, news = base.evaluation, [run.evaluation for run in runs]
+    found = compare(old, news, args.gain / 100)
     if args.judge:
-        if "free_text" not in base["settings"]:
+        if "free_text" not in old["settings"]:
             raise SetupError("--judge chooses between replies of free text, which these evaluations do not hold")
         flags = {"spec": args.judge, "url": args.url, "cache": args.cache}
         judge = open_judge(settings_from_flags(JudgeSettings, flags, judge_overrides(args)))
-        found["preferences"] = finish(compare_by_judge(judge, args.compare, base, runs))
+        found["preferences"] = finish(compare_by_judge(judge, args.compare, old, news))
     print(json.dumps(found) if args.json else comparison_summary(found))
-
-
-def _read_evaluation(path: Path) -> dict[str, Any]:
-    path = path / "eval-after.json" if path.is_dir() else path
-    found = read_json(path, result.VERSION)
-    if "rows" not in found:
-        raise SetupError(f"{path} is not from `grpo eval --out`, nor a run's eval-before.json or eval-after.json")
-    if failed := found.get("failed"):
-        raise SetupError(f"{path}: {failed} requests failed, and would count against the model. Score it again.")
-    return found
 
 
 def run_report(args: Namespace) -> None:

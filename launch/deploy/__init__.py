@@ -10,6 +10,7 @@ from grpo.errors import SetupError
 from judge.types import Question, State
 from launch.pipeline.start import tell
 from launch.student.card import StudentSpec, read_card, spec_of, trained_folder
+from launch.student.lineage import read_lineage
 from problems.io.importer import state_of
 from problems.io.rows import MissingColumn, Row, folded
 from problems.io.strict_json import decode_json
@@ -25,12 +26,14 @@ def student_spec(model: str, question: Question | None, state: Sequence[str] | N
         raise SetupError(f"{model} is not a model that `grpo train` finished: it has no student.json")
     spec = spec_of(read_card(model))
     if needs_one and not question and not spec.questions:
-        raise SetupError(f"{model} does not record one question. Give the --question and --options it was trained on.")
+        raise SetupError(f"{model} does not record one question. Give a --question, with any --options.")
     if state and spec.state and max(len(state), len(spec.state)) > 1:
         if sorted(map(folded, state)) != sorted(map(folded, spec.state)):
             raise SetupError(f"the student reads {listing(spec.state)}, by those names. Rename the table's columns.")
         state = spec.state
-    if question and spec.questions and question not in spec.questions.values():
+    if question and read_lineage(model).never_asked(question):
+        tell("Warning: training never asked that question, so the student may only guess. Check it on labelled rows.")
+    elif question and spec.questions and question not in spec.questions.values():
         tell("Warning: the student was not trained on that question with those options, so it may only guess.")
     return replace(spec, questions={"answer": question} if question else spec.questions, state=state or spec.state)
 

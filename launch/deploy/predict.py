@@ -95,8 +95,7 @@ def predict(
         while chunk := list(islice(rows, CHUNK)):
             states, by_question = [state for _, state in chunk if state is not None], []
             counts["empty"] += len(chunk) - len(states)
-            for name, asked in spec.questions.items():
-                found = _answers(student, progress, name, asked, states)
+            for name, found in _answers(student, progress, spec.questions, states):
                 counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
                 by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
             by_row = zip(*by_question, strict=True)
@@ -114,6 +113,7 @@ def predict(
 
     result = output.account(progress, time.perf_counter() - started)
     result |= {"empty": counts["empty"], "too_long": counts["too_long"]}
+    result["unseen"] = any(map(student.lineage.never_asked, spec.questions.values()))
     if cascade:
         found = {"target": target, "calibrated_on": str(source), "thresholds": thresholds, "escalated_to": str(kept)}
         result["cascade"] = found | cascade.account(progress.distinct)
@@ -133,17 +133,23 @@ def _sample(
 
 
 def _answers(
-    student: "Student", progress: Progress, name: str, question: Question, states: Sequence[State]
-) -> list[Probabilities | None]:
-    """None for a state that is too long for the student."""
-    options = question.options()
+    student: "Student", progress: Progress, questions: Questions, states: Sequence[State]
+) -> Iterator[tuple[str, list[Probabilities | None]]]:
+    """For each question. None for a state that is too long for the student."""
+    ready: dict[tuple[str, str], Probabilities | None] = {}  # By question and state
 
-    def compute(missing: list[State]) -> list[bytes]:
-        fresh = student.answers([Problem.model_construct(state=state, question=question) for state in missing])
-        return [array("d", [answer[option] for option in options]).tobytes() if answer else b"" for answer in fresh]
+    def compute(name: str, missing: list[State]) -> list[bytes]:
+        # A student that reads the state first answers all its questions from one reading.
+        names = list(questions) if student.prompt_format.begins_with_state else [name]
+        fresh = [(each, state) for state in missing if (name, repr(state)) not in ready for each in names]
+        answers = student.answers([Problem.model_construct(state=s, question=questions[each]) for each, s in fresh])
+        ready.update({(each, repr(state)): answer for (each, state), answer in zip(fresh, answers, strict=True)})
+        found = (ready[name, repr(state)] or {} for state in missing)
+        return [array("d", [answer[key] for key in questions[name].options() if answer]).tobytes() for answer in found]
 
-    packed = progress.kept(name, states, compute)
-    return [dict(zip(options, array("d", data), strict=True)) if data else None for data in packed]
+    for name, question in questions.items():
+        options, packed = question.options(), progress.kept(name, states, partial(compute, name))
+        yield name, [dict(zip(options, array("d", data), strict=True)) if data else None for data in packed]
 
 
 def _checked(question: Any) -> Question | None:

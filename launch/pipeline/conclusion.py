@@ -16,6 +16,7 @@ from evaluation.probabilities import calibration, fit_temperature, tempered
 from evaluation.render import text
 from evaluation.render.verdict import verdict
 from evaluation.result import outcomes_of
+from evaluation.unseen import commonest_truths
 from grpo.model.policy import Policy
 from grpo.run.folder import RunFolder
 from grpo.run.metrics import peak_memory
@@ -43,6 +44,7 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
     found = change(outcomes_of(first), after)
     standings, never_given = run.processes.on_main(lambda: _standings(run, after, list(found["by_task"])))
     found["yardstick"] = {name: standings[name] for name in found["by_task"] or [""] if standings[name]["rivals"]}
+    found["questions"] = last.get("questions")
     objectives = " and ".join(dict.fromkeys(task.config.objective for task in run.tasks))
     stage = {"objective": objectives} | {key: found[key] for key in ("before", "after", "difference")}
     found["stages"] = [*_earlier_stages(Path(run.config.model), last["set"]), stage]
@@ -82,6 +84,8 @@ def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -
         for name, answers in baselines.cheap_answers(taught, asked, seen).items():
             rivals[name] |= answers
         warnings += baselines.never_given(taught, asked, outcomes)
+    for name in rivals.keys() & {"commonest", "tfidf"}:  # Neither has learnt an unseen question, so this is its best.
+        rivals[name] |= commonest_truths([outcome for outcome in outcomes.values() if outcome.unseen])
     parts = {name: [outcome for outcome in outcomes.values() if name in ("", outcome.task)] for name in ("", *names)}
     return {name: baselines.beside(part, rivals) for name, part in parts.items()}, warnings
 

@@ -23,7 +23,7 @@ from launch.settings.load import FREE_TEXT, Overrides, load_settings, parsed, se
 from launch.settings.schema import Settings
 from launch.student import open_judge
 from launch.student.card import MARKING, read_card, trained_folder, writing_of
-from launch.student.lineage import Lineage, read_lineage
+from launch.student.lineage import Lineage, read_lineage, with_unseen
 from problems.io.files import distinct, repeats
 from problems.io.table import read_items
 from problems.plain import typed
@@ -96,6 +96,7 @@ def evaluate(
 
         examinee = Student(model, fields, max_tokens)
     outcomes, speed = finish(take_exam(examinee, model, asked, teacher, samples))
+    outcomes = with_unseen(outcomes, asked, read_lineage(model))
     if wrong:
         write_wrong(Path(wrong), outcomes, asked)
     how = result.scoring_settings(examinee.prompt_format, max_tokens, teacher.name if teacher else None)

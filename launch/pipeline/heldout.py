@@ -23,6 +23,7 @@ from judge.thinking import spoken
 from judge.types import Value, as_text
 from launch.pipeline.resources import Resources, judged_answers, judged_probabilities
 from launch.pipeline.tasks import RunTask, given_row
+from launch.student.lineage import with_unseen
 from launch.student.model import generated
 from problems.label import likeliest_answer
 from problems.plain import Item, PlainRow, reference_in, typed
@@ -76,7 +77,8 @@ class Exam:
                 how["judge"] = run.judge.name
         if truths := [task.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
-        stored = result.stored(name, run.data.pooled("held_out"), outcomes, how)
+        items = run.data.pooled("held_out")
+        stored = result.stored(name, items, with_unseen(outcomes, items, run.data.lineage), how)
         return stored | ({"code": run.code} if run.code else {})
 
 

@@ -142,12 +142,13 @@ def close(judge: CachedJudge) -> None:
 
 
 def _wording(settings: Settings, data: Data) -> PromptFormat:
-    """A student keeps the prompt that it was trained on. A new one gets version 2 if it learns from exact groups."""
+    """A student keeps the prompt that it was trained on. A new one gets version 2 or 3 on exact groups."""
     card = read_card(settings.train.model)
     if card and card.get("typed", True):
         return prompt_format_of(card)
     if any(settings.objective_of(task) == "exact" for task in settings.all_tasks.values()):
-        return PromptFormat(2, unlisted=long_fixed_questions(typed(data.pooled("train"))))
+        is_crossed = bool(data.pooled("crossed"))  # Options come and go, so they are always listed.
+        return PromptFormat(3) if is_crossed else PromptFormat(2, (), long_fixed_questions(typed(data.pooled("train"))))
     return PromptFormat(1)
 
 

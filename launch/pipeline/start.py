@@ -21,7 +21,6 @@ from launch.prepare.judges import ask_first_questions
 from launch.prepare.plan import planned, planned_for_text
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
-from problems.plain import typed
 from problems.prepare.generate import fill_store
 
 
@@ -111,7 +110,7 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
     if settings.free_text:
         settings, words = planned_for_text(settings, data.tasks[""], tokens_in, bf16)
     else:
-        settings, words = planned(settings, typed(data.pooled("train")), tokens_in, bf16)
+        settings, words = planned(settings, data.tasks[""], tokens_in, bf16)
     return settings, [words]
 
 

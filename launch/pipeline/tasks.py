@@ -148,7 +148,8 @@ class RunTask:
 
     def _exact_task(self) -> Task:
         """Each row lists its valid replies. Where a label is the target, the others get none, so it lists only that."""
-        problems, reward, seed = typed(self.data.train), self.reward.without_free_text(), self.config.seed
+        problems = self.data.crossed or typed(self.data.train)
+        reward, seed = self.reward.without_free_text(), self.config.seed
 
         def replies(problem: Problem, label: Value | None = None) -> list[str]:
             answers = answers_to(problem.question) if label is None else [label]

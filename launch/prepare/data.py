@@ -1,7 +1,7 @@
 """The problems, verifiers and tools of one run, as read from its files. Nothing here needs torch."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from problems.io.importer import UNLABELLED, Import, Imported
 from problems.io.questions import abridged, import_table
 from problems.io.rows import MissingColumn, folded
 from problems.io.table import read_items
-from problems.plain import Item, PlainRow, reference_in, tidied
-from problems.prepare.split import overlaps, split_problems
+from problems.plain import Item, PlainRow, reference_in, tidied, typed
+from problems.prepare.cross import crossed
+from problems.prepare.split import asks_many, hold_out_questions, overlaps, split_problems, wording_of
 from problems.record import Problem, ProblemError
 from problems.rewards.settings import check_rubric
 from problems.rewards.verifiers import Verifiers
@@ -41,6 +42,7 @@ class TaskData:
     development: list[Item]
     verifiers: Verifiers
     tools: list[Callable[..., Any]]
+    crossed: list[Problem] = field(default_factory=list)  # If there are any, they are trained on in place of `train`.
 
     @property
     def typed(self) -> bool:
@@ -69,6 +71,8 @@ class Data:
             if task.train:
                 counts = f"{len(task.train)} to train on{development}, and {len(task.held_out)} held out"
                 lines.append(f"{name or 'Problems'}: {counts}")
+            if task.crossed:
+                lines.append(f"Their texts are asked other questions too, which makes {len(task.crossed)} problems.")
         return lines
 
     def place(self, item: Item) -> str:
@@ -122,12 +126,17 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
         held_out = held_out or read(files.eval)
     else:
         train, held_out = read(files.train), read(files.eval)
+    # A table's questions are its flags, and each generated problem may have its own.
+    has_many = data.lineage.split >= 3 and not (table and table.state) and not settings.generate
+    has_many = has_many and asks_many(typed(train))
     if files.train and not files.eval:
         size = MAX_HELD_OUT if (table or free_text) and HELD_OUT_SHARE * len(train) > MAX_HELD_OUT else HELD_OUT_SHARE
         # Not the run's seed: runs that are to be compared must hold out the same problems.
         train, held_out = split_problems(train, size, 0, data.lineage.split)
         unset = "--eval is not given" if table or free_text else "problems.eval is not set"
         notes.append(f"{unset}, so {len(held_out)} of the problems in {files.train} are held out.")
+        if has_many and files.unseen:
+            train, held_out = _without_some_questions(typed(train), held_out, files.unseen, notes)
     elif files.train:
         train = _without_held_out(train, held_out, files.train, notes)
     for_development = distinct(read(development, shared=True))
@@ -139,7 +148,19 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     answers, pairs = read(files.answers), read(files.pairs, templated=False)
     held_out = without_trained(distinct(held_out), data.lineage, "held-out", notes)
     for_development = without_trained(for_development, data.lineage, "development", notes)
-    return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools)
+    from_labels = table and settings.train.objective == "exact" and task.reward.teacher != "judge"
+    more = crossed(typed(train), settings.train.seed) if has_many and files.cross and from_labels else []
+    return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools, more)
+
+
+def _without_some_questions(
+    train: list[Problem], held_out: list[Item], share: float, notes: list[str]
+) -> tuple[list[Item], list[Item]]:
+    kept, scored = hold_out_questions(train, share)
+    gone = {wording_of(problem.question) for problem in train} - {wording_of(problem.question) for problem in kept}
+    left_out = f"So are {len(gone)} whole questions, with {len(train) - len(kept)} rows, to test it on new ones"
+    notes += [f"{left_out}. To train on every question, set problems.unseen=0."] * bool(gone)
+    return [*kept], [*held_out, *scored]
 
 
 def _development_size(settings: Settings, train: list[Item]) -> int:

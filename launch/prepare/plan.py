@@ -9,12 +9,15 @@ from judge.specs import can_write
 from judge.types import as_text
 from launch.prepare.data import TaskData
 from launch.settings.schema import Settings
-from problems.plain import reference_in
+from problems.plain import reference_in, typed
 from problems.prompt import written_replies
-from problems.record import Problem, answers_to, by_question
+from problems.record import answers_to, by_question
 
 # For a run from a table, by the most training rows that each suits: problems in a step, the learning rate, and epochs
 SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
+# A text's problems come together, so a step needs more of them. A new question is answered from what the model knew
+# before, which a high rate would wipe out.
+CROSSED_SIZES = ((2500, 12, 1e-4, 1), (math.inf, 24, 1e-4, 1))
 # A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
 # read in about 40 minutes, which is more if they multiply in bf16.
 ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
@@ -23,11 +26,12 @@ TUNED_FOR = "SmolLM2-135M"
 
 
 def planned(
-    settings: Settings, problems: list[Problem], tokens_in: Callable[[str], int], bf16: bool = False
+    settings: Settings, task: TaskData, tokens_in: Callable[[str], int], bf16: bool = False
 ) -> tuple[Settings, str]:
     """With values that suit these training problems for what the user has not set, and those in words."""
-    given, config = settings.given, settings.train
-    batch, rate, epochs = next(sizes for most, *sizes in SIZES if len(problems) <= most)
+    given, config, problems = settings.given, settings.train, task.crossed or typed(task.train)
+    by_size = CROSSED_SIZES if task.crossed else SIZES
+    batch, rate, epochs = next(sizes for most, *sizes in by_size if len(problems) <= most)
     batch = config.prompts_per_step if "prompts_per_step" in given else int(batch)
     bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
     firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
@@ -42,6 +46,7 @@ def planned(
     length = longest + (48 if fields else 2)  # The stop token, and room for a reason
 
     plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
+    plan |= {"shuffle_dataset": False} if task.crossed else {}  # They are shuffled already, by their texts.
     plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
     config = replace(config, **{key: value for key, value in plan.items() if key not in given})

@@ -30,6 +30,9 @@ class ProblemSettings(Table):
     prompt: str | None = None  # A template that makes a plain row's prompt from its columns
     system: str | None = None
     tools: tuple[str, ...] = ()
+    # These two are for typed problems that ask many questions.
+    unseen: Annotated[float, Field(ge=0, le=0.4)] = 0.15  # The share of those that are held out whole
+    cross: bool = True  # Whether a run from a file also asks each text other questions, whose labels follow
 
 
 class TaskSettings(Table):

@@ -3,21 +3,24 @@
 import hashlib
 import os
 import uuid
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from evaluation.outcomes import Outcome
 from grpo.errors import TrainingError
 from grpo.run import migrate
 from grpo.run.files import read_json, write_json
 from grpo.run.folder import RunFolder
-from launch.student.card import trained_folder
+from judge.types import Question
+from launch.student.card import COMMON, read_card, spec_of, trained_folder
 from problems.io.rows import folded
-from problems.plain import Item
-from problems.prepare.split import LATEST_SPLIT, state_key
+from problems.plain import Item, typed
+from problems.prepare.split import LATEST_SPLIT, state_key, wording_of
+from problems.record import Problem
 
 FILE, VERSION = "trained.json", 1
 TELLING, MIN_ROWS = 0.95, 10  # The share of a column's cells that must differ, and how many that must be
@@ -28,6 +31,12 @@ class Lineage:
     states: frozenset[str] = frozenset()
     split: int = LATEST_SPLIT  # The version of the rule by which its held-out rows were chosen
     known: bool = True  # False if it was trained on rows of which there is no record
+    # How often each option of each question was offered, by a hash. It is empty if there is no record of that.
+    asked: Mapping[str, int] = field(default_factory=dict)
+
+    def never_asked(self, question: Question) -> bool:
+        """Words such as "Which fits best?" make another question when all their options are new."""
+        return bool(self.asked) and self.asked.keys().isdisjoint(_offers(question))
 
     def has(self, item: Item) -> bool:
         return bool(self.states) and not self.states.isdisjoint(map(_hashed, [state_key(item), *_cells(item).values()]))
@@ -41,7 +50,14 @@ class Lineage:
         for cells in columns.values():
             if len(set(cells)) >= max(MIN_ROWS, TELLING * len(cells)):
                 texts += cells
-        return replace(self, states=self.states | set(map(_hashed, texts)))
+        asked = Counter(self.asked) + Counter(key for problem in typed(items) for key in _offers(problem.question))
+        return replace(self, states=self.states | set(map(_hashed, texts)), asked=dict(asked))
+
+
+def with_unseen(outcomes: Sequence[Outcome], items: Sequence[Item], lineage: Lineage) -> list[Outcome]:
+    """Marked where training never asked the item's question."""
+    unseen = [isinstance(item, Problem) and lineage.never_asked(item.question) for item in items]
+    return [replace(outcome, unseen=is_new) for outcome, is_new in zip(outcomes, unseen, strict=True)]
 
 
 def read_lineage(model: str) -> Lineage:
@@ -55,7 +71,9 @@ def read_lineage(model: str) -> Lineage:
         stored = migrate.NO_LINEAGE
     else:
         return Lineage()
-    return Lineage(frozenset(stored["states"]), stored["split"], stored["known"])
+    listed = spec_of(read_card(model)).questions.values()  # All that an earlier release has recorded
+    asked = stored.get("asked") or {key: COMMON for question in listed for key in _offers(question)}
+    return Lineage(frozenset(stored["states"]), stored["split"], stored["known"], asked)
 
 
 def write_lineage(folder: Path, lineage: Lineage) -> None:
@@ -65,7 +83,8 @@ def write_lineage(folder: Path, lineage: Lineage) -> None:
 def export_lineage(folder: Path, run: Path) -> None:
     """A hash confirms a guessed row. So an export has only a random name, under which this user's cache has them."""
     lineage, name = read_lineage(str(run)), uuid.uuid4().hex
-    write_json(folder / FILE, _stored(Lineage(split=lineage.split, known=False)) | {"export": name})
+    common = {key: count for key, count in lineage.asked.items() if count >= COMMON}  # These give no row away.
+    write_json(folder / FILE, _stored(Lineage(split=lineage.split, known=False, asked=common)) | {"export": name})
     with suppress(OSError, TrainingError):  # With no cache, it is here as it is anywhere else.
         _cached(name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_json(_cached(name), _stored(lineage))
@@ -85,6 +104,10 @@ def _cells(item: Item) -> dict[object, str]:
     named: Iterable[tuple[object, object]] = enumerate(getattr(item, "values", ()))
     named = item.state.items() if isinstance(item.state, dict) else named
     return {name: text for name, cell in named if isinstance(cell, str) and " " in (text := folded(cell))}
+
+
+def _offers(question: Question) -> list[str]:
+    return [_hashed(f"{wording_of(question)} {folded(option)}") for option in question.options()]
 
 
 def _hashed(text: str) -> str:

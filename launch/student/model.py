@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -24,34 +26,40 @@ from grpo_kernels.choose import tree_of
 from judge.batcher import Batcher, without_stalling
 from judge.local import revision
 from judge.thinking import separated
-from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, as_text, validated
+from judge.types import JudgeError, Probabilities, Question, Questions, State, Verdict, all_of, as_text, validated
 from launch.student.card import name_of, prompt_format_of, read_card, spec_of, trained_folder, writing_of
+from launch.student.lineage import read_lineage
 from problems.prompt import PromptFormat, reply_text
 from problems.record import Problem, answers_to
 
 HEADROOM = 4  # With no gradient, the same memory holds this many times an update's tokens.
 
-Ids = list[int]
+
+class _Asked(NamedTuple):
+    number: int
+    prompt: list[int]
+    replies: list[list[int]]  # The very same list for problems that ask one question
 
 
 def answer_probabilities(
     policy: Policy, prompt_format: PromptFormat, problems: Sequence[Problem]
 ) -> list[Probabilities | None]:
     """The probability of each valid answer. None for a problem that does not fit the model's context."""
-    found: list[Probabilities | None] = [None] * len(problems)
-    by_question = defaultdict(list)
+    text, found = policy.text, dict[int, list[float]]()
+    distinct = {problem.question_id: problem.question for problem in problems}
+    written = {key: list(map(text.encode_reply, _replies(asked, prompt_format))) for key, asked in distinct.items()}
+    # Problems whose prompts begin alike go through the model together, where that opening is read once.
+    alike = defaultdict[str, dict[str, list[_Asked]]](lambda: defaultdict(list))
     for number, problem in enumerate(problems):
-        by_question[problem.question_id].append(number)
-    for numbers in by_question.values():
-        question = problems[numbers[0]].question
-        replies = [policy.text.encode_reply(reply) for reply in _replies(question, prompt_format)]
-        prompts = {number: policy.text.encode(prompt_format.prompt(problems[number])) for number in numbers}
-        room = (policy.text.context or torch.inf) - max(map(len, replies))
-        prompts = {number: ids for number, ids in prompts.items() if len(ids) <= room}
-        read = _by_whole_replies if prompt_format.version == 1 else _by_forks
-        for number, row in read(policy, prompts, replies):
-            found[number] = dict(zip(question.options(), row, strict=True))
-    return found
+        asked = _Asked(number, text.encode(prompt_format.prompt(problem)), written[problem.question_id])
+        if len(asked.prompt) + max(map(len, asked.replies)) <= (text.context or math.inf):
+            alike["" if prompt_format.begins_with_state else problem.question_id][as_text(problem.state)].append(asked)
+    for by_state in alike.values():
+        found |= (_by_whole_replies if prompt_format.version == 1 else _by_forks)(policy, list(by_state.values()))
+    return [
+        dict(zip(problem.question.options(), found[number], strict=True)) if number in found else None
+        for number, problem in enumerate(problems)
+    ]
 
 
 def _replies(question: Question, prompt_format: PromptFormat) -> list[str]:
@@ -60,18 +68,25 @@ def _replies(question: Question, prompt_format: PromptFormat) -> list[str]:
     return [f"{reply[:-1]}," for reply in replies] if prompt_format.fields else replies
 
 
-def _by_forks(policy: Policy, prompts: dict[int, Ids], replies: list[Ids]) -> Iterator[tuple[int, list[float]]]:
+def _by_forks(policy: Policy, by_state: list[list[_Asked]]) -> Iterator[tuple[int, list[float]]]:
     """Wherever the replies' tokens differ, the probability is shared among the tokens on offer."""
-    tree = tree_of(replies)
-    for numbers in pack(list(prompts), lambda number: (len(prompts[number]), 0, 0), HEADROOM * policy.token_budget):
-        yield from zip(numbers, policy.choose([prompts[number] for number in numbers], tree), strict=True)
+
+    def shape(of_a_state: list[_Asked]) -> tuple[int, int, int]:
+        return len(of_a_state) * max(len(asked.prompt) for asked in of_a_state), 0, 0
+
+    distinct = {id(asked.replies): asked.replies for asked in chain(*by_state)}
+    trees = {key: tree_of(replies) for key, replies in distinct.items()}
+    for states in pack(by_state, shape, HEADROOM * policy.token_budget):
+        numbers, prompts, replies = zip(*chain(*states), strict=True)
+        yield from zip(numbers, policy.choose(prompts, [trees[id(each)] for each in replies]), strict=True)
 
 
 @torch.no_grad()
-def _by_whole_replies(policy: Policy, prompts: dict[int, Ids], replies: list[Ids]) -> Iterator[tuple[int, list[float]]]:
-    """Each reply's likelihood, over the sum of them all."""
+def _by_whole_replies(policy: Policy, by_state: list[list[_Asked]]) -> Iterator[tuple[int, list[float]]]:
+    """Each reply's likelihood, over the sum of them all. The problems ask one question."""
     groups = [
-        Group(n, "", [Sample(prompt, ids, [True] * len(ids)) for ids in replies]) for n, prompt in prompts.items()
+        Group(number, "", [Sample(prompt, ids, [True] * len(ids)) for ids in replies])
+        for number, prompt, replies in chain(*by_state)
     ]
     for packed in pack_groups(groups, policy.token_budget, whole=True):
         logprobs, _ = policy.logprobs(samples_of(packed), 1.0)  # [B, T]
@@ -98,6 +113,7 @@ class Student(Examinee):
         if writing_of(card):
             raise SetupError(f"{model} was trained on plain prompts, and answers no typed problems")
         self.name, self.folder, self.spec = name_of(model), trained_folder(model), spec_of(card)
+        self.lineage = read_lineage(model)
         self.prompt_format = (
             prompt_format_of(card) if fields is None else replace(prompt_format_of(card), fields=fields)
         )
@@ -116,11 +132,15 @@ class Student(Examinee):
     async def ask(self, state: State, questions: Questions) -> Verdict:
         problems = [Problem.model_construct(state=state, question=question) for question in questions.values()]
         tokens = await without_stalling(lambda: sum(map(self._prompt_tokens, problems)), state, questions)
-        # One at a time, so that other requests get their turns. Different questions share no pass in any case.
-        answers = [await self._batcher.submit(problem) for problem in problems]
+        if self.prompt_format.begins_with_state:
+            answers = await all_of(map(self._batcher.submit, problems))
+        else:  # They would share nothing, so other requests get their turns in between.
+            answers = [await self._batcher.submit(problem) for problem in problems]
         if None in answers:
             raise JudgeError(f"the request has {tokens} tokens; this model reads at most {self.policy.text.context}")
-        return Verdict(validated(questions, dict(zip(questions, answers, strict=True))), self.name, tokens)
+        found = validated(questions, dict(zip(questions, answers, strict=True)))
+        unseen = [name for name, question in questions.items() if self.lineage.never_asked(question)]
+        return Verdict(found, self.name, tokens, unseen=unseen)
 
     def _prompt_tokens(self, problem: Problem) -> int:
         """A prompt that is too long is refused here, before it can hold up other requests in the batcher."""

@@ -9,12 +9,16 @@ from operator import itemgetter
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from judge.types import as_text
+from judge.types import Question, as_text
 from problems.io.rows import folded
 from problems.plain import Item, reference_in
 from problems.record import Problem, ProblemError
 
-LATEST_SPLIT = 2  # The first went by problems' ids, and so changed with the question or its options.
+# The first went by problems' ids, and so changed with the question or its options. The third is the second, after which
+# a run holds out whole questions too.
+LATEST_SPLIT = 3
+MANY_QUESTIONS = 12  # With fewer, a user wants each of them learnt, and one or two would say little of new ones.
+USUAL_ROWS, MOST_ROWS = 20, 100  # Of a question that is held out: the least that is worth a score, and the most scored
 RUN = 5  # Words in an n-gram
 NEAR = 0.8  # The share of a text's words that shared n-grams must cover
 MIN_QUOTED = 8  # Words that a held-out text needs before it counts as found inside a longer one
@@ -70,6 +74,39 @@ def split_problems(
     if not held:
         raise ProblemError(f"cannot hold out about {wanted} problems without parting a family. Hold out more.")
     return [p for p in problems if p.id not in held], [p for p in problems if p.id in held]
+
+
+def wording_of(question: Question) -> str:
+    """The same whatever options it offers."""
+    return f"{question.type} {folded(as_text(question.instructions))}"
+
+
+def asks_many(problems: Sequence[Problem]) -> bool:
+    return len({wording_of(problem.question) for problem in problems}) >= MANY_QUESTIONS
+
+
+def hold_out_questions(train: Sequence[Problem], share: float) -> tuple[list[Problem], list[Problem]]:
+    """Without that share of the questions, with at most twice that share of the rows. Also rows to score them on.
+
+    A row is not among those if its text is still trained on, under another question.
+    """
+    by_wording = defaultdict(list)
+    for problem in train:
+        by_wording[wording_of(problem.question)].append(problem)
+    # Where some questions have many rows, those with a few are mostly one question with a word filled in.
+    usual = [wording for wording, rows in by_wording.items() if len(rows) >= USUAL_ROWS]
+    candidates = usual if len(usual) >= MANY_QUESTIONS else list(by_wording)
+    held, room = set[str](), 2 * share * len(train)
+    for wording in sorted(candidates, key=lambda wording: hashlib.sha256(wording.encode(errors="replace")).digest()):
+        if len(held) < max(1, round(share * len(candidates))) and len(by_wording[wording]) <= room:
+            held.add(wording)
+            room -= len(by_wording[wording])
+    kept = [problem for problem in train if wording_of(problem.question) not in held]
+    taught, scored = {tie for problem in kept for tie in ties(problem)}, list[Problem]()
+    for wording in sorted(held):
+        apart = [problem for problem in by_wording[wording] if taught.isdisjoint(ties(problem))]
+        scored += sorted(apart, key=lambda problem: _state_hash(problem, 0))[:MOST_ROWS]
+    return kept, scored
 
 
 def _stratum(problem: Item) -> str:

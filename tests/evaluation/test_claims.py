@@ -8,7 +8,8 @@ import pytest
 from evaluation import baselines
 from evaluation.compare import change, compare
 from evaluation.outcomes import FORMAT_ONLY, Generated, Outcome, outcome_of
-from evaluation.render.summary import comparison_summary, evaluation_summary
+from evaluation.render.comparison import comparison_summary
+from evaluation.render.summary import evaluation_summary
 from evaluation.render.verdict import rivals_table, verdict
 from evaluation.result import stored
 from problems import Problem

@@ -265,17 +265,33 @@ def test_choosing_among_replies_equals_a_pass_for_every_fork(architecture, model
     is_packed, _, architecture = architecture.rpartition(" ")
     model, tree = tiny.load(model_folder(architecture)), choose.tree_of([*REPLIES, REPLIES[0]])
     prompts = [[*range(10, 30), *range(40, 40 + length)] for length in (1, 7, 7)]
-    found = torch.tensor(choose.choose(model, prompts, tree, bool(is_packed)))
-    assert torch.allclose(found, torch.tensor(choose.plain_choose(model, prompts, tree)), atol=1e-5)
+    found = torch.tensor(choose.choose(model, prompts, [tree] * len(prompts), bool(is_packed)))
+    assert torch.allclose(found, torch.tensor(choose.plain_choose(model, prompts, [tree] * len(prompts))), atol=1e-5)
     assert torch.allclose(found.sum(1), torch.ones(3)) and found[:, 0].equal(found[:, -1]) and found.std(0).min() > 0
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_each_prompt_may_have_its_own_replies(is_packed, model_folder):
+    model, text = tiny.load(model_folder()), list(range(10, 30))
+    prompts = [[*text, 40], [*text, 41, 42], [*text, 43]]
+    trees = list(map(choose.tree_of, (REPLIES, [[6, 7, 8, 5], [6, 7, 9, 5]], [[6, 5]])))
+    found, exact = choose.choose(model, prompts, trees, is_packed), choose.plain_choose(model, prompts, trees)
+    assert all(row == pytest.approx(other, abs=1e-5) for row, other in zip(found, exact, strict=True))
+
+
+def test_rows_of_middling_length_are_packed_only_if_that_saves_tokens():
+    prompts = [[number] * 250 for number in range(2) for _ in range(16)]
+    even, uneven = ([[row] * (12 if row % step == 0 else 2) for row in range(32)] for step in (1, 16))
+    assert packed.repays_packing(prompts, uneven) and not packed.repays_packing(prompts, even)
+    assert not packed.repays_packing([prompt * 3 for prompt in prompts], uneven)
 
 
 def test_an_unlikely_part_of_the_tree_is_not_read(model_folder, monkeypatch):
     model, tree = tiny.load(model_folder()), choose.tree_of(REPLIES)
     monkeypatch.setattr(choose, "NEGLIGIBLE", 0.9)
-    (found,), (exact,) = (work(model, [[7, 6]], tree) for work in (choose.choose, choose.plain_choose))
+    (found,), (exact,) = (work(model, [[7, 6]], [tree]) for work in (choose.choose, choose.plain_choose))
     assert found == pytest.approx([exact[0], *[sum(exact[1:4]) / 3] * 3, exact[4]], abs=1e-6)
-    assert tokens_read(model, lambda: choose.choose(model, [[7, 6]], tree)) == [(1, 4)]
+    assert tokens_read(model, lambda: choose.choose(model, [[7, 6]], [tree])) == [(1, 4)]
 
 
 def test_products_in_bf16_are_near_those_in_fp32_and_so_are_their_gradients(model_folder, monkeypatch):

@@ -189,7 +189,7 @@ def test_the_plan_follows_the_data_and_gives_way_to_the_user(rows, overrides, ex
     settings = load_settings(
         "rows.csv", {"table.state": "text", "table.question": "?", "table.label": "team"} | overrides
     )
-    config = planned(settings, load_data(settings).pooled("train"), len)[0].train
+    config = planned(settings, load_data(settings).tasks[""], len)[0].train
     assert (config.max_steps, config.prompts_per_step) == expected
     assert config.max_completion_length == len('{"choice": "a"}') + 2
 

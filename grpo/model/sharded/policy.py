@@ -60,7 +60,7 @@ class ShardedPolicy(Policy):
         with self._decoding():
             super().sample(prompts, noise, sampling, on_end)
 
-    def choose(self, prompts: Sequence[list[int]], replies: Fork) -> list[list[float]]:
+    def choose(self, prompts: Sequence[list[int]], replies: Sequence[Fork]) -> list[list[float]]:
         with self._decoding():
             return super().choose(prompts, replies)
 

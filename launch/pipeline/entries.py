@@ -1,0 +1,42 @@
+"""A stored evaluation with the settings of the training behind it, for `grpo compare`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from evaluation import result
+from evaluation.ranking import Entry
+from grpo.config import INCIDENTAL
+from grpo.errors import SetupError
+from grpo.run.files import read_json
+from grpo.run.folder import RunFolder
+from launch.settings.load import leaves
+from launch.settings.schema import Settings
+
+# What says how a service is reached and paid, or where its answers are kept, and not what is learnt
+_PLUMBING = re.compile(r".*\.(url|cache|concurrency|requests_per_second|timeout|retries|max_cost|\w+_price)")
+
+
+def read_entry(path: Path) -> Entry:
+    file = path / "eval-after.json" if path.is_dir() else path
+    found = read_json(file, result.VERSION)
+    if "rows" not in found:
+        raise SetupError(f"{file} is not from `grpo eval --out`, nor a run's eval-before.json or eval-after.json")
+    if failed := found.get("failed"):
+        raise SetupError(f"{file}: {failed} requests failed, and would count against the model. Score it again.")
+    model = Path(found.get("model", ""))  # `grpo eval` records it as it was given.
+    folder = file.parent if file.name == "eval-after.json" else model.parent if model.name == "model" else model
+    return Entry(str(path), found, _settings_of(RunFolder(folder)) if RunFolder(folder).is_run else {})
+
+
+def _settings_of(run: RunFolder) -> dict[str, Any]:
+    stored = run.read("config")
+    tables = {name: stored[name] for name in Settings.model_fields if stored.get(name)}
+    tables["train"] = {key: value for key, value in tables["train"].items() if key not in {*INCIDENTAL, "seed"}}
+    # What a run has made for itself is in its own folder, and so differs between seeds only by name.
+    for stage in (run.exact_stage, run.warm_up_stage):
+        if stage.is_run:
+            tables["train"]["model"] = stage.read("config")["train"]["model"]
+    if "generate" in tables:
+        del tables["problems"]["train"]
+    return {key: holder[place] for key, holder, place in leaves(tables) if not _PLUMBING.fullmatch(key)}

@@ -1,0 +1,155 @@
+"""A file that asks many questions: whole ones are held out, texts are asked others, and a new one is told apart."""
+
+import json
+from collections import Counter
+from itertools import pairwise
+from urllib.request import Request, urlopen
+
+import pytest
+
+import launch
+from judge import Choice, Decision
+from judge.remote.server import make_app
+from judge.types import finish
+from launch.cli import main
+from launch.prepare.data import read_data
+from launch.settings.load import load_settings
+from launch.student.lineage import Lineage, export_lineage, read_lineage
+from launch.student.model import Student
+from problems import Problem, write_problems
+from problems.prepare.cross import crossed
+from problems.prepare.split import hold_out_questions
+from tests.services import serving
+
+COLOURS = ["red", "green", "blue", "grey"]
+
+
+def problems(questions=14, rows=25, shared_texts=False):
+    def one(number, row):
+        state, colour = f"Thing {row if shared_texts else (number, row)}", COLOURS[row % 4]
+        if number % 2:
+            return Problem(state=state, question=Decision(instructions=f"Is this a part {number}?"), label=row < 15)
+        question = Choice(instructions=f"Colour {number}?", criteria=dict.fromkeys(COLOURS))
+        return Problem(state=state, question=question, label=colour)
+
+    return [one(number, row) for number in range(questions) for row in range(rows)]
+
+
+def asked(rows):
+    return {row.question.instructions for row in rows}
+
+
+def task_of(tmp_path, rows, *settings):
+    write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
+    return read_data(load_settings(tmp_path / "many.jsonl", settings, tmp_path / "run")).tasks[""]
+
+
+@pytest.mark.parametrize("shared_texts", [False, True])
+def test_whole_questions_are_held_out_and_no_text_is_on_both_sides(shared_texts, tmp_path):
+    task = task_of(tmp_path, problems(shared_texts=shared_texts))
+    assert len(asked(task.held_out) - asked(task.train + task.development)) == 2
+    assert {row.state for row in task.held_out}.isdisjoint(row.state for row in task.train + task.crossed)
+    never = asked(task.held_out) - asked(task.train)
+    assert not [row for row in task.crossed for question in never if question in row.question.instructions]
+
+
+@pytest.mark.parametrize(("questions", "settings"), [(11, []), (14, ["problems.unseen=0"])])
+def test_every_question_is_learnt_if_there_are_few_or_the_user_says_so(questions, settings, tmp_path):
+    assert len(asked(task_of(tmp_path, problems(questions), *settings).train)) == questions
+
+
+def test_a_run_of_an_earlier_release_keeps_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("launch.prepare.data.read_lineage", lambda _: Lineage(split=2))
+    task = task_of(tmp_path, problems())
+    assert len(asked(task.train)) == 14 and not task.crossed
+
+
+def test_labels_that_only_evaluate_are_not_crossed(tmp_path):
+    assert not task_of(tmp_path, problems(), "judge.spec=mock", "reward.teacher=judge").crossed
+
+
+def test_a_question_with_most_of_the_rows_is_never_held_out():
+    for number in range(12):
+        question = Decision(instructions=f"Main {number}?")
+        rows = [Problem(state=f"Row {row}", question=question, label=True) for row in range(400)]
+        assert question.instructions in asked(hold_out_questions(rows + problems(12, 20), 0.15)[0])
+
+
+def test_a_crossed_problems_label_follows_from_the_original():
+    originals = {problem.state: problem for problem in problems()}
+    made, kinds = crossed(list(originals.values()), 0), Counter()
+    for problem in made:
+        truth, question = originals[problem.state].label, problem.question
+        is_negated = any(word in question.instructions for word in (" not ", "other than", "unrelated", "no?", "wrong"))
+        if question.type == "choice":
+            chosen = question.criteria[problem.label] or problem.label
+            assert chosen == {True: "yes", False: "no"}.get(truth, truth)
+        else:
+            assert problem.label == ((truth if type(truth) is bool else truth in question.instructions) != is_negated)
+        kinds[question.type, is_negated, problem.label if question.type == "decision" else None] += 1
+    assert len(kinds) == 5 and min(kinds.values()) > 30
+    changes = sum(first.state != second.state for first, second in pairwise(made))
+    assert changes == len(originals) - 1 and made == crossed(list(originals.values()), 0) != crossed(problems(), 1)
+
+
+@pytest.fixture(scope="module")
+def run(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("many")
+    write_problems(folder / "many.jsonl", problems())
+    settings = [f"--set=train.{setting}" for setting in (f"model={model_folder()}", "max_steps=2")]
+    assert main(["train", str(folder / "many.jsonl"), f"--out={folder}/run", *settings]) == 0
+    return folder / "run"
+
+
+def test_a_run_and_an_evaluation_report_seen_and_unseen_apart(run):
+    found = json.loads((run / "eval.json").read_text())
+    for questions in (found["questions"], launch.evaluate(run, run / "held-out.jsonl", max_tokens=1)["questions"]):
+        assert questions["unseen"]["student"]["score_n"] == 50 and len(questions["by_question"]) == 2
+        assert questions["seen"]["student"]["score_n"] == found["after"]["n"] - 50
+        for question, standing in questions["by_question"].items():
+            assert standing["rivals"]["commonest"]["score"] == (0.6 if "part" in question else 0.28)
+    assert "On the 50 rows whose questions training never asked" in found["verdict"]
+    assert "never asked" in (run / "report.html").read_text()
+
+
+def test_predict_and_serve_tell_of_a_question_that_training_never_asked(run, grpo, tmp_path):
+    student, table = Student(str(run)), tmp_path / "new.csv"
+    old = next(question for question in student.spec.questions.values() if question.type == "choice")
+    questions = {"old": old, "new": Decision(instructions="Heavy?")}
+    questions["other_options"] = Choice(instructions=old.instructions, criteria={"big": None, "small": None})
+    assert finish(student.ask("Thing", questions)).unseen == ["new", "other_options"]
+
+    table.write_text("text\nA thing\n")
+    status, _, err = grpo("predict", run, table, "--out", tmp_path / "a.csv", "--question=Heavy?", "--type=decision")
+    assert status == 0 and "training never asked that question" in err
+    assert not launch.predict(run, table, tmp_path / "b.csv")["unseen"]
+
+    with serving(make_app(Student(str(run)))) as url:
+        body = {"model": "any", "state": "Thing", "questions": {"old": old.model_dump()}}
+        body["questions"]["new"] = {"type": "noul", "instructions": "Heavy?"}
+        request = Request(f"{url}/systemone", json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with urlopen(request) as response:
+            answers = json.load(response)["answers"]
+    assert answers["new"]["unseen"] is True and "unseen" not in answers["old"]
+
+
+def test_several_questions_of_one_text_read_it_once_and_get_the_same_answers(run, tmp_path):
+    student, text = Student(str(run)), "A long text about a thing. " * 4
+    rows = [Problem(state=text, question=question) for question in student.spec.questions.values()]
+    read = []
+    student.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    together, tokens = student.answers(rows), sum(read)
+    alone = [student.answers([row])[0] for row in rows]
+    assert all(one == pytest.approx(other, abs=1e-5) for one, other in zip(together, alone, strict=True))
+    assert tokens < 0.5 * (sum(read) - tokens)
+
+
+def test_an_export_records_no_rare_question(run, tmp_path, monkeypatch):
+    rare = Problem(state="Thing", question=Decision(instructions="Is Ann ill?"), label=True)
+    monkeypatch.setattr("launch.student.lineage.read_lineage", lambda _: Lineage().after([rare, *problems(2)]))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "ours"))
+    export_lineage(tmp_path, run)
+    assert not read_lineage(str(tmp_path)).never_asked(rare.question)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "theirs"))
+    elsewhere = read_lineage(str(tmp_path))
+    assert elsewhere.never_asked(rare.question) and not elsewhere.never_asked(problems(2)[0].question)
