@@ -1,124 +1,46 @@
 """From a reply to the LaTeX of its final answer, which math-verify then compares with the reference's.
 
 A sentence is read as runs of mathematics, its values, between words. The mathematics is left whole. A word matters
-only if it is in one of the lists below, and any other, in any language, just parts one value from the next.
+only if `lexicon.py` lists it, and any other, in any language, just parts one value from the next.
 """
 # ruff: noqa: RUF001
 
 import re
-import unicodedata
-from collections.abc import Callable
 from decimal import Decimal
 from typing import NamedTuple
 
-from problems.verifiers.answers import AND, MAYBE, OR, VERBOSE, Statement, any_of, stated
+from problems.verifiers.answers import AND, MAYBE, OR, VERBOSE, Statement, stated
+from problems.verifiers.lexicon import (
+    ASIDE,
+    BECAUSE,
+    BOUND,
+    BOUND_AFTER,
+    CHECK,
+    CORRECTION,
+    FUNCTIONS,
+    INSTEAD,
+    MATCHES,
+    NOT,
+    NOT_AFTER,
+    OPERATION,
+    SCALES,
+    UNIT,
+    UNIT_PATTERNS,
+    WRONG,
+)
 from problems.verifiers.marking import Mark
 from problems.verifiers.maths_worker import compare
+from problems.verifiers.notation import BOX, IN_TEXT, TEXT, normalised, unfenced
 
-# Words that change a value or deny it. Only these lists cover all the languages that docs/rewards.md names.
-MINUS = any_of("""negative, mii?nus, moins, menos, meno, (?<=is )min, eksi, âm, μείον, минус, 负, 負, マイナス,
-    마이너스, माइनस, سالب""")
-NOT = any_of("""not, never, cannot, [a-z]+n't, nicht, keine?, pas, no es, no son, não é, non è, niet, nie jest, není,
-    inte, ikke, ei ole, bukan, không phải là, δεν είναι, не, 不是, 不等于, ليس""")
-NOT_AFTER = any_of("ではな, ではあり, じゃな, [이가] 아[니닙], नहीं, değil.*")
-SCALES = {  # Powers of ten
-    2: any_of("hundreds?, hundert, 百(?!万)"),
-    3: any_of("""thousands?, tausend, mil, mille, mila, duizend, tusen, tuhatta, tysi[ąę]c[ey]?, tisíce?, ribu, nghìn,
-        χιλιάδες, тыс[а-я]*, 千(?![克米万]), 천, हज़?ार, ألف, آلاف"""),
-    4: any_of("万, 萬, 만"),
-    5: any_of("lakhs?, लाख"),
-    6: any_of(r"""mill?i[oó]n\w*, mill[oó]n\w*, milh[ãõ]\w+, mil[jy]o\w+, mio, juta, triệu, εκατομμύρι., миллион\w*,
-        млн, 百万, 백만, मिलियन, مليون"""),
-    7: any_of("crores?, करोड़, 千万"),
-    8: any_of("亿, 億, 억"),
-    9: any_of(r"billions?, bn, mill?[ijy]ar\w*, миллиард\w*, млрд"),
-    12: any_of("trillions?"),
-}
-
-# Words that show that a value is not the answer itself
-BOUND = any_of("""problem, question, step, than, at least, at most, over, under, above, below, between, except,
-    anything but, up to, nearly, almost, half, twice, double, root,
-    (?:half|third|quarter|square|cube|root|reciprocal|opposite) of, mindestens,
-    höchstens, bis zu, mehr als, weniger als, au moins, plus de, moins de, más de, menos de, al menos, hasta, mais de,
-    pelo menos, até, almeno, più di, meno di, более, менее, больше, меньше, 至少, 至多, 最多, 大于, 小于, 超过""")
-BOUND_AFTER = any_of("or more, or less, or fewer, or so, at least, at most, oder mehr, ou plus, o más, 以上, 以下")
-OPERATION = any_of(r"""squared, cubed, factorial, dozens?, halves, thirds?, fourths, fifths, tenths, below zero,
-    and a (?:half|third|quarter), (?:with )?(?:a )?remainder, divided by, multiplied by, point \d+, in \d+\W*$,
-    (?:times|plus|minus|over|or|more than|less than) [b-z]""")
-WRONG = any_of("""wrong, incorrect[aoe]?, false, a mistake, not right, not correct, not the answer, falsch, faux,
-    fausse, errad[ao], неверн[оы]й?, 错误?的?""")
-CORRECTION = any_of(r"wait, hmm, actually, on reflection, correction, sorry, oops, I mean, no(?![ \w]), nein, 不对")
-CHECK = any_of("(?:double-?)?check(?:ing)?, verify(?:ing)?, confirm")
-MATCHES = any_of("matches, agrees, checks out, is consistent")
-INSTEAD = any_of("as well as, but really, rather(?! than)")
-BECAUSE = any_of("because, since, weil, denn, parce, porque, perché, потому, так как, 因为")
-ASIDE = any_of("""as, for, in, after, with, from, of the, at, per, by, on, not, which, when, where, if, since, because,
-    nicht, für, en, pour, para, за, в""")
-
-PERCENT = any_of("per ?cent, prozent, pour ?cent, por ?cien?to, por ?cento, per ?cento, процент[а-я]*")
-UNITS = {  # The first that matches counts, and a plural's s is implied.
-    "km/h": "km/h, kmh, kph, (?:km|kilomet[er]+s?) (?:per|an) hour",
-    "mph": "mph, mi/h, miles? (?:per|an) hour",
-    "m/s": "m/s, met[er]+s? per second",
-    "°C": "° ?C, degrees? C, (?:degrees? )?celsius",
-    "°F": "° ?F, degrees? F, (?:degrees? )?fahrenheit",
-    "°": "°, deg, degree, grad, grado, degré, градус[а-я]*, 度",
-    "$": r"\$, dollar, usd, dólare?, доллар[а-я]*, 美元",
-    "€": "€, euro?, евро",
-    "£": "£, gbp",
-    "¥": "¥, yen, 円",
-    "₹": "₹, rupee",
-    "¢": "¢, cent, centavo, centime",
-    "s": "s, sec, second[eo]?, sekunden?, segundo, секунд.?, 秒",
-    "min": "min, minut[eo]n?, минут.?, 分钟",
-    "h": "h, hr, hour, stunden?, heure, hora, час[аов]*, 小时, 時間",
-    "day": "day, tage?n?, jour, d[ií]a, дн[яей]+, 天",
-    "week": "week, wochen?, semaine, semana",
-    "month": "month, monate?",
-    "year": "yr, year, jahre?, año",
-    "mm": r"mm, millimet\w+",
-    "cm": r"cm, cent[ií]m[eè]t\w+, см, 厘米",
-    "m": "m, met[er]+o?, mètre, метр[аов]*, м, 米",
-    "km": r"km, kil[oó]m[eè]t\w+, км, 公里, 千米",
-    "in": "inch, inche",
-    "ft": "ft, foot, feet",
-    "yd": "yd, yard",
-    "mi": "mi, mile",
-    "mg": "mg, milligram",
-    "g": "g, gram(?:me?|o)?, г, 克",
-    "kg": r"kg, kilo, kilogram\w*, кг, 公斤, 千克",
-    "oz": "oz, ounce",
-    "lb": "lb, pound",
-    "ml": r"ml, millilit\w+",
-    "l": "l, lit[er]+o?",
-    "gal": "gal, gallon",
-    "rad": "rad, radian",
-    "am": "am",
-    "pm": "pm",
-    "th": "th, st, nd, rd",
-    "kr": "kr",
-} | {symbol: f"(?-i:{symbol})" for symbol in "CJNVW"}
-_UNITS = {symbol: any_of(",".join(f"{name}s?" for name in names.split(","))) for symbol, names in UNITS.items()}
-_UNIT = f"(?:{'|'.join(_UNITS.values())})"
-FUNCTIONS = any_of("sqrt, sinh?, cosh?, tanh?, sec(?= ?[(xθ]), csc, cot, arcsin, arccos, arctan, log, ln, exp, pi")
-
-BOX = "□"  # It stands for the box in its sentence.
-IN_TEXT = "\u200b"  # An invisible letter, which marks a word that came out of \text{}
 _LETTER = rf"[a-zÀ-ÖØ-öø-\u02af\u0370-\u1fff\u3040-\ud7ff{IN_TEXT}]"  # With the vowel signs that \w lacks
 _OPERATOR = r"(?: [+*/^_=<>] | -\  | \\(?:cdot|times|div|pm|[lgn]eq?|in)\b )"
 _TOKEN = re.compile(
     rf"""\\(?:begin|end)\{{[\w*]+\}} | \\[a-z]+ | {FUNCTIONS}            # Mathematics, though it is spelt in letters
     | (?P<unit> (?: (?<=[\d}}{BOX}]\ ) | (?<=pi\ ) | (?<=[\d{BOX}])(?![a-z]\b) )  # 3 m and 3km, but 3m is a product
-        {_UNIT} (?:\ ?\^\{{?[23]\}}?)? (?! \ *(?:{_OPERATOR}|[\\\d]) ) )
+        {UNIT} (?:\ ?\^\{{?[23]\}}?)? (?! \ *(?:{_OPERATOR}|[\\\d]) ) )
     | (?P<letters> {_LETTER}+ (?: '{_LETTER}+ | -{_LETTER}{{3,}} )* )""",
     VERBOSE,
 )
-_FENCED = re.compile(
-    r"""\$\$(.+?)\$\$ | \\\((.+?)\\\) | \\\[(.+?)\\\]
-    | (?<!\\)\$ ([^$\s][^$]*?) (?<![\s\\])\$(?!\d)    # But not the text between two prices""",
-    VERBOSE | re.DOTALL,
-)
-_TEXT = re.compile(r"(?<![_^{]) \\(?:text|textbf|textrm|mbox|mathrm) \s* \{ ([^{}]*) \}", VERBOSE)
 _EXCLAMATION = re.compile(
     r"""(?<!\\) [!！]+ (?= [*_"]*                       # After any closing bold or quote,
         (?: \ *(?:\n|\Z|[^ -~×÷]) | \ +[A-Z] ) )       # the line ends, or an emoji or a new sentence follows.""",
@@ -137,7 +59,7 @@ _EXPLANATION = re.compile(
 _CLAUSE_BREAK = r"""(?<![<>!])= | [:;&≈→⇒] | ,\  | \\\\
     | \\(?: approx | q?quad | implies | therefore | \w*arrow | (?:begin|end)\{.*?\} )"""
 _DENIED_OR_CONTINUED = rf"""{NOT_AFTER} | (?:is|ist|est|es|é)?\W* {WRONG} \W*\Z    # 18 is wrong
-    | {_UNIT} \W* (?:{AND}\ )? \d+\ ?{_UNIT}                                       # 5 hours and 30 minutes
+    | {UNIT} \W* (?:{AND}\ )? \d+\ ?{UNIT}                                       # 5 hours and 30 minutes
 """
 _SECOND_THOUGHT = rf"""(?: [.!?\n] \W* {OR}                                 # 18. Or it could be 20.
     | (?:[,;.!?\n]|{OR}) \W* (?:but\ )? (?:{MAYBE}|{CORRECTION}) )         # 18. Wait, it is 20.
@@ -196,7 +118,7 @@ def _final_value(text: str, statement: Statement | None) -> Value | None:
         value = _single_value(next(filter(None, map(_values, claims)), []), is_stated=bool(statement))
     if not value or _ends_in(NOT, value.before) or _starts_with(_DENIED_OR_CONTINUED, value.after):
         return None
-    return None if statement and _is_taken_back(value, _normalised(statement.after[:4000])) else value
+    return None if statement and _is_taken_back(value, normalised(statement.after[:4000])) else value
 
 
 def _single_value(values: list[Value], is_stated: bool) -> Value | None:
@@ -218,8 +140,8 @@ def _single_value(values: list[Value], is_stated: bool) -> Value | None:
 
 def _boxed_value(box: Statement) -> Value | None:
     """A box is the model's own delimiter, so only the mathematics that touches it is read with it."""
-    inside = _values(_normalised(box.answer).strip())
-    inner = _single_value(inside, is_stated=True) if len(inside) == 1 else Value(_unfenced(box.answer))
+    inside = _values(normalised(box.answer).strip())
+    inner = _single_value(inside, is_stated=True) if len(inside) == 1 else Value(unfenced(box.answer))
     if not inner:
         return None
     text = box.before[-1000:].replace(BOX, "") + BOX + box.after[:1000]
@@ -250,7 +172,7 @@ def _is_taken_back(value: Value, later: str) -> bool:
 
 def _sentences(text: str) -> list[str]:
     text = re.sub(r"(?m)^[ \t]*[-*+>] +(?!.*\n[ \t]*(?:\\\]|\$\$))", "", text)  # A list's bullets, outside a display
-    return re.split(r"\n|[.?](?:\s|\Z)", _normalised(text))
+    return re.split(r"\n|[.?](?:\s|\Z)", normalised(text))
 
 
 def _values(sentence: str) -> list[Value]:
@@ -288,53 +210,6 @@ def _is_word(token: re.Match[str]) -> bool:
     return bool(could_be_said and re.match(following, after, re.IGNORECASE))
 
 
-def _from_text(found: re.Match[str]) -> str:
-    """After a number, even a single letter in \\text{} is a word, unless it is one of the upright constants."""
-    inside, before = found[1].strip(), found.string[: found.start()].rstrip()[-3:]
-    is_unit = re.search(rf"([\d}}){BOX}]|\\pi)\Z", before) and re.fullmatch(
-        r"(?![eid]\Z|or)[a-zA-Z]{1,2}(/\w+)?", inside
-    )
-    return f" {IN_TEXT * bool(is_unit)}{inside} "
-
-
-# Each way of writing something, and the one way in which the rest of this file reads it. They apply in order.
-_SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
-    (r"<<[^<>]*>> | </?answer>", ""),  # The first are GSM8K's notes for a calculator.
-    (r"[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}"),
-    (r"[¼-¾⅐-⅞]", r" \g<0>"),
-    (r"[，、،]", ", "),
-    (r"[。।]", ". "),
-    (r"[^\0-\x7f]+", lambda found: unicodedata.normalize("NFKC", found[0]).translate(str.maketrans("−⁄’٫", "-/'."))),
-    (r"\d", lambda digit: str(int(digit[0]))),  # Of any script
-    (r"\*\*(?![a-z\d(]) | (?<![a-z\d)}])\*\* | __ | [`\"“”☀-➿🀀-🫿\ufe0f]", ""),  # Bold, quotes and emoji
-    (r"\*\*", "^"),
-    (r"(?<=\d) (?:\{,\}|,\\!) (?=\d)", ","),
-    (r"(?<!\\)\\[,;! ] | ~ | \\displaystyle", " "),
-    (_TEXT.pattern, _from_text),
-    (r"\ +", " "),
-    (r"\^\{?\\circ\}? \ * (?=\u200b?[CF]\b) | °\ *", " °"),
-    (rf"{MINUS}\ *(?=[\d{BOX}]) | (?<!\S)–(?=\d)", "-"),
-    (rf"(?<=[\d{BOX}])\ *{PERCENT}", "%"),
-    (r"(?<![\d.,^_]) \d{1,3} (?:\ +\d{3})+ (?![\d/])", lambda number: number[0].replace(" ", "")),  # 12 000
-    (r"(?<=\d)\ *x\ *(?=10\^)", r" \\times "),
-    (r"(?:(?<!\\)sqrt|√) \s* (\([^()]*\)|\w+)", r"\\sqrt{\1}"),
-    (rf"(?<!\\){any_of('pi, π')}\ ?", r"\\pi "),
-    # "2 and 5" and "x = 2 or x = 5" are lists. Spanish's "y" and Italian's "e" could be variables before a sign.
-    (rf"(?<=[\d}})\]]),?\ * (?![ey]\ *[-\\]|[ey]\S) (?:{AND}|{OR})\ * (?=[-\d(\\]|[a-z](?:_\w)?\ *=)", ", "),
-]
-
-
-def _normalised(text: str) -> str:
-    text = _unfenced(text)
-    for spelling, usual in _SPELLINGS:
-        text = re.sub(spelling, usual, text, flags=VERBOSE)
-    return text
-
-
-def _unfenced(text: str) -> str:
-    return _FENCED.sub(lambda fenced: " ".join(fenced[fenced.lastindex or 0].split()), text)
-
-
 def _latex(value: Value, is_one_number: bool) -> str:
     """The value as math-verify reads it. Only where one number is expected can a comma be a decimal one."""
     maths = re.sub(r"\\?[$€£¥₹¢]|\A(?:≈|\\approx|=)", "", value.maths).strip()
@@ -369,7 +244,7 @@ def _unit(value: Value) -> str:
     signs = re.findall(r"[€£¥₹¢°]|\$(?=[\d.])", value.maths.split("=")[-1].replace(r"\circ", "°"))
     words = "".join(signs[:1]) or _scale(value.after)[1].replace(IN_TEXT, "").strip()
     words = re.sub(r"\A(?:square|sq\.?) (\w+)", r"\1^2", re.sub(r"\Acubic (\w+)", r"\1^3", words))
-    for symbol, names in _UNITS.items():
+    for symbol, names in UNIT_PATTERNS.items():
         if found := re.match(rf"{names} (?:\ *\^\{{?(?P<power>\d))?", words, VERBOSE):
             return symbol + (found["power"] or "")
     return ""
@@ -391,7 +266,7 @@ def _is_unworked(answer: str, gold: str, question: str) -> bool:
 
 def _wording(answer: str) -> str | None:
     """An answer that is only words, such as "east", which math-verify would take for a product, equal to "seat"."""
-    bare = _TEXT.sub(r"\1", _unfenced(answer)).strip(" .*!")
+    bare = TEXT.sub(r"\1", unfenced(answer)).strip(" .*!")
     is_words = re.fullmatch(r"[^\W\d_]+([ -][^\W\d_]+)*", bare) and not re.fullmatch(FUNCTIONS, bare)
     is_product = re.fullmatch(r"[a-z]{1,2}|([a-z] )+[a-z]", answer.strip("$ !")) or len(bare) == 1
     return bare.casefold() if is_words and not is_product else None
