@@ -5,11 +5,12 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from judge.batcher import without_stalling
 from judge.log import Log
@@ -31,6 +32,8 @@ VERSION = 1
 # Taken as they end, it would mislead: failures are retried, so they all end last.
 FAILURE_WINDOW = 40
 PROBE = "The sky is blue.", {"answer": Decision(instructions="Is that so?")}  # A request that any judge can answer
+
+Send = Callable[[Judge], Awaitable[Verdict]]  # Puts a request that is not on file to the live judge
 
 logger = logging.getLogger(__name__)
 
@@ -97,19 +100,22 @@ class CachedJudge:
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if not questions:
             raise JudgeError("a request needs at least one question")
-        return await self._request(state, questions)
+        verdict = await self._request(state, questions, lambda judge: judge.ask(state, questions))
+        self._answered = state, questions
+        return verdict
 
     async def write(self, prompt: str, max_tokens: int, live: bool = True) -> str:
         """The judge's own reply, kept as the answer to a request with no questions. Empty if it was cut off."""
         state: State = {"prompt": prompt, "max_tokens": max_tokens}
-        verdict = await self._request(state, {}) if live else self.recall(state, {})
+        send: Send = methodcaller("write", prompt, max_tokens)  # Only some judges have the method.
+        verdict = await self._request(state, {}, send) if live else self.recall(state, {})
         return verdict.text or "" if verdict else ""
 
-    async def _request(self, state: State, questions: Questions) -> Verdict:
+    async def _request(self, state: State, questions: Questions, send: Send) -> Verdict:
         key = request_key(self.name, state, questions)
         self._windows.setdefault(key, len(self._windows) // FAILURE_WINDOW)
         if key not in self._asked:
-            self._asked[key] = asyncio.create_task(self._answer(key, state, questions))
+            self._asked[key] = asyncio.create_task(self._answer(key, state, questions, send))
             self._asked[key].add_done_callback(lambda task: self._settle(key, task))
         # Shielded, since a caller that gives up must not cancel the answer for which others wait.
         return await asyncio.shield(self._asked[key])
@@ -143,17 +149,15 @@ class CachedJudge:
         if task.cancelled() or (task.exception() is None and self._log) or isinstance(task.exception(), JudgeDown):
             del self._asked[key]
 
-    async def _answer(self, key: str, state: State, questions: Questions) -> Verdict:
-        verdict = self._stored(key, state, questions) or await self._ask_live(key, state, questions)
-        if questions:
-            self._answered = state, questions
+    async def _answer(self, key: str, state: State, questions: Questions, send: Send) -> Verdict:
+        verdict = self._stored(key, state, questions) or await self._ask_live(key, state, questions, send)
         if verdict.model not in self.models:
             if self.models:
                 logger.warning("Warning: the judge's version changed from %r to %r.", self.models[-1], verdict.model)
             self.models.append(verdict.model)
         return verdict
 
-    async def _ask_live(self, key: str, state: State, questions: Questions) -> Verdict:
+    async def _ask_live(self, key: str, state: State, questions: Questions, send: Send) -> Verdict:
         if self._judge is None:
             raise NotRecorded("the cache has no answer to a request. A replay must repeat the live run's settings.")
         if self._stopped:
@@ -161,7 +165,7 @@ class CachedJudge:
         try:
             if self._check:
                 await without_stalling(partial(self._check, state, questions), state, questions)
-            verdict = await self._ask_unless_down(self._judge, state, questions)
+            verdict = await self._ask_unless_down(self._judge, send)
         except JudgeError as error:
             self._store(key, {"error": str(error)} | ({"voids_answer": True} if key in self._offsets else {}))
             self._failures[self._windows[key]] += 1
@@ -173,14 +177,14 @@ class CachedJudge:
                 raise self._stopped from error
             raise
         self.bought += 1
-        written = {} if questions else {"text": verdict.text}
+        written = {} if verdict.text is None else {"text": verdict.text}
         self._store(key, {"model": verdict.model, "answers": verdict.answers, **written})
         return verdict
 
-    async def _ask_unless_down(self, judge: Any, state: State, questions: Questions, tries: int = 2) -> Verdict:
+    async def _ask_unless_down(self, judge: Judge, send: Send, tries: int = 2) -> Verdict:
         """A failure is the request's own only if the service answers another, and then fails this one again."""
         try:
-            return await (judge.ask(state, questions) if questions else judge.write(**cast(dict[str, Any], state)))
+            return await send(judge)
         except JudgeError as error:
             if not (error.unanswered and self.tells_outages):
                 raise
@@ -192,7 +196,7 @@ class CachedJudge:
                 raise JudgeDown(f"the judge is down: {error}") from error
             if tries == 1:
                 raise
-        return await self._ask_unless_down(judge, state, questions, tries - 1)
+        return await self._ask_unless_down(judge, send, tries - 1)
 
     def _store(self, key: str, outcome: dict[str, Any]) -> None:
         if self._log:
