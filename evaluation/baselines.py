@@ -2,11 +2,13 @@
 
 import random
 import warnings
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-from evaluation.outcomes import ERROR, Outcome, goal_of, mean_of, paired_interval, rate, rows_of, source_of, summarise
+from evaluation.outcomes import ERROR, Outcome, mean_of, paired_interval, rate, rows_of, source_of
 from judge.types import Value, as_text, key_of
 from problems.prepare.bias import character_features
 from problems.record import Problem, listing
@@ -14,6 +16,8 @@ from problems.record import Problem, listing
 # These keep the classifier's fit short. It gets more rows if the student saw more.
 MAX_ROWS, MAX_FEATURES = 20_000, 50_000
 EXPECTED = 3  # Times that the targets' shares would have an answer given, before its absence means anything
+# After a rival's name, its answers where ratings go by their error. The median makes that least, and not the likeliest.
+MEDIAN = " by the median"
 
 Taught = Sequence[tuple[Problem, Value]]  # Training problems, each with its teacher's answer
 Answers = Mapping[str, Value | None]  # By the id of a held-out outcome
@@ -27,36 +31,44 @@ def cheap_answers(taught: Taught, asked: Mapping[str, Problem], seen: int = 0) -
     if not taught:
         return {}
     overall, shared = Counter(key_of(answer) for _, answer in taught), _by_question(taught, asked)
-    commonest = {id_: _best_offered(problem, overall) for id_, problem in asked.items()}
+    commonest: dict[str, Mapping[str, float]] = dict.fromkeys(asked, overall)
     classifier = dict(commonest)
     for examples, ids in shared:
         counts = Counter(key_of(answer) for _, answer in examples)
+        commonest |= dict.fromkeys(ids, counts)
         sample = random.Random(0).sample(examples, min(len(examples), max(MAX_ROWS, seen)))
-        for id_, scores in zip(ids, _classify(sample, [asked[id_] for id_ in ids]), strict=True):
-            commonest[id_], classifier[id_] = _best_offered(asked[id_], counts), _best_offered(asked[id_], scores)
-    return {"commonest": commonest, "tfidf": classifier} if shared else {"commonest": commonest}
+        classifier |= zip(ids, _classify(sample, [asked[id_] for id_ in ids]), strict=True)
+    found: dict[str, Answers] = {}
+    for name, weights in ({"commonest": commonest} | ({"tfidf": classifier} if shared else {})).items():
+        found[name] = {id_: _best_offered(problem, weights[id_]) for id_, problem in asked.items()}
+        if ratings := {id_: problem for id_, problem in asked.items() if problem.question.type == "score"}:
+            found[name + MEDIAN] = {id_: _median(problem, weights[id_]) for id_, problem in ratings.items()}
+    return found
 
 
-def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers]) -> dict[str, Any]:
+def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers], source: str | None = None) -> dict[str, Any]:
     """Each rival's score, and the student's lead on it. By the labels, or with none, by the judge's answers.
 
     A problem that a rival did not answer is no mistake of its own, so the two meet only on those that it answered.
     """
-    goal, source, found = goal_of(summarise(outcomes)), source_of(outcomes), {}
+    source, found = source or source_of(outcomes), {}
     marked = [outcome for outcome in outcomes if outcome.truth(source) is not None]
-    score, sign = (mean_of, -1) if goal == ERROR else (rate, 1)
+    by_error = bool(marked) and all(outcome.error(None, source) is not None for outcome in marked)
+    score, sign = (mean_of, -1) if by_error else (rate, 1)
 
     def mark(row: Outcome, answer: Value | None) -> float:
-        return row.error(answer, source) or 0 if goal == ERROR else answer == row.truth(source)
+        return (row.error(answer, source) or 0) if by_error else answer == row.truth(source)
 
-    for name, answers in rivals.items():
+    for name in (name for name in rivals if not name.endswith(MEDIAN)):
+        answers = rivals.get(name + MEDIAN, rivals[name]) if by_error else rivals[name]
         met = [outcome for outcome in marked if answers.get(outcome.id) is not None]
         if met and (name, source) != ("judge", "agreement"):
             theirs = [mark(row, answers[row.id]) for row in met]
             leads = [sign * (mark(row, row.answer) - other) for row, other in zip(met, theirs, strict=True)]
             lead = {"lead": sum(leads) / len(met), "lead_interval": paired_interval(leads, rows_of(met))}
             found[name] = score("score", theirs) | lead | {"unanswered": len(marked) - len(met)}
-    return {"measure": goal, "student": score("score", [mark(row, row.answer) for row in marked]), "rivals": found}
+    student = score("score", [mark(row, row.answer) for row in marked])
+    return {"measure": ERROR if by_error else source, "student": student, "rivals": found}
 
 
 def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -106,3 +118,8 @@ def _classify(examples: Taught, problems: Sequence[Problem]) -> list[Mapping[str
 
 def _best_offered(problem: Problem, scores: Mapping[str, float]) -> Value:
     return problem.question.value(max(sorted(problem.question.options()), key=lambda key: scores.get(key, 0)))
+
+
+def _median(problem: Problem, weights: Mapping[str, float]) -> int:
+    totals = list(accumulate(weights.get(key, 0) for key in problem.question.options()))
+    return bisect_left(totals, totals[-1] / 2)

@@ -13,7 +13,6 @@ from typing import Any
 
 from evaluation.outcomes import (
     ERROR,
-    FEW_ASKINGS,
     MEASURES,
     Measure,
     Outcome,
@@ -32,6 +31,7 @@ from evaluation.outcomes import (
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
 
+FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 POWER = 0.8
 _REFUSAL = re.compile(r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.I)
 BEHAVIOURS: dict[str, Measure] = {
@@ -84,6 +84,7 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
 
     needed = {"gain": gain, "problems": problems_needed(overall["variance"], gain)}
     failures = sum(bool(unscored(outcome)) for sides in pairs for outcome in sides)
+    overall |= {"by_agreement": overall["measure"] in ("agreement", ERROR) and source_of(before) == "agreement"}
     overall |= {"runs": gains, "noise_floor": floor, "needed": needed, "by_task": by_task}
     return overall | {"behaviours": _behaviours(pairs), "unscored": failures, "left_out": len(before) - overall["n"]}
 

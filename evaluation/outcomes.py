@@ -15,7 +15,6 @@ from problems.record import Problem
 
 SHOWN_STATE = 300  # Characters
 FEW_LABELS = 20
-FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 FORMAT_ONLY = "no better than the commonest answer"
 PREFERRED = "preferred by the judge"
 ERROR = "mean_absolute_error"  # Of ratings, in levels

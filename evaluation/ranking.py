@@ -1,20 +1,36 @@
 """Choosing among runs. Those with the same settings are seeds of one training, and the trainings are ranked."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from evaluation.compare import check_marked_alike
-from evaluation.outcomes import Outcome, goal_of, is_fault, measures, paired_interval, rows_of, summarise, unscored
+from evaluation.outcomes import (
+    ERROR,
+    Outcome,
+    goal_of,
+    is_fault,
+    measures,
+    paired_interval,
+    rows_of,
+    source_of,
+    summarise,
+    unscored,
+)
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
+
+NO_MARKS = "the problems that the runs share have no labels or checks. Compare free text in twos, with --judge."
+_MARKING = re.compile(r"(.*\.)?reward\.(rubric$|checks\.\d+\.(?!weight))")
 
 
 class Entry(NamedTuple):
     name: str
     evaluation: Mapping[str, Any]  # As it is stored
     settings: Mapping[str, Any]  # Of its training, by dotted key and without the seed. Empty if they are unknown.
+    is_own_exam: bool = False  # Whether its run made the evaluation, by those settings
 
 
 def by_settings(entries: Sequence[Entry]) -> list[list[Entry]]:
@@ -30,12 +46,14 @@ def rank(entries: Sequence[Entry]) -> dict[str, Any]:
     first = shared[entries[0].name]
     goal = goal_of(summarise(first))
     measure = measures([outcome for outcomes in shared.values() for outcome in outcomes])[goal]
-    for entry in entries:
-        check_marked_alike(entries[0].evaluation, entry.evaluation, by_judge=not summarise(first)["accuracy_n"])
     is_marked = [[measure(row) is not None or goal in unscored(row) for row in rows] for rows in shared.values()]
     numbers = [number for number, marked in enumerate(zip(*is_marked, strict=True)) if all(marked)]
     if len(numbers) < 2:
-        raise ProblemError("the runs share no held-out problems that can be marked. Score them on one file first.")
+        raise ProblemError(NO_MARKS if first else "the runs share no held-out problems. Score them on one file first.")
+    by_agreement = goal in ("agreement", ERROR) and source_of(first) == "agreement"
+    check_same_checks(entries)
+    for entry in entries:
+        check_marked_alike(entries[0].evaluation, entry.evaluation, by_judge=by_agreement or goal == "checks")
 
     def marks(group: Sequence[Entry]) -> list[float]:
         """A reply that could not be scored is wrong."""
@@ -55,7 +73,15 @@ def rank(entries: Sequence[Entry]) -> dict[str, Any]:
         about = {"runs": [entry.name for entry in group], "settings": dict(group[0].settings), "verdict": verdict}
         against = {"difference": fmean(changes), "interval": (low, high)}
         ranked.append(about | {"score": fmean(scores), "scores": scores} | against)
-    return {"measure": goal, "n": len(numbers), "groups": ranked, "differing": _differing(entries)}
+    found = {"measure": goal, "by_agreement": by_agreement, "n": len(numbers)}
+    return found | {"groups": ranked, "differing": _differing(entries)}
+
+
+def check_same_checks(entries: Sequence[Entry]) -> None:
+    """Where the judge's checks are all that marks a reply, an easier one would pass for a better model."""
+    wordings = list(filter(_MARKING.match, _differing([entry for entry in entries if entry.is_own_exam])))
+    if wordings and goal_of(entries[0].evaluation["overall"]) == "checks":
+        raise ProblemError(f"the runs are marked by different checks ({wordings[0]}). Score them alike with grpo eval.")
 
 
 def _shared_outcomes(entries: Sequence[Entry]) -> dict[str, list[Outcome]]:

@@ -1,40 +1,50 @@
 """Questions that training asked, apart from those that it never did. A classifier cannot take the second kind."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median_low, mode
 from typing import Any
 
-from evaluation.baselines import Answers, beside
-from evaluation.outcomes import FEW_ASKINGS, Outcome, source_of
+from evaluation.baselines import MEDIAN, Answers, beside
+from evaluation.outcomes import Outcome, source_of
 from judge.types import Value
 
 MIN_ROWS = 10  # For a question to be scored by itself
 
 
-def apart(outcomes: Sequence[Outcome]) -> dict[str, Any] | None:
-    """The student beside its judge and the commonest answer: on `seen` questions, `unseen` ones, and each of those."""
+def apart(outcomes: Sequence[Outcome], trained: Mapping[str, Answers] | None = None) -> dict[str, Any] | None:
+    """The student beside its judge and the commonest answer: on `seen` questions, `unseen` ones, and each of those.
+
+    `trained` are a run's cheap rivals. Without them, the commonest answer to a seen question is from these rows too.
+    """
     typed = [outcome for outcome in outcomes if outcome.kind != "plain"]
     seen, unseen = ([outcome for outcome in typed if outcome.unseen == side] for side in (False, True))
     if not unseen:
         return None
-    rivals = {"judge": {outcome.id: outcome.judged for outcome in typed}, "commonest": commonest_truths(typed)}
+    blind = blind_answers(typed)
+    rivals = {name: (trained or blind).get(name, blind[name]) for name in blind}
+    rivals["judge"], source = {outcome.id: outcome.judged for outcome in typed}, source_of(typed)
     questions = {rows[0].question: rows for rows in _by_question(unseen) if len(rows) >= MIN_ROWS}
-    by_question = {question: beside(rows, rivals) for question, rows in questions.items()}
-    return {"seen": beside(seen, rivals), "unseen": beside(unseen, rivals), "by_question": by_question}
+    found = {"seen": beside(seen, rivals, source), "unseen": beside(unseen, rivals, source), "source": source}
+    return found | {"by_question": {question: beside(rows, rivals, source) for question, rows in questions.items()}}
 
 
-def commonest_truths(outcomes: Sequence[Outcome]) -> Answers:
-    """Each question's commonest among these very rows, as training can say nothing of an unseen one.
+def blind_answers(outcomes: Sequence[Outcome]) -> dict[str, Answers]:
+    """As a rival, each question's commonest truth among these very rows. Training says nothing of an unseen one.
 
-    Of a question with a row or two, that would be the truth itself. So those are taken together, by their kind.
+    Of a question with a few rows, that would be little but the truth itself. So those are taken together, by kind.
     """
-    source, pools, answers = source_of(outcomes), defaultdict[int | str, list[Outcome]](list), dict[str, Value]()
+    source, pools = source_of(outcomes), defaultdict[int | str, list[Outcome]](list)
     for number, rows in enumerate(_by_question(outcomes)):
-        pools[number if len(rows) >= FEW_ASKINGS else rows[0].kind] += rows
+        pools[number if len(rows) >= MIN_ROWS else rows[0].kind] += rows
+    commonest, medians = dict[str, Value](), dict[str, Value]()
     for rows in pools.values():
-        truths = Counter(truth for row in rows if (truth := row.truth(source)) is not None)
-        answers |= {row.id: truth for truth, _ in truths.most_common(1) for row in rows}
-    return answers
+        truths: list[Any] = [truth for row in rows if (truth := row.truth(source)) is not None]
+        if truths:
+            commonest |= dict.fromkeys((row.id for row in rows), mode(truths))
+        if truths and rows[0].kind == "score":
+            medians |= dict.fromkeys((row.id for row in rows), median_low(truths))
+    return {"commonest": commonest, f"commonest{MEDIAN}": medians}
 
 
 def _by_question(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:

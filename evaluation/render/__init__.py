@@ -58,8 +58,9 @@ def points(difference: float, interval: Sequence[float], measure: str = "") -> s
     return "{} [{}, {}]".format(*figures)
 
 
-def moved(difference: Result, name: str, measure: str) -> str:
-    """As in "+4.0 points (95% interval -4.5 to +12.3)"."""
+def in_words(difference: Result, measure: str, key: str = "") -> str:
+    """As in "+4.0 points (95% interval -4.5 to +12.3)". By default its `key` is the measure's name."""
+    name = key or measure
     gain, low, high = (signed(x, measure) for x in (difference[name], *difference[f"{name}_interval"]))
     return f"{gain} {unit_of(measure)} (95% interval {low} to {high})"
 

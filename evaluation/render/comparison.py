@@ -6,6 +6,8 @@ from evaluation.outcomes import ERROR
 from evaluation.render import BRACKETS, LENGTHS, Result, laid_out, points, share, shown, signed, table, unit_of
 from evaluation.render.text import preference_summary
 
+BY_AGREEMENT = " That is agreement with the judge, for want of labels."
+
 
 def comparison_summary(result: Result) -> str:
     goal, rows = result["measure"], []
@@ -28,8 +30,7 @@ def comparison_summary(result: Result) -> str:
     notes = f"{BRACKETS}\nThe noise floor is {floor}.\n"
     notes += f"Proving a gain of {gain:g} {unit} would take about {problems:,} problems."
     said = f"{result['verdict'][0].upper()}{result['verdict'][1:]}."
-    if result["measure"] == "agreement":
-        said += " That is agreement with the judge, for want of labels."
+    said += BY_AGREEMENT * result["by_agreement"]
     if result["left_out"]:
         said += f" Another {result['left_out']} problems have nothing to be marked by."
     if result["unscored"]:
@@ -60,6 +61,8 @@ def ranking_summary(result: Result) -> str:
     differing = [[shown(key, 40), *(cell(group, key) for group in groups)] for key in result["differing"]]
     settings = table(["settings that differ", *(rank for rank, *_ in rows)], differing)
     notes = f"{BRACKETS} The runs are ranked on the {result['n']} problems that they all held out and can mark."
+    notes += BY_AGREEMENT * result["by_agreement"]
+    notes += " The marks are from the judge that trained them." * (goal == "checks")
     if any(len(group["runs"]) == 1 for group in groups):
         notes += "\nThe intervals do not allow for the luck of a seed, so repeat the leaders with other seeds."
     return laid_out([ranks, settings, f"{notes}\nChoosing flatters the first: score it on other rows for a figure."])

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from evaluation.outcomes import Outcome, both_ends, source_in
+from evaluation.outcomes import ERROR, Outcome, both_ends, source_in
 from evaluation.render import (
     BRACKETS,
     Block,
@@ -85,14 +85,15 @@ def temperature_summary(found: Result) -> str:
 def evaluation_summary(result: Result) -> str:
     overall, names = result["overall"], titles(result["overall"])
     parts = [part for by in (result["by_kind"], result["by_task"]) if len(by) > 1 for part in by.items()]
+    leading = [key for key in names if key in (ERROR, *TITLES)]
     rows = [
-        [shown(name, 30), str(scores["n"]), *(rate_of(scores, key) for key in TITLES)]
+        [shown(name, 30), str(scores["n"]), *(rate_of(scores, key) for key in leading)]
         for name, scores in [("all", overall), *parts]
     ]
     numbers = {"brier": "Brier score", "ranked_probability_score": "ranked probability score"}
     numbers["calibration_error"] = "calibration error"
     facts = {title: f"{overall[key]:.3f}" for key, title in numbers.items() if overall[key] is not None}
-    facts |= {title: rate_of(overall, key) for key, title in names.items() if key not in TITLES}
+    facts |= {title: rate_of(overall, key) for key, title in names.items() if key not in leading}
     facts["Spearman's correlation"] = correlation(overall) if "spearman" in overall else ""
     facts["reply length"] = f"{overall['reply_tokens']:.1f} tokens" if overall["reply_tokens"] else ""
     facts["order flips"] = rate_of(overall, "order_flips")
@@ -107,7 +108,7 @@ def evaluation_summary(result: Result) -> str:
         facts["time"] = f"{result['seconds_a_problem']:.3f} s a problem, in batches"
     for key, title in (("usage", "the endpoint"), ("judge_usage", "the judge")):
         facts[title] = str(Usage(**result[key])) if result.get(key, {}).get("requests") else ""
-    blocks: list[Block] = [table(["", "problems", *(names[key] for key in TITLES)], rows)]
+    blocks: list[Block] = [table(["", "problems", *(names[key] for key in leading)], rows)]
     blocks += [questions_table(result), BRACKETS]
     blocks += ["\n".join(f"{title:<25} {fact}" for title, fact in facts.items() if fact)]
     blocks.append(_coverage_table(overall["coverage"], overall))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evaluation.outcomes import PREFERRED, goal_of, word_for
-from evaluation.render import Result, moved, rate_of, share
+from evaluation.render import Result, in_words, rate_of, share
 from evaluation.render.verdict import caveats, titles
 
 MODELS = {"untrained": "the untrained model's", "warm_up": "the warm-up's"}
@@ -40,9 +40,9 @@ def _by_truth(result: Result, goal: str) -> Iterator[str]:
     ends = f"the student ends at {share(after[goal])} held-out {titles(after)[goal]}"
     yield f"{overall.capitalize()}: {ends}, against {', '.join(rivals)}."
     if text["warm_up"]:
-        yield f"{_added(text, by_grpo)}: this one run changed it by {moved(result['difference'], goal, goal)}."
+        yield f"{_added(text, by_grpo)}: this one run changed it by {in_words(result['difference'], goal)}."
     else:
-        yield f"This one run changed it by {moved(result['difference'], goal, goal)}."
+        yield f"This one run changed it by {in_words(result['difference'], goal)}."
     if after[f"{goal}_n"] < after["n"]:
         yield f"Only {after[f'{goal}_n']} of the {after['n']} held-out rows can be marked."
     yield from _second_opinion(text)

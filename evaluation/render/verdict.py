@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from evaluation.outcomes import ERROR, FORMAT_ONLY, goal_of, source_in, word_for
-from evaluation.render import BRACKETS, Block, Result, Table, moved, points, rate_of, share, shown, table, unit_of
+from evaluation.render import BRACKETS, Block, Result, Table, in_words, points, rate_of, share, shown, table, unit_of
 from problems.record import listing
 
 TITLES = {"accuracy": "accuracy", "agreement": "agreement with the judge", "malformed_rate": "malformed"}
@@ -39,7 +39,7 @@ def _on_unseen(result: Result) -> Iterator[str]:
     if (standing := (result.get("questions") or {}).get("unseen")) and standing["rivals"]:
         goal, student = standing["measure"], standing["student"]
         rivals = standing["rivals"].items()
-        beside = [f"{_relation(rival)} {SHORT_NAMES[name]} ({share(rival['score'], goal)})" for name, rival in rivals]
+        beside = [f"{_relation(rival)} {_named(name, goal)} ({share(rival['score'], goal)})" for name, rival in rivals]
         where = f"On the {student['score_n']} rows whose questions training never asked"
         yield f"{where}, it is at {share(student['score'], goal)}, {' and '.join(beside)}."
 
@@ -70,6 +70,10 @@ def _leading(standing: Result) -> dict[str, Result]:
     return {name: rival for name, rival in rivals.items() if name in ("judge", best)}
 
 
+def _named(rival: str, goal: str, names: dict[str, str] = SHORT_NAMES) -> str:
+    return names[rival].replace("commonest", "median") if goal == ERROR else names[rival]
+
+
 def _relation(rival: Result) -> str:
     low, high = rival["lead_interval"]
     return "better than" if low > 0 else "worse than" if high < 0 else "within noise of"
@@ -81,7 +85,7 @@ def _comparison(name: str, rival: Result, student: Result) -> str:
     if rival["score_n"] < student[f"{goal}_n"]:
         there = rival["score"] + (-rival["lead"] if goal == ERROR else rival["lead"])
         score += f" against {share(there, goal)} on the {rival['score_n']} that it answered"
-    whom = f"its judge ({score})" if name == "judge" else f"the best cheap rival ({SHORT_NAMES[name]}, {score})"
+    whom = f"its judge ({score})" if name == "judge" else f"the best cheap rival ({_named(name, goal)}, {score})"
     return f"{_relation(rival)} {whom}"
 
 
@@ -103,10 +107,10 @@ def _gain(result: Result, goal: str) -> str:
     # With no gain at all, there is none to put down to the format.
     has_gained = word_for(goal, difference[f"{goal}_interval"], difference[f"{goal}_interval"]) == "improved"
     if difference["beyond_format"] == difference[goal] or not has_gained:
-        return f"{start}, and {changed} {moved(difference, goal, goal)}."
+        return f"{start}, and {changed} {in_words(difference, goal)}."
     start += f", with {before['malformed_rate']:.0%} of its replies malformed"
     blind = share(result["after"][goal] - difference["beyond_format"], goal)
-    beyond = f"Beyond that, {changed} {moved(difference, 'beyond_format', goal)}"
+    beyond = f"Beyond that, {changed} {in_words(difference, goal, 'beyond_format')}"
     return f"{start}. The format and the best blind guess would give {blind}. {beyond}."
 
 
@@ -182,7 +186,8 @@ def questions_table(result: Result) -> Table:
         if count := standing["student"]["score_n"]:
             title += ", by mean error" * (goal == ERROR)
             rows.append([title, str(count), rate_of(standing["student"], "score", goal), *scores, ahead])
-    return table(["questions", "n", "student", "judge", "commonest answer", "worse than"], rows)
+    first = "questions" + ", by agreement with the judge" * (found["source"] == "agreement")
+    return table([first, "n", "student", "judge", "commonest answer", "worse than"], rows)
 
 
 def stages_table(result: Result) -> Table:
@@ -205,7 +210,7 @@ def rivals_table(standing: Result) -> Table:
     for name, rival in standing["rivals"].items():
         where = f", on the {rival['score_n']} that it answered" if rival.get("unanswered") else ""
         lead = points(rival["lead"], rival["lead_interval"], goal)
-        rows.append([RIVALS[name] + where, rate_of(rival, "score", goal), lead])
+        rows.append([_named(name, goal, RIVALS) + where, rate_of(rival, "score", goal), lead])
     return table(["", TITLES.get(goal, "mean absolute error"), f"the student's lead, in {unit_of(goal)}"], rows)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from evaluation import result
 from evaluation.compare import compare
-from evaluation.ranking import by_settings, rank
+from evaluation.ranking import by_settings, check_same_checks, rank
 from evaluation.render.comparison import comparison_summary, ranking_summary
 from evaluation.render.summary import closing_summary, evaluation_summary
 from evaluation.text import compare_by_judge
@@ -21,7 +21,7 @@ from launch.cli.given import judge_overrides, picked, result_file
 from launch.pipeline.entries import read_entry
 from launch.pipeline.evaluate import evaluate
 from launch.pipeline.report import read_run, write_report
-from launch.pipeline.start import dry_run, start
+from launch.pipeline.start import dry_run, start, tell
 from launch.settings import RECIPES
 from launch.settings.load import FREE_TEXT, keys_in, load_settings, parsed, settings_from_flags
 from launch.student import open_judge
@@ -106,16 +106,21 @@ def run_eval(args: Namespace) -> None:
 
 def run_compare(args: Namespace) -> None:
     base, *runs = entries = list(map(read_entry, (args.base, *args.new)))
-    # Two models may well give the same replies, but never with the same probabilities.
-    if len({json.dumps(sorted(run.evaluation["rows"], key=itemgetter("id"))) for run in runs}) < len(runs):
-        raise SetupError("one evaluation is given twice, which is no replication")
     has_other_rows = base.settings and runs[0].settings and base.evaluation["set"] != runs[0].evaluation["set"]
-    if len(by_settings(runs)) > 1 or (has_other_rows and base.settings != runs[0].settings):
+    is_ranking = len(by_settings(runs)) > 1 or (has_other_rows and base.settings != runs[0].settings)
+    # Two models may well give the same replies, but never with the same probabilities.
+    rows = [sorted(entry.evaluation["rows"], key=itemgetter("id")) for entry in (entries if is_ranking else runs)]
+    if len(set(map(json.dumps, rows))) < len(rows):
+        raise SetupError("one evaluation is given twice, which is no replication")
+    if is_ranking:
         if args.judge:
             raise SetupError("--judge compares one training with a baseline, and these runs have different settings")
         found = rank(entries)
         return print(json.dumps(found) if args.json else ranking_summary(found))
 
+    check_same_checks(entries)
+    if len(runs) > 1 and not runs[0].settings:
+        tell("Warning: the runs behind these evaluations cannot be found, so they are taken to differ only in seed.")
     old, news = base.evaluation, [run.evaluation for run in runs]
     found = compare(old, news, args.gain / 100)
     if args.judge:

@@ -84,7 +84,8 @@ def _packed(sample: Sample | None) -> bytes:
 
 def _prompts(table: Path, writing: Writing, notes: list[str], encoding: str | None) -> Iterator[tuple[Row, Any]]:
     """Every row, with None as the prompt of one that lacks a value for it."""
-    for row in read_table(table, placeholders(writing.prompt or "{prompt}"), notes, encoding, every_row=True):
+    columns = placeholders(writing.prompt) if writing.prompt else [_prompts_column(table, encoding)]
+    for row in read_table(table, columns, notes, encoding, every_row=True):
         if row.fault:
             raise ProblemError(f"{table}, line {row.line}: {row.fault}")
         try:
@@ -93,6 +94,11 @@ def _prompts(table: Path, writing: Writing, notes: list[str], encoding: str | No
             yield row, None
         else:  # Only outside [free_text] does text go to a model bare.
             yield row, (plain.as_chat() if writing.marking else plain).prompt
+
+
+def _prompts_column(table: Path, encoding: str | None) -> str:
+    first = next(read_table(table, [], [], encoding, every_row=True), None)
+    return "messages" if first and "messages" in first.names and "prompt" not in first.names else "prompt"
 
 
 def _filled(columns: dict[str, Any], writing: Writing) -> PlainRow:

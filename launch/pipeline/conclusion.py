@@ -16,7 +16,7 @@ from evaluation.probabilities import calibration, fit_temperature, tempered
 from evaluation.render import text
 from evaluation.render.verdict import verdict
 from evaluation.result import outcomes_of
-from evaluation.unseen import commonest_truths
+from evaluation.unseen import apart, blind_answers
 from grpo.model.policy import Policy
 from grpo.run.folder import RunFolder
 from grpo.run.metrics import peak_memory
@@ -42,9 +42,9 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
     """`first` and `last` are the stored evaluations from before and after training."""
     after = outcomes_of(last)
     found = change(outcomes_of(first), after)
-    standings, never_given = run.processes.on_main(lambda: _standings(run, after, list(found["by_task"])))
+    standings, questions, never_given = run.processes.on_main(lambda: _standings(run, after, list(found["by_task"])))
     found["yardstick"] = {name: standings[name] for name in found["by_task"] or [""] if standings[name]["rivals"]}
-    found["questions"] = last.get("questions")
+    found["questions"] = questions
     objectives = " and ".join(dict.fromkeys(task.config.objective for task in run.tasks))
     stage = {"objective": objectives} | {key: found[key] for key in ("before", "after", "difference")}
     found["stages"] = [*_earlier_stages(Path(run.config.model), last["set"]), stage]
@@ -68,8 +68,8 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
     return {"version": VERSION, "verdict": said, **found, **rest}
 
 
-def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """The student beside its rivals, overall (under "") and by those task names. Also the answers it never gives."""
+def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -> tuple[dict[str, Any], Any, list[str]]:
+    """The student beside its rivals: by task, with all under "", and on unseen questions. Also what it never says."""
     outcomes = {outcome.id: outcome for outcome in after if outcome.kind != "plain"}
     rivals, warnings = defaultdict(dict, judge={id_: outcome.judged for id_, outcome in outcomes.items()}), []
     for task in run.typed_tasks:
@@ -84,10 +84,12 @@ def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -
         for name, answers in baselines.cheap_answers(taught, asked, seen).items():
             rivals[name] |= answers
         warnings += baselines.never_given(taught, asked, outcomes)
-    for name in rivals.keys() & {"commonest", "tfidf"}:  # Neither has learnt an unseen question, so this is its best.
-        rivals[name] |= commonest_truths([outcome for outcome in outcomes.values() if outcome.unseen])
+    # Neither cheap rival has learnt an unseen question, so the best that it can do is a blind answer.
+    for name, answers in blind_answers([outcome for outcome in outcomes.values() if outcome.unseen]).items():
+        for rival in rivals.keys() & {name, name.replace("commonest", "tfidf")}:
+            rivals[rival] |= answers
     parts = {name: [outcome for outcome in outcomes.values() if name in ("", outcome.task)] for name in ("", *names)}
-    return {name: baselines.beside(part, rivals) for name, part in parts.items()}, warnings
+    return {name: baselines.beside(part, rivals) for name, part in parts.items()}, apart(after, rivals), warnings
 
 
 async def _known_answers(teacher: Teacher, judge: CachedJudge | None, problems: Sequence[Problem]) -> baselines.Taught:

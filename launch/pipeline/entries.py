@@ -25,8 +25,12 @@ def read_entry(path: Path) -> Entry:
     if failed := found.get("failed"):
         raise SetupError(f"{file}: {failed} requests failed, and would count against the model. Score it again.")
     model = Path(found.get("model", ""))  # `grpo eval` records it as it was given.
-    folder = file.parent if file.name == "eval-after.json" else model.parent if model.name == "model" else model
-    return Entry(str(path), found, _settings_of(RunFolder(folder)) if RunFolder(folder).is_run else {})
+    run = RunFolder(file.parent if file.name == "eval-after.json" else model.parent if model.name == "model" else model)
+    if not run.begun_with:  # Any other model's config.json is Hugging Face's.
+        return Entry(str(path), found, {})
+    scoring = {"scored with": {key: found["settings"].get(key) for key in ("max_tokens", "fields")}}
+    settings = _settings_of(run) | {key: holder[place] for key, holder, place in leaves(scoring)}
+    return Entry(str(path), found, settings, is_own_exam=file.name == "eval-after.json")
 
 
 def _settings_of(run: RunFolder) -> dict[str, Any]:
@@ -37,6 +41,8 @@ def _settings_of(run: RunFolder) -> dict[str, Any]:
     for stage in (run.exact_stage, run.warm_up_stage):
         if stage.is_run:
             tables["train"]["model"] = stage.read("config")["train"]["model"]
+    if (model := Path(tables["train"]["model"])).is_dir():
+        tables["train"]["model"] = str(model.resolve())
     if "generate" in tables:
         del tables["problems"]["train"]
     return {key: holder[place] for key, holder, place in leaves(tables) if not _PLUMBING.fullmatch(key)}

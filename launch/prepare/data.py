@@ -88,7 +88,7 @@ def read_data(settings: Settings) -> Data:
     data = Data({}, [], {}, _starting_lineage(settings.train))
     for name in settings.all_tasks:
         data.tasks[name] = _read_task(name, settings, data)
-    return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs")))
+    return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs"), data.pooled("crossed")))
 
 
 def _starting_lineage(config: Config) -> Lineage:
@@ -149,7 +149,8 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     held_out = without_trained(distinct(held_out), data.lineage, "held-out", notes)
     for_development = without_trained(for_development, data.lineage, "development", notes)
     from_labels = table and settings.train.objective == "exact" and task.reward.teacher != "judge"
-    more = crossed(typed(train), settings.train.seed) if has_many and files.cross and from_labels else []
+    is_crossed = has_many and files.cross and from_labels
+    more = crossed(typed(train), settings.train.seed, typed(held_out)) if is_crossed else []
     return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools, more)
 
 
@@ -195,12 +196,11 @@ def _read(
 
 
 def _reading_free_text(settings: Settings, free_text: FreeTextSettings, template: str | None) -> dict[str, Any]:
-    """Options for `read_items`. A bad rubric makes a bad row. A missing column is left for the checks to name."""
+    """Options for `read_items`. A bad rubric is otherwise left for the checks, which refuse it."""
 
     def prepare(row: dict[str, Any]) -> dict[str, Any]:
-        column = settings.reward.rubric
-        if column and {column, column.casefold()} & row.keys():
-            check_rubric(reference_in(PlainRow(None, row), column))
+        if free_text.skip_bad and settings.reward.rubric:
+            check_rubric(reference_in(PlainRow(None, row), settings.reward.rubric))
         return tidied(row, template)
 
     return {"encoding": free_text.encoding, "skip_bad": free_text.skip_bad, "prepare": prepare}

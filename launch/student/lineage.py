@@ -16,7 +16,7 @@ from grpo.run import migrate
 from grpo.run.files import read_json, write_json
 from grpo.run.folder import RunFolder
 from judge.types import Question
-from launch.student.card import COMMON, read_card, spec_of, trained_folder
+from launch.student.card import COMMON, StudentSpec, read_card, spec_of, trained_folder
 from problems.io.rows import folded
 from problems.plain import Item, typed
 from problems.prepare.split import LATEST_SPLIT, state_key, wording_of
@@ -41,7 +41,7 @@ class Lineage:
     def has(self, item: Item) -> bool:
         return bool(self.states) and not self.states.isdisjoint(map(_hashed, [state_key(item), *_cells(item).values()]))
 
-    def after(self, items: Sequence[Item]) -> "Lineage":
+    def after(self, items: Sequence[Item], crossed: Sequence[Item] = ()) -> "Lineage":
         """A column whose cells nearly all differ tells a row by itself, even if other columns come or go."""
         texts, columns = list(map(state_key, items)), defaultdict(list)
         for item in {state_key(item): item for item in items}.values():
@@ -51,6 +51,8 @@ class Lineage:
             if len(set(cells)) >= max(MIN_ROWS, TELLING * len(cells)):
                 texts += cells
         asked = Counter(self.asked) + Counter(key for problem in typed(items) for key in _offers(problem.question))
+        # Many of these can come from one row, so none of them counts as common.
+        asked |= Counter({key: 1 for problem in typed(crossed) for key in _offers(problem.question)})
         return replace(self, states=self.states | set(map(_hashed, texts)), asked=dict(asked))
 
 
@@ -71,9 +73,14 @@ def read_lineage(model: str) -> Lineage:
         stored = migrate.NO_LINEAGE
     else:
         return Lineage()
-    listed = spec_of(read_card(model)).questions.values()  # All that an earlier release has recorded
-    asked = stored.get("asked") or {key: COMMON for question in listed for key in _offers(question)}
+    asked = stored.get("asked") or _asked_by_card(spec_of(read_card(model)))
     return Lineage(frozenset(stored["states"]), stored["split"], stored["known"], asked)
+
+
+def _asked_by_card(spec: StudentSpec) -> dict[str, int]:
+    """All that an earlier release has recorded. A question that is not public may be that of one row."""
+    counts = {name: COMMON if name in (spec.public or ()) else 1 for name in spec.questions}
+    return {key: counts[name] for name, question in spec.questions.items() for key in _offers(question)}
 
 
 def write_lineage(folder: Path, lineage: Lineage) -> None:

@@ -12,12 +12,14 @@ from typing import Any
 
 from judge.types import Choice, Decision, as_text
 from problems.io.rows import folded
-from problems.prepare.split import state_key
+from problems.prepare.split import state_key, wording_of
 from problems.record import Problem
 
-# A choice's option as a decision, and as the opposite decision
+# A choice's option as a decision, and as the opposite decision. Only the first wording of each keeps the question.
 IS_IT = "{asked} Is it {option}?", "Is this {option}?", "Is this about {option}?", 'Does "{option}" describe this?'
 IS_IT_NOT = "{asked} Is it something other than {option}?", "Is this not {option}?", "Is this unrelated to {option}?"
+# The right answer to such a choice does not describe the text, and an option from elsewhere may be right too.
+_ASKS_FOR_WHAT_IT_IS_NOT = re.compile(r"\b(not|no|never|least|except|missing|absent|lacks?|wrong|false)\b|n['\u2019]t")
 # A decision in other words, and its opposite
 AGAIN, OPPOSITE = ["{asked} Is the answer yes?"], ["{asked} Is the answer no?", "Is it wrong to say yes? {asked}"]
 _SUBJECT = re.compile(r"(Is|Was|Does|Did|Could|Can|Will|Has) (this|it)(?= (a|an|the|about) )")
@@ -25,26 +27,40 @@ _SUBJECT = re.compile(r"(Is|Was|Does|Did|Could|Can|Will|Has) (this|it)(?= (a|an|
 # How often each change is made
 NEGATED, DROPPED, BORROWED, RENAMED = 0.3, 0.5, 0.25, 0.15
 
+Variants = Iterator[tuple[Any, Any]]  # Each is a question and its label.
 
-def crossed(problems: Sequence[Problem], seed: int) -> list[Problem]:
-    """In a random order of texts, with each text's problems together, so that one pass can read it for them all."""
-    rng, by_state = random.Random(seed), dict[str, list[Problem]]()
+
+def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] = ()) -> list[Problem]:
+    """In a random order of texts, with each text's problems together, so that one pass can read it for them all.
+
+    None of them asks a question that only the `held_out` problems do.
+    """
+    rng, by_state, made = random.Random(seed), dict[str, list[Problem]](), list[Problem]()
     names = sorted({name for each in problems if each.question.type == "choice" for name in each.question.options()})
     for problem in problems:
-        by_state.setdefault(state_key(problem), []).extend(_variants(problem, names, rng))
-    return [problem for alike in rng.sample(list(by_state.values()), len(by_state)) for problem in alike]
+        by_state.setdefault(state_key(problem), []).append(problem)
+    for alike in rng.sample(list(by_state.values()), len(by_state)):
+        made += [variant for problem in alike for variant in _variants(problem, names, rng, len(alike) == 1)]
+    unseen = {wording_of(each.question) for each in held_out} - {wording_of(each.question) for each in problems}
+    return [problem for problem in made if wording_of(problem.question) not in unseen]
 
 
-def _variants(problem: Problem, names: Sequence[str], rng: random.Random) -> list[Problem]:
+def _variants(problem: Problem, names: Sequence[str], rng: random.Random, is_alone: bool) -> list[Problem]:
     """Without a label, a variant would be one more request to the judge."""
     question, label = problem.question, problem.label
     if label is None or question.type == "score":
         return [problem]
-    made = _of_a_choice(question, str(label), names, rng) if question.type == "choice" else _of_a_decision(problem, rng)
+    if question.type == "decision":
+        made = _of_a_decision(problem, rng)
+    elif _ASKS_FOR_WHAT_IT_IS_NOT.search(folded(as_text(question.instructions))):
+        return [problem]
+    else:
+        made = _of_a_choice(question, str(label), names, rng, is_alone)
     return [Problem(state=problem.state, question=asked, label=answer, task=problem.task) for asked, answer in made]
 
 
-def _of_a_choice(question: Choice, label: str, names: Sequence[str], rng: random.Random) -> Iterator[tuple[Any, Any]]:
+def _of_a_choice(question: Choice, label: str, names: Sequence[str], rng: random.Random, is_alone: bool) -> Variants:
+    """Unless it `is_alone` in being asked of its text, "Is this good?" would leave open what it is about."""
     options = question.options()
     wrong = [name for name in options if name != label]
     # Another question's option is a wrong answer to this one, unless it shares a word with the right one.
@@ -65,12 +81,13 @@ def _of_a_choice(question: Choice, label: str, names: Sequence[str], rng: random
     others = foreign if foreign and rng.random() < BORROWED else wrong
     for name in [label, *rng.sample(others, min(1, len(others)))]:
         is_negated = rng.random() < NEGATED
-        wording, option = rng.choice(IS_IT_NOT if is_negated else IS_IT), _described(name, options.get(name))
-        asked = wording.format(asked=as_text(question.instructions), option=option)
+        wordings = IS_IT_NOT if is_negated else IS_IT
+        wording = rng.choice(wordings) if is_alone else wordings[0]
+        asked = wording.format(asked=as_text(question.instructions), option=_described(name, options.get(name)))
         yield Decision(instructions=asked), (name == label) != is_negated
 
 
-def _of_a_decision(problem: Problem, rng: random.Random) -> Iterator[tuple[Any, Any]]:
+def _of_a_decision(problem: Problem, rng: random.Random) -> Variants:
     asked, label = as_text(problem.question.instructions), bool(problem.label)
     yield problem.question, label
     if any(problem.question.options().values()):  # What its yes and no are said to mean would not carry over.

@@ -15,6 +15,7 @@ MAX_CRITERIA, MAX_CHARACTERS = 32, 2000  # In a row's rubric, and in one criteri
 
 _WEIGHT = re.compile(r"\[\s*([-+]?\d*\.?\d+)\s*\]\s*")
 _SCALE = re.compile(r"\[([^\[\]]*)\]\Z")
+_WITH_COMMAS = re.compile(r"[\w ]+(,[\w ]+){2,}")  # But not "e.g., a URL"
 _BULLET = re.compile(r"\A\s*(?:[-*\u2022]|\d+[.)])\s+")
 _JSON = re.compile(r'\[\s*["{\]]|\{')
 
@@ -28,7 +29,7 @@ def criterion(text: str) -> dict[str, Any]:
         weight, text = float(found[1]), text[found.end() :]
     if (found := _SCALE.search(text)) and "|" in found[1]:
         levels, text = [level.strip() for level in found[1].split("|")], text[: found.start()].strip()
-    elif found and "," in found[1] and text[: found.start()].rstrip().endswith("?"):
+    elif found and _WITH_COMMAS.fullmatch(found[1]) and text[: found.start()].rstrip().endswith("?"):
         raise ValueError(f"the levels of a scale go between bars, as in [{found[1].replace(',', ' |')}]")
     if not text or "" in levels:
         raise ValueError("a criterion, or a level of its scale, is empty")

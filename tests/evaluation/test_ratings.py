@@ -59,9 +59,7 @@ def test_a_rival_is_beaten_by_a_smaller_error():
     student = rated([truth - 1 if truth else 1 for truth in TRUTHS])
     standing = baselines.beside(student, {"commonest": {row.id: 0 for row in student}})
     assert standing["rivals"]["commonest"]["lead"] == pytest.approx(1.0)
-    assert "better than the best cheap rival (the commonest answer, 2.00)" in verdict(
-        change(student, student), standing
-    )
+    assert "better than the best cheap rival (the median answer, 2.00)" in verdict(change(student, student), standing)
     assert rivals_table(standing)[0][2] == "the student's lead, in levels"
 
 
@@ -69,3 +67,11 @@ def test_ratings_among_other_questions_leave_the_verdict_to_accuracy():
     decided = [replace(row, kind="decision", id=f"{row.id}d") for row in rated(TRUTHS)]
     found = change(rated([2] * 100) + decided, rated(TRUTHS) + decided)
     assert "held-out accuracy" in verdict(found) and found["after"]["mean_absolute_error_n"] == 100
+
+
+def test_the_cheap_rival_gives_the_median_where_the_error_counts():
+    truths = [0, 0, 0, 2, 2, 4, 4] * 10
+    problems = [Problem(state=f"Review {row}", question=STARS, label=truth) for row, truth in enumerate(truths)]
+    rivals = baselines.cheap_answers([(p, p.label) for p in problems], {p.id: p for p in problems})
+    assert set(rivals["commonest"].values()) == {0}
+    assert baselines.beside(rated([2] * 70, truths), rivals)["rivals"]["commonest"]["lead"] == 0

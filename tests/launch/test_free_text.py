@@ -277,6 +277,15 @@ def test_a_prompt_that_is_text_is_the_users_message(train, grpo, speaker):
     settings = [f"train.model={speaker}", "train.max_steps=1"]
     assert grpo("train", "rows.jsonl", "--judge=judges.py:right", *CHECK, "--out=run", settings=settings)[0] == 0
     assert tiny.lines(Path("run/completions.jsonl"))[0]["prompt"][0]["role"] == "user"
+    Path("chat.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Where?"}]}) + "\n")
+    assert launch.predict("run", "chat.jsonl", "out.jsonl")["empty"] == 0
+
+
+def test_runs_that_are_marked_by_different_checks_are_not_compared(train, grpo):
+    for name in ("easy", "hard"):
+        assert train("right", f"--check=Is it {name}?", f"--out={name}", settings=["train.max_steps=1"])[0] == 0
+    status, _, err = grpo("compare", "easy", "hard")
+    assert status == 2 and "marked by different checks" in err
 
 
 def test_a_systemone_judge_gets_the_reply_in_the_state_and_writes_no_warm_up(train):

@@ -8,17 +8,20 @@ from urllib.request import Request, urlopen
 import pytest
 
 import launch
+from grpo import Config
 from judge import Choice, Decision
 from judge.remote.server import make_app
 from judge.types import finish
 from launch.cli import main
 from launch.prepare.data import read_data
 from launch.settings.load import load_settings
+from launch.student.card import StudentSpec, write_card
 from launch.student.lineage import Lineage, export_lineage, read_lineage
 from launch.student.model import Student
 from problems import Problem, write_problems
 from problems.prepare.cross import crossed
 from problems.prepare.split import hold_out_questions
+from problems.prompt import PromptFormat
 from tests.services import serving
 
 COLOURS = ["red", "green", "blue", "grey"]
@@ -90,6 +93,35 @@ def test_a_crossed_problems_label_follows_from_the_original():
     assert len(kinds) == 5 and min(kinds.values()) > 30
     changes = sum(first.state != second.state for first, second in pairwise(made))
     assert changes == len(originals) - 1 and made == crossed(list(originals.values()), 0) != crossed(problems(), 1)
+
+
+def test_no_text_is_taught_two_answers_to_one_question_nor_the_reverse_of_its_label():
+    def choice(asked, row, label):
+        question = Choice(instructions=asked, criteria={"good": None, "bad": None})
+        return Problem(state=f"Review {row}", question=question, label=label)
+
+    rows = [choice(*asked) for row in range(50) for asked in (("The food?", row, "good"), ("The room?", row, "bad"))]
+    labels = {(problem.id, problem.label) for problem in crossed(rows, 0)}
+    assert len(labels) == len(dict(labels)) > 2 * len(rows)
+    negated = [choice("Which is it NOT?", row, "good") for row in range(50)]
+    assert sorted(problem.id for problem in crossed(negated, 0)) == sorted(problem.id for problem in negated)
+
+
+def test_crossing_never_makes_a_held_out_question_and_what_it_makes_counts_as_asked():
+    rows, red = problems(), Problem(state="Other", question=Decision(instructions="Is this red?"))
+    assert "Is this red?" in asked(crossed(rows, 0)) - asked(crossed(rows, 0, [red]))
+    assert Lineage().after(rows).never_asked(red.question)
+    assert not Lineage().after(rows, crossed(rows, 0)).never_asked(red.question)
+
+
+def test_an_earlier_students_rare_questions_stay_out_of_its_export(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    questions = {name: Decision(instructions=f"Is {name} ill?") for name in ("anyone", "Ann")}
+    write_card(tmp_path, Config(model="m"), PromptFormat(), StudentSpec(questions, public=["anyone"]))
+    (export := tmp_path / "export").mkdir()
+    export_lineage(export, tmp_path)
+    stored = Lineage(asked=json.loads((export / "trained.json").read_text())["asked"])
+    assert [stored.never_asked(question) for question in questions.values()] == [False, True]
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,7 @@ def run(tmp_path, monkeypatch):
         folder.write("eval-after", stored(name, problems, outcomes, {}))
         config = asdict(Config(model="m", output_dir=name, **train))
         folder.write("config", {"train": config, "identity": {}, "judge": {"spec": "mock", "cache": f"{name}/c"}})
+        folder.metrics.touch()
         return name
 
     return write
@@ -54,3 +56,10 @@ def test_seeds_of_one_training_are_still_held_against_the_baseline(run, grpo):
 def test_runs_that_share_no_rows_are_refused(run, grpo):
     status, _, err = grpo("compare", run("a", 50), run("b", 50, range(100, 200), learning_rate=0.1))
     assert status == 2 and "share no held-out problems" in err
+
+
+def test_a_model_that_is_no_run_can_be_the_baseline(run, grpo, model_folder):
+    evaluation = json.loads(Path(run("old", 50), "eval-after.json").read_text()) | {"model": str(model_folder())}
+    Path("base.json").write_text(json.dumps(evaluation))
+    status, out, _ = grpo("compare", "base.json", run("new", 90))
+    assert status == 0 and "Improved but not replicated" in out
