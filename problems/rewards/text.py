@@ -15,6 +15,8 @@ from problems.verifiers.marking import final_texts
 
 FINISHED = "finished"  # The name of the gate against empty and cut-off replies
 JUDGED_COLUMNS = "judge_reference", "judge_rubric"
+MARKS = tuple("\"'`*_#\u201c\u2018")  # Of quotation and emphasis
+SHORT_REPLY, DECORATED = 8, 0.25  # In words, and the share of its reward that it keeps if it opens with such a mark
 
 Row = Mapping[str, Any]  # With "prompt" and those columns
 Scores = list[float | None]
@@ -56,6 +58,8 @@ class TextRewards:
                 return self._scores(part, row | {"prompt": columns["prompts"][numbers[0]]}, replies)
 
             scores = [score for scores in await all_of(map(group, groups_in(columns))) for score in scores]
+            if part == "comparison":
+                scores = [score and score * _plainness(text) for score, text in zip(scores, texts, strict=True)]
             columns["log_metric"]("judge/failed", scores.count(None) / len(scores))
             return scores
 
@@ -84,6 +88,11 @@ class TextRewards:
         scores = await review.check(self._judge, about, reply, criteria)
         earned = math.fsum(abs(criterion.weight) * scores[criterion.name] for criterion in criteria)
         return earned / math.fsum(abs(criterion.weight) for criterion in criteria)
+
+
+def _plainness(reply: str) -> float:
+    """A judge is all but blind to marks in front of a short answer, so with no cost a student drifts into them."""
+    return DECORATED if len(reply.split()) <= SHORT_REPLY and reply.startswith(MARKS) else 1.0
 
 
 def rules(word_limit: int | None) -> list[Callable[..., Any]]:

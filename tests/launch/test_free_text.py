@@ -288,6 +288,16 @@ def test_runs_that_are_marked_by_different_checks_are_not_compared(train, grpo):
     assert status == 2 and "marked by different checks" in err
 
 
+def test_a_short_reply_in_marks_earns_less_than_the_bare_one_that_a_judge_likes_as_much(train, tmp_path):
+    marked = tiny.save_speaker(tmp_path / "marked", ["Paris", "**Paris", '"Paris"', "$5 in Paris"])
+    settings = [f"train.model={marked}", "train.max_steps=1", "free_text.trial=false"]
+    assert train("right", *COMPARE, settings=settings)[0] == 0
+    paid = {row["completion"]: row["reward"] for row in tiny.lines(Path("run/completions.jsonl"))}
+    assert [paid[reply] for reply in ("Paris", "**Paris", '"Paris"', "$5 in Paris")] == pytest.approx(
+        [1, 0.25, 0.25, 1]
+    )
+
+
 def test_a_systemone_judge_gets_the_reply_in_the_state_and_writes_no_warm_up(train):
     with service(systemone) as (url, bodies):
         settings = ["train.max_steps=1", "free_text.trial=false"]
