@@ -44,7 +44,9 @@ def asked(rows):
 
 def task_of(tmp_path, rows, *settings):
     write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
-    return read_data(load_settings(tmp_path / "many.jsonl", settings, tmp_path / "run")).tasks[""]
+    return read_data(
+        load_settings(tmp_path / "many.jsonl", ["problems.cross=true", *settings], tmp_path / "run")
+    ).tasks[""]
 
 
 @pytest.mark.parametrize("shared_texts", [False, True])
@@ -129,7 +131,9 @@ def run(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("many")
     write_problems(folder / "many.jsonl", problems())
     settings = [f"--set=train.{setting}" for setting in (f"model={model_folder()}", "max_steps=2")]
-    assert main(["train", str(folder / "many.jsonl"), f"--out={folder}/run", *settings]) == 0
+    assert (
+        main(["train", str(folder / "many.jsonl"), f"--out={folder}/run", "--set=problems.cross=true", *settings]) == 0
+    )
     return folder / "run"
 
 
