@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from statistics import NormalDist, fmean, median_low
+from statistics import NormalDist, fmean, median_low, stdev
 from typing import Any
 
 from evaluation.outcomes import (
@@ -19,7 +19,6 @@ from evaluation.outcomes import (
     Z,
     goal_of,
     is_fault,
-    mean_interval,
     measures,
     paired_interval,
     rows_of,
@@ -102,6 +101,12 @@ def _behaviours(pairs: Pairs) -> dict[str, Any]:
 
 def problems_needed(variance_of_differences: float, gain: float) -> int:
     return math.ceil((Z + NormalDist().inv_cdf(POWER)) ** 2 * variance_of_differences / gain**2)
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """By the normal approximation, which wants a few dozen values."""
+    spread = Z * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - spread, fmean(values) + spread
 
 
 def check_marked_alike(base: Mapping[str, Any], other: Mapping[str, Any], by_judge: bool = False) -> None:

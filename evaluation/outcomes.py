@@ -217,16 +217,10 @@ def rate(name: str, marks: Sequence[float]) -> dict[str, Any]:
     return {name: share, f"{name}_interval": interval, f"{name}_n": len(marks)}
 
 
-def mean_of(name: str, values: Sequence[float]) -> dict[str, Any]:
-    """Like `rate`, for values that are no shares and are never negative."""
-    low, high = mean_interval(values) if len(values) > 1 else (values[0], values[0])
-    return {name: fmean(values), f"{name}_interval": (max(0.0, low), high), f"{name}_n": len(values)}
-
-
-def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    """By the normal approximation, which wants a few dozen values."""
-    spread = Z * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - spread, fmean(values) + spread
+def mean_of(name: str, errors: Sequence[float]) -> dict[str, Any]:
+    """Like `rate`. Their spread allows for one level more and one less, so that a few equal ones prove little."""
+    mean, spread = fmean(errors), Z * stdev([*errors, min(errors) - 1, max(errors) + 1]) / math.sqrt(len(errors))
+    return {name: mean, f"{name}_interval": (max(0.0, mean - spread), mean + spread), f"{name}_n": len(errors)}
 
 
 def wilson(hits: float, n: int) -> tuple[float, float]:

@@ -224,7 +224,7 @@ def before_and_after(result: Result) -> list[Block]:
     def row(title: str, part: Result, name: str) -> list[str]:
         difference, interval = part["difference"][name], part["difference"][f"{name}_interval"]
         rates = rate_of(part["before"], name), rate_of(part["after"], name)
-        title = shown(title) + ", in levels" * (name == ERROR)
+        title = shown(title) + (f" of {part['after'][f'{ERROR}_n']} ratings, in levels" if name == ERROR else "")
         return [title, *rates, points(difference, interval, name)] if interval else []
 
     rows = [row(title, result, name) for name, title in titles(result["after"]).items()]

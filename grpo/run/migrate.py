@@ -30,7 +30,8 @@ def result(stored: Stored) -> Stored:
         return change | {side: {"unscored": {}} | change[side] for side in ("before", "after")}
 
     stage = {"objective": "an earlier run"} | {key: stored[key] for key in ("before", "after", "difference")}
-    upgraded: Stored = {"stages": [stage], "yardstick": {}, "probabilities": None} | counted(stored)
+    upgraded: Stored = {"stages": [stage], "yardstick": {}, "probabilities": None, "questions": None}
+    upgraded |= counted(stored)
     by_task = {task: counted(change) for task, change in stored["by_task"].items()}
     return upgraded | {"by_task": by_task, "judge": {"corrections": []} | stored["judge"]}
 

@@ -26,7 +26,7 @@ def student_spec(model: str, question: Question | None, state: Sequence[str] | N
         raise SetupError(f"{model} is not a model that `grpo train` finished: it has no student.json")
     spec = spec_of(read_card(model))
     if needs_one and not question and not spec.questions:
-        raise SetupError(f"{model} does not record one question. Give a --question, with any --options.")
+        raise SetupError(f"{model} does not record one question. Give the --question to ask, with any --options.")
     if state and spec.state and max(len(state), len(spec.state)) > 1:
         if sorted(map(folded, state)) != sorted(map(folded, spec.state)):
             raise SetupError(f"the student reads {listing(spec.state)}, by those names. Rename the table's columns.")

@@ -48,7 +48,7 @@ def test_nearer_ratings_are_an_improvement_though_fewer_are_exact():
     old, new = (stored("m", [], outcomes, {}) for outcomes in (wild, near))
     compared = compare(old, [new], 0.05)
     assert (compared["measure"], compared["verdict"]) == ("mean_absolute_error", "improved but not replicated")
-    assert "1.92" in comparison_summary(compared) and "1.00 [1.00, 1.00]" in evaluation_summary(new)
+    assert "1.92" in comparison_summary(compared) and "1.00 [0.97, 1.03]" in evaluation_summary(new)
 
 
 def test_always_giving_the_middle_level_is_no_improvement():

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from evaluation.compare import _holm, problems_needed
-from evaluation.outcomes import mean_interval, paired_interval, wilson
+from evaluation.compare import _holm, mean_interval, problems_needed
+from evaluation.outcomes import paired_interval, wilson
 from evaluation.probabilities import brier, calibration, ranked_probability_score
 from evaluation.result import pass_at_k
 from evaluation.trust.anchor import look

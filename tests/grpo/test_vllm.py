@@ -199,6 +199,7 @@ def test_the_references_baselines_do_not_displace_the_policy(server, make_traine
     assert server.calls.count("completions") == 2 * 8 and server.calls.count("collective_rpc") == 2
 
 
+@pytest.mark.slow
 def test_two_processes_make_the_update_that_one_makes_though_idle_or_sharded(server, model_folder, tmp_path):
     usual = server.settings | {"model": model_folder(), "samples": True, "max_steps": 2, "max_completion_length": 3}
     cases = {"idle": usual | {"prompts_per_step": 1}, "sharded": usual | {"sharding": "full"}}

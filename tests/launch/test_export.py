@@ -13,7 +13,7 @@ from launch.prepare.checks import load_data
 from launch.settings import RECIPES
 from launch.settings.load import load_settings
 from launch.student.card import StudentSpec, read_card, spec_for, spec_of
-from launch.student.lineage import Lineage, read_lineage
+from launch.student.lineage import read_lineage
 from problems import Problem, read_problems, write_problems
 from problems.io import code
 from problems.verifiers.marking import conversation
@@ -181,7 +181,9 @@ def test_an_export_holds_neither_a_row_nor_its_hash(task, grpo, monkeypatch):
         ]
     assert read_lineage("shared") == read_lineage("run") and read_lineage("shared").has(rows[0])
     monkeypatch.setenv("XDG_CACHE_HOME", str(task / "elsewhere"))
-    assert read_lineage("shared") == Lineage(known=False)
+    for export in ("shared", "shared-next", "shared-old"):
+        elsewhere = read_lineage(export)
+        assert not (elsewhere.states or elsewhere.known) and elsewhere.never_asked(rows[0].question)
 
 
 def test_a_folders_code_runs_only_if_the_command_asks(task, student, grpo, monkeypatch):

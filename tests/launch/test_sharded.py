@@ -56,6 +56,7 @@ def test_a_table_gives_the_student_that_one_process_gives(grpo, model_folder):
         assert sharded["probabilities"][key] == pytest.approx(alone["probabilities"][key], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_examines_its_best_model_beside_the_one_in_training(grpo, model_folder, tmp_path):
     write_task(tmp_path, model_folder())
     Path("dev.jsonl").write_text(Path("test.jsonl").read_text().replace("Case", "Note"))
