@@ -149,12 +149,14 @@ def test_an_upgraded_file_has_every_key_of_todays(release):
     today, old = RunFolder("today"), RunFolder("finished")
     result, upgraded = read("today/eval.json"), old.read("eval")
     assert today.read("eval") == result and upgraded.keys() == result.keys()
-    assert all(upgraded[part].keys() == result[part].keys() for part in ("before", "after", "judge"))
+    # A summary has a rating's measures only if they were taken, as it has those of free text.
+    of_ratings = {"spearman", *(f"mean_absolute_error{ending}" for ending in ("", "_interval", "_n"))}
+    assert all(upgraded[part].keys() == result[part].keys() - of_ratings for part in ("before", "after", "judge"))
     assert [stage["after"]["accuracy"] for stage in upgraded["stages"]] == [upgraded["after"]["accuracy"]]
 
     is_first = release == "2c14cf8"
     rules = [(folder.read("config")["split"], folder.read("config")["bias_rule"]) for folder in (old, today)]
-    assert rules == [(1 if is_first else 2, 1), (2, 2)]
+    assert rules == [(1 if is_first else 2, 1), (3, 2)]
     assert migrate.student(read("finished/model/student.json"))["frames_replies"] is not is_first
     assert migrate.student(card := read("today/model/student.json")) == card
     assert (read_lineage("finished").known, read_lineage("export").split) == (not is_first, 1 if is_first else 2)
