@@ -156,7 +156,8 @@ def test_an_upgraded_file_has_every_key_of_todays(release):
 
     is_first = release == "2c14cf8"
     rules = [(folder.read("config")["split"], folder.read("config")["bias_rule"]) for folder in (old, today)]
-    assert rules == [(1 if is_first else 2, 1), (3, 2)]
+    # The later release left a record beside the base model, whose rule of splitting a new run keeps.
+    assert rules == ([(1, 1), (3, 2)] if is_first else [(2, 1), (2, 2)])
     assert migrate.student(read("finished/model/student.json"))["frames_replies"] is not is_first
     assert migrate.student(card := read("today/model/student.json")) == card
     assert (read_lineage("finished").known, read_lineage("export").split) == (not is_first, 1 if is_first else 2)
