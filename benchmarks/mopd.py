@@ -3,7 +3,8 @@
     python -m benchmarks.mopd runs/local-mopd
 
 It needs `llama-server` and `llama-quantize` on the path, and 8 GB of disk while it converts the model. It shows that
-the parts work together. A judge this small says nothing of how well the recipe learns.
+the parts work together. A judge this small says nothing of how well the recipe learns. Use a build of llama.cpp with
+AVX2: one without it writes about four tokens a second on two cores.
 """
 
 import argparse
