@@ -56,8 +56,9 @@ def answer_probabilities(
             alike["" if prompt_format.begins_with_state else problem.question_id][as_text(problem.state)].append(asked)
     for by_state in alike.values():
         found |= (_by_whole_replies if prompt_format.version == 1 else _by_forks)(policy, list(by_state.values()))
+    # One question may list its options in several orders. The probabilities are in that of its `written` replies.
     return [
-        dict(zip(problem.question.options(), found[number], strict=True)) if number in found else None
+        dict(zip(distinct[problem.question_id].options(), found[number], strict=True)) if number in found else None
         for number, problem in enumerate(problems)
     ]
 

@@ -180,6 +180,14 @@ def test_several_questions_of_one_text_read_it_once_and_get_the_same_answers(run
     assert tokens < 0.5 * (sum(read) - tokens)
 
 
+def test_the_order_in_which_a_question_lists_its_options_changes_no_probability(run):
+    student, orders = Student(str(run)), (COLOURS, COLOURS[::-1])
+    questions = [Choice(instructions="Colour?", criteria=dict.fromkeys(order)) for order in orders]
+    rows = [Problem(state="Thing", question=question) for question in questions]
+    (alone,) = student.answers(rows[:1])
+    assert all(answer == pytest.approx(alone, abs=1e-6) for answer in student.answers(rows))
+
+
 def test_an_export_records_no_rare_question(run, tmp_path, monkeypatch):
     rare = Problem(state="Thing", question=Decision(instructions="Is Ann ill?"), label=True)
     monkeypatch.setattr("launch.student.lineage.read_lineage", lambda _: Lineage().after([rare, *problems(2)]))
