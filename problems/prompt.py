@@ -37,9 +37,9 @@ class PromptFormat:
         question, state = problem.question, as_text(problem.state)
         form = ", ".join(f'"{name}": {_PLACEHOLDERS[name]}' for name in (question.type, *self.fields))
         order, instructions = f"Reply with JSON only: {{{form}}}", as_text(question.instructions)
-        options = [] if question in self.unlisted else _options(question, reverse)
+        shuffled_by = f"{seed} {problem.id}" if self.version == 1 else None
+        options = [] if question in self.unlisted else _options(question, reverse, shuffled_by)
         if self.version == 1:
-            options = _options(question, reverse, shuffled_by=f"{seed} {problem.id}")
             lines = [order, instructions, "", state, "", *options]
         elif self.version == 2:  # All that problems have in common comes first, where one pass can serve them all.
             lines = [instructions, *options, order, "", state]

@@ -20,7 +20,7 @@ from launch.student.card import COMMON, StudentSpec, read_card, spec_of, trained
 from problems.io.rows import folded
 from problems.plain import Item, typed
 from problems.prepare.split import LATEST_SPLIT, state_key, wording_of
-from problems.record import Problem
+from problems.record import Problem, by_question
 
 FILE, VERSION = "trained.json", 1
 TELLING, MIN_ROWS = 0.95, 10  # The share of a column's cells that must differ, and how many that must be
@@ -50,7 +50,9 @@ class Lineage:
         for cells in columns.values():
             if len(set(cells)) >= max(MIN_ROWS, TELLING * len(cells)):
                 texts += cells
-        asked = Counter(self.asked) + Counter(key for problem in typed(items) for key in _offers(problem.question))
+        asked = Counter(self.asked)
+        for alike in by_question(typed(items)).values():
+            asked.update({key: len(alike) for key in _offers(alike[0].question)})
         # Many of these can come from one row, so none of them counts as common.
         asked |= Counter({key: 1 for problem in typed(crossed) for key in _offers(problem.question)})
         return replace(self, states=self.states | set(map(_hashed, texts)), asked=dict(asked))
