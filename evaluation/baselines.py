@@ -86,9 +86,11 @@ def never_given(taught: Taught, asked: Mapping[str, Problem], outcomes: Mapping[
         usual = {answer for answer, count in counts.items() if count / len(examples) * len(ids) >= EXPECTED}
         called_for = usual | {answer for answer in counts if answer in true}
         if missing := sorted(map(key_of, called_for - {outcome.answer for outcome in replies})):
-            question = as_text(examples[0][0].question.instructions)
-            unused = listing(map(repr, missing))
-            found.append(f"the student never answers {unused} to {question!r}, though it was taught to.")
+            question = examples[0][0].question
+            levels = question.options() if question.type == "score" else {}
+            names = [as_text(levels.get(key)) or key for key in missing]
+            unused, wording = listing(map(repr, names)), as_text(question.instructions)
+            found.append(f"the student never answers {unused} to {wording!r}, though it was taught to.")
     return found
 
 

@@ -18,6 +18,7 @@ from evaluation.outcomes import (
     Outcome,
     Z,
     goal_of,
+    is_by_agreement,
     is_fault,
     measures,
     paired_interval,
@@ -83,7 +84,7 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
 
     needed = {"gain": gain, "problems": problems_needed(overall["variance"], gain)}
     failures = sum(bool(unscored(outcome)) for sides in pairs for outcome in sides)
-    overall |= {"by_agreement": overall["measure"] in ("agreement", ERROR) and source_of(before) == "agreement"}
+    overall |= {"by_agreement": is_by_agreement(overall["measure"], before)}
     overall |= {"runs": gains, "noise_floor": floor, "needed": needed, "by_task": by_task}
     return overall | {"behaviours": _behaviours(pairs), "unscored": failures, "left_out": len(before) - overall["n"]}
 

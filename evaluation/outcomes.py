@@ -183,6 +183,11 @@ def goal_of(summary: Mapping[str, Any]) -> str:
     return ERROR if summary.get(f"{ERROR}_n") == summary[f"{source}_n"] else source
 
 
+def is_by_agreement(goal: str, outcomes: Sequence[Outcome]) -> bool:
+    """Whether that measure takes the judge's answers for the truth."""
+    return goal in ("agreement", ERROR) and source_of(outcomes) == "agreement"
+
+
 def source_in(summary: Mapping[str, Any]) -> str:
     """Where the truth comes from: "accuracy" for the labels, or "agreement" for the judge's answers.
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from evaluation.compare import check_marked_alike
 from evaluation.outcomes import (
-    ERROR,
     Outcome,
     goal_of,
+    is_by_agreement,
     is_fault,
     measures,
     paired_interval,
     rows_of,
-    source_of,
     summarise,
     unscored,
 )
@@ -50,7 +49,7 @@ def rank(entries: Sequence[Entry]) -> dict[str, Any]:
     numbers = [number for number, marked in enumerate(zip(*is_marked, strict=True)) if all(marked)]
     if len(numbers) < 2:
         raise ProblemError(NO_MARKS if first else "the runs share no held-out problems. Score them on one file first.")
-    by_agreement = goal in ("agreement", ERROR) and source_of(first) == "agreement"
+    by_agreement = is_by_agreement(goal, first)
     check_same_checks(entries)
     for entry in entries:
         check_marked_alike(entries[0].evaluation, entry.evaluation, by_judge=by_agreement or goal == "checks")
