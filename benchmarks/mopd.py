@@ -2,9 +2,9 @@
 
     python -m benchmarks.mopd runs/local-mopd
 
-It needs `llama-server` and `llama-quantize` on the path, and 8 GB of disk while it converts the model. It shows that
-the parts work together. A judge this small says nothing of how well the recipe learns. Use a build of llama.cpp with
-AVX2: one without it writes about four tokens a second on two cores.
+It needs `llama-server` and `llama-quantize` on the path, and 8 GB of disk while it converts the model. With `--url` it
+uses a server that is already running, such as Ollama. It shows that the parts work together. A judge this small says
+nothing of how well the recipe learns.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.request import urlopen
@@ -94,12 +94,13 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--count", type=int, default=24, help="problems to generate")
     parser.add_argument("--port", type=int, default=8089)
+    parser.add_argument("--url", help="of a running server that has the model")
     args = parser.parse_args()
     weights = args.out.parent / f"{Path(args.model).name}.gguf"
-    if not weights.exists():
+    if not (args.url or weights.exists()):
         print(f"Converting {args.model} to {weights}.", file=sys.stderr)
         convert(args.model, weights)
-    with llama_server(weights, args.model, args.port) as url:
+    with nullcontext(args.url) if args.url else llama_server(weights, args.model, args.port) as url:
         service = {"url": url, "concurrency": SLOTS, "timeout": 600, "input_price": 0, "output_price": 0}
         settings = {f"{table}.{key}": value for table in ("generate", "judge") for key, value in service.items()}
         settings |= {"generate.model": args.model, "generate.count": args.count, "judge.spec": f"chat:{args.model}"}
