@@ -32,7 +32,7 @@ class ProblemSettings(Table):
     tools: tuple[str, ...] = ()
     # These two are for typed problems that ask many questions.
     unseen: Annotated[float, Field(ge=0, le=0.4)] = 0.15  # The share of those that are held out whole
-    cross: bool = False  # Whether a run from a file also asks each text other questions, whose labels follow
+    cross: bool = True  # Whether a run from a file also asks each text other questions, whose labels follow
 
 
 class TaskSettings(Table):

@@ -1,33 +1,66 @@
-"""More questions of each text, whose labels follow from the one that it has.
+"""More questions of each text, whose answers follow from its label and its words.
 
 If each kind of text is only ever asked one question, a student need not read the question, and it will answer a new one
-as if it were an old one. Here one text gets a yes to one question and a no to the next, and options come and go.
+as if it were an old one. Here each text is also asked whether words fit it, so the answer turns on the question alone.
+
+Its own words are the easiest to find, and get a small model started on comparing a question with a text. Without them
+it guesses for hundreds of steps. Options, and words that are typical of its answer, then take that from spelling to
+meaning.
 """
 
 import random
 import re
 from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from judge.types import Choice, Decision, as_text
 from problems.io.rows import folded
 from problems.prepare.split import state_key, wording_of
+from problems.prepare.words import vocabulary_of, words_in
 from problems.record import Problem
 
-# A choice's option as a decision, and as the opposite decision. Only the first wording of each keeps the question.
-IS_IT = "{asked} Is it {option}?", "Is this {option}?", "Is this about {option}?", 'Does "{option}" describe this?'
-IS_IT_NOT = "{asked} Is it something other than {option}?", "Is this not {option}?", "Is this unrelated to {option}?"
+IS_IT = (
+    "Is this {}?",
+    "Is this about {}?",
+    'Does "{}" describe this?',
+    "Does this have to do with {}?",
+    "Would you call it {}?",
+    "Does the text sound {}?",
+    "Is the writer talking of {}?",
+    "Is it a case of {}?",
+)
+IS_IT_NOT = "Is this not {}?", "Is this unrelated to {}?", "Is it something other than {}?", "Is the text free of {}?"
+WHICH = "Which word goes with this?", "Which of these has to do with it?", "What is this closest to?"
 # The right answer to such a choice does not describe the text, and an option from elsewhere may be right too.
 _ASKS_FOR_WHAT_IT_IS_NOT = re.compile(r"\b(not|no|never|least|except|missing|absent|lacks?|wrong|false)\b|n['\u2019]t")
-# A decision in other words, and its opposite
-AGAIN, OPPOSITE = ["{asked} Is the answer yes?"], ["{asked} Is the answer no?", "Is it wrong to say yes? {asked}"]
-_SUBJECT = re.compile(r"(Is|Was|Does|Did|Could|Can|Will|Has) (this|it)(?= (a|an|the|about) )")
 
-# How often each change is made
-NEGATED, DROPPED, BORROWED, RENAMED = 0.3, 0.5, 0.25, 0.15
+DROPPED, BORROWED, RENAMED = 0.4, 0.25, 0.1  # How often a choice's options are changed in each way
+AS_CHOICE, MOST_WRONG = 0.4, 5  # How often words are offered as a choice, and how many beside the right one
+FIRST_TEXTS = 800  # Or a quarter of them, if that is fewer
 
 Variants = Iterator[tuple[Any, Any]]  # Each is a question and its label.
+
+
+class Mix(NamedTuple):
+    """What a text is asked besides its own question."""
+
+    own_word: float  # How often it is asked about one of its own words
+    typical_words: int  # About how many that are typical of its answer
+    negated: float  # How often a decision asks whether a word does not fit
+    as_decisions: bool = True  # Whether its options are asked about one by one
+
+
+# Until a student can tell whether a word fits, negated questions would only cancel what the others teach.
+FIRST, LATER = Mix(0.8, 1, 0.0), Mix(0.2, 2, 0.2)
+
+
+class _Fit(NamedTuple):
+    right: str  # What describes a text
+    wrong: list[str]  # And what does not
+
+
+_NOTHING = _Fit("", [])
 
 
 def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] = ()) -> list[Problem]:
@@ -36,69 +69,87 @@ def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] 
     None of them asks a question that only the `held_out` problems do.
     """
     rng, by_state, made = random.Random(seed), dict[str, list[Problem]](), list[Problem]()
-    names = sorted({name for each in problems if each.question.type == "choice" for name in each.question.options()})
+    crosser = _Crosser(problems, rng)
     for problem in problems:
         by_state.setdefault(state_key(problem), []).append(problem)
-    for alike in rng.sample(list(by_state.values()), len(by_state)):
-        made += [variant for problem in alike for variant in _variants(problem, names, rng, len(alike) == 1)]
+    for number, alike in enumerate(rng.sample(list(by_state.values()), len(by_state))):
+        mix = FIRST if number < min(FIRST_TEXTS, len(by_state) / 4) else LATER
+        made += [variant for problem in alike for variant in crosser.variants(problem, mix, len(alike) == 1)]
     unseen = {wording_of(each.question) for each in held_out} - {wording_of(each.question) for each in problems}
     return [problem for problem in made if wording_of(problem.question) not in unseen]
 
 
-def _variants(problem: Problem, names: Sequence[str], rng: random.Random, is_alone: bool) -> list[Problem]:
-    """Without a label, a variant would be one more request to the judge."""
-    question, label = problem.question, problem.label
-    if label is None or question.type == "score":
-        return [problem]
-    if question.type == "decision":
-        made = _of_a_decision(problem, rng)
-    elif _ASKS_FOR_WHAT_IT_IS_NOT.search(folded(as_text(question.instructions))):
-        return [problem]
-    else:
-        made = _of_a_choice(question, str(label), names, rng, is_alone)
-    return [Problem(state=problem.state, question=asked, label=answer, task=problem.task) for asked, answer in made]
+class _Crosser:
+    def __init__(self, problems: Sequence[Problem], rng: random.Random) -> None:
+        self._rng, self._vocabulary = rng, vocabulary_of(problems)
+        self._rare = set(self._vocabulary.rare)
+        self._names = sorted({name for p in problems if p.question.type == "choice" for name in p.question.options()})
 
+    def variants(self, problem: Problem, mix: Mix, is_alone: bool) -> list[Problem]:
+        """Unless it `is_alone` in being asked of its text, "Is this good?" would leave open what it is about."""
+        made = [] if problem.label is None else [*self._from_its_label(problem, mix, is_alone)]
+        if is_alone and self._rng.random() < mix.own_word:
+            made += self._about(self._own_word(problem), mix)
+        variants = [Problem(state=problem.state, question=new, label=label, task=problem.task) for new, label in made]
+        return [problem, *variants] if problem.label is None else variants  # So a judge gets no more requests.
 
-def _of_a_choice(question: Choice, label: str, names: Sequence[str], rng: random.Random, is_alone: bool) -> Variants:
-    """Unless it `is_alone` in being asked of its text, "Is this good?" would leave open what it is about."""
-    options = question.options()
-    wrong = [name for name in options if name != label]
-    # Another question's option is a wrong answer to this one, unless it shares a word with the right one.
-    words = set(folded(label).split())
-    foreign = [name for name in rng.sample(names, min(3, len(names))) if words.isdisjoint(folded(name).split())]
-    foreign = [name for name in foreign if name not in options]
+    def _from_its_label(self, problem: Problem, mix: Mix, is_alone: bool) -> Variants:
+        question, asked, label = problem.question, as_text(problem.question.instructions), str(problem.label)
+        if question.type != "choice" or _ASKS_FOR_WHAT_IT_IS_NOT.search(folded(asked)):
+            yield question, problem.label
+        else:
+            yield self._with_other_options(question, label)
+            if mix.as_decisions:
+                yield from self._decisions(self._option(question, label), mix, "" if is_alone else asked)
+        for _ in range(mix.typical_words if is_alone else 0):
+            yield from self._about(self._typical_word(problem), mix)
 
-    offered = rng.sample(wrong, rng.randint(1, len(wrong))) if wrong and rng.random() < DROPPED else wrong
-    offered = offered + foreign[:2] if rng.random() < BORROWED and len(options) < len(ascii_uppercase) else offered
-    criteria = {name: options.get(name) for name in (label, *offered)}
-    if rng.random() < RENAMED and len(criteria) <= len(ascii_uppercase):
-        letters = dict(zip(rng.sample(list(criteria), len(criteria)), ascii_uppercase, strict=False))
-        criteria = {letter: _described(name, criteria[name]) for name, letter in letters.items()}
-        yield Choice(instructions=question.instructions, criteria=criteria), letters[label]
-    else:
-        yield Choice(instructions=question.instructions, criteria=criteria), label
+    def _about(self, fit: _Fit, mix: Mix) -> Variants:
+        if fit.wrong and self._rng.random() < AS_CHOICE:
+            wrong = self._rng.sample(fit.wrong, self._rng.randint(1, min(MOST_WRONG, len(fit.wrong))))
+            yield Choice(instructions=self._rng.choice(WHICH), criteria=dict.fromkeys([fit.right, *wrong])), fit.right
+        else:
+            yield from self._decisions(fit, mix)
 
-    others = foreign if foreign and rng.random() < BORROWED else wrong
-    for name in [label, *rng.sample(others, min(1, len(others)))]:
-        is_negated = rng.random() < NEGATED
-        wordings = IS_IT_NOT if is_negated else IS_IT
-        wording = rng.choice(wordings) if is_alone else wordings[0]
-        asked = wording.format(asked=as_text(question.instructions), option=_described(name, options.get(name)))
-        yield Decision(instructions=asked), (name == label) != is_negated
+    def _decisions(self, fit: _Fit, mix: Mix, context: str = "") -> Variants:
+        """On what fits and on what does not, so that yes and no are as common for every text."""
+        for words in [fit.right, self._rng.choice(fit.wrong)] if fit.wrong else []:
+            is_negated = self._rng.random() < mix.negated
+            asked = self._rng.choice(IS_IT_NOT if is_negated else IS_IT).format(words)
+            yield Decision(instructions=f"{context} {asked}".lstrip()), (words == fit.right) != is_negated
 
+    def _option(self, question: Choice, label: str) -> _Fit:
+        options = {name: _described(name, description) for name, description in question.options().items()}
+        return _Fit(options.pop(label), list(options.values()))
 
-def _of_a_decision(problem: Problem, rng: random.Random) -> Variants:
-    asked, label = as_text(problem.question.instructions), bool(problem.label)
-    yield problem.question, label
-    if any(problem.question.options().values()):  # What its yes and no are said to mean would not carry over.
-        return
-    if rng.random() >= 2 * NEGATED:
-        as_choice = Choice(instructions=asked, criteria={"yes": None, "no": None}), "yes" if label else "no"
-        yield rng.choice([as_choice, (Decision(instructions=rng.choice(AGAIN).format(asked=asked)), label)])
-    elif _SUBJECT.match(asked):
-        yield Decision(instructions=_SUBJECT.sub(r"\g<0> not", asked, count=1)), not label
-    else:
-        yield Decision(instructions=rng.choice(OPPOSITE).format(asked=asked)), not label
+    def _typical_word(self, problem: Problem) -> _Fit:
+        typical, has = self._vocabulary.typical[wording_of(problem.question)], words_in(problem)
+        right = [word for answer, words in typical.items() if answer == problem.label for word in words]
+        wrong = [word for answer, words in typical.items() if answer != problem.label for word in words]
+        wrong = [word for word in wrong if word not in has]
+        return _Fit(self._rng.choice(right), wrong) if right else _NOTHING
+
+    def _own_word(self, problem: Problem) -> _Fit:
+        has = words_in(problem)
+        if not (own := sorted(has & self._rare)):
+            return _NOTHING
+        return _Fit(self._rng.choice(own), sorted(set(self._rng.choices(self._vocabulary.rare, k=MOST_WRONG)) - has))
+
+    def _with_other_options(self, question: Choice, label: str) -> tuple[Choice, str]:
+        rng, options = self._rng, question.options()
+        wrong = [name for name in options if name != label]
+        if wrong and rng.random() < DROPPED:
+            wrong = rng.sample(wrong, rng.randint(1, len(wrong)))
+        if rng.random() < BORROWED and len(options) < len(ascii_uppercase):
+            # Another question's option is a wrong answer to this one, unless it shares a word with the right one.
+            words, foreign = set(folded(label).split()), rng.sample(self._names, min(2, len(self._names)))
+            wrong += [name for name in foreign if name not in options and words.isdisjoint(folded(name).split())]
+        criteria = {name: options.get(name) for name in (label, *wrong)}
+        if rng.random() < RENAMED and len(criteria) <= len(ascii_uppercase):
+            letters = dict(zip(rng.sample(list(criteria), len(criteria)), ascii_uppercase, strict=False))
+            criteria = {letter: _described(name, criteria[name]) for name, letter in letters.items()}
+            label = letters[label]
+        return Choice(instructions=question.instructions, criteria=criteria), label
 
 
 def _described(name: str, description: Any) -> str:

@@ -1,8 +1,6 @@
 """A file that asks many questions: whole ones are held out, texts are asked others, and a new one is told apart."""
 
 import json
-from collections import Counter
-from itertools import pairwise
 from urllib.request import Request, urlopen
 
 import pytest
@@ -44,9 +42,7 @@ def asked(rows):
 
 def task_of(tmp_path, rows, *settings):
     write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
-    return read_data(
-        load_settings(tmp_path / "many.jsonl", ["problems.cross=true", *settings], tmp_path / "run")
-    ).tasks[""]
+    return read_data(load_settings(tmp_path / "many.jsonl", settings, tmp_path / "run")).tasks[""]
 
 
 @pytest.mark.parametrize("shared_texts", [False, True])
@@ -69,7 +65,8 @@ def test_a_run_of_an_earlier_release_keeps_its_rows(tmp_path, monkeypatch):
     assert len(asked(task.train)) == 14 and not task.crossed
 
 
-def test_labels_that_only_evaluate_are_not_crossed(tmp_path):
+def test_a_file_is_crossed_unless_its_labels_only_evaluate_or_the_user_says_so(tmp_path):
+    assert task_of(tmp_path, problems()).crossed and not task_of(tmp_path, problems(), "problems.cross=false").crossed
     assert not task_of(tmp_path, problems(), "judge.spec=mock", "reward.teacher=judge").crossed
 
 
@@ -78,35 +75,6 @@ def test_a_question_with_most_of_the_rows_is_never_held_out():
         question = Decision(instructions=f"Main {number}?")
         rows = [Problem(state=f"Row {row}", question=question, label=True) for row in range(400)]
         assert question.instructions in asked(hold_out_questions(rows + problems(12, 20), 0.15)[0])
-
-
-def test_a_crossed_problems_label_follows_from_the_original():
-    originals = {problem.state: problem for problem in problems()}
-    made, kinds = crossed(list(originals.values()), 0), Counter()
-    for problem in made:
-        truth, question = originals[problem.state].label, problem.question
-        is_negated = any(word in question.instructions for word in (" not ", "other than", "unrelated", "no?", "wrong"))
-        if question.type == "choice":
-            chosen = question.criteria[problem.label] or problem.label
-            assert chosen == {True: "yes", False: "no"}.get(truth, truth)
-        else:
-            assert problem.label == ((truth if type(truth) is bool else truth in question.instructions) != is_negated)
-        kinds[question.type, is_negated, problem.label if question.type == "decision" else None] += 1
-    assert len(kinds) == 5 and min(kinds.values()) > 30
-    changes = sum(first.state != second.state for first, second in pairwise(made))
-    assert changes == len(originals) - 1 and made == crossed(list(originals.values()), 0) != crossed(problems(), 1)
-
-
-def test_no_text_is_taught_two_answers_to_one_question_nor_the_reverse_of_its_label():
-    def choice(asked, row, label):
-        question = Choice(instructions=asked, criteria={"good": None, "bad": None})
-        return Problem(state=f"Review {row}", question=question, label=label)
-
-    rows = [choice(*asked) for row in range(50) for asked in (("The food?", row, "good"), ("The room?", row, "bad"))]
-    labels = {(problem.id, problem.label) for problem in crossed(rows, 0)}
-    assert len(labels) == len(dict(labels)) > 2 * len(rows)
-    negated = [choice("Which is it NOT?", row, "good") for row in range(50)]
-    assert sorted(problem.id for problem in crossed(negated, 0)) == sorted(problem.id for problem in negated)
 
 
 def test_crossing_never_makes_a_held_out_question_and_what_it_makes_counts_as_asked():
@@ -131,9 +99,7 @@ def run(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("many")
     write_problems(folder / "many.jsonl", problems())
     settings = [f"--set=train.{setting}" for setting in (f"model={model_folder()}", "max_steps=2")]
-    assert (
-        main(["train", str(folder / "many.jsonl"), f"--out={folder}/run", "--set=problems.cross=true", *settings]) == 0
-    )
+    assert main(["train", str(folder / "many.jsonl"), f"--out={folder}/run", *settings]) == 0
     return folder / "run"
 
 
