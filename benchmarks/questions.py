@@ -92,6 +92,7 @@ def train(problems, prompt_format, args, report):
     with TemporaryDirectory() as folder:
         plan = {"max_steps": steps, "prompts_per_step": args.batch, "warmup_steps": min(steps // 12, 30)}
         plan |= {"learning_rate": args.rate, "cpu_bf16": True, "shuffle_dataset": False, "save_steps": steps}
+        plan |= {"freeze_embeddings": True, "token_budget": 4096}
         config = Config(model=args.model, output_dir=folder, objective="exact", seed=args.seed, **plan)
         Trainer(config, rows, [imitation], on_step=on_step).train()
 
@@ -113,8 +114,8 @@ if __name__ == "__main__":
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--texts", type=int, default=sys.maxsize, help="how many rows to train on")
-    parser.add_argument("--batch", type=int, default=24)
-    parser.add_argument("--rate", type=float, default=3e-4)
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--rate", type=float, default=2e-4)
     parser.add_argument("--every", type=int, default=sys.maxsize, help="steps between scores")
     parser.add_argument("--seed", type=int, default=42)
     args = parser.parse_args()

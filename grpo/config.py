@@ -123,6 +123,7 @@ class Config:
     adam_epsilon: PositiveAmount = 1e-8
     weight_decay: Amount = 0.0
     max_grad_norm: Amount = 1.0  # 0 is off
+    freeze_embeddings: bool = False  # And the output head
 
     # Supervised warm-up, when the trainer is given an sft_dataset
     sft_steps: Count = 8

@@ -56,6 +56,7 @@ def policy_of(model: Any, config: Config, text: Tokenization, processes: Process
     """Puts a loaded model on its fast paths. It must be in fp32, but for any frozen weights."""
     device, sharded = processes.accelerator.device, splits_model(config)
     bf16, budget = _computes_in_bf16(config, device), token_budget(config, device.type)
+    _freeze(config, model)
     if device.type == "cpu" and not sharded:
         _copy_out_of_file(model)
     if bf16:
@@ -134,6 +135,7 @@ def meta_model(config: Config, text: Tokenization, **options: Any) -> Any:
             adapters.with_layers_of(model, config.model)
         elif config.lora_r:
             adapters.attach(model, config, None)
+    _freeze(config, model)
     return model
 
 
@@ -164,6 +166,12 @@ def _computes_in_bf16(config: Config, device: torch.device) -> bool:
     if "flash" in config.attn_implementation and not bf16:
         raise SetupError(f"attn_implementation: {config.attn_implementation} needs a GPU and bf16. Leave it unset.")
     return bf16
+
+
+def _freeze(config: Config, model: Any) -> None:
+    if config.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
+        model.get_output_embeddings().requires_grad_(False)
 
 
 def _set_checkpointing(config: Config, model: Any) -> None:

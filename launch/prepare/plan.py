@@ -15,7 +15,7 @@ from problems.record import answers_to, by_question
 
 # For a run from a table, by the most training rows that each suits: problems in a step, the learning rate, and epochs
 SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
-CROSSED_SIZES = ((4000, 16, 2e-4, 1), (math.inf, 32, 3e-4, 1))  # A text's problems come together, so a step needs more.
+CROSSED_SIZES = ((4000, 16, 2e-4, 1), (math.inf, 32, 2e-4, 1))  # A text's problems come together, so a step needs more.
 # A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
 # read in about 40 minutes, which is more if they multiply in bf16.
 ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
@@ -46,7 +46,9 @@ def planned(
     length = longest + (48 if fields else 2)  # The stop token, and room for a reason
 
     plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
-    plan |= {"shuffle_dataset": False} if task.crossed else {}  # They are shuffled already, by their texts.
+    if task.crossed:
+        # They are shuffled already, by their texts. A trained head would favour the words of the options that it knows.
+        plan |= {"shuffle_dataset": False, "freeze_embeddings": True}
     plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
     config = replace(config, **{key: value for key, value in plan.items() if key not in given})

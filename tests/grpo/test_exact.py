@@ -159,3 +159,20 @@ def test_a_stopped_run_resumes_bit_for_bit(make_trainer):
     assert resumed.state.global_step == 2
     resumed.train()
     assert torch.equal(tiny.flat(resumed.model), tiny.flat(whole.model))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+def test_frozen_embeddings_stay_and_every_other_weight_steps_as_it_would(architecture, checkpointing, make_trainer):
+    settings = ONE_STEP | {"optim": "sgd", "freeze_embeddings": True, "activation_checkpointing": checkpointing}
+    trainer = make_trainer(log_chance, ROWS, architecture, **settings)
+    plain = tiny.load(trainer.config.model)
+    start = tiny.flat(plain)
+    plain.get_input_embeddings().requires_grad_(False)
+    plain.get_output_embeddings().requires_grad_(False)
+    cross_entropy(plain, ROWS).backward()
+    torch.optim.SGD(plain.parameters(), lr=1.0).step()
+    trainer.train()
+    saved = tiny.load(f"{trainer.config.output_dir}/model")
+    assert torch.equal(saved.get_output_embeddings().weight, plain.get_output_embeddings().weight)
+    assert tiny.relative_error(tiny.flat(saved) - start, tiny.flat(plain) - start) < 1e-4

@@ -20,6 +20,7 @@ from problems import Problem, write_problems
 from problems.prepare.cross import crossed
 from problems.prepare.split import hold_out_questions
 from problems.prompt import PromptFormat
+from tests import tiny
 from tests.services import serving
 
 COLOURS = ["red", "green", "blue", "grey"]
@@ -112,6 +113,11 @@ def test_a_run_and_an_evaluation_report_seen_and_unseen_apart(run):
             assert standing["rivals"]["commonest"]["score"] == (0.6 if "part" in question else 0.28)
     assert "On the 50 rows whose questions training never asked" in found["verdict"]
     assert "never asked" in (run / "report.html").read_text()
+
+
+def test_a_run_on_crossed_problems_leaves_the_output_head_as_it_was(run, model_folder):
+    start, end = tiny.load(model_folder()), tiny.load(run / "model")
+    assert start.lm_head.weight.equal(end.lm_head.weight) and not tiny.flat(start).equal(tiny.flat(end))
 
 
 def test_predict_and_serve_tell_of_a_question_that_training_never_asked(run, grpo, tmp_path):
