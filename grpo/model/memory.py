@@ -61,6 +61,7 @@ class Sizes(NamedTuple):
 
     trained: int
     frozen: int
+    adapted: bool  # Whether the layers are frozen, and not only the embeddings
     narrow: int  # Of the frozen weights, those that a GPU leaves in bf16
     packable: int  # And those that 4 bits can hold
     unlayered: int  # The embedding and the head
@@ -86,12 +87,16 @@ class Sizes(NamedTuple):
         # Where layers have other names, as in GPT-2, those of a usual Transformer stand in.
         features = sum(layer.in_features + layer.out_features for layer in linears.values()) or 16 * layers * hidden
         cache = sum(layer.out_features for name, layer in linears.items() if name.endswith(("k_proj", "v_proj")))
+        embeddings = {head.weight, model.get_input_embeddings().weight}
+        adapted = any(not weight.requires_grad for weight in set(model.parameters()) - embeddings)
+        stays_narrow = adapted and weights_dtype(model.config, True) == torch.bfloat16
         return cls(
             trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             frozen=sum(weight.numel() for weight in model.parameters() if not weight.requires_grad),
-            narrow=sum(weight.numel() for weight in narrow) * (weights_dtype(model.config, True) == torch.bfloat16),
+            adapted=adapted,
+            narrow=sum(weight.numel() for weight in narrow) * stays_narrow,
             packable=sum(layer.weight.numel() for layer in linears.values() if not layer.weight.requires_grad),
-            unlayered=sum(weight.numel() for weight in {head.weight, model.get_input_embeddings().weight}),
+            unlayered=sum(weight.numel() for weight in embeddings),
             hidden=hidden,
             vocabulary=len(head.weight),
             layers=layers,
@@ -136,13 +141,13 @@ def _weights(sizes: Sizes, config: Config, width: int, reference: bool, processe
     narrow = max(0, sizes.narrow - packed)
     frozen = packed * FOUR_BITS + narrow * width + (sizes.frozen - packed - narrow) * 4
     moments = OPTIMISER.get(config.optim, 8) * sizes.trained / (1 if config.sharding == "none" else processes)
-    fewer = "lower lora_r" if sizes.frozen else "set lora_r, or sharding"
+    fewer = "lower lora_r" if sizes.adapted else "set lora_r, or sharding"
     if shards > 1:  # The embedding and the head stay whole, with their gradients.
         copies = Part("gathered weights", sizes.unlayered * (width if sizes.frozen else 8))
     else:
         copies = Part("trained weights in bf16", 2 * sizes.trained * (width == 2), fewer)
     return [
-        Part("frozen weights", frozen / shards, "" if packed else "set load_in_4bit"),
+        Part("frozen weights", frozen / shards, "set load_in_4bit" if sizes.adapted and not packed else ""),
         Part("trained weights and gradients", 8 * sizes.trained / shards, fewer),
         Part("optimiser", moments, 'set optim = "adamw_8bit", or sharding'),
         Part("reference", 4 * sizes.trained * reference / shards, "set beta = 0, unless this is DPO"),
@@ -160,7 +165,7 @@ def _update(sizes: Sizes, work: Work, config: Config, device: str, budget: int) 
     tokens = opening + groups * (work.prompt - opening) + written
     chunks = groups * (math.ceil(work.prompt / CHUNK) + rows * math.ceil(work.length / CHUNK))
 
-    per_feature, stranded = BYTES_A_FEATURE[device, bool(sizes.frozen)]
+    per_feature, stranded = BYTES_A_FEATURE[device, sizes.adapted]
     kept = tokens * sizes.features * per_feature + chunks * sizes.state * BYTES_A_STATE[device]
     remedy = "lower token_budget, or set activation_checkpointing"
     if config.activation_checkpointing:  # Each layer's input and cache, and all of one layer with its gradients

@@ -28,7 +28,9 @@ def parts_of(config, device="cpu", processes=1):
     return {part.name: part for part in parts}
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_r": 4}, {"lora_r": 4, "load_in_4bit": True}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"freeze_embeddings": True}, {"lora_r": 4}, {"lora_r": 4, "load_in_4bit": True}]
+)
 def test_the_weights_gradients_and_moments_are_those_that_a_run_holds(settings, make_trainer):
     held = {}
 
@@ -83,6 +85,13 @@ def test_frozen_weights_on_a_gpu_are_counted_as_they_would_be_held(kind, dtype):
     sizes = Sizes.of(model.requires_grad_(False))
     keep_narrow(model)
     assert 4 * sizes.frozen - 2 * sizes.narrow == sum(weight.nbytes for weight in model.parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_frozen_embeddings_need_less_memory_and_are_not_taken_for_an_adapter(device, model_folder):
+    whole, frozen = (parts_of(Config(model=model_folder(), freeze_embeddings=on), device) for on in (False, True))
+    assert total(frozen.values()) < total(whole.values())
+    assert {part.remedy for part in frozen.values()} <= {part.remedy for part in whole.values()}
 
 
 def test_a_dry_run_passes_a_model_that_it_cannot_size(model_folder, sums, tmp_path, monkeypatch, capsys):
