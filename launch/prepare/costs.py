@@ -100,7 +100,8 @@ def _judge_load(
         if some:
             each = np.mean([_asking(judge, problem) for problem in typed(some)], axis=0)
             each[1] += each[0] * guidance
-        asked = _asked_about(task, reward, config, 1.0 if exact_first else min(1, groups / train)) if some else train
+        drawn = 1.0 if exact_first else min(1, groups / (len(task.crossed) or train))
+        asked = _asked_about(task, reward, config, drawn) if some else train
         requests, tokens_in, tokens_out = (len(task.held_out) if some else held_out) * each + asked * each
 
     replies = config.num_generations if reward.fields or not is_typed else min(config.num_generations, 4)

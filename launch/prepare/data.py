@@ -71,7 +71,7 @@ class Data:
             if task.train:
                 counts = f"{len(task.train)} to train on{development}, and {len(task.held_out)} held out"
                 lines.append(f"{name or 'Problems'}: {counts}")
-            if task.crossed:
+            if len(task.crossed) > len(task.train):
                 lines.append(f"Their texts are asked other questions too, which makes {len(task.crossed)} problems.")
         return lines
 

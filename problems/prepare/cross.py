@@ -10,15 +10,16 @@ meaning.
 
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from judge.types import Choice, Decision, as_text
+from judge.types import Choice, Decision, Value, as_text
 from problems.io.rows import folded
 from problems.prepare.split import state_key, wording_of
 from problems.prepare.words import vocabulary_of, words_in
-from problems.record import Problem
+from problems.record import Problem, by_question
 
 IS_IT = (
     "Is this {}?",
@@ -32,12 +33,19 @@ IS_IT = (
 )
 IS_IT_NOT = "Is this not {}?", "Is this unrelated to {}?", "Is it something other than {}?", "Is the text free of {}?"
 WHICH = "Which word goes with this?", "Which of these has to do with it?", "What is this closest to?"
-# The right answer to such a choice does not describe the text, and an option from elsewhere may be right too.
-_ASKS_FOR_WHAT_IT_IS_NOT = re.compile(r"\b(not|no|never|least|except|missing|absent|lacks?|wrong|false)\b|n['\u2019]t")
+# The right answer to such a choice does not describe the text.
+_ASKS_FOR_WHAT_IT_IS_NOT = re.compile(
+    r"\b(not?|cannot|never|neither|without|least|except|missing|absent|lacks?|wrong|false)\b|n['\u2019]t"
+)
+# Such an option means nothing without its question, or without the other options.
+_NO_CATEGORY = re.compile(
+    r".?|\d+|yes|no|true|false|maybe|unknown|n/a|(other|none|neither|both|all|something else)\b.*"
+)
+MIN_OFFERS = 5  # Rows that must offer an option for it to be a category, and not an answer to one row's question
 
 DROPPED, BORROWED, RENAMED = 0.4, 0.25, 0.1  # How often a choice's options are changed in each way
 AS_CHOICE, MOST_WRONG = 0.4, 5  # How often words are offered as a choice, and how many beside the right one
-FIRST_TEXTS = 800  # Or a quarter of them, if that is fewer
+FIRST_PROBLEMS = 3200  # Or those of a quarter of the texts, if that is fewer
 
 Variants = Iterator[tuple[Any, Any]]  # Each is a question and its label.
 
@@ -45,8 +53,8 @@ Variants = Iterator[tuple[Any, Any]]  # Each is a question and its label.
 class Mix(NamedTuple):
     """What a text is asked besides its own question."""
 
-    own_word: float  # How often it is asked about one of its own words
-    typical_words: int  # About how many that are typical of its answer
+    own_word: float  # The chance that it is asked about one of its own words
+    typical_words: int  # How often about a word that is typical of its answer
     negated: float  # How often a decision asks whether a word does not fit
     as_decisions: bool = True  # Whether its options are asked about one by one
 
@@ -60,9 +68,6 @@ class _Fit(NamedTuple):
     wrong: list[str]  # And what does not
 
 
-_NOTHING = _Fit("", [])
-
-
 def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] = ()) -> list[Problem]:
     """In a random order of texts, with each text's problems together, so that one pass can read it for them all.
 
@@ -73,17 +78,25 @@ def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] 
     for problem in problems:
         by_state.setdefault(state_key(problem), []).append(problem)
     for number, alike in enumerate(rng.sample(list(by_state.values()), len(by_state))):
-        mix = FIRST if number < min(FIRST_TEXTS, len(by_state) / 4) else LATER
+        mix = FIRST if len(made) < FIRST_PROBLEMS and number < len(by_state) / 4 else LATER
         made += [variant for problem in alike for variant in crosser.variants(problem, mix, len(alike) == 1)]
-    unseen = {wording_of(each.question) for each in held_out} - {wording_of(each.question) for each in problems}
-    return [problem for problem in made if wording_of(problem.question) not in unseen]
+    unseen = {offer for each in held_out for offer in _offers(each)} - crosser.offers.keys()
+    return [problem for problem in made if unseen.isdisjoint(_offers(problem))]
+
+
+def _offers(problem: Problem) -> list[tuple[str, str]]:
+    wording = wording_of(problem.question)
+    return [(wording, name) for name in problem.question.options()]
 
 
 class _Crosser:
     def __init__(self, problems: Sequence[Problem], rng: random.Random) -> None:
         self._rng, self._vocabulary = rng, vocabulary_of(problems)
         self._rare = set(self._vocabulary.rare)
-        self._names = sorted({name for p in problems if p.question.type == "choice" for name in p.question.options()})
+        self.offers = Counter(offer for problem in problems for offer in _offers(problem))
+        sorting = [alike[0] for alike in by_question(problems).values() if self._sorts_into_categories(alike[0])]
+        self._categories = {name: text for each in sorting for name, text in each.question.options().items()}
+        self._names = sorted(self._categories)
 
     def variants(self, problem: Problem, mix: Mix, is_alone: bool) -> list[Problem]:
         """Unless it `is_alone` in being asked of its text, "Is this good?" would leave open what it is about."""
@@ -91,18 +104,27 @@ class _Crosser:
         if is_alone and self._rng.random() < mix.own_word:
             made += self._about(self._own_word(problem), mix)
         variants = [Problem(state=problem.state, question=new, label=label, task=problem.task) for new, label in made]
-        return [problem, *variants] if problem.label is None else variants  # So a judge gets no more requests.
+        return [problem, *variants] if problem.label is None else variants  # With no label, it is left to the judge.
 
     def _from_its_label(self, problem: Problem, mix: Mix, is_alone: bool) -> Variants:
-        question, asked, label = problem.question, as_text(problem.question.instructions), str(problem.label)
-        if question.type != "choice" or _ASKS_FOR_WHAT_IT_IS_NOT.search(folded(asked)):
-            yield question, problem.label
+        question, label = problem.question, str(problem.label)
+        if question.type == "choice" and self._sorts_into_categories(problem):
+            yield self._with_other_options(question, label, may_borrow=is_alone)
+            context = "" if is_alone else as_text(question.instructions)
+            yield from self._decisions(self._option(question, label), mix, context) if mix.as_decisions else ()
         else:
-            yield self._with_other_options(question, label)
-            if mix.as_decisions:
-                yield from self._decisions(self._option(question, label), mix, "" if is_alone else asked)
+            yield question, problem.label
         for _ in range(mix.typical_words if is_alone else 0):
             yield from self._about(self._typical_word(problem), mix)
+
+    def _sorts_into_categories(self, problem: Problem) -> bool:
+        """Whether it is a choice whose right option describes the text, as the others do not."""
+        if problem.question.type != "choice" or _ASKS_FOR_WHAT_IT_IS_NOT.search(wording_of(problem.question)):
+            return False
+        offers = _offers(problem)
+        return all(
+            self.offers[offer] >= MIN_OFFERS and not _NO_CATEGORY.fullmatch(folded(offer[1])) for offer in offers
+        )
 
     def _about(self, fit: _Fit, mix: Mix) -> Variants:
         if fit.wrong and self._rng.random() < AS_CHOICE:
@@ -123,28 +145,36 @@ class _Crosser:
         return _Fit(options.pop(label), list(options.values()))
 
     def _typical_word(self, problem: Problem) -> _Fit:
-        typical, has = self._vocabulary.typical[wording_of(problem.question)], words_in(problem)
-        right = [word for answer, words in typical.items() if answer == problem.label for word in words]
-        wrong = [word for answer, words in typical.items() if answer != problem.label for word in words]
-        wrong = [word for word in wrong if word not in has]
-        return _Fit(self._rng.choice(right), wrong) if right else _NOTHING
+        right, wrong = list[str](), list[str]()
+        for answer, words in self._typical(problem).items():
+            (right if answer == problem.label else wrong).extend(words)
+        return self._fit(problem, right, wrong)
 
     def _own_word(self, problem: Problem) -> _Fit:
-        has = words_in(problem)
-        if not (own := sorted(has & self._rare)):
-            return _NOTHING
-        return _Fit(self._rng.choice(own), sorted(set(self._rng.choices(self._vocabulary.rare, k=MOST_WRONG)) - has))
+        others = self._rng.choices(self._vocabulary.rare, k=MOST_WRONG) if self._rare else []
+        fitting = [] if problem.label is None else self._typical(problem).get(problem.label, [])
+        return self._fit(problem, words_in(problem.state) & self._rare, set(others) - set(fitting))
 
-    def _with_other_options(self, question: Choice, label: str) -> tuple[Choice, str]:
+    def _typical(self, problem: Problem) -> dict[Value, list[str]]:
+        return self._vocabulary.typical[wording_of(problem.question)]
+
+    def _fit(self, problem: Problem, right: Iterable[str], wrong: Iterable[str]) -> _Fit:
+        """The label alone says whether an option fits, even if the text has that word."""
+        named = words_in(list(problem.question.options()))
+        right, wrong = sorted(set(right) - named), sorted(set(wrong) - named - words_in(problem.state))
+        return _Fit(self._rng.choice(right), wrong) if right else _Fit("", [])
+
+    def _with_other_options(self, question: Choice, label: str, may_borrow: bool) -> tuple[Choice, str]:
         rng, options = self._rng, question.options()
         wrong = [name for name in options if name != label]
         if wrong and rng.random() < DROPPED:
             wrong = rng.sample(wrong, rng.randint(1, len(wrong)))
-        if rng.random() < BORROWED and len(options) < len(ascii_uppercase):
+        criteria = {name: options[name] for name in (label, *wrong)}
+        if may_borrow and rng.random() < BORROWED and len(options) < len(ascii_uppercase):
             # Another question's option is a wrong answer to this one, unless it shares a word with the right one.
-            words, foreign = set(folded(label).split()), rng.sample(self._names, min(2, len(self._names)))
-            wrong += [name for name in foreign if name not in options and words.isdisjoint(folded(name).split())]
-        criteria = {name: options.get(name) for name in (label, *wrong)}
+            for name in rng.sample(self._names, min(2, len(self._names))):
+                if name not in options and set(folded(label).split()).isdisjoint(folded(name).split()):
+                    criteria[name] = self._categories[name]
         if rng.random() < RENAMED and len(criteria) <= len(ascii_uppercase):
             letters = dict(zip(rng.sample(list(criteria), len(criteria)), ascii_uppercase, strict=False))
             criteria = {letter: _described(name, criteria[name]) for name, letter in letters.items()}

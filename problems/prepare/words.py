@@ -5,14 +5,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from judge.types import Value, as_text
+from judge.types import Value
 from problems.io.rows import folded
 from problems.prepare.split import state_key, wording_of
 from problems.record import Problem
 
-_WORD = re.compile(r"\b[^\W\d_]{4,20}\b")
-COMMON = 0.012  # A word in a larger share of all texts says little about any of them.
+_WORD = re.compile(r"\b[^\W\d_]{4,20}\b(?!['\u2019]t)")
+COMMON, FEW = 0.012, 12  # A word in a larger share of all texts, and in more than a few, says little about any.
 # A word is typical of an answer if that many of the texts with it have that answer, and it is hardly by chance.
 MIN_TEXTS, MIN_SHARE, MIN_Z, MOST_TYPICAL = 3, 0.8, 2.2, 8
 
@@ -23,19 +24,25 @@ class Vocabulary:
     typical: dict[str, dict[Value, list[str]]]  # By a question's wording, and its answer
 
 
-def words_in(problem: Problem) -> set[str]:
-    return set(_WORD.findall(folded(as_text(problem.state))))
+def words_in(content: Any) -> set[str]:
+    """Of JSON, those of its strings. A key is there whatever its value, so it describes nothing."""
+    if isinstance(content, dict | list):
+        return {
+            word for part in (content.values() if isinstance(content, dict) else content) for word in words_in(part)
+        }
+    return set(_WORD.findall(folded(content))) if isinstance(content, str) else set()
 
 
 def vocabulary_of(problems: Sequence[Problem]) -> Vocabulary:
     """A word that only one text has is left out, as it is often a name or a slip."""
-    counts = Counter(word for problem in {state_key(p): p for p in problems}.values() for word in words_in(problem))
-    most = max(MIN_TEXTS * 4, COMMON * len(problems))
+    states = {state_key(problem): problem.state for problem in problems}
+    counts = Counter(word for state in states.values() for word in words_in(state))
+    most = max(FEW, COMMON * len(states))
     rare = {word for word, count in counts.items() if 1 < count <= most}
     texts = defaultdict[str, dict[Value, list[set[str]]]](lambda: defaultdict(list))
     for problem in problems:
         if problem.label is not None:
-            texts[wording_of(problem.question)][problem.label].append(words_in(problem) & rare)
+            texts[wording_of(problem.question)][problem.label].append(words_in(problem.state) & rare)
     typical = {wording: _typical(by_answer) for wording, by_answer in texts.items()}
     return Vocabulary([word for word in sorted(rare) for _ in range(counts[word])], typical)
 

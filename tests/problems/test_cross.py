@@ -5,10 +5,12 @@ from collections import Counter
 from itertools import pairwise, product
 from string import ascii_lowercase
 
+import pytest
+
 from judge import Choice, Decision, Score
 from problems import Problem
 from problems.prepare.cross import IS_IT, IS_IT_NOT, crossed
-from problems.prepare.words import vocabulary_of
+from problems.prepare.words import vocabulary_of, words_in
 
 FILLERS = [f"xx{first}{second}" for first, second in product(ascii_lowercase, repeat=2)]
 TYPICAL = {"red": "cherry", "green": "meadow", "blue": "ocean", True: "superb", False: "awful"}
@@ -88,10 +90,59 @@ def test_no_text_is_taught_two_answers_to_one_question():
     assert len(labels) == len(dict(labels)) > 2 * len(rows)
 
 
-def test_a_rating_and_a_choice_of_what_a_text_is_not_stay_as_they_are():
-    questions = (
-        Choice(instructions="Which is it NOT?", criteria=COLOUR.criteria),
-        Score(instructions="How good?", criteria=["low", "high"]),
-    )
-    rows = [Problem(state=f"{row}", question=questions[row % 2], label=1 if row % 2 else "red") for row in range(50)]
-    assert sorted(problem.id for problem in crossed(rows, 0)) == sorted(problem.id for problem in rows)
+def choices(asked, *options):
+    return lambda _: (Choice(instructions=asked, criteria=dict.fromkeys(options)), options[0])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        choices("Which is it NOT?", "red", "blue"),
+        choices("Which team cannot help?", "billing", "repairs"),
+        choices("Is it late?", "no", "yes"),
+        choices("Which team?", "billing", "Other"),
+        choices("Which colour?", "both", "red", "blue"),
+        choices("Which?", "A", "B"),
+        lambda row: choices("Who got the cake?", f"Ben {row}", f"Anna {row}")(row),
+        lambda _: (Score(instructions="How good?", criteria=["low", "high"]), 1),
+    ],
+)
+def test_options_that_are_no_categories_are_neither_changed_nor_lent(make):
+    rows = [Problem(state=f"{row}", question=make(row)[0], label=make(row)[1]) for row in range(50)]
+    made, states = crossed(rows + reviews(), 0), {row.state for row in rows}
+    assert sorted(problem.id for problem in made if problem.state in states) == sorted(row.id for row in rows)
+    offered = {
+        name
+        for problem in made
+        if problem.question.instructions == "Which colour?" and problem.state not in states
+        for name in problem.question.options()
+    }
+    assert offered <= {*COLOUR.criteria, *"ABC"}
+
+
+def test_an_option_that_the_text_names_fits_only_if_it_is_the_label():
+    question = Choice(instructions="Which team?", criteria=dict.fromkeys(["billing", "shipping"]))
+    rows = [Problem(state=f"shipping is fine {row}", question=question, label="billing") for row in range(12)]
+    for seed in range(10):
+        for problem in crossed(rows, seed):
+            if problem.question.type == "decision" and asked_about(problem.question)[0] == "shipping":
+                assert problem.label == asked_about(problem.question)[1]
+
+
+def test_an_option_is_not_lent_to_a_wording_under_which_it_is_held_out():
+    moods = [Choice(instructions=asked, criteria={"angry": None, "calm": None}) for asked in ("Mood?", "Which colour?")]
+    rows = reviews() + [Problem(state=f"{row}", question=moods[0], label="calm") for row in range(20)]
+
+    def lent(*held_out):
+        made = [problem.question for problem in crossed(rows, 0, held_out)]
+        return any("angry" in question.options() for question in made if question.instructions == "Which colour?")
+
+    assert lent() and not lent(Problem(state="Other", question=moods[1]))
+
+
+def test_the_words_of_json_are_those_of_its_strings():
+    assert words_in({"urgent": False, "notes": ["Please\nrefund, it doesn't work", None]}) == {
+        "please",
+        "refund",
+        "work",
+    }
