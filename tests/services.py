@@ -103,7 +103,7 @@ def writer():
         fields = body["response_format"]["json_schema"]["schema"]["properties"]["problems"]["items"]["properties"]
         item = {"question": "Late?", "answer": True}
         if "options" in fields:
-            item = {"question": "Team?", "options": [{"name": n, "description": ""} for n in "ab"], "answer": "a"}
+            item = {"question": "Team?", "options": [{"name": n, "description": ""} for n in "ab"], "answer": 0}
         if "levels" in fields:
             item = {"question": "Mood?", "levels": ["calm", "cross"], "answer": 1}
         count = int(body["messages"][0]["content"].split()[1])

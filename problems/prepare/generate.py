@@ -36,10 +36,11 @@ WAVE = 8  # Requests at once. Each wave is shown some of what the earlier ones w
 PATIENCE = 3  # Waves in a row that may add nothing
 Kind = Literal["choice", "decision", "score"]
 
-TEMPLATE_VERSION = 2  # Of the wording below and in `_prompt`
+TEMPLATE_VERSION = 3  # Of the wording below and in `_prompt`
 _EACH_HAS = 'Each has a "state", the text to be judged'
 _KINDS = {
-    "choice": 'a question with 3 to 6 "options", each with a short name and a description. "answer" is one name',
+    "choice": 'a question with 3 to 6 "options", each with a short name and a description. "answer" is the number of '
+    "an option, counted from 0",
     "decision": 'a question to be answered yes or no. "answer" is true or false',
     "score": 'a question that rates it on 3 to 5 described "levels", lowest first. "answer" is a level, counted from 0',
 }
@@ -57,7 +58,8 @@ _LEVELS = ("an obvious case", "an ordinary case", "an unusual case", "a case tha
 _TEXT = {"type": "string"}
 _OPTION = completions.strict_object({"name": _TEXT, "description": _TEXT})
 _FIELDS: dict[str, dict[str, Any]] = {
-    "choice": {"options": {"type": "array", "items": _OPTION}, "answer": _TEXT},
+    # No schema can hold a name to the options before it, and a small model then writes a sentence.
+    "choice": {"options": {"type": "array", "items": _OPTION}, "answer": {"type": "integer"}},
     "decision": {"answer": {"type": "boolean"}},
     "score": {"levels": {"type": "array", "items": _TEXT}, "answer": {"type": "integer"}},
 }
@@ -261,6 +263,8 @@ def _to_problem(item: Any, kind: str, question: Question | None, provenance: dic
         state, intended, asked = item["state"].strip(), item["answer"], question or _question_in(item, kind)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError("a field is missing or has the wrong type") from error
+    if isinstance(asked, dict) and kind == "choice" and type(intended) is int:  # Earlier templates asked for its name.
+        intended = dict(enumerate(asked["criteria"])).get(intended)
     meta = {"generated": provenance | {"intended_answer": intended}}
     problem = Problem.model_validate({"state": state, "question": asked, "meta": meta})
     check_answer(problem.question, intended, "the intended answer")

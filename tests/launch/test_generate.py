@@ -53,6 +53,21 @@ def test_rejections_are_counted_by_cause_and_a_barren_model_is_given_up_on(gener
     assert "cut_off 3, not_json 3, wrong_shape 3, invalid 2, duplicate 1" in out
 
 
+def test_a_choices_answer_is_asked_for_by_number_and_kept_by_name(generate, tmp_path):
+    async def answer(*_):
+        options = [{"name": name, "description": ""} for name in ("billing", "shipping")]
+        answers = [2, -1, True, "Shipping, I think", 1, "billing"]  # Stored replies may have a name.
+        items = [{"state": f"Case {each}", "question": "Team?", "options": options, "answer": each} for each in answers]
+        return completion({"problems": items})
+
+    with service(answer) as (url, bodies):
+        status, out, _ = generate(url, 2, "--kinds=choice")
+    schema = bodies[0]["response_format"]["json_schema"]["schema"]["properties"]["problems"]["items"]
+    assert status == 0 and "invalid 4" in out and schema["properties"]["answer"] == {"type": "integer"}
+    kept = [problem.meta["generated"]["intended_answer"] for problem in read_problems(tmp_path / "store.jsonl")]
+    assert kept == ["shipping", "billing"]
+
+
 def test_states_that_differ_in_a_sign_are_not_duplicates(generate, tmp_path):
     async def answer(*_):
         states = ["1 + 2", "1 - 2", "1.5", "15"]
