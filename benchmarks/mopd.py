@@ -92,7 +92,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--count", type=int, default=24, help="problems to generate")
+    parser.add_argument("--count", type=int, default=12, help="problems to generate")
     parser.add_argument("--port", type=int, default=8089)
     parser.add_argument("--url", help="of a running server that has the model")
     args = parser.parse_args()
