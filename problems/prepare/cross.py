@@ -3,9 +3,8 @@
 If each kind of text is only ever asked one question, a student need not read the question, and it will answer a new one
 as if it were an old one. Here each text is also asked whether words fit it, so the answer turns on the question alone.
 
-Its own words are the easiest to find, and get a small model started on comparing a question with a text. Without them
-it guesses for hundreds of steps. Options, and words that are typical of its answer, then take that from spelling to
-meaning.
+Its own words are the easiest to find, and get a small model started on comparing a question with a text. Options, and
+words that are typical of its answer, then take that from spelling to meaning.
 """
 
 import random
