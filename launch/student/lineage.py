@@ -19,7 +19,7 @@ from judge.types import Question
 from launch.student.card import COMMON, StudentSpec, read_card, spec_of, trained_folder
 from problems.io.rows import folded
 from problems.plain import Item, typed
-from problems.prepare.split import LATEST_SPLIT, state_key, wording_of
+from problems.prepare.split import LATEST_SPLIT, offers_of, state_key
 from problems.record import Problem, by_question
 
 FILE, VERSION = "trained.json", 1
@@ -116,7 +116,7 @@ def _cells(item: Item) -> dict[object, str]:
 
 
 def _offers(question: Question) -> list[str]:
-    return [_hashed(f"{wording_of(question)} {folded(option)}") for option in question.options()]
+    return [_hashed(f"{wording} {option}") for wording, option in offers_of(question)]
 
 
 def _hashed(text: str) -> str:

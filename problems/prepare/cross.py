@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from judge.types import Choice, Decision, Value, as_text
 from problems.io.rows import folded
-from problems.prepare.split import state_key, wording_of
+from problems.prepare.split import offers_of, state_key, wording_of
 from problems.prepare.words import vocabulary_of, words_in
 from problems.record import Problem, by_question
 
@@ -79,20 +79,15 @@ def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] 
     for number, alike in enumerate(rng.sample(list(by_state.values()), len(by_state))):
         mix = FIRST if len(made) < FIRST_PROBLEMS and number < len(by_state) / 4 else LATER
         made += [variant for problem in alike for variant in crosser.variants(problem, mix, len(alike) == 1)]
-    unseen = {offer for each in held_out for offer in _offers(each)} - crosser.offers.keys()
-    return [problem for problem in made if unseen.isdisjoint(_offers(problem))]
-
-
-def _offers(problem: Problem) -> list[tuple[str, str]]:
-    wording = wording_of(problem.question)
-    return [(wording, name) for name in problem.question.options()]
+    unseen = {offer for each in held_out for offer in offers_of(each.question)} - crosser.offers.keys()
+    return [problem for problem in made if unseen.isdisjoint(offers_of(problem.question))]
 
 
 class _Crosser:
     def __init__(self, problems: Sequence[Problem], rng: random.Random) -> None:
         self._rng, self._vocabulary = rng, vocabulary_of(problems)
         self._rare = set(self._vocabulary.rare)
-        self.offers = Counter(offer for problem in problems for offer in _offers(problem))
+        self.offers = Counter(offer for problem in problems for offer in offers_of(problem.question))
         sorting = [alike[0] for alike in by_question(problems).values() if self._sorts_into_categories(alike[0])]
         self._categories = {name: text for each in sorting for name, text in each.question.options().items()}
         self._names = sorted(self._categories)
@@ -120,10 +115,9 @@ class _Crosser:
         """Whether it is a choice whose right option describes the text, as the others do not."""
         if problem.question.type != "choice" or _ASKS_FOR_WHAT_IT_IS_NOT.search(wording_of(problem.question)):
             return False
-        offers = _offers(problem)
-        return all(
-            self.offers[offer] >= MIN_OFFERS and not _NO_CATEGORY.fullmatch(folded(offer[1])) for offer in offers
-        )
+        offers = offers_of(problem.question)
+        has_other_kinds = any(_NO_CATEGORY.fullmatch(option) for _, option in offers)
+        return not has_other_kinds and all(self.offers[offer] >= MIN_OFFERS for offer in offers)
 
     def _about(self, fit: _Fit, mix: Mix) -> Variants:
         if fit.wrong and self._rng.random() < AS_CHOICE:

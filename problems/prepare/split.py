@@ -81,6 +81,12 @@ def wording_of(question: Question) -> str:
     return f"{question.type} {folded(as_text(question.instructions))}"
 
 
+def offers_of(question: Question) -> list[tuple[str, str]]:
+    """Its wording with each of its options. Training has asked a question if it has met any of these."""
+    wording = wording_of(question)
+    return [(wording, folded(option)) for option in question.options()]
+
+
 def asks_many(problems: Sequence[Problem]) -> bool:
     return len({wording_of(problem.question) for problem in problems}) >= MANY_QUESTIONS
 
