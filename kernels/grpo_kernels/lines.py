@@ -67,6 +67,7 @@ class _Size(NamedTuple):
     """How much of the room one step uses."""
 
     prefixes: int
+    seats: int
     lines: int
     length: int
 
@@ -104,13 +105,14 @@ class StaticLines:
             for lines in [*(buffer[:, :, : self._written] for buffer in self._keys_values), *self._states]:
                 lines[:count] = lines[index]
         self._prefix_of = [self._prefix_of[parent] for parent in parents]
-        seats, rows = seat(self._prefix_of, prefixes, room.width)
+        seats, rows = seat(self._prefix_of, prefixes, room.width if self._rounded else 0)
         columns = self._prefix_of, seats, rows, [self._written]
         table = [column + [0] * (self._inputs.shape[1] - len(column)) for column in columns]
         self._inputs[1:].copy_(torch.tensor(table), non_blocking=True)
         self._inputs[0, :count].copy_(torch.as_tensor(tokens), non_blocking=True)
         self._written += 1
-        size = _Size(prefixes, min(self._round(count, 8), room.lines), min(self._round(self._written), room.length))
+        length = min(self._round(self._written), room.length)
+        size = _Size(prefixes, len(rows), min(self._round(count, 8), room.lines), length)
         return (self._replay(size) if self._capturing and can_record(self._model) else self._step(size))[:count]
 
     def _round(self, size: int, least: int = 32) -> int:
@@ -143,11 +145,10 @@ class StaticLines:
     def _step(self, size: _Size) -> Tensor:
         """Reads and writes nothing but the buffers, and never waits for a value from the device."""
         model: Any = self._model
-        (prefixes, count, length), (tokens, prefix_of, seats, rows, written) = size, self._inputs
+        (prefixes, seat_count, count, length), (tokens, prefix_of, seats, rows, written) = size, self._inputs
         positions = self._prefix_mask.sum(1)[prefix_of[:count]] + written[0]  # [B]
         row_mask = torch.arange(length, device=tokens.device)[None] <= written[0]  # [1, U]
-        rows = rows[: prefixes * self._room.width]
-        layout = Layout.of(model.config, seats[:count], rows, self._prefix_mask[:prefixes], row_mask)
+        layout = Layout.of(model.config, seats[:count], rows[:seat_count], self._prefix_mask[:prefixes], row_mask)
         self._cache.layers = []
         for buffers in self._buffers:
             if buffers[2:]:
