@@ -125,6 +125,10 @@ class Config:
     max_grad_norm: Amount = 1.0  # 0 is off
     freeze_embeddings: bool = False  # And the output head
 
+    # Against collapse. `grpo train` turns both on.
+    trust_region: Decay = 0.0  # How far one update may move the probabilities of sampled tokens; 0 is off
+    stop_on_collapse: bool = False
+
     # Supervised warm-up, when the trainer is given an sft_dataset
     sft_steps: Count = 8
     sft_learning_rate: Amount = 5e-5

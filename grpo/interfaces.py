@@ -93,7 +93,7 @@ class Run(Protocol):
     def groups_done(self, task: str, groups: list[Group]) -> None:
         """All that a task has drawn for this step, with their rewards and advantages."""
 
-    def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None: ...
+    def batch_done(self, task: str, batch: Batch, logprobs: Tensor, loss: float, figures: Figures) -> None: ...
 
     def step_done(self, gradient_norm: float) -> None:
         """Count the step in `state`, and log it."""

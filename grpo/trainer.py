@@ -62,7 +62,7 @@ def train(
                     loss = task.weight * loss / batch.denominator  # See `loss_denominator`.
                 if batch.teaches:
                     loss.backward()
-                run.batch_done(task.name, batch, loss.item(), figures | {"entropy": entropy})
+                run.batch_done(task.name, batch, logprobs, loss.item(), figures | {"entropy": entropy})
 
             norm = torch.nn.utils.get_total_norm(policy.sum_gradients())  # Summed over processes, if there are several
             if norm.isfinite():  # Otherwise this update would ruin the weights, and is skipped.
@@ -70,7 +70,7 @@ def train(
                     torch.nn.utils.clip_grads_with_norm_(policy.weights().values(), config.max_grad_norm, norm)
                 for settings in optimizer.param_groups:
                     settings["lr"] = run.learning_rate()
-                optimizer.step()  # 6.
+                optimizer.step()  # 6. If that goes too far, `model/trust_region.py` may take part of it back.
             run.step_done(norm.item())
 
 

@@ -128,6 +128,11 @@ def estimate(
     else:
         decoding.append(Part("the decoder's cache", max(lines, default=0), SHORTER))
     updates = [_update(sizes, task, config, device, budget) for task in work]
+    # That copy is made once the activations are gone, but what they leave behind is still there.
+    copy = 4 * sizes.trained / (processes if config.sharding == "full" else 1)
+    if config.trust_region and any(task.sampled for task in work):
+        before = Part("the weights before a step", copy, "set trust_region = 0")
+        updates += [[before, *(part for part in update if part.name != "activations")] for update in updates]
     return [part for part in (*parts, *max(decoding, *updates, key=total)) if part.size]
 
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from grpo.errors import HookError, Impatient, SetupError, TrainingError
 from grpo.model.policy import Policy
 from grpo.model.sharded import splits_optimizer
+from grpo.model.trust_region import TrustRegion
 from grpo.records import State
 from grpo.run import checkpoint, logs
 from grpo.run.files import replacing, same_weights
@@ -58,12 +59,14 @@ class Lifecycle:
         """Restores the last checkpoint, keeps the logs, and saves when the loop ends, fails or is interrupted."""
         plan, state, processes = self._plan, self.state, self._processes
         self._begin(policy, optimizer)
-        is_published = state.global_step == state.max_steps and processes.on_main(self._is_published)
+        published_step = state.global_step if processes.on_main(self._is_published) else None
         save = partial(self._save, policy, optimizer, watcher)
+        sampled = {task.name: task.config.temperature for task in plan.tasks if task.sampler.draws}
+        region = TrustRegion(policy, plan.config.trust_region, sampled)
         try:
             bar = processes.progress(state.max_steps, "step", state.global_step, in_logs=False)  # Each has its line.
-            with bar, _deferred_signals() as state.signals:
-                recorder = Recorder(plan.config, plan.tasks, state, processes, save, on_step, watcher, bar)
+            with bar, region.around_steps_of(optimizer), _deferred_signals() as state.signals:
+                recorder = Recorder(plan.config, plan.tasks, state, processes, save, on_step, watcher, region, bar)
                 try:
                     yield recorder
                 except HookError:  # The weights are still those of the last whole step.
@@ -76,7 +79,9 @@ class Lifecycle:
                 save()
                 if recorder.failure:
                     raise recorder.failure
-                if not is_published and (not recorder.signal or state.global_step == state.max_steps):
+                if state.global_step != published_step and (
+                    not recorder.signal or state.global_step == state.max_steps
+                ):
                     processes.on_main(lambda: self._publish(policy))
                 if recorder.signal:
                     processes.say(f"Saved at step {state.global_step}. Run the same command again to resume.")

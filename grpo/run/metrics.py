@@ -2,17 +2,14 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
-from typing import Any
 
 import torch
 
-from grpo.errors import TrainingError
 from grpo.interfaces import Figures
 from grpo.records import Batch, Group, samples_of
 from grpo.rewards import Logged
-from grpo.tasks import ActiveTask
 
 Metrics = dict[str, float | None]
 
@@ -130,95 +127,3 @@ def peak_memory() -> int | None:
 def _mean_and_std(values: Iterable[float | None]) -> tuple[float | None, float | None]:
     present = [value for value in values if value is not None and math.isfinite(value)]
     return fmean(present) if present else None, stdev(present) if len(present) > 1 else None
-
-
-# Saying in plain words when a run has stopped learning.
-
-# Steps for which a symptom must last. One flat step is luck.
-PATIENCE = 5
-MAX_SAMPLER_GAP = 0.1  # Nats a token, on average. It is meant to lie well above bf16's rounding.
-
-
-def symptoms(
-    history: Sequence[Mapping[str, Any]], tasks: Sequence[ActiveTask], groups: Mapping[str, list[Group]]
-) -> Iterator[tuple[str, str]]:
-    """A key and a message for each thing that is wrong, given the metrics of the steps so far."""
-    last, recent = history[-1], history[-PATIENCE:]
-    if last["grad_norm"] is None:
-        if len(recent) == PATIENCE and all(step["grad_norm"] is None for step in recent):
-            raise TrainingError(f"the gradient was not finite for {PATIENCE} steps in a row. Lower the learning rate.")
-        yield f"gradient {last['step']}", "the gradient was not finite, so this update was skipped."
-    for task in tasks:
-        where = f"in the task {task.name}, " if task.name else ""
-        steps = [of_task(step, task.name) for step in recent]
-        for key, message in () if task.offline else _task_symptoms(steps, task, groups[task.name]):
-            yield f"{task.name} {key}".strip(), where + message
-
-
-def of_task(metrics: Mapping[str, Any], task: str) -> Mapping[str, Any]:
-    prefix = f"tasks/{task}/" if task else ""
-    return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
-
-
-def _task_symptoms(
-    recent: Sequence[Mapping[str, Any]], task: ActiveTask, groups: list[Group]
-) -> Iterator[tuple[str, str]]:
-    last, rewards, gates = recent[-1], task.rewards.names, task.rewards.gates
-    for name in (*rewards, *gates):
-        if last.get(f"rewards/{name}/timed_out"):
-            yield f"timeout {name}", f"the reward {name} ran past reward_timeout, so it scored none of those replies."
-    for name, failure in list(task.rewards.early_failures.items()):
-        yield name, f"{name} raised {failure}, so that reward may not have started early."
-    for column in sorted(task.rewards.hidden_columns):
-        yield (
-            f"column {column}",
-            f'rewards get the trainer\'s own "{column}", and not the column. Rename that to use it.',
-        )
-    unscored = [(group.index, sample) for group in groups for sample in group.samples if sample.reward is None]
-    if rows := [row for row, sample in unscored if task.sampler.draws and sample.passes]:
-        yield "no score", f"no reward scored {len(rows)} of the replies, first in row {rows[0]}, so they teach nothing."
-    gap = last.get("sampling/sampling_logp_difference/mean") or 0
-    if task.config.use_vllm and not task.config.filters_tokens and gap > MAX_SAMPLER_GAP:
-        yield "vllm", f"vLLM's log-probabilities are {gap:.2f} from the trainer's, so it may lack some of the weights."
-    yield from _failing_tools(recent, groups)
-    if len(recent) < PATIENCE:
-        return
-    lately = f"for {PATIENCE} steps"
-    if all(step.get("frac_no_target") == 1 for step in recent):
-        yield "no target", f"no reply has been scored and passed every gate {lately}, so nothing is being learned."
-    if not task.sampler.draws:
-        return
-    if all(step.get("baseline_unscored") for step in recent):
-        yield "baseline", f"some baseline replies have had no reward {lately}, so their groups teach nothing."
-    for name in gates:
-        if all(step[f"gates/{name}/unscored"] == 1 for step in recent):
-            yield f"unscored {name}", f"the gate {name} has given no answer {lately}, so no reply can pass."
-    if all(step.get("frac_all_violate") == 1 for step in recent):
-        advice = "Add a supervised warm-up, or make the rule a weighted reward until some replies keep it."
-        yield "violated", f"every reply has violated a gate {lately}, so there is none to learn from. {advice}"
-    elif task.objective.compares_within_groups and all(step["frac_reward_zero_std"] == 1 for step in recent):
-        message = (
-            f"every group has been flat {lately}: all replies to a prompt earn the same, so nothing is being learned. "
-            "If the reward is high, the prompts are solved. If not, the model has collapsed onto one reply or never "
-            "finds a good one: lower the learning rate, reward exploration, or add a supervised warm-up. "
-            'Under the objective grpo, try scale_rewards="mean".'
-        )
-        yield "flat", message
-    if all(step["completions/clipped_ratio"] == 1 for step in recent):
-        yield "cut off", f"every reply has been cut off {lately}. Raise max_completion_length if they should end."
-    for name in rewards:
-        means = {step[f"rewards/{name}/mean"] for step in recent}
-        if means == {None}:
-            yield f"unscored {name}", f"the reward {name} has given no score at all {lately}."
-        elif len(means) == 1 and not any(step[f"rewards/{name}/std"] for step in recent):
-            message = f"the reward {name} has never varied {lately} (always {means.pop():g}), so it teaches nothing."
-            yield f"constant {name}", message
-
-
-def _failing_tools(recent: Sequence[Mapping[str, Any]], groups: list[Group]) -> Iterator[tuple[str, str]]:
-    results = (result for sample in samples_of(groups) for result in sample.tool_results)
-    errors = {result["name"]: result["content"] for result, fault in results if fault in ("failed", "timed_out")}
-    for name, error in errors.items():
-        calls, failures = (sum(step.get(f"tools/{name}/{key}", 0) for step in recent) for key in ("calls", "failures"))
-        if failures == calls > 1:
-            yield f"tool {name}", f"the tool {name} has failed on all of its last {calls} calls. {error[:300]}"

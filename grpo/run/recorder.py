@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 
 from grpo.config import Config
@@ -15,6 +16,7 @@ from grpo.errors import TrainingError
 from grpo.interfaces import Figures
 from grpo.model.optimizer import learning_rate
 from grpo.model.processes import Processes
+from grpo.model.trust_region import TrustRegion
 from grpo.records import Batch, Group, State, samples_of
 from grpo.run import logs
 from grpo.run.metrics import (
@@ -24,10 +26,10 @@ from grpo.run.metrics import (
     listed_metrics,
     logged_metrics,
     sampling_metrics,
-    symptoms,
     task_metrics,
     update_metrics,
 )
+from grpo.run.symptoms import collapse, symptoms
 from grpo.tasks import ActiveTask
 
 StepHook = Callable[[dict[str, Any]], str | None]
@@ -55,6 +57,7 @@ class Recorder:
     save: Callable[[], None]
     on_step: StepHook | None
     watcher: Watcher
+    region: TrustRegion
     bar: tqdm
     signal: int | None = None  # One that any process has received
     failure: Exception | None = None  # Of `on_step`. It is raised once the run is saved.
@@ -73,6 +76,7 @@ class Recorder:
                 self.failure = TrainingError(f"on another process, on_step raised {failure}")
             self.signal = self.signal or next(iter(signals), None)
             state.stop_reason = state.stop_reason or reason
+        state.stop_reason = state.stop_reason or self._collapsed()
         if state.stop_reason:
             self.processes.say(f"Stopping at step {state.global_step}: {state.stop_reason}")
         if any(is_due for *_, is_due in reports):
@@ -90,8 +94,9 @@ class Recorder:
     def groups_done(self, task: str, groups: list[Group]) -> None:
         self._groups[task] = sorted(groups, key=lambda group: group.position)
 
-    def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None:
+    def batch_done(self, task: str, batch: Batch, logprobs: Tensor, loss: float, figures: Figures) -> None:
         self._batches.append((task, loss, completion_figures(batch, figures)))
+        self.region.watch(task, batch, logprobs)
 
     def step_done(self, gradient_norm: float) -> None:
         state, folder, rate = self.state, Path(self.config.output_dir), self.learning_rate()
@@ -105,7 +110,7 @@ class Recorder:
                 state.num_input_tokens_seen += sum(
                     len(sample.prompt_ids) + sample.length for sample in samples_of(groups)
                 )
-        metrics: dict[str, Any] = {"step": None, **self._sampling, **self._update_metrics()}
+        metrics: dict[str, Any] = {"step": None, **self._sampling, **self._update_metrics(), **self.region.end_update()}
         metrics |= {"step": state.global_step, "grad_norm": finite(gradient_norm), "learning_rate": rate}
         metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
         metrics["step_time"] = time.perf_counter() - self._clock
@@ -134,6 +139,14 @@ class Recorder:
         self._start_step()
         if state.global_step < min(state.max_steps, self._step_at_last_round + self.config.updates_per_round):
             self._call(self.watcher.step_begins)
+
+    def _collapsed(self) -> str | None:
+        """It goes by the log, so a run that is started again stops at the same step."""
+        state = self.state
+        may_stop = self.config.stop_on_collapse and state.global_step < state.max_steps
+        if may_stop and all(collapse(state.log_history, task) for task in self.tasks):
+            return "the model has collapsed, so more steps would teach it next to nothing."
+        return None
 
     def _call(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         try:

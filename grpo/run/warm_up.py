@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from grpo import trainer
 from grpo.config import Config
 from grpo.interfaces import Figures
@@ -46,7 +48,7 @@ class WarmUp:
 
     def groups_done(self, task: str, groups: list[Group]) -> None: ...
 
-    def batch_done(self, task: str, batch: Batch, loss: float, figures: Figures) -> None:
+    def batch_done(self, task: str, batch: Batch, logprobs: Tensor, loss: float, figures: Figures) -> None:
         self._loss += loss
 
     def step_done(self, gradient_norm: float) -> None:

@@ -15,6 +15,7 @@ from evaluation.trust.anchor import look
 from evaluation.trust.certificate import other_version, youden
 from grpo.api import Trainer
 from grpo.errors import SetupError
+from grpo.records import State
 from grpo.run.files import replacing, same_weights
 from judge.types import Value, all_of
 from launch.pipeline.heldout import examine, mark, taught_answers
@@ -72,10 +73,10 @@ class Watcher:
                 metrics |= {f"{self.name}/{key}": value for key, value in seen.items() if key != "step"}
         return self.record["stop"] if looks and looks[-1]["step"] <= step else None
 
-    def conclude(self) -> str | None:
+    def conclude(self, state: State) -> str | None:
         """If the best model takes the place of the last, returns why."""
-        best, last = self.record["best"], self.record["looks"][-1]["step"]
-        if best == last or not self._processes.on_main(self._publish_best):
+        best, last = self.record["best"], state.global_step  # A run that collapsed may have ended before any look.
+        if best in (None, last) or not self._processes.on_main(self._publish_best):
             return None
         return f"The model is that of step {best} of {last}, which did best on the development rows."
 
@@ -108,7 +109,7 @@ class Watcher:
 
 
 class BestMatch(Watcher):
-    """For a run from a table. Its model is the one that matches its teacher best, and it is never stopped."""
+    """For a run from a table. Its model is the one that matches its teacher best, and it stops no run."""
 
     name = "development"
 
@@ -151,8 +152,8 @@ class TextAnchor(Watcher):
     def ask_truths(self) -> None:
         pass
 
-    def conclude(self) -> str | None:
-        return " ".join(filter(None, [self.record["stop"], super().conclude()])) or None
+    def conclude(self, state: State) -> str | None:
+        return " ".join(filter(None, [self.record["stop"], super().conclude(state)])) or None
 
     def _is_due(self, step: int, max_steps: int) -> bool:
         return step % (self._every or math.ceil(max_steps / self.LOOKS)) == 0 or step == max_steps
@@ -212,9 +213,12 @@ class Anchor(Watcher):
         if cause := other_version(self._certificate["models"], self._judge.models):
             raise SetupError(f"anchor.certificate: {cause}")
 
-    def conclude(self) -> str | None:
+    def conclude(self, state: State) -> str | None:
+        """A run that went the whole way keeps its last model."""
         if self.record["stop"]:
             self._processes.on_main(self._publish_best)
+        elif state.global_step < state.max_steps:
+            return super().conclude(state)
         return self.record["stop"]
 
     def _is_due(self, step: int, max_steps: int) -> bool:

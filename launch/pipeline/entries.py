@@ -1,12 +1,13 @@
 """A stored evaluation with the settings of the training behind it, for `grpo compare`."""
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from evaluation import result
 from evaluation.ranking import Entry
-from grpo.config import INCIDENTAL
+from grpo.config import INCIDENTAL, Config
 from grpo.errors import SetupError
 from grpo.run.files import read_json
 from grpo.run.folder import RunFolder
@@ -36,7 +37,8 @@ def read_entry(path: Path) -> Entry:
 def _settings_of(run: RunFolder) -> dict[str, Any]:
     stored = run.read("config")
     tables = {name: stored[name] for name in Settings.model_fields if stored.get(name)}
-    tables["train"] = {key: value for key, value in tables["train"].items() if key not in {*INCIDENTAL, "seed"}}
+    train = asdict(Config(**stored["train"]))  # With the default of any setting that is newer than the run
+    tables["train"] = {key: value for key, value in train.items() if key not in {*INCIDENTAL, "seed"}}
     # What a run has made for itself is in its own folder, and so differs between seeds only by name.
     for stage in (run.exact_stage, run.warm_up_stage):
         if stage.is_run:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from grpo.config import Config
 from grpo.errors import SetupError, TrainingError
 from grpo.run.folder import RunFolder
 from launch.pipeline.report import check_folder
@@ -22,6 +23,8 @@ from launch.prepare.plan import planned, planned_for_text
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import fill_store
+
+GUARDS: dict[str, Any] = {"trust_region": 0.15, "stop_on_collapse": True}  # `Config` has them off, as TRL has neither.
 
 
 def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> dict[str, Any]:
@@ -42,7 +45,7 @@ def prepare(settings: Settings) -> tuple[Settings, Data, list[str]]:
     if settings.table or settings.free_text:
         tell(f"Reading {settings.problems.train}.")
     data = load_data(settings)
-    settings, plan = fitted_to_table(settings, data)
+    settings, plan = fitted_to_table(guarded(settings), data)
     return settings, data, [*data.notes, *data.sizes(), *plan, *costs.forecast(settings, data)]
 
 
@@ -90,6 +93,14 @@ def dry_run(settings: Settings) -> Iterator[str]:
     if settings.free_text and folder.warm_up_stage.model.is_dir():
         settings, data = settings.after_warm_up(), replace(data, tasks={"": replace(data.tasks[""], answers=[])})
     yield from check_run(settings, data, folder)
+
+
+def guarded(settings: Settings) -> Settings:
+    """With the guards against collapse that the user has not set. A run that has begun keeps those that it had."""
+    begun = RunFolder(settings.train.output_dir).begun_with
+    guards = {key: getattr(Config(**begun["train"]), key) for key in GUARDS} if begun else GUARDS
+    config = replace(settings.train, **{key: value for key, value in guards.items() if key not in settings.given})
+    return settings.model_copy(update={"train": config})
 
 
 def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]]:

@@ -10,8 +10,8 @@ from grpo.api import Trainer
 from grpo.errors import RewardError, SetupError
 from grpo.model.policy import Policy
 from grpo.run.folder import RunFolder
-from grpo.run.metrics import PATIENCE, of_task
 from grpo.run.plan import Plan
+from grpo.run.symptoms import PATIENCE, of_task
 from judge.types import JudgeDown, JudgeUnusable
 from launch.pipeline import free_text
 from launch.pipeline.conclusion import UNLIKE, calibrate, conclude
@@ -185,7 +185,7 @@ def _train(trainer: Trainer, watcher: Watcher | None) -> str | None:
         if isinstance(cause, JudgeUnusable) and not isinstance(cause, JudgeDown):  # Such as a spent cap, or a wrong key
             raise _resumable(cause, trainer) from cause
         raise
-    return watcher.conclude() if watcher else None
+    return watcher.conclude(trainer.state) if watcher else None
 
 
 def _resumable(error: Exception, trainer: Trainer) -> JudgeUnusable:

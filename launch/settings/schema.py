@@ -19,7 +19,7 @@ from problems.rewards.settings import RewardSettings
 ONE_OR_MORE = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 Several = Annotated[tuple[str, ...], ONE_OR_MORE]
 Price = Annotated[float, Field(ge=0)]
-FOR_SAMPLING = ("num_iterations", "mask_truncated_completions")
+FOR_SAMPLING = ("num_iterations", "mask_truncated_completions", "trust_region", "stop_on_collapse")
 
 
 class ProblemSettings(Table):

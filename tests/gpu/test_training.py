@@ -89,6 +89,14 @@ def test_an_update_is_that_of_fp32_but_for_rounding(settings, folder, make_train
     assert tiny.relative_error(*moves) < 0.05
 
 
+def test_the_trust_region_reads_the_updated_weights(folder, make_trainer):
+    settings = {"model": folder, "rollout_func": sharded_script.rollouts, "max_steps": 2, "learning_rate": 1.0}
+    trainers = [make_trainer(out=f"bf16 {bf16}", bf16=bf16, trust_region=0.002, **settings) for bf16 in (True, False)]
+    found, expected = (trainer.train() for trainer in trainers)
+    assert found["trust_region/kept"] < 0.8
+    assert found["trust_region/shift"] == pytest.approx(expected["trust_region/shift"], rel=0.2)
+
+
 def test_episodes_with_tools(folder, make_trainer):
     def look_up(order: int) -> str:
         """Finds an order."""

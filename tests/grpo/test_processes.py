@@ -55,8 +55,8 @@ def bare_ranks(model, out, options):
         ([None], {"scale_rewards": "batch", "loss_type": "bnpo", "num_iterations": 2}),
         # Rank 1's groups are all flat with no KL term, and a redraw of one group leaves it idle.
         ([0, 1], {"beta": 0, "prompts_per_step": 4, "max_redraws": 1, "loss_type": "grpo"}),
-        # Rank 1 has no group at all.
-        ([None], {"prompts_per_step": 1}),
+        # Rank 1 has no group at all, and must still step back as far as rank 0 does.
+        ([None], {"prompts_per_step": 1, "trust_region": 5e-4}),
     ],
     ids=["uneven", "two machines", "idle rank"],
 )
@@ -72,6 +72,7 @@ def test_two_processes_make_the_update_that_one_makes(machines, options, model_f
     assert tiny.relative_error(two - start_, one - start_) < 2e-5
     logs = [tiny.lines(tmp_path / name / "metrics.jsonl") for name in ("one", "two")]
     assert [line["learning_rate"] for line in logs[1]] == pytest.approx([0, 0.1, 0.2 / 3, 0.1 / 3])
+    assert any(line.get("trust_region/kept", 1) < 1 for line in logs[1]) == ("trust_region" in options)
     for alone, together in zip(*logs, strict=True):
         assert together.pop("only_on_rank_1", None) == (None if options.get("prompts_per_step") == 1 else 7)
         assert together | {"step_time": 0} == pytest.approx(alone | {"step_time": 0}, rel=1e-4, abs=1e-6)

@@ -18,6 +18,7 @@ from tests.grpo import script
 
 # Every part of a run's state is in play: Adam's moments, the shuffle, redraws, the reference and Python's generator.
 EVERYTHING = {"optim": "adamw", "learning_rate": 0.01, "shuffle_dataset": True, "noisy": True, "max_redraws": 1}
+EVERYTHING |= {"trust_region": 0.001}
 WITHOUT_FAULT = {"allow_code_change": True}  # The reward captures the fault that is planted in it.
 
 

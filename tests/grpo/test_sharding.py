@@ -85,8 +85,8 @@ def cut_short(run, to):
 
 # Rank 0 has two groups and rank 1 has one, in other numbers of micro-batches.
 CASES = {
-    "optimizer": {"sharding": "optimizer", "samples": True},
-    "full": {"sharding": "full"},
+    "optimizer": {"sharding": "optimizer", "samples": True, "trust_region": 1e-4},
+    "full": {"sharding": "full", "trust_region": 1e-4},
     "idle rank": {"sharding": "full", "prompts_per_step": 1, "objective": "exact", "architecture": "qwen3_5"},
     # One process is ready to learn while the other still reads with the reference. Rank 1 has no row of lora_A.
     "adapter": {"sharding": "full", "objective": "dpo", "lora_r": 1, "activation_checkpointing": True},
@@ -110,6 +110,7 @@ def test_two_processes_make_one_processs_update_from_half_the_state_and_resume_o
 
     for name, split in (("optimizer", ["state"]), ("full", ["state", "weights"])):
         run, alone = tmp_path / name, tmp_path / f"{name}, alone"
+        assert min(step["trust_region/kept"] for step in tiny.lines(run / "metrics.jsonl")) < 0.8
         for part in split:
             assert [seen(run, rank)[part] for rank in (0, 1)] == pytest.approx([seen(alone)[part] / 2] * 2, rel=0.01)
         assert (run / "checkpoints/step-000001/optimizer/.metadata").is_file()

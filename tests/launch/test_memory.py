@@ -138,6 +138,12 @@ def test_the_14b_recipe_is_estimated_to_fit_and_not_without_its_settings(large, 
     assert not (tmp_path / "run").exists()
 
 
+def test_the_trust_regions_copy_counts_where_it_outweighs_the_activations(large):
+    plain, bounded = (parts_of(Config(model=large, token_budget=512, trust_region=bound)) for bound in (0, 0.2))
+    assert bounded["the weights before a step"].size == bounded["trained weights and gradients"].size / 2
+    assert "activations" not in bounded and total(bounded.values()) > total(plain.values())
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(
     "remedy",

@@ -1,0 +1,42 @@
+"""`grpo train` guards its runs against collapse."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from launch.pipeline.development import BestMatch
+from tests import tiny
+
+
+def stored(run, name):
+    return json.loads(Path(run, f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize(("given", "expected"), [([], 0.15), (["train.trust_region=0"], 0)])
+def test_the_guards_are_on_unless_they_are_set(given, expected, task, grpo):
+    assert grpo("train", "task.toml", "--out=run", settings=[*given, "train.max_steps=1"])[0] == 0
+    config, (step,) = stored("run", "config")["train"], tiny.lines(task / "run/metrics.jsonl")
+    assert config["trust_region"] == expected and config["stop_on_collapse"]
+    assert ("trust_region/shift" in step) == bool(expected)
+
+
+@pytest.mark.parametrize(("stop", "looks"), [(1, []), (4, [3])], ids=["before any look", "after a look"])
+def test_a_collapsed_run_gets_its_verdict_and_any_better_model(stop, looks, task, student, grpo, monkeypatch):
+    def measure(self, trainer):
+        self.record["best"] = trainer.state.global_step
+        return {"score": 1.0, "n": 1}
+
+    monkeypatch.setattr(BestMatch, "_measure", measure)
+    for module in ("recorder", "symptoms"):
+        monkeypatch.setattr(f"grpo.run.{module}.collapse", lambda history, _: len(history) >= stop and "planted")
+    Path("rows.csv").write_text("text,team\n" + "".join(f"Case {n},{'ab'[n % 2]}\n" for n in range(300)))
+    command = "train", "rows.csv", "--state=text", "--question=?", "--label=team", "--out=run"
+    settings = [f"train.model={student}/model", "train.max_steps=6"]
+
+    status, out, _ = grpo(*command, settings=settings)
+    assert status == 0 and f"at step {stop}, the model has collapsed: planted" in out
+    assert ("The model is that of step 3 of 4" in out) == bool(looks)
+    files = {path.name: path.read_bytes() for path in Path("run/model").iterdir()}
+    assert grpo(*command, settings=settings)[:2] == (0, out) and len(tiny.lines(task / "run/metrics.jsonl")) == stop
+    assert {path.name: path.read_bytes() for path in Path("run/model").iterdir()} == files
