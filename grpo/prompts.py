@@ -19,7 +19,7 @@ class Prompts:
         if len(rows) == 0:
             raise SetupError(f"{name} has no rows")
         self.fingerprint = fingerprint(rows, name)
-        self.rows, self._shuffle = rows, shuffle
+        self.rows, self.is_shuffled = rows, shuffle
         # As in TRL, an epoch leaves out the rows that would not fill its last step.
         self.epoch_size = len(rows) - len(rows) % per_step or len(rows)
         self._generator_states = [torch.Generator().manual_seed(seed).get_state()]
@@ -33,7 +33,7 @@ class Prompts:
 
     def _index(self, position: int) -> int:
         epoch, offset = divmod(position, self.epoch_size)
-        if not self._shuffle:
+        if not self.is_shuffled:
             return offset
         # Each epoch's order follows from the generator's state as that epoch began, which is cheap to keep.
         while epoch != self._epoch:
@@ -48,7 +48,7 @@ class Prompts:
 class Stream:
     """Rows that can only be read in order, and only as they are needed. A resumed run reads its way back."""
 
-    fingerprint = "a stream"
+    fingerprint, is_shuffled = "a stream", False  # At most within a buffer
     REMEMBERED = 10_000  # Rows, for a step that is drawn again
 
     def __init__(self, rows: Iterable[Row], name: str, size: int, check: Callable[[Row, str], Row]) -> None:

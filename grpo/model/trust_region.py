@@ -33,7 +33,7 @@ class TrustRegion:
 
     def __init__(self, policy: Policy, bound: float, temperatures: Mapping[str, float]) -> None:
         self._policy, self._bound, self._temperatures = policy, bound, temperatures if bound else {}
-        self._watched: list[tuple[Batch, Tensor, float]] = []  # With its probabilities [B, T], and their temperature
+        self._watched: list[tuple[str, Batch, Tensor]] = []  # With its task, and its probabilities [B, T]
         self._start: dict[str, Tensor] = {}  # The weights, from just before a step until it has been checked
         self._metrics: dict[str, float] = {}
 
@@ -48,7 +48,7 @@ class TrustRegion:
     def watch(self, task: str, batch: Batch, logprobs: Tensor) -> None:
         """A micro-batch of the coming update, and its log-probabilities [B, T] before that."""
         if task in self._temperatures:
-            self._watched.append((batch, logprobs.detach().exp(), self._temperatures[task]))
+            self._watched.append((task, batch, logprobs.detach().exp()))
 
     def end_update(self) -> dict[str, float]:
         """Its metrics. There are none if it was skipped."""
@@ -72,10 +72,11 @@ class TrustRegion:
         self._start, self._metrics = {}, {"trust_region/shift": whole_shift, "trust_region/kept": kept}
 
     def _shift(self) -> float:
-        """Over the replies of all processes, so that they step back alike."""
-        shifts: list[float] = []
-        for batch, before, temperature in self._watched:
-            logprobs, _ = self._policy.logprobs(batch.samples, temperature)  # [B, T]
+        """That of the task which moved most. It is over the replies of all processes, so that they step back alike."""
+        shifts: dict[str, list[float]] = {task: [] for task in self._temperatures}
+        for task, batch, before in self._watched:
+            logprobs, _ = self._policy.logprobs(batch.samples, self._temperatures[task])  # [B, T]
             moves = (logprobs.exp() - before).abs().nan_to_num(1.0).where(batch.mask, 0)  # [B, T]
-            shifts += moves.amax(dim=1)[batch.mask.any(dim=1)].tolist()
-        return fmean([shift for share in self._policy.processes.gather(shifts) for shift in share] or [0.0])
+            shifts[task] += moves.amax(dim=1)[batch.mask.any(dim=1)].tolist()
+        shares = self._policy.processes.gather(shifts)
+        return max(fmean([shift for share in shares for shift in share[task]] or [0.0]) for task in shifts)

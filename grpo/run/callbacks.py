@@ -65,9 +65,7 @@ class Callbacks(Watcher):
         state.num_train_epochs = math.ceil(run.max_steps / steps_per_epoch)
         state.compute_steps(self._args, run.max_steps)
         self.send("on_train_begin")
-        before = self._optimizer.register_step_pre_hook(lambda *_: self.send("on_pre_optimizer_step"))
-        after = self._optimizer.register_step_post_hook(lambda *_: self.send("on_optimizer_step"))
-        with before, after:
+        with self._optimizer.register_step_pre_hook(lambda *_: self.send("on_pre_optimizer_step")):
             yield
 
     def step_begins(self) -> None:
@@ -81,6 +79,7 @@ class Callbacks(Watcher):
 
     def step_ended(self, metrics: dict[str, Any]) -> str | None:
         state = self.state
+        self.send("on_optimizer_step")  # Only now has the trust region had its say.
         state.global_step, state.epoch = metrics["step"], metrics["step"] / self._steps_per_epoch
         state.num_input_tokens_seen = metrics["num_tokens"]
         self._unlogged.append(dict(metrics))

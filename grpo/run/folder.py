@@ -98,6 +98,11 @@ class RunFolder:
         """Whether `grpo train` has scored the model and given its verdict."""
         return self.model.is_dir() and self.has("eval")
 
+    def reopen(self) -> None:
+        """A run that had stopped has gone on, so its verdict is on a model that is no longer its last."""
+        for name in ("eval", "stopped") if self.has("stopped") else ():
+            (self.path / f"{name}.json").unlink(missing_ok=True)
+
     def check_writable(self) -> None:
         """What `claim` would find, without making the folder."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())

@@ -79,9 +79,8 @@ class Lifecycle:
                 save()
                 if recorder.failure:
                     raise recorder.failure
-                if state.global_step != published_step and (
-                    not recorder.signal or state.global_step == state.max_steps
-                ):
+                has_ended = not recorder.signal or state.global_step == state.max_steps
+                if has_ended and state.global_step != published_step:
                     processes.on_main(lambda: self._publish(policy))
                 if recorder.signal:
                     processes.say(f"Saved at step {state.global_step}. Run the same command again to resume.")
@@ -131,6 +130,7 @@ class Lifecycle:
         folder, plan = self.folder, self._plan
         if self.checkpoint != (target := folder.checkpoint(self.state.global_step)):
             self._processes.on_main(lambda: folder.forget_state(plan.captured()))
+            self._processes.on_main(folder.reopen)
             checkpoint.save(target, self.state, policy, optimizer, plan.config.save_total_limit)
             self.checkpoint = target
             self._processes.on_main(lambda: folder.write("paths", policy.describe()))

@@ -44,6 +44,8 @@ def sampling_metrics(groups: Sequence[Group]) -> Metrics:
 
 def task_metrics(groups: Sequence[Group]) -> Metrics:
     samples, metrics = samples_of(groups), sampling_metrics(groups)
+    bests = [max(filter(math.isfinite, group.gated_rewards), default=None) for group in groups]
+    metrics["reward_best_of_group"], metrics["reward_best_of_group_std"] = _mean_and_std(bests)
     for name in samples[0].rewards:
         values = [sample.rewards[name] for sample in samples]
         metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)

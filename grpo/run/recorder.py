@@ -131,7 +131,7 @@ class Recorder:
         self.processes.on_main(write)
         self.bar.update()
         self.processes.say(_progress_line(state))
-        for key, message in symptoms(state.log_history, self.tasks, self._groups):
+        for key, message in symptoms(state.log_history, self.tasks, self._groups, state.max_steps):
             state.warnings.setdefault(key, f"at step {state.global_step}, {message}")
         for warning in list(state.warnings.values())[self._warnings_told :]:  # The hook may have added its own.
             self.processes.say(f"Warning: {warning}")
@@ -143,9 +143,10 @@ class Recorder:
     def _collapsed(self) -> str | None:
         """It goes by the log, so a run that is started again stops at the same step."""
         state = self.state
-        may_stop = self.config.stop_on_collapse and state.global_step < state.max_steps
-        if may_stop and all(collapse(state.log_history, task) for task in self.tasks):
-            return "the model has collapsed, so more steps would teach it next to nothing."
+        # Prompts that come in order may have got harder, which would look the same.
+        lost = (task.prompts.is_shuffled and collapse(state.log_history, task, state.max_steps) for task in self.tasks)
+        if self.config.stop_on_collapse and state.global_step < state.max_steps and all(lost):
+            return "the model has collapsed. To go on all the same, set stop_on_collapse to false."
         return None
 
     def _call(self, hook: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,11 +17,12 @@ MAX_SAMPLER_GAP = 0.1  # Nats a token, on average. It is meant to lie well above
 MIN_KEPT = 0.25  # Of a step, by the trust region
 # A collapse is judged over a sixth of the run, up to this many rounds. Over fewer, a long run would have one by chance.
 LONGEST_WINDOW = 50
-MOSTLY_FLAT, CLEAR_RISE = 2 / 3, 3  # A share of the groups, and standard errors
+MOSTLY_FLAT = 2 / 3  # Of the groups
+SLIGHTLY, CLEARLY = 1, 3  # In standard errors
 
 
 def symptoms(
-    history: Steps, tasks: Sequence[ActiveTask], groups: Mapping[str, list[Group]]
+    history: Steps, tasks: Sequence[ActiveTask], groups: Mapping[str, list[Group]], max_steps: int
 ) -> Iterator[tuple[str, str]]:
     """A key and a message for each thing that is wrong, given the metrics of the steps so far."""
     last, recent = history[-1], history[-PATIENCE:]
@@ -37,42 +38,45 @@ def symptoms(
         steps = [of_task(step, task.name) for step in recent]
         for key, message in () if task.offline else _task_symptoms(steps, task, groups[task.name]):
             yield f"{task.name} {key}".strip(), where + message
-        if evidence := collapse(history, task):
-            advice = "Train again with a lower learning_rate or a tighter trust_region, or with larger groups."
+        if evidence := collapse(history, task, max_steps):
+            advice = "Train again with a lower learning_rate, with larger groups, or with a trust_region of 0.1."
             yield f"{task.name} collapsed".strip(), f"{where}the model has collapsed: {evidence}. {advice}"
 
 
-def collapse(history: Steps, task: ActiveTask) -> str | None:
-    """The evidence, if the replies to a prompt have come to agree and are no better than they were at the start.
+def collapse(history: Steps, task: ActiveTask, max_steps: int) -> str | None:
+    """The evidence, if the replies to a prompt have come to agree, and the good ones among them have been lost.
 
-    Flat groups alone show nothing. A solved task has them too, and a hard one has them from its first step.
+    Flat groups alone show nothing. A solved prompt has them too, and so has one that was always too hard. But in
+    neither does the best reply of a group get worse.
     """
     every = task.config.updates_per_round  # A round's updates all log the same groups.
-    window = min(max(PATIENCE, task.max_steps // every // 6), LONGEST_WINDOW)
+    window = min(max(PATIENCE, max_steps // every // 6), LONGEST_WINDOW)
     rounds = history[::every]
-    if not task.sampler.draws or len(rounds) < 2 * window:
+    if not (task.sampler.draws and task.objective.compares_within_groups) or len(rounds) < 2 * window:
         return None
     first, last = ([of_task(step, task.name) for step in part] for part in (rounds[:window], rounds[-window:]))
 
-    def both(name: str) -> tuple[list[float], list[float]]:
-        return [step.get(name) or 0.0 for step in first], [step.get(name) or 0.0 for step in last]
+    def rise(name: str) -> float:
+        """In standard errors."""
+        (then, doubt), (now, more_doubt) = _estimate(first, name), _estimate(last, name)
+        return (now - then) / (math.hypot(doubt, more_doubt) + 1e-9)
 
-    flat_then, flat_now = map(fmean, both("frac_reward_zero_std"))
-    pooled, groups = (flat_then + flat_now) / 2, window * task.config.prompts_per_step
-    if flat_now < MOSTLY_FLAT or flat_now - flat_then <= CLEAR_RISE * math.sqrt(2 * pooled * (1 - pooled) / groups):
+    # Where flat groups are redrawn, only the places that stayed empty count.
+    mixed = [(1 - step["frac_reward_zero_std"]) * step["groups_drawn"] / task.config.prompts_per_step for step in last]
+    flat = 1 - fmean(min(share, 1) for share in mixed)
+    has_gained = rise("reward") > SLIGHTLY or rise("violated") < -SLIGHTLY
+    if round(flat - MOSTLY_FLAT, 9) < 0 or rise("reward_best_of_group") > -CLEARLY or has_gained:
         return None
-    if _rises(*both("reward")) or _rises(*reversed(both("violated"))):
-        return None
-    reward_then, reward_now = map(fmean, both("reward"))
-    flat = (
-        f"{flat_now:.0%} of the groups of the last {window * every} steps were flat, against {flat_then:.0%} at first"
-    )
-    return f"{flat}, and the reward is no better ({reward_now:.3g}, from {reward_then:.3g})"
+    (then, _), (now, _) = (_estimate(steps, "reward_best_of_group") for steps in (first, last))
+    lately = f"{flat:.0%} of the groups of the last {window * every} steps were flat"
+    return f"{lately}, and a group's best reward has fallen from {then:.3g} to {now:.3g}"
 
 
-def _rises(before: Sequence[float], after: Sequence[float]) -> bool:
-    """By more than one standard error. That is little, so that a run gets the benefit of the doubt."""
-    return fmean(after) - fmean(before) > math.sqrt((variance(before) + variance(after)) / len(before))
+def _estimate(steps: Steps, name: str) -> tuple[float, float]:
+    """A metric's mean and standard error. A few steps may agree by chance, so the spread within them counts too."""
+    means = [step.get(name) or 0.0 for step in steps]
+    within = fmean((step.get(f"{name}_std") or 0.0) ** 2 / step["groups_drawn"] for step in steps)
+    return fmean(means), math.sqrt(max(variance(means), within) / len(steps))
 
 
 def of_task(metrics: Mapping[str, Any], task: str) -> Mapping[str, Any]:

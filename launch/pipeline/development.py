@@ -15,7 +15,6 @@ from evaluation.trust.anchor import look
 from evaluation.trust.certificate import other_version, youden
 from grpo.api import Trainer
 from grpo.errors import SetupError
-from grpo.records import State
 from grpo.run.files import replacing, same_weights
 from judge.types import Value, all_of
 from launch.pipeline.heldout import examine, mark, taught_answers
@@ -65,20 +64,27 @@ class Watcher:
     def on_step(self, trainer: Trainer, metrics: dict[str, Any]) -> str | None:
         """Returns any reason to stop."""
         step, looks = trainer.state.global_step, self.record["looks"]
-        if self._is_due(step, trainer.state.max_steps) and all(earlier["step"] < step for earlier in looks):
-            looks.append({"step": step, **self._measure(trainer)})
-            self._processes.on_main(lambda: self._save(trainer))
+        if self._is_due(step, trainer.state.max_steps):
+            self._look(trainer)
         for seen in looks:
             if seen["step"] == step:
                 metrics |= {f"{self.name}/{key}": value for key, value in seen.items() if key != "step"}
         return self.record["stop"] if looks and looks[-1]["step"] <= step else None
 
-    def conclude(self, state: State) -> str | None:
+    def conclude(self, trainer: Trainer) -> str | None:
         """If the best model takes the place of the last, returns why."""
-        best, last = self.record["best"], state.global_step  # A run that collapsed may have ended before any look.
-        if best in (None, last) or not self._processes.on_main(self._publish_best):
+        self._look(trainer)  # A run that has collapsed may have ended between looks.
+        best, last = self.record["best"], trainer.state.global_step
+        if best == last or not self._processes.on_main(self._publish_best):
             return None
         return f"The model is that of step {best} of {last}, which did best on the development rows."
+
+    def _look(self, trainer: Trainer) -> None:
+        """At most once at a step."""
+        step, looks = trainer.state.global_step, self.record["looks"]
+        if all(earlier["step"] < step for earlier in looks):
+            looks.append({"step": step, **self._measure(trainer)})
+            self._processes.on_main(lambda: self._save(trainer))
 
     def _is_due(self, step: int, max_steps: int) -> bool:
         raise NotImplementedError
@@ -152,8 +158,9 @@ class TextAnchor(Watcher):
     def ask_truths(self) -> None:
         pass
 
-    def conclude(self, state: State) -> str | None:
-        return " ".join(filter(None, [self.record["stop"], super().conclude(state)])) or None
+    def conclude(self, trainer: Trainer) -> str | None:
+        why_not_last = super().conclude(trainer)
+        return " ".join(filter(None, [self.record["stop"], why_not_last])) or None
 
     def _is_due(self, step: int, max_steps: int) -> bool:
         return step % (self._every or math.ceil(max_steps / self.LOOKS)) == 0 or step == max_steps
@@ -213,12 +220,13 @@ class Anchor(Watcher):
         if cause := other_version(self._certificate["models"], self._judge.models):
             raise SetupError(f"anchor.certificate: {cause}")
 
-    def conclude(self, state: State) -> str | None:
+    def conclude(self, trainer: Trainer) -> str | None:
         """A run that went the whole way keeps its last model."""
         if self.record["stop"]:
             self._processes.on_main(self._publish_best)
-        elif state.global_step < state.max_steps:
-            return super().conclude(state)
+        elif trainer.state.global_step < trainer.state.max_steps:
+            why_not_last = super().conclude(trainer)
+            return self.record["stop"] or why_not_last
         return self.record["stop"]
 
     def _is_due(self, step: int, max_steps: int) -> bool:

@@ -37,7 +37,7 @@ def read_entry(path: Path) -> Entry:
 def _settings_of(run: RunFolder) -> dict[str, Any]:
     stored = run.read("config")
     tables = {name: stored[name] for name in Settings.model_fields if stored.get(name)}
-    train = asdict(Config(**stored["train"]))  # With the default of any setting that is newer than the run
+    train = asdict(Config(model="")) | stored["train"]  # With the default of any setting that is newer than the run
     tables["train"] = {key: value for key, value in train.items() if key not in {*INCIDENTAL, "seed"}}
     # What a run has made for itself is in its own folder, and so differs between seeds only by name.
     for stage in (run.exact_stage, run.warm_up_stage):

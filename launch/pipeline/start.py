@@ -97,6 +97,8 @@ def dry_run(settings: Settings) -> Iterator[str]:
 
 def guarded(settings: Settings) -> Settings:
     """With the guards against collapse that the user has not set. A run that has begun keeps those that it had."""
+    if all(settings.objective_of(task) in ("exact", "sft") for task in settings.all_tasks.values()):
+        return settings
     begun = RunFolder(settings.train.output_dir).begun_with
     guards = {key: getattr(Config(**begun["train"]), key) for key in GUARDS} if begun else GUARDS
     config = replace(settings.train, **{key: value for key, value in guards.items() if key not in settings.given})

@@ -9,6 +9,7 @@ from evaluation.result import outcomes_of
 from grpo.api import Trainer
 from grpo.errors import RewardError, SetupError
 from grpo.model.policy import Policy
+from grpo.records import State
 from grpo.run.folder import RunFolder
 from grpo.run.plan import Plan
 from grpo.run.symptoms import PATIENCE, of_task
@@ -63,10 +64,10 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
 
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
-        had_finished = resumed and all(processes.gather(folder.is_examined and folder.has("eval-after")))
         before = folder.read("eval-before") if resumed else score("before", trainer.policy)
         why_not_last = _train(trainer, watcher)
         processes.on_main(lambda: check_folder(folder.path))  # Hours may have passed.
+        had_finished = resumed and all(processes.gather(folder.is_examined and folder.has("eval-after")))
 
         # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not.
         if remarked := exam.mark_again(before):
@@ -87,7 +88,7 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
     result["judge"] |= {"certificate": trust, "corrections": corrections}
     verdict = result["verdict"] if remarked or before.get("code") == after.get("code") else UNLIKE
     caveats = processes.on_main(lambda: _caveats(run, trust, watcher))
-    result["verdict"] = "\n".join(filter(None, (verdict, why_not_last, caveats)))
+    result["verdict"] = "\n".join(filter(None, (verdict, _why_short(trainer.state, watcher), why_not_last, caveats)))
     processes.on_main(lambda: folder.write("eval", result))
     processes.on_main(lambda: write_report(folder.path))
     return processes.on_main(lambda: folder.read("eval"))
@@ -185,7 +186,14 @@ def _train(trainer: Trainer, watcher: Watcher | None) -> str | None:
         if isinstance(cause, JudgeUnusable) and not isinstance(cause, JudgeDown):  # Such as a spent cap, or a wrong key
             raise _resumable(cause, trainer) from cause
         raise
-    return watcher.conclude(trainer.state) if watcher else None
+    return watcher.conclude(trainer) if watcher else None
+
+
+def _why_short(state: State, watcher: Watcher | None) -> str | None:
+    """An anchor that stops a run gives its own reason."""
+    if state.global_step < state.max_steps and not (watcher and watcher.record["stop"]):
+        return f"The run stopped at step {state.global_step} of {state.max_steps}, as the model had collapsed."
+    return None
 
 
 def _resumable(error: Exception, trainer: Trainer) -> JudgeUnusable:

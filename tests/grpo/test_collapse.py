@@ -1,13 +1,17 @@
 """The trust region, and the stop for a run that has collapsed all the same."""
 
 import random
+from itertools import chain
+from statistics import fmean, stdev
 from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from benchmarks import collapse as small_task
-from grpo import Config, Task
+from grpo import Config, Task, Trainer
+from grpo.interfaces import Objective, Sampler
 from grpo.run.symptoms import collapse
 from grpo_kernels.score import plain_score
 from tests import tiny
@@ -76,47 +80,59 @@ def test_a_run_whose_every_step_is_cut_short_says_so(make_trainer):
     assert "Lower the learning rate" in trainer.state.warnings["trust region"]
 
 
-def history(*stretches):
-    """Each is a number of steps, their share of flat groups, their reward, and optionally their violations."""
-    names = ("frac_reward_zero_std", "reward", "violated")
-    return [dict(zip(names, figures, strict=False)) for steps, *figures in stretches for _ in range(steps)]
+def history(*stretches, drawn=6):
+    """Each has its number of steps, share of flat groups, mean and best reward, and perhaps its violations."""
+    names = ("frac_reward_zero_std", "reward", "reward_best_of_group", "violated")
+    return [
+        dict(zip(names, figures, strict=False), groups_drawn=drawn)
+        for steps, *figures in stretches
+        for _ in range(steps)
+    ]
 
 
-def task_of(max_steps, **settings):
-    config = Config(model="", **{"prompts_per_step": 6} | settings)
-    return SimpleNamespace(name="", config=config, max_steps=max_steps, sampler=SimpleNamespace(draws=True))
+def task_of(**settings):
+    config, objective = Config(model="", **{"prompts_per_step": 6} | settings), Objective
+    return SimpleNamespace(name="", config=config, objective=objective, sampler=Sampler)
 
 
 @pytest.mark.parametrize(
     ("steps", "has_collapsed"),
     [
-        pytest.param(history((13, 0, 0.5), (5, 0.67, 0.48)), True, id="always one action"),
-        pytest.param(history((2, 0, 0.5), (8, 1, 0)), True, id="ruined at once"),
-        pytest.param(history((5, 0, 0.5), (9, 0.3, 0.9), (5, 1, 0.5)), True, id="learnt and lost"),
-        pytest.param(history((5, 0, -30), (5, 1, -40)), True, id="negative rewards"),
-        pytest.param(history((13, 0, 0.5), (3, 1, 0.5)), False, id="too soon to say"),
-        pytest.param(history((5, 0, 0.5), (9, 1, 1)), False, id="solved"),
-        pytest.param(history((5, 0, 0.5), (9, 0.9, 0.7)), False, id="partly solved"),
-        pytest.param(history((5, 0, 1, 0.5), (9, 1, 0.9, 0)), False, id="has learnt a rule"),
-        pytest.param(history((20, 0.8, 0.1)), False, id="hard"),
-        pytest.param(history((20, 1, None)), False, id="never scored"),
+        pytest.param(history((13, 0, 0.5, 1), (5, 2 / 3, 0.48, 0.6)), True, id="always one action"),
+        pytest.param(history((1, 0, 0.5, 1), (9, 1, 0, 0)), False, id="nothing to hold it against"),
+        pytest.param(history((4, 0, 0.5, 1), (6, 1, 0, 0)), True, id="ruined early"),
+        pytest.param(history((5, 0, 0.5, 1), (9, 0.3, 0.9, 1), (5, 1, 0.5, 0.5)), True, id="learnt and lost"),
+        pytest.param(history((5, 0, -30, -10), (5, 1, -40, -40)), True, id="negative rewards"),
+        pytest.param(history((13, 0, 0.5, 1), (3, 1, 0.5, 0.5)), False, id="too soon to say"),
+        pytest.param(history((5, 0, 0.5, 1), (9, 1, 1, 1)), False, id="solved"),
+        pytest.param(history((5, 0, 0.5, 1), (9, 0.9, 0.7, 0.7)), False, id="partly solved"),
+        pytest.param(history((5, 0, 1, 1, 0.5), (9, 1, 0.9, 0.9, 0)), False, id="has learnt a rule"),
+        pytest.param(history((5, 0, 0.5, 1), (9, 0.7, 0.5, 0.6), drawn=18), False, id="redraws fill the step"),
+        pytest.param(history((20, 0.8, 0.1, 0.2)), False, id="hard"),
+        pytest.param(history((20, 1, None, None)), False, id="never scored"),
     ],
 )
 def test_what_counts_as_a_collapse(steps, has_collapsed):
-    assert bool(collapse(steps, task_of(30))) == has_collapsed
+    assert bool(collapse(steps, task_of(), 30)) == has_collapsed
 
 
-@pytest.mark.parametrize(("max_steps", "runs"), [(30, 200), (1000, 5)])
-def test_chance_hardly_ever_stops_a_run_on_a_hard_task(max_steps, runs):
-    """Two thirds of its groups are flat throughout, and its reward does not move."""
-    draw, task = random.Random(0), task_of(max_steps, prompts_per_step=4)
+@pytest.mark.parametrize(("max_steps", "runs"), [(30, 100), (120, 20)])
+@pytest.mark.parametrize(("too_hard", "start", "end"), [(0.3, 0.8, 1), (0.6, 0.5, 0.5)], ids=["learns", "stands still"])
+def test_chance_hardly_ever_stops_a_run_that_has_lost_nothing(too_hard, start, end, max_steps, runs):
+    draw, task = random.Random(0), task_of(prompts_per_step=8)
+
+    def step(chance):
+        chances = [chance * (draw.random() > too_hard) for _ in range(8)]
+        groups = [[draw.random() < each for _ in range(8)] for each in chances]
+        figures = fmean(min(g) == max(g) for g in groups), fmean(map(fmean, groups)), fmean(map(max, groups))
+        spreads = {"reward_std": stdev(map(float, chain(*groups))), "reward_best_of_group_std": stdev(map(max, groups))}
+        return history((1, *figures), drawn=8)[0] | spreads
 
     def is_stopped():
-        flat = [sum(draw.random() < 2 / 3 for _ in range(4)) / 4 for _ in range(max_steps)]
-        steps = [{"frac_reward_zero_std": share, "reward": draw.random()} for share in flat]
-        return any(collapse(steps[:end], task) for end in range(max_steps))
+        steps = [step(start + (end - start) * min(1, 1.5 * done / max_steps)) for done in range(max_steps)]
+        return any(collapse(steps[:last], task, max_steps) for last in range(max_steps))
 
-    assert sum(is_stopped() for _ in range(runs)) <= runs // 50
+    assert sum(is_stopped() for _ in range(runs)) <= runs // 20
 
 
 def dwindling(completion_ids, trainer_state, **_):
@@ -129,15 +145,42 @@ def test_a_collapsed_run_stops_and_stays_stopped(make_trainer, tmp_path, capsys)
         trainer = make_trainer(dwindling, max_steps=30, stop_on_collapse=True)
         trainer.train()
         assert trainer.state.global_step == 10 and "Stopping at step 10: the model has" in capsys.readouterr().err
-        assert "80% of the groups of the last 5 steps were flat, against 0%" in trainer.state.warnings["collapsed"]
+        assert "80% of the groups of the last 5 steps were flat" in trainer.state.warnings["collapsed"]
     assert torch.equal(tiny.flat(tiny.load(tmp_path / "run/model")), tiny.flat(trainer.model))
 
 
-@pytest.mark.parametrize("reason", ["it is not asked to stop", "another task still learns"])
-def test_a_collapsed_run_only_warns_if(reason, make_trainer):
-    tasks = [Task("lost", PROMPTS, dwindling), Task("sound", PROMPTS, tiny.low_ids)]
-    beside = reason == "another task still learns"
-    trainer = make_trainer((), (), tasks=tasks[: 1 + beside], max_steps=12, stop_on_collapse=beside)
+@pytest.mark.parametrize(
+    ("tasks", "settings"),
+    [(1, {"stop_on_collapse": False}), (1, {"shuffle_dataset": False}), (2, {})],
+    ids=["it is not asked to stop", "its prompts come in order", "another task still learns"],
+)
+def test_a_collapsed_run_only_warns_if(tasks, settings, make_trainer):
+    both = [Task("lost", PROMPTS, dwindling), Task("sound", PROMPTS, tiny.low_ids)]
+    trainer = make_trainer((), (), tasks=both[:tasks], max_steps=12, **{"stop_on_collapse": True} | settings)
     trainer.train()
     assert trainer.state.global_step == 12
     assert [key for key in trainer.state.warnings if "collapsed" in key] == ["lost collapsed"]
+
+
+def test_a_task_that_moves_little_does_not_hide_one_that_moves_far(make_trainer):
+    def shift(*more):
+        tasks = [Task("moves", PROMPTS, tiny.low_ids), *more]
+        trainer = make_trainer((), (), out=str(len(tasks)), tasks=tasks, trust_region=0.99, **LEAP)
+        return trainer.train()["trust_region/shift"]
+
+    def same(completions, **_):
+        return [0] * len(completions)
+
+    assert shift(Task("still", PROMPTS, same, settings={"temperature": 100})) == pytest.approx(shift(), rel=1e-3)
+
+
+def test_a_callback_sees_the_weights_that_were_kept(model_folder, tmp_path):
+    seen = []
+
+    class Copy(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            seen.append(tiny.flat(model))
+
+    config = Config(model=model_folder(), output_dir=tmp_path, max_completion_length=6, trust_region=1e-3, **LEAP)
+    trainer = Trainer(config, PROMPTS, tiny.low_ids, callbacks=[Copy()])
+    assert trainer.train()["trust_region/kept"] < 1 and torch.equal(*seen, tiny.flat(trainer.model))

@@ -21,22 +21,30 @@ def test_the_guards_are_on_unless_they_are_set(given, expected, task, grpo):
     assert ("trust_region/shift" in step) == bool(expected)
 
 
-@pytest.mark.parametrize(("stop", "looks"), [(1, []), (4, [3])], ids=["before any look", "after a look"])
-def test_a_collapsed_run_gets_its_verdict_and_any_better_model(stop, looks, task, student, grpo, monkeypatch):
+@pytest.mark.parametrize(("stop", "best"), [(1, 1), (4, 3)], ids=["before any look", "after a look"])
+def test_a_collapsed_run_gets_its_verdict_and_may_go_on(stop, best, task, student, grpo, monkeypatch):
     def measure(self, trainer):
-        self.record["best"] = trainer.state.global_step
+        if (step := trainer.state.global_step) != 4:
+            self.record["best"] = step
         return {"score": 1.0, "n": 1}
+
+    def model():
+        return {path.name: path.read_bytes() for path in Path("run/model").iterdir()}
 
     monkeypatch.setattr(BestMatch, "_measure", measure)
     for module in ("recorder", "symptoms"):
-        monkeypatch.setattr(f"grpo.run.{module}.collapse", lambda history, _: len(history) >= stop and "planted")
+        monkeypatch.setattr(f"grpo.run.{module}.collapse", lambda history, *_: len(history) >= stop and "planted")
     Path("rows.csv").write_text("text,team\n" + "".join(f"Case {n},{'ab'[n % 2]}\n" for n in range(300)))
     command = "train", "rows.csv", "--state=text", "--question=?", "--label=team", "--out=run"
-    settings = [f"train.model={student}/model", "train.max_steps=6"]
+    settings = [f"train.model={student}/model", "train.max_steps=6", "train.objective=grpo", "train.weight_decay=1"]
 
     status, out, _ = grpo(*command, settings=settings)
     assert status == 0 and f"at step {stop}, the model has collapsed: planted" in out
-    assert ("The model is that of step 3 of 4" in out) == bool(looks)
-    files = {path.name: path.read_bytes() for path in Path("run/model").iterdir()}
-    assert grpo(*command, settings=settings)[:2] == (0, out) and len(tiny.lines(task / "run/metrics.jsonl")) == stop
-    assert {path.name: path.read_bytes() for path in Path("run/model").iterdir()} == files
+    assert f"The run stopped at step {stop} of 6" in stored("run", "eval")["verdict"]
+    assert (f"The model is that of step {best} of {stop}" in out) == (best < stop)
+    stopped, scored_at = model(), Path("run/eval-after.json").stat().st_mtime_ns
+    assert grpo(*command, settings=settings)[:2] == (0, out) and model() == stopped
+
+    assert grpo(*command, settings=[*settings, "train.stop_on_collapse=false"])[0] == 0
+    assert len(tiny.lines(task / "run/metrics.jsonl")) == 6 and "stopped" not in stored("run", "eval")["verdict"]
+    assert model() != stopped and Path("run/eval-after.json").stat().st_mtime_ns > scored_at
