@@ -82,40 +82,53 @@ def cache(folder: Path, count: int = 1_000_000) -> None:
     print(f"cache: {count:,} records open in {seconds:.1f} s, and the process peaks at {peak / 1e6:.0f} MB")
 
 
-def timed_run(url: str, folder: Path, overrides: list[str], steps: int) -> tuple[float, float]:
-    """The sampled quickstart's mean step, and the part of it spent waiting for rewards. It starts cold."""
-    from benchmarks.clock import Clock, after
-    from grpo.rewards import Rewards
-    from grpo.run.recorder import Recorder
+def timed_run(recipe: str, url: str, folder: Path, overrides: list[str]) -> list[tuple[float, float]]:
+    """Each step's seconds, and the part of them spent waiting for rewards. The judge's cache starts empty."""
     from launch.pipeline.resources import opened
+    from launch.pipeline.start import prepare
     from launch.pipeline.train import build_trainer
-    from launch.prepare.checks import load_data
     from launch.settings.load import load_settings
 
-    overrides = ["judge.spec=systemone:m", f"judge.url={url}", f"train.max_steps={steps + 1}", *overrides]
-    settings = load_settings("sampled/quickstart", overrides, str(folder))
-    reports: list[dict] = []
-    clock = Clock(reports.append)
-    clock.watch(Rewards, "score", "waiting")
-    after(Recorder, "step_done", lambda recorder, _: clock.step_ended(recorder.state.log_history[-1]))
-    with opened(settings, load_data(settings)) as run:
-        build_trainer(run).train()
-    timed = reports[1:]  # The first includes the warm-up.
-    return fmean(step["seconds"] for step in timed), fmean(step["waiting"] for step in timed)
+    overrides = ["judge.spec=systemone:m", f"judge.url={url}", *overrides]
+    settings, data, _ = prepare(load_settings(recipe, overrides, str(folder)))
+    with opened(settings, data) as run:
+        trainer = build_trainer(run)
+        trainer.train()
+    return [(step["step_time"], step["reward_wait"] * step["step_time"]) for step in trainer.state.log_history]
 
 
-def latency(folder: Path, steps: int = 6) -> None:
+def mean_step(recipe: str, seconds: float, overrides: list[str], skipped: int = 0) -> tuple[float, float]:
+    """In a fresh process, against a judge that takes so many seconds."""
+    with server(seconds) as url, tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, SPAWN) as fresh:
+        steps, waits = zip(
+            *fresh.submit(timed_run, recipe, url, Path(folder), overrides).result()[skipped:], strict=True
+        )
+    return fmean(steps), fmean(waits)
+
+
+def latency(_: Path) -> None:
     for title, overrides in (("imitation", []), ("full reward", FULL_REWARD)):
         for seconds in (0, 0.5):
-            with server(seconds) as url, ProcessPoolExecutor(1, SPAWN) as fresh:
-                step, waiting = fresh.submit(timed_run, url, folder / f"{title} {seconds}", overrides, steps).result()
-            print(
-                f"{title}, {1000 * seconds:.0f} ms of latency: {step:.2f} s a step, {waiting:.3f} s waiting for rewards"
-            )
+            step, waiting = mean_step("sampled/quickstart", seconds, ["train.max_steps=7", *overrides], skipped=1)
+            print(f"{title}, {1000 * seconds:.0f} ms of latency: {step:.2f} s a step, {waiting:.3f} s of it waiting")
+
+
+def ahead(_: Path, steps: int = 16) -> None:
+    """Every step counts, so filling and emptying the queue do too. At a rate of 0, each run does the same work."""
+
+    def timed(seconds: float, k: int) -> float:
+        overrides = [f"train.max_steps={steps}", "train.learning_rate=0", f"train.steps_ahead={k}"]
+        step, waiting = mean_step("notes", seconds, overrides)
+        print(f"steps_ahead = {k}, a judge of {seconds:.1f} s: {step:.2f} s a step, {waiting:.2f} s of it waiting")
+        return step
+
+    instant = timed(0, 0)
+    waits, goes_ahead = timed(3 * instant, 0), timed(3 * instant, 4)
+    print(f"That is {waits / goes_ahead:.2f} times as fast, and {goes_ahead / instant:.2f} times an instant judge's.")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (client, cache, latency)}
+    parts = {part.__name__: part for part in (client, cache, latency, ahead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

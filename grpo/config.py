@@ -85,6 +85,7 @@ class Config:
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     max_redraws: Count = 0  # Rounds of replacing flat groups with fresh prompts
+    steps_ahead: Annotated[int, Field(ge=0, le=64)] = 0  # How many are sampled early, to be scored meanwhile
 
     # Tools
     max_tool_calling_iterations: PositiveCount | None = None  # Turns that may call; by default, as tokens allow
@@ -198,6 +199,11 @@ class Config:
         return self.parts * self.num_iterations
 
     @property
+    def rounds_ahead(self) -> int:
+        """`steps_ahead`, unless the objective has no ratio by which to allow for older weights."""
+        return self.steps_ahead if self.objective in USED_BY["steps_ahead"] else 0
+
+    @property
     def normalizes_each_reward(self) -> bool:
         return self.multi_objective_aggregation == "normalize_then_sum" and self.objective == "grpo"
 
@@ -249,6 +255,8 @@ def check_objectives(configs: Sequence[Config]) -> None:
             raise SetupError(f"{setting} does nothing unless the objective is {' or '.join(objectives)}")
     for config in configs:
         _check_vllm(config)
+        if config.rounds_ahead and (obstacle := obstacle_to_steps_ahead(config)):
+            raise SetupError(f"steps_ahead cannot go with {obstacle}")
         updates, completions = config.updates_per_generation, config.prompts_per_step * config.num_generations
         if updates != 1 and (config.objective != "grpo" or len(configs) > 1):
             raise SetupError("updates_per_generation is for a run of one task, with the objective grpo")
@@ -260,6 +268,14 @@ def check_objectives(configs: Sequence[Config]) -> None:
         repeats = config.num_iterations > 1 and config.objective != "exact"
         if config.objective != "grpo" and (repeats or config.mask_truncated_completions):
             raise SetupError(f"num_iterations and mask_truncated_completions are for grpo, not {config.objective}")
+
+
+def obstacle_to_steps_ahead(config: Config) -> str | None:
+    if config.max_redraws and config.objective == "grpo":
+        return "max_redraws, as a redraw must wait for its scores"
+    if config.use_vllm and config.filters_tokens:
+        return "top_k, top_p or min_p under vLLM, whose probabilities are then over the tokens that are left"
+    return None
 
 
 def _check_vllm(config: Config) -> None:
@@ -288,7 +304,7 @@ USED_BY: dict[str, tuple[str, ...]] = {
     "multi_objective_aggregation": ("grpo",),
 }
 USED_BY |= dict.fromkeys(("loss_type", "importance_sampling_level", "entropy_coef"), ("grpo",))
-USED_BY |= dict.fromkeys(("epsilon", "epsilon_high"), ("grpo", "exact"))
+USED_BY |= dict.fromkeys(("epsilon", "epsilon_high", "steps_ahead"), ("grpo", "exact"))
 
 PER_TASK = {"objective", "loss_type", "beta", "kl_max", "codpo_nll_weight", "reward_weights", "scale_rewards"}
 PER_TASK |= {"prompts_per_step", "max_redraws", "num_generations", "temperature"}

@@ -70,7 +70,11 @@ class Objective:
         for teaches in (True, False):
             chosen = [group for group in groups if self.teaches(group) == teaches]
             for batch in policy.micro_batches(chosen, self.needs_whole_groups):
-                batches.append(replace(batch, teaches=teaches, denominator=denominator, tokens=tokens))
+                # If it was sampled ahead, the weights that did so are gone, and only the sampler knows what they said.
+                old = batch.sampler_logprobs if self.config.rounds_ahead else None
+                batches.append(
+                    replace(batch, old_logprobs=old, teaches=teaches, denominator=denominator, tokens=tokens)
+                )
         return batches
 
     def denominator(self, groups: list[Group]) -> float:

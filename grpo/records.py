@@ -194,3 +194,16 @@ def is_chat(turns: Any) -> bool:
         return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
 
     return isinstance(turns, list) and bool(turns) and all(map(is_message, turns))
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON from whatever a user's function logged."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else repr(value)

@@ -19,6 +19,8 @@ from grpo.records import Group, Row, Rows, Sample, State
 
 RewardFunc = Callable[..., Any]
 Logged = tuple[str, float, int]  # A metric's name, its value, and the number of completions that this stands for
+Call = tuple[Future[Any], float]  # Of one function, and when it started
+Scoring = Future[tuple[list[Group], list[Logged]]]
 
 
 class Rewards:
@@ -66,43 +68,60 @@ class Rewards:
 
     def score(self, groups: Sequence[Group], state: State | None = None) -> list[Group]:
         """The groups, with rewards and gates on each sample."""
+        return self.collect(self.begin(groups, state, in_background=False))
+
+    def begin(self, groups: Sequence[Group], state: State | None, in_background: bool) -> Scoring:
+        """Calls the plain functions here and now. Waiting for the async ones may be left to the background."""
         count = sum(len(_scored(group)) for group in groups)
         logged: dict[str, list[float]] = {}  # By `log_metric`
         extra: dict[str, list[Any]] = {}  # By `log_extra`
+        metrics: list[Logged] = []
 
-        def call(names: list[str], **more: Any) -> dict[str, list[float | None]]:
+        def start(names: list[str], **more: Any) -> dict[str, Call]:
             calls = {}
             # Coroutines start first, so that they wait on the network while the plain functions run.
             for name in sorted(names, key=lambda name: not _is_async(self.funcs[name])):
                 calls[name] = self._start(self.funcs[name], self._arguments(groups, state, logged, extra) | more)
+            return {name: calls[name] for name in names}
+
+        def finish(calls: dict[str, Call]) -> dict[str, list[float | None]]:
             try:
-                return {name: self._finish(name, *calls[name], count) for name in names}
+                return {name: self._finish(name, *call, count, metrics) for name, call in calls.items()}
             finally:
                 for future, _ in calls.values():
                     future.cancel()
 
+        def rest() -> tuple[list[Group], list[Logged]]:
+            values = finish(first)
+            if waiting:
+                passed = [all(self._gates(row).values()) for row in _by_row(values, count)]
+                values |= finish(start(waiting, completion_passed=passed))
+            # A function that has run out of time may still be logging, so these two are read as copies.
+            for name, series in dict(logged).items():
+                metrics.append((name, fmean(list(filter(math.isfinite, series)) or [math.nan]), count))
+            rows = zip(_by_row(values, count), _by_row(dict(extra), count), strict=True)
+            return [self._scored_group(group, rows) for group in groups], metrics
+
         waiting = [name for name in self.names if getattr(self.funcs[name], "after_gates", False)]
-        values = call([name for name in self.funcs if name not in waiting])
-        if waiting:
-            passed = [all(self._gates(row).values()) for row in _by_row(values, count)]
-            values |= call(waiting, completion_passed=passed)
-        # A function that has run out of time may still be logging, so these two are read as copies.
-        for name, series in dict(logged).items():
-            self.metrics.append((name, fmean(list(filter(math.isfinite, series)) or [math.nan]), count))
-        rows = zip(_by_row(values, count), _by_row(dict(extra), count), strict=True)
+        first = start([name for name in self.funcs if name not in waiting])
+        return background.call(rest, on_a_thread=in_background)
 
-        def scored(group: Group) -> Group:
-            samples = [self._with_scores(sample, *next(rows)) for sample in _scored(group)]
-            baseline = self._with_reward(samples.pop(), samples, needs_gates=False) if group.baseline else None
-            samples = [self._with_reward(sample, samples) for sample in samples]
-            return replace(group, samples=self._normalized(samples) if self._normalizes else samples, baseline=baseline)
-
-        return list(map(scored, groups))
+    def collect(self, scoring: Scoring) -> list[Group]:
+        groups, metrics = scoring.result()
+        self.metrics += metrics
+        return groups
 
     def take_metrics(self) -> list[Logged]:
         """What has been passed to `log_metric` since the last call."""
         taken, self.metrics = self.metrics, []
         return taken
+
+    def _scored_group(self, group: Group, rows: Iterator[tuple[Row, Row]]) -> Group:
+        """It takes from `rows` the values and the extra columns of each of its samples."""
+        samples = [self._with_scores(sample, *next(rows)) for sample in _scored(group)]
+        baseline = self._with_reward(samples.pop(), samples, needs_gates=False) if group.baseline else None
+        samples = [self._with_reward(sample, samples) for sample in samples]
+        return replace(group, samples=self._normalized(samples) if self._normalizes else samples, baseline=baseline)
 
     def _with_scores(self, sample: Sample, values: Row, extra: Row) -> Sample:
         rewards = {name: values[name] for name in self.names}
@@ -183,7 +202,7 @@ class Rewards:
         self.hidden_columns |= keywords.keys() & keys.keys()
         return {key: [row.get(key) for row in merged] for key in keys} | keywords
 
-    def _start(self, func: RewardFunc, arguments: dict[str, Any]) -> tuple[Future[Any], float]:
+    def _start(self, func: RewardFunc, arguments: dict[str, Any]) -> Call:
         started = time.monotonic()
 
         async def call_async() -> Any:
@@ -201,10 +220,12 @@ class Rewards:
         wait([future], self._timeout)
         return future, started
 
-    def _finish(self, name: str, future: Future[Any], started: float, count: int) -> list[float | None]:
+    def _finish(
+        self, name: str, future: Future[Any], started: float, count: int, metrics: list[Logged]
+    ) -> list[float | None]:
         if self._timeout is not None:
             wait([future], max(0, started + self._timeout - time.monotonic()))
-            self.metrics.append((f"rewards/{name}/timed_out", float(not future.done()), count))
+            metrics.append((f"rewards/{name}/timed_out", float(not future.done()), count))
             if not future.done():
                 return [None] * count
         try:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
+from grpo.ahead import Round
 from grpo.errors import RewardDown, RewardError, SetupError
 from grpo.interfaces import Objective, Sampler
 from grpo.model.policy import Policy
@@ -58,6 +59,8 @@ class ActiveTask:
         weights, timeout = config.reward_weights, config.reward_timeout
         self.rewards = Rewards(task.reward_funcs, task.gates, weights, timeout, config.normalizes_each_reward)
         self.prompts = (self._stream if is_stream(task.train_dataset) else self._list)(task.train_dataset, where)
+        self.ahead: dict[int, Round] = {}  # By the position of its first prompt
+        self.seconds_waited = 0.0  # For rewards, in this step
 
         # What, besides its Config, makes a run the run it is
         self.identity: dict[str, Any] = {"train_dataset": self.prompts.fingerprint, "reward_funcs": self.rewards.names}
@@ -103,15 +106,20 @@ class ActiveTask:
     def draw(self, number: int, state: State) -> list[Group]:
         start = state.prompts_drawn.get(self.name, 0)
         state.prompts_drawn[self.name] = start + number
+        return self._prompts_from(start, number)
+
+    def _prompts_from(self, start: int, number: int) -> list[Group]:
         return [self.prompts.at(position) for position in range(start, start + number)]
 
     def sample(self, groups: list[Group], policy: Policy, state: State) -> list[Group]:
         """A slow reward, such as a judge on another machine, may start on the coming rows and on each sampled group."""
+        if early := self.ahead.get(groups[0].position):
+            return early.groups
 
         def fill(share: list[Group]) -> list[Group]:
-            ahead = self.rewards.looks_ahead and state.global_step + self.config.updates_per_round < state.max_steps
-            step = self.config.prompts_per_step
-            coming = [self.prompts.at(group.position + step) for group in share] if ahead else []
+            has_next = state.global_step + self.config.updates_per_round < state.max_steps
+            looks = has_next and self.rewards.looks_ahead and not self.config.rounds_ahead
+            coming = [self.prompts.at(group.position + self.config.prompts_per_step) for group in share if looks]
             self.rewards.prefetch([group.row for group in (*share, *coming)])
             sampled = self.sampler.fill(policy, share, partial(self.rewards.preview, state))
             return self.objective.measure(sampled, policy)
@@ -119,6 +127,27 @@ class ActiveTask:
         if self.sampler.draws:
             policy.release_gradients()
         return self.fill_shares(groups, policy, fill)
+
+    def sample_ahead(self, groups: list[Group], policy: Policy, state: State) -> None:
+        """With `steps_ahead`, sees that these groups and those of the next rounds are sampled, and being scored."""
+        if not self.config.rounds_ahead:
+            return
+        first, size = groups[0].position, len(groups)
+        self.ahead = {first: Round(groups, state.global_step)} | self.rounds_from(first)
+        turns = range(state.global_step, state.max_steps, self.config.updates_per_round)[: self.config.rounds_ahead + 1]
+        for start, turn in zip(count(first, size), turns):
+            if start not in self.ahead:
+                self.ahead[start] = Round(
+                    self.sample(self._prompts_from(start, size), policy, state), state.global_step
+                )
+            coming = self.ahead[start]
+            if not coming.scoring and (share := self._processes.share(coming.groups)):
+                # A copy, or what an async reward reads would depend on when it looks.
+                at_its_turn = replace(state, global_step=turn, log_history=list(state.log_history))
+                coming.scoring = self.rewards.begin(share, at_its_turn, in_background=True)
+
+    def rounds_from(self, position: int) -> dict[int, Round]:
+        return {start: early for start, early in self.ahead.items() if start >= position}
 
     def fill_shares(
         self, groups: list[Group], policy: Policy, fill: Callable[[list[Group]], list[Group]]
@@ -151,7 +180,7 @@ class ActiveTask:
 
         def with_later_prompts(tries: int) -> list[Group] | None:
             for start in islice(starts, tries):
-                later = [self.prompts.at(position) for position in range(start, start + len(groups))]
+                later = self._prompts_from(start, len(groups))
                 if instead := attempt(self.sample(later, policy, state)):
                     if scored := attempt(groups):  # An outage ended just then.
                         return scored
@@ -174,7 +203,20 @@ class ActiveTask:
             pause = min(2 * pause, LONGEST_PAUSE)
 
     def score_once(self, groups: list[Group], state: State) -> list[Group]:
-        return self._processes.map(lambda share: list(map(_detached, self.rewards.score(share, state))), groups)
+        early, start = self.ahead.get(groups[0].position), time.perf_counter()
+
+        def score(share: Sequence[Group]) -> list[Group]:
+            if not (early and early.scoring):
+                return self.rewards.score(share, state)
+            scoring, early.scoring = early.scoring, None  # Another attempt must ask again.
+            return self.rewards.collect(scoring)
+
+        if early and self.sampler.draws:
+            self.rewards.metrics.append(("staleness", state.global_step - early.step, 1))
+        try:
+            return self._processes.map(lambda share: list(map(_detached, score(share))), groups)
+        finally:
+            self.seconds_waited += time.perf_counter() - start
 
     def _wait(self, pause: float, since: float, cause: Exception, state: State) -> None:
         """Raises once `reward_patience` has run out, or a signal has come. All processes decide alike."""
@@ -186,7 +228,8 @@ class ActiveTask:
             raise RewardError(f"gave up on a step after {waited:.0f} s: {cause}. {saved} {advice}") from cause.__cause__
         if pause == FIRST_PAUSE:
             processes.say(f"Warning: {cause}. Step {state.global_step + 1} waits for up to {patience:g} s.")
-        _sleep(min(pause, patience - waited), state)
+        _sleep(seconds := min(pause, patience - waited), state)
+        self.seconds_waited += seconds
 
 
 def _sleep(seconds: float, state: State) -> None:

@@ -40,6 +40,7 @@ def train(
         for task in tasks:  # Prompts with their rewards. Most runs have one task; the gradients of several add up.
             groups = task.draw(task.config.prompts_per_step, state)  # 1. P groups, each a prompt so far
             groups = task.sample(groups, policy, state)  # 2. G completions in each
+            task.sample_ahead(groups, policy, state)  # Off by default. It keeps us busy while a slow judge thinks.
             groups = task.score(groups, policy, state)  # 3. A reward for each completion
             groups, discarded = redraw_flat_groups(groups, task, policy, state)  # Off by default
             groups = task.objective.advantages(groups)  # 4. See `group_advantages`.
@@ -55,7 +56,7 @@ def train(
                 with torch.set_grad_enabled(batch.teaches):  # With every advantage 0, there is no gradient to find.
                     # The forward pass: how likely does the model find each token that it sampled?
                     logprobs, entropy = policy.logprobs(batch.samples, task.config.temperature)  # [B, T]
-                    if update == 0:  # The weights are still those that sampled. Later updates compare with them.
+                    if batch.old_logprobs is None:  # These are the weights that sampled. Later ones compare with them.
                         batch = replace(batch, old_logprobs=logprobs.detach())
                         batches[number] = task, batch
                     loss, figures = task.objective.loss(logprobs, replace(batch, entropy=entropy))  # 5. `grpo_loss`

@@ -22,6 +22,7 @@ LAYERS = {
         "objectives",
         "trainer",
         "tasks",
+        "ahead",
         "sampling rewards prompts",
         "interfaces",
         "model",

@@ -122,6 +122,10 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def untimed(metrics):
+    return metrics | {"step_time": 0, "reward_wait": 0}
+
+
 def low_ids(completion_ids, **_):
     """A reward that a tiny model can learn: the share of a completion's tokens in the vocabulary's low half."""
     return [sum(id_ < VOCAB // 2 for id_ in ids) / len(ids) for ids in completion_ids]

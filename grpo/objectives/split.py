@@ -22,8 +22,9 @@ class SplitUpdates(OpenGRPO):
         for part in range(parts):
             is_in_part = [place // (count // parts) == part for place in places]
             for batch in super().micro_batches(_only(groups, is_in_part), policy):
-                # By the turn of a later part, the weights that sampled will be gone.
-                old = policy.logprobs(batch.samples, self.config.temperature)[0] if part else None
+                old = batch.old_logprobs
+                if part and old is None:  # By the turn of a later part, the weights that sampled will be gone.
+                    old, _ = policy.logprobs(batch.samples, self.config.temperature)
                 batches.append(replace(batch, part=part, old_logprobs=old, denominator=denominator, tokens=tokens))
         return batches
 

@@ -4,7 +4,7 @@ import os
 import random
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,32 @@ from typing import Any
 import numpy as np
 import torch
 
+from grpo.ahead import Round
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.model.sharded.optimizer import StateDict, is_split, keep_own_rows, read_rows, write_rows
 from grpo.records import State
 from grpo.run.files import delete, discard, read_json, replacing, unwritable, write_json
 from grpo.run.folder import checkpoints
+from grpo.tasks import ActiveTask
 
 VERSION = 2  # With the optimiser's tensors in a folder of their own. Without that, a checkpoint is still version 1.
 SAVED_FIELDS = ("global_step", "prompts_drawn", "num_input_tokens_seen", "epoch", "warnings")
 LEFTOVER = re.compile(r"(optimizer|step-\d+)(\.old)?(\.typed-grpo)?\.partial")
 
 
-def save(target: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, limit: int) -> None:
+def save(
+    target: Path,
+    state: State,
+    policy: Policy,
+    optimizer: torch.optim.Optimizer,
+    tasks: Sequence[ActiveTask],
+    limit: int,
+) -> None:
     """Writes the checkpoint `target`, and keeps the newest `limit` of its run. Every process must make the call."""
     processes, rows = policy.processes, target.with_name("optimizer.partial")
+    coming = {task.name: task.rounds_from(state.prompts_drawn[task.name]).values() for task in tasks}
+    ahead = {name: [early.stored(processes) for early in rounds] for name, rounds in coming.items()}
     random_states = processes.gather(random_state())
     processes.on_main(lambda: _clear_leftovers(target.parent))
     kept = _write_rows(optimizer, rows) if is_split(optimizer) else optimizer.state_dict()
@@ -35,7 +46,7 @@ def save(target: Path, state: State, policy: Policy, optimizer: torch.optim.Opti
         earlier = checkpoints(target.parent.parent)
         with replacing(target) as partial:
             policy.save(partial)
-            torch.save({"optimizer": kept, "random": random_states}, partial / "training.pt")
+            torch.save({"optimizer": kept, "random": random_states, "ahead": ahead}, partial / "training.pt")
             if is_split(optimizer):
                 rows.replace(partial / "optimizer")
             if policy.frozen and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
@@ -77,8 +88,9 @@ def read_state(checkpoint: Path, max_steps: int) -> State:
     return State(max_steps, **{key: stored[key] for key in SAVED_FIELDS})
 
 
-def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.Optimizer, rank: int) -> None:
+def restore(checkpoint: Path, policy: Policy, optimizer: torch.optim.Optimizer, tasks: Sequence[ActiveTask]) -> None:
     """All but the policy's weights, which `load_policy` reads."""
+    reference, rank = policy.frozen, policy.processes.rank
     training = _load(checkpoint / "training.pt", mapped=is_split(optimizer))
     present = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     if ("momentum" in present[0]) != ("momentum" in training["optimizer"]["param_groups"][0]):
@@ -95,6 +107,10 @@ def restore(checkpoint: Path, reference: Policy | None, optimizer: torch.optim.O
         raise SetupError(f"{checkpoint} has no reference.pt. To add a KL penalty to its run, give it as the model.")
     if reference:
         reference.write_weights(_load(checkpoint / "reference.pt", mapped=True))
+    for task in tasks:
+        stored = training.get("ahead", {}).get(task.name, ())
+        rounds = [Round.restored(early, task.prompts, policy.processes) for early in stored]
+        task.ahead = {early.groups[0].position: early for early in rounds}
     if rank < len(training["random"]):  # A run may resume on more processes than it had.
         _set_random_state(training["random"][rank])
 

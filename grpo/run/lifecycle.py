@@ -99,7 +99,7 @@ class Lifecycle:
         processes.on_main(lambda: self._reclaim(policy))
         if self.checkpoint and not self._is_restored:
             # Each process reads other files, so only one may find damage.
-            processes.together(partial(checkpoint.restore, self.checkpoint, policy.frozen, optimizer, processes.rank))
+            processes.together(partial(checkpoint.restore, self.checkpoint, policy, optimizer, self._plan.tasks))
             processes.say(f"Resuming from {self.checkpoint}, at step {state.global_step} of {state.max_steps}.")
             if state.global_step == state.max_steps:
                 processes.say("That run has finished, so nothing is trained. To train afresh, choose another folder.")
@@ -131,7 +131,7 @@ class Lifecycle:
         if self.checkpoint != (target := folder.checkpoint(self.state.global_step)):
             self._processes.on_main(lambda: folder.forget_state(plan.captured()))
             self._processes.on_main(folder.reopen)
-            checkpoint.save(target, self.state, policy, optimizer, plan.config.save_total_limit)
+            checkpoint.save(target, self.state, policy, optimizer, plan.tasks, plan.config.save_total_limit)
             self.checkpoint = target
             self._processes.on_main(lambda: folder.write("paths", policy.describe()))
             watcher.saved(target)

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from grpo.records import Group
+from grpo.records import Group, plain
 from grpo.run.files import unwritable
 
 VERSION = 1
 
 
 def append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    lines = "".join(json.dumps({"version": VERSION, **_plain(record)}) + "\n" for record in records)
+    lines = "".join(json.dumps({"version": VERSION, **plain(record)}) + "\n" for record in records)
     try:
         with path.open("a", encoding="utf-8") as file:
             file.write(lines)
@@ -64,16 +64,3 @@ def completion_records(step: int, task: str, groups: Sequence[Group]) -> Iterato
                 "advantage": sample.advantage,
                 "columns": sample.columns,
             }
-
-
-def _plain(value: Any) -> Any:
-    """Strict JSON from whatever a user's function logged."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value if isinstance(value, str | int | float | None) else repr(value)

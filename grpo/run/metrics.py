@@ -76,7 +76,7 @@ def logged_metrics(logged: Iterable[Logged]) -> Metrics:
 
 def completion_figures(batch: Batch, figures: Figures) -> list[dict[str, float]]:
     """For each completion, its number of "tokens" and the mean over them of each figure."""
-    if batch.sampler_logprobs is not None:
+    if batch.sampler_logprobs is not None and batch.sampler_logprobs is not batch.old_logprobs:
         figures = figures | {"sampler_gap": (batch.old_logprobs - batch.sampler_logprobs).abs()}
     columns = {"tokens": batch.mask.sum(dim=1)}  # [B]
     for name, figure in figures.items():

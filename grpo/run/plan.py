@@ -50,6 +50,9 @@ class Plan:
     ) -> None:
         _check_tasks(tasks)
         check_optimizer(config)
+        if config.steps_ahead and (environment_factory or rollout_func):
+            cause = "as a checkpoint could not hold what they keep until their episodes are scored"
+            raise SetupError(f"steps_ahead cannot go with environments or a rollout_func, {cause}")
         self.config, self.folder = config, RunFolder(config.output_dir)
         self._hooks, self._rollout_func, self._trainer = hooks, rollout_func, trainer
         self.pools = pools_of(environment_factory) if environment_factory else None

@@ -114,6 +114,7 @@ class Recorder:
         metrics |= {"step": state.global_step, "grad_norm": finite(gradient_norm), "learning_rate": rate}
         metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
         metrics["step_time"] = time.perf_counter() - self._clock
+        metrics["reward_wait"] = sum(task.seconds_waited for task in self.tasks) / metrics["step_time"]
         state.log_history.append(metrics)
         for hook in filter(None, (self.on_step, self.watcher.step_ended)):
             state.stop_reason = self._call(hook, metrics) or state.stop_reason
@@ -157,6 +158,8 @@ class Recorder:
 
     def _start_step(self) -> None:
         self._clock = time.perf_counter()
+        for task in self.tasks:
+            task.seconds_waited = 0.0
         self._batches: list[tuple[str, float, list[dict[str, float]]]] = []  # Task, loss, and `completion_figures`
 
     def _sampling_metrics(self, tasks: Sequence[ActiveTask]) -> Metrics:

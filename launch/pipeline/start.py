@@ -19,7 +19,7 @@ from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.data import Data
 from launch.prepare.judges import ask_first_questions
-from launch.prepare.plan import planned, planned_for_text
+from launch.prepare.plan import planned, planned_for_text, steps_ahead
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import fill_store
@@ -45,7 +45,7 @@ def prepare(settings: Settings) -> tuple[Settings, Data, list[str]]:
     if settings.table or settings.free_text:
         tell(f"Reading {settings.problems.train}.")
     data = load_data(settings)
-    settings, plan = fitted_to_table(guarded(settings), data)
+    settings, plan = fitted_to_table(with_defaults(settings), data)
     return settings, data, [*data.notes, *data.sizes(), *plan, *costs.forecast(settings, data)]
 
 
@@ -95,13 +95,13 @@ def dry_run(settings: Settings) -> Iterator[str]:
     yield from check_run(settings, data, folder)
 
 
-def guarded(settings: Settings) -> Settings:
-    """With the guards against collapse that the user has not set. A run that has begun keeps those that it had."""
-    if all(settings.objective_of(task) in ("exact", "sft") for task in settings.all_tasks.values()):
-        return settings
-    begun = RunFolder(settings.train.output_dir).begun_with
-    guards = {key: getattr(Config(**begun["train"]), key) for key in GUARDS} if begun else GUARDS
-    config = replace(settings.train, **{key: value for key, value in guards.items() if key not in settings.given})
+def with_defaults(settings: Settings) -> Settings:
+    """With what `grpo train` turns on and `Config` does not, unless it is set. A run that has begun keeps its own."""
+    samples = any(settings.objective_of(task) not in ("exact", "sft") for task in settings.all_tasks.values())
+    defaults = (GUARDS if samples else {}) | {"steps_ahead": steps_ahead(settings)}
+    if begun := RunFolder(settings.train.output_dir).begun_with:
+        defaults = {key: getattr(Config(**begun["train"]), key) for key in defaults}
+    config = replace(settings.train, **{key: value for key, value in defaults.items() if key not in settings.given})
     return settings.model_copy(update={"train": config})
 
 
@@ -124,7 +124,8 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
         settings, words = planned_for_text(settings, data.tasks[""], tokens_in, bf16)
     else:
         settings, words = planned(settings, data.tasks[""], tokens_in, bf16)
-    return settings, [words]
+    k = settings.train.steps_ahead
+    return settings, [f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
 
 
 def tell(*lines: str) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from judge.specs import can_write
+from grpo.config import obstacle_to_steps_ahead
+from judge.specs import can_write, is_service
 from judge.types import as_text
 from launch.prepare.data import TaskData
 from launch.settings.schema import Settings
@@ -22,6 +23,7 @@ ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 15
 CROSSED_IN_A_ROWS_TIME = 1.6  # They share their texts.
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 TUNED_FOR = "SmolLM2-135M"
+STEPS_AHEAD = 4
 
 
 def planned(
@@ -58,6 +60,15 @@ def planned(
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
     return settings.model_copy(update={"train": config}), f"The plan: {words}{_caution(settings)}"
+
+
+def steps_ahead(settings: Settings) -> int:
+    """For a run from a table that would otherwise wait for a service at every step"""
+    config, judge = settings.train, settings.judge
+    lists_answers = settings.table and not settings.free_text and config.objective == "exact"
+    shows_replies = settings.free_text and settings.reward.reviews and config.objective == "grpo"
+    waits = (lists_answers or shows_replies) and judge and is_service(judge)
+    return STEPS_AHEAD if waits and not obstacle_to_steps_ahead(config) else 0
 
 
 def _caution(settings: Settings) -> str:

@@ -52,7 +52,7 @@ def bare_ranks(model, out, options):
     ("machines", "options"),
     [
         # Rank 0 has two groups, and rank 1 has one, which is flat at every other step.
-        ([None], {"scale_rewards": "batch", "loss_type": "bnpo", "num_iterations": 2}),
+        ([None], {"scale_rewards": "batch", "loss_type": "bnpo", "num_iterations": 2, "steps_ahead": 1}),
         # Rank 1's groups are all flat with no KL term, and a redraw of one group leaves it idle.
         ([0, 1], {"beta": 0, "prompts_per_step": 4, "max_redraws": 1, "loss_type": "grpo"}),
         # Rank 1 has no group at all, and must still step back as far as rank 0 does.
@@ -75,7 +75,7 @@ def test_two_processes_make_the_update_that_one_makes(machines, options, model_f
     assert any(line.get("trust_region/kept", 1) < 1 for line in logs[1]) == ("trust_region" in options)
     for alone, together in zip(*logs, strict=True):
         assert together.pop("only_on_rank_1", None) == (None if options.get("prompts_per_step") == 1 else 7)
-        assert together | {"step_time": 0} == pytest.approx(alone | {"step_time": 0}, rel=1e-4, abs=1e-6)
+        assert tiny.untimed(together) == pytest.approx(tiny.untimed(alone), rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -98,14 +98,16 @@ def test_a_failure_on_one_rank_ends_the_other_with_an_error(kind, words, model_f
     assert (tmp_path / "checkpoints/step-000002").is_dir()
 
 
-def test_a_signal_to_one_rank_saves_both_and_the_run_resumes_on_one(model_folder, tmp_path):
+@pytest.mark.parametrize("k", [1, pytest.param(0, marks=pytest.mark.slow)], ids="{} ahead".format)
+def test_a_signal_to_one_rank_saves_both_and_the_run_resumes_on_one(k, model_folder, tmp_path):
     model = model_folder()
-    fault = {"rank": 1, "kind": "SIGTERM"}  # The reward captures it, so it must be the same on resuming.
-    ranks = bare_ranks(model, tmp_path / "run", {"fault": fault, "save_steps": 100})
+    # The reward captures the fault, so that must be the same on resuming.
+    options = {"fault": {"rank": 1, "kind": "SIGTERM"}, "steps_ahead": k}
+    ranks = bare_ranks(model, tmp_path / "run", options | {"save_steps": 100})
     assert [status for _, status in finish(*ranks)] == [143, 143]
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000003"]
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == [f"step-{3 - k:06d}"]
     for name in ("run", "whole"):
-        script.main(model, tmp_path / name, {"fault": fault})
+        script.main(model, tmp_path / name, dict(options))
     start_, resumed, whole = (
         tiny.flat(tiny.load(f)) for f in (model, tmp_path / "run/model", tmp_path / "whole/model")
     )

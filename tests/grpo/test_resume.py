@@ -24,7 +24,7 @@ WITHOUT_FAULT = {"allow_code_change": True}  # The reward captures the fault tha
 
 def outcome(run):
     weights = load_file(next((run / "model").glob("*.safetensors")))
-    metrics = [line | {"step_time": 0} for line in tiny.lines(run / "metrics.jsonl")]
+    metrics = [tiny.untimed(line) for line in tiny.lines(run / "metrics.jsonl")]
     return (
         {name: weight.numpy().tobytes() for name, weight in weights.items()},
         metrics,

@@ -55,7 +55,7 @@ def assert_same_training(run, expected, tolerance=1e-4):
     origin = weights(min(expected.glob("checkpoints/*")))
     assert tiny.relative_error(weights(run / "model") - origin, weights(expected / "model") - origin) < tolerance
     for line, other in zip(*(tiny.lines(folder / "metrics.jsonl") for folder in (run, expected)), strict=True):
-        assert line | {"step_time": 0} == pytest.approx(other | {"step_time": 0}, rel=tolerance, abs=tolerance / 10)
+        assert tiny.untimed(line) == pytest.approx(tiny.untimed(other), rel=tolerance, abs=tolerance / 10)
 
 
 def compare(cases, folder, count=2):

@@ -363,3 +363,21 @@ def test_every_command_takes_the_student(train, grpo, speaker):
         assert len({chat(url, temperature=2, seed=seed)["message"]["content"] for seed in range(40)}) > 1
         with pytest.raises(HTTPError, match="400"):
             chat(url, logprobs=True)
+
+
+def test_a_service_is_kept_ahead_and_its_replay_goes_the_same_way(train):
+    async def answer(body, _):
+        return await systemone(body)
+
+    def weights(judge):
+        shutil.rmtree("run", ignore_errors=True)
+        settings = [f"judge.url={url}", "judge.cache=cache.jsonl", "free_text.trial=false", "train.max_steps=7"]
+        status, _, err = train(judge, *COMPARE, settings=settings)
+        assert status == 0 and "kept 4 steps ahead" in err
+        assert [step["staleness"] for step in tiny.lines(Path("run/metrics.jsonl"))] == [0, 1, 2, 3, 4, 4, 4]
+        return Path("run/model/model.safetensors").read_bytes()
+
+    with service(answer) as (url, bodies):
+        live = weights("systemone:m")
+        bodies.clear()
+        assert weights("replay:") == live and not bodies
