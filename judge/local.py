@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 import unicodedata
-import warnings
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -18,6 +17,7 @@ from transformers.utils import cached_file, logging
 
 from judge import letters
 from judge.batcher import Batcher, without_stalling
+from judge.inference import CPU, load_for_inference, next_logits, padded
 from judge.letters import LETTERS, PROMPT_VERSION, lettered_prompt
 from judge.thinking import spoken
 from judge.types import JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text, validated
@@ -25,7 +25,6 @@ from judge.types import JudgeError, JudgeUnusable, Question, Questions, State, V
 # With less of the next token's probability than this, the letters' order says nothing of what the model would answer.
 MIN_LETTER_MASS = 1e-3
 MAX_LOST_LETTERS = 0.05  # The share of a text's letters. A name with a rare accent leaves it readable.
-CPU = torch.device("cpu")
 
 
 class LocalJudge:
@@ -140,18 +139,11 @@ class LocalJudge:
         kind = AutoModelForSeq2SeqLM if self._config.is_encoder_decoder else AutoModelForCausalLM
         return load_for_inference(kind, self._source, self._device, self._cpu_bf16)
 
-    def _padded(self, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:  # Ids and their mask, each [B, T]
-        side = "right" if self._config.is_encoder_decoder else "left"
-        tensors = [torch.tensor(row).to(self._model.device, non_blocking=True) for row in rows]
-        ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)
-        mask = torch.nn.utils.rnn.pad_sequence([*map(torch.ones_like, tensors)], batch_first=True, padding_side=side)
-        return ids, mask
-
     @torch.inference_mode()
     def _replies(self, requests: list[tuple[list[int], int]]) -> list[str]:
         """Each is greedy. It is empty if it does not end within its tokens, or has one that the model cannot spell."""
         prompts, limits = zip(*requests, strict=True)
-        ids, mask = self._padded(list(prompts))
+        ids, mask = padded(prompts, self._model.device, "right" if self._config.is_encoder_decoder else "left")
         given = self._model.generation_config.eos_token_id
         stops = {self._tokenizer.eos_token_id, *(given if isinstance(given, list) else [given])} - {None}
         options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": max(limits)}
@@ -166,11 +158,7 @@ class LocalJudge:
 
     @torch.inference_mode()
     def _letter_logits(self, rows: list[list[int]]) -> list[torch.Tensor]:
-        model, (ids, mask) = self._model, self._padded(rows)
-        extra: dict[str, Any] = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
-        if self._config.is_encoder_decoder:
-            extra = {"decoder_input_ids": torch.full_like(ids[:, :1], self._config.decoder_start_token_id)}
-        logits = model(input_ids=ids, attention_mask=mask, use_cache=False, **extra).logits[:, -1].float()  # [B, V]
+        logits = next_logits(self._model, rows).float()  # [B, V]
         spelt = logits.log_softmax(1)[:, [id_ for spellings in self._letter_ids for id_ in spellings]].cpu()
         by_letter = [letter.logsumexp(1) for letter in spelt.split([*map(len, self._letter_ids)], dim=1)]  # Each [B]
         return list(torch.stack(by_letter, dim=1))
@@ -203,28 +191,6 @@ def _refuse_student(model: str) -> None:
         with suppress(OSError, ValueError):
             if json.loads(card.read_bytes()).get("typed", True):
                 raise JudgeUnusable(f"{model} is a trained student, which answers no letters. Write student:{model}")
-
-
-def load_for_inference(kind: Any, source: str, device: torch.device, cpu_bf16: bool = False) -> Any:
-    """With the model's own layers. The Hub's kernels need a network, and would change answers under one name."""
-    # An older card or processor only emulates it.
-    has_bf16 = cpu_bf16 and torch.cpu._is_avx512_bf16_supported() if device == CPU else _capability(device) >= (8, 0)
-    dtype = torch.bfloat16 if has_bf16 else torch.float32
-    try:
-        model = kind.from_pretrained(source, dtype=dtype, use_kernels=False, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise JudgeUnusable(f"cannot load {source!r}: {str(error).strip().splitlines()[0]}") from error
-    return model.to(device).eval().requires_grad_(False)
-
-
-def _capability(device: torch.device) -> tuple[int, int]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.ones(1, device=device).item()  # It fails on a card that this torch has no code for.
-    except RuntimeError as error:
-        cause = str(error).splitlines()[0]
-        raise JudgeUnusable(f"torch cannot use this GPU ({cause}). Set CUDA_VISIBLE_DEVICES= for the CPU.") from error
-    return torch.cuda.get_device_capability(device)
 
 
 def revision(model: str) -> str:

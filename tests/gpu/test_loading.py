@@ -8,7 +8,7 @@ from grpo import Config, Trainer
 from grpo.errors import SetupError
 from grpo.model import processes
 from grpo_kernels.paths import choose_paths
-from judge.local import load_for_inference
+from judge.inference import load_for_inference
 from tests import tiny
 from tests.conftest import PROMPTS
 

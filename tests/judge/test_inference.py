@@ -1,0 +1,36 @@
+"""A local judge's fast paths against their plain twins."""
+
+import random
+
+import pytest
+import torch
+import transformers as hf
+
+from judge.inference import CPU, load_for_inference, next_logits, plain_next_logits
+from tests import tiny
+
+
+def requests():
+    """Three texts of unlike lengths with endings of unlike lengths, a row twice, and one that shares nothing."""
+    draw = random.Random(0)
+
+    def tokens(count):
+        return [draw.randrange(5, tiny.VOCAB) for _ in range(count)]
+
+    rows = [text + tokens(ending) for text in map(tokens, (40, 31, 36)) for ending in (1, 4, 4, 7)]
+    rows += [rows[1], tokens(25)]
+    return draw.sample(rows, len(rows))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shares"), [("llama", True), ("gpt2", True), ("gemma2", False), ("qwen3_5", False), ("t5", False)]
+)
+def test_a_text_is_read_once_where_the_model_allows_it(architecture, shares, model_folder):
+    kind = hf.AutoModelForSeq2SeqLM if architecture == "t5" else hf.AutoModelForCausalLM
+    plain = kind.from_pretrained(model_folder(architecture), use_kernels=False).eval()
+    fast, rows, read = load_for_inference(kind, model_folder(architecture), CPU), requests(), []
+    fast.register_forward_pre_hook(lambda _, __, given: read.append(given["input_ids"].numel()), with_kwargs=True)
+    with torch.inference_mode():
+        alone = torch.cat([plain_next_logits(plain, [row]) for row in rows])
+        assert tiny.relative_error(next_logits(fast, rows), alone) < 1e-5
+    assert (sum(read) < sum(map(len, rows)) * 0.6) == shares
