@@ -8,14 +8,13 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from grpo.ahead import Round
 from grpo.errors import RewardDown, RewardError, SetupError
 from grpo.interfaces import Objective, Sampler
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.prompts import Prompts, Stream, check_row, is_stream
 from grpo.records import Group, Row, Rows, Sample, State, samples_of
-from grpo.rewards import RewardFunc, Rewards
+from grpo.rewards import RewardFunc, Rewards, Scoring
 from grpo.sampling.decoder import Decoder
 from grpo.sampling.tools import ToolFunc
 
@@ -34,6 +33,15 @@ class Task:
     tools: Sequence[ToolFunc] = ()
     weight: float = 1.0
     settings: Mapping[str, Any] = field(default_factory=dict)  # Where it departs from the run's Config
+
+
+@dataclass
+class Round:
+    """A step's groups, sampled before their turn."""
+
+    groups: list[Group]  # Only this process's share of them need have samples.
+    step: int  # How many updates had been made by then
+    scoring: Scoring | None = None  # Of that share, until its result is taken
 
 
 class ActiveTask:
@@ -129,7 +137,11 @@ class ActiveTask:
         return self.fill_shares(groups, policy, fill)
 
     def sample_ahead(self, groups: list[Group], policy: Policy, state: State) -> None:
-        """With `steps_ahead`, sees that these groups and those of the next rounds are sampled, and being scored."""
+        """With `steps_ahead`, sees that these groups and those of the next rounds are sampled, and being scored.
+
+        At 2, step 5 samples the groups of step 7, and then trains on its own, which were sampled at step 3. So the step
+        alone decides which weights sample which prompts, and a reward's speed never does.
+        """
         if not self.config.rounds_ahead:
             return
         first, size = groups[0].position, len(groups)

@@ -1,25 +1,30 @@
 """Checkpoints: a folder that `from_pretrained` loads, with all else that an exact resume needs beside the weights."""
 
+import json
 import os
 import random
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from grpo.ahead import Round
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
+from grpo.model.processes import Processes
 from grpo.model.sharded.optimizer import StateDict, is_split, keep_own_rows, read_rows, write_rows
-from grpo.records import State
+from grpo.records import Sample, State, plain
+from grpo.rewards import Scoring
 from grpo.run.files import delete, discard, read_json, replacing, unwritable, write_json
 from grpo.run.folder import checkpoints
-from grpo.tasks import ActiveTask
+from grpo.tasks import ActiveTask, Round
 
 VERSION = 2  # With the optimiser's tensors in a folder of their own. Without that, a checkpoint is still version 1.
 SAVED_FIELDS = ("global_step", "prompts_drawn", "num_input_tokens_seen", "epoch", "warnings")
@@ -37,7 +42,7 @@ def save(
     """Writes the checkpoint `target`, and keeps the newest `limit` of its run. Every process must make the call."""
     processes, rows = policy.processes, target.with_name("optimizer.partial")
     coming = {task.name: task.rounds_from(state.prompts_drawn[task.name]).values() for task in tasks}
-    ahead = {name: [early.stored(processes) for early in rounds] for name, rounds in coming.items()}
+    ahead = {name: [_stored_round(early, processes) for early in rounds] for name, rounds in coming.items()}
     random_states = processes.gather(random_state())
     processes.on_main(lambda: _clear_leftovers(target.parent))
     kept = _write_rows(optimizer, rows) if is_split(optimizer) else optimizer.state_dict()
@@ -57,6 +62,33 @@ def save(
             prune(old, target)
 
     processes.on_main(assemble)
+
+
+def _stored_round(early: Round, processes: Processes) -> dict[str, Any]:
+    """It waits for the scores, which may be paid for. If any failed, the round will be scored again."""
+    share, scoring = processes.share(early.groups), early.scoring
+    is_scored = all(processes.gather(not share or (scoring is not None and not scoring.exception())))
+    groups, logged = scoring.result() if scoring and is_scored else (share, [])
+    own = {group.position: list(map(_stored_sample, group.samples)) for group in groups}
+    shares, logs = zip(*processes.gather((own, logged)), strict=True)
+    samples = {position: found for share in shares for position, found in share.items()}
+    return {"step": early.step, "samples": samples, "is_scored": is_scored, "metrics": list(chain(*logs))}
+
+
+def _stored_sample(sample: Sample) -> dict[str, Any]:
+    """A reward may have logged any object, and a checkpoint is read without running any class's code."""
+    return vars(sample) | {"columns": json.loads(json.dumps(plain(sample.columns)))}
+
+
+def _restored_round(stored: dict[str, Any], task: ActiveTask, processes: Processes) -> Round:
+    """A run may resume on another number of processes, and so with other shares."""
+    groups = [
+        replace(task.prompts.at(position), samples=[Sample(**fields) for fields in samples])
+        for position, samples in sorted(stored["samples"].items())
+    ]
+    scoring: Scoring = Future()
+    scoring.set_result((list(processes.share(groups)), stored["metrics"] if processes.is_main else []))
+    return Round(groups, stored["step"], scoring if stored["is_scored"] else None)
 
 
 def prune(old: Path, newest: Path) -> None:
@@ -109,7 +141,7 @@ def restore(checkpoint: Path, policy: Policy, optimizer: torch.optim.Optimizer, 
         reference.write_weights(_load(checkpoint / "reference.pt", mapped=True))
     for task in tasks:
         stored = training.get("ahead", {}).get(task.name, ())
-        rounds = [Round.restored(early, task.prompts, policy.processes) for early in stored]
+        rounds = [_restored_round(early, task, policy.processes) for early in stored]
         task.ahead = {early.groups[0].position: early for early in rounds}
     if rank < len(training["random"]):  # A run may resume on more processes than it had.
         _set_random_state(training["random"][rank])
