@@ -256,7 +256,7 @@ def check_objectives(configs: Sequence[Config]) -> None:
     for config in configs:
         _check_vllm(config)
         if config.rounds_ahead and (obstacle := obstacle_to_steps_ahead(config)):
-            raise SetupError(f"steps_ahead cannot go with {obstacle}")
+            raise SetupError(f"steps_ahead cannot go with {obstacle}. Set it to 0.")
         updates, completions = config.updates_per_generation, config.prompts_per_step * config.num_generations
         if updates != 1 and (config.objective != "grpo" or len(configs) > 1):
             raise SetupError("updates_per_generation is for a run of one task, with the objective grpo")

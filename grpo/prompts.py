@@ -51,7 +51,8 @@ class Stream:
     fingerprint, is_shuffled = "a stream", False  # At most within a buffer
     REMEMBERED = 10_000  # Rows, for a step that is drawn again
 
-    def __init__(self, rows: Iterable[Row], name: str, size: int, check: Callable[[Row, str], Row]) -> None:
+    def __init__(self, rows: Iterable[Row], name: str, size: int, check: Callable[[Row, str], Row], ahead: int) -> None:
+        self._remembered = self.REMEMBERED + ahead  # Rows that are sampled ahead are drawn again at their turn.
         self._rows, self._name, self.epoch_size, self._check = rows, name, size, check
         self._endless, self._recent, self._read = self._cycle(), dict[int, Row](), 0
         self.at(0)
@@ -60,7 +61,7 @@ class Stream:
         with blaming(self._name) if self._read else nullcontext():
             while self._read <= position:
                 self._recent[self._read] = next(self._endless)
-                self._recent.pop(self._read - self.REMEMBERED, None)
+                self._recent.pop(self._read - self._remembered, None)
                 self._read += 1
             row = self._check(self._recent[position], f"{self._name}[{position}]")
         return Group(position, row["prompt"], [], position=position, row=row)

@@ -64,7 +64,9 @@ class ActiveTask:
         if not self.sampler.draws:
             objective.config = replace(objective.config, max_redraws=0)
         self.config = config = objective.config
-        weights, timeout = config.reward_weights, config.reward_timeout
+        weights = config.reward_weights
+        # A call that is made ahead may have to queue behind those of all the steps before it.
+        timeout = config.reward_timeout and config.reward_timeout * (config.rounds_ahead + 1)
         self.rewards = Rewards(task.reward_funcs, task.gates, weights, timeout, config.normalizes_each_reward)
         self.prompts = (self._stream if is_stream(task.train_dataset) else self._list)(task.train_dataset, where)
         self.ahead: dict[int, Round] = {}  # By the position of its first prompt
@@ -100,7 +102,7 @@ class ActiveTask:
             raise SetupError(f"{where} has no length, so set max_steps")
         rows = rows.shuffle(seed=config.seed) if config.shuffle_dataset and hasattr(rows, "shuffle") else rows
         size = math.ceil(config.max_steps / config.updates_per_round) * config.prompts_per_step
-        return Stream(rows, where, size, checked)
+        return Stream(rows, where, size, checked, config.rounds_ahead * config.prompts_per_step)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -152,11 +154,17 @@ class ActiveTask:
                 self.ahead[start] = Round(
                     self.sample(self._prompts_from(start, size), policy, state), state.global_step
                 )
-            coming = self.ahead[start]
-            if not coming.scoring and (share := self._processes.share(coming.groups)):
-                # A copy, or what an async reward reads would depend on when it looks.
-                at_its_turn = replace(state, global_step=turn, log_history=list(state.log_history))
-                coming.scoring = self.rewards.begin(share, at_its_turn, in_background=True)
+            self._begin_scoring(self.ahead[start], turn, state)
+
+    def _begin_scoring(self, early: Round, turn: int, state: State) -> None:
+        """Unless that is under way. An outage that it met may be over by now."""
+        met_outage = early.scoring and early.scoring.done() and isinstance(early.scoring.exception(), RewardDown)
+        if (share := self._processes.share(early.groups)) and (met_outage or not early.scoring):
+            early.scoring = self.rewards.begin(share, self._state_at(early, turn, state), in_background=True)
+
+    def _state_at(self, early: Round, turn: int, state: State) -> State:
+        """What a reward may know of a step that is still to come. It is the same whenever the call is made."""
+        return State(state.max_steps, turn, epoch=early.groups[0].position / self.prompts.epoch_size)
 
     def rounds_from(self, position: int) -> dict[int, Round]:
         return {start: early for start, early in self.ahead.items() if start >= position}
@@ -219,7 +227,7 @@ class ActiveTask:
 
         def score(share: Sequence[Group]) -> list[Group]:
             if not (early and early.scoring):
-                return self.rewards.score(share, state)
+                return self.rewards.score(share, self._state_at(early, state.global_step, state) if early else state)
             scoring, early.scoring = early.scoring, None  # Another attempt must ask again.
             return self.rewards.collect(scoring)
 

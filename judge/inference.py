@@ -21,6 +21,8 @@ Ids = list[int]
 CPU = torch.device("cpu")
 # On AMD's processors MKL leaves AVX-512 unused, and oneDNN multiplies over twice as fast. On Intel's they are alike.
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Known to go on from a cache, with no limit on a padded row's length. Another might ignore the cache in silence.
+CAN_SHARE = {"llama", "qwen2", "qwen3", "smollm3"}
 WORTH_SHARING = 0.75  # Of the tokens. If more are left, a second pass over the weights costs what is saved.
 
 
@@ -85,7 +87,7 @@ def next_logits(model: Any, rows: Sequence[Ids]) -> Tensor:  # [B, V]
     openings, parents = _openings(rows)
     rests = [row[len(openings[parent]) :] for row, parent in zip(rows, parents, strict=True)]
     is_worth_it = _area(openings) + _area(rests) <= WORTH_SHARING * _area(rows)
-    if model.config.is_encoder_decoder or not (is_worth_it and all(openings)):
+    if not (model.config.model_type in CAN_SHARE and is_worth_it and all(openings)):
         return plain_next_logits(model, rows)
     cache = DynamicCache(config=model.config)
     if any(type(layer) is not DynamicLayer for layer in cache.layers):

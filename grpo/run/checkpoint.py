@@ -6,7 +6,7 @@ import random
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -28,6 +28,7 @@ from grpo.tasks import ActiveTask, Round
 
 VERSION = 2  # With the optimiser's tensors in a folder of their own. Without that, a checkpoint is still version 1.
 SAVED_FIELDS = ("global_step", "prompts_drawn", "num_input_tokens_seen", "epoch", "warnings")
+PATIENCE_AFTER_SIGNAL = 10  # Seconds
 LEFTOVER = re.compile(r"(optimizer|step-\d+)(\.old)?(\.typed-grpo)?\.partial")
 
 
@@ -42,6 +43,7 @@ def save(
     """Writes the checkpoint `target`, and keeps the newest `limit` of its run. Every process must make the call."""
     processes, rows = policy.processes, target.with_name("optimizer.partial")
     coming = {task.name: task.rounds_from(state.prompts_drawn[task.name]).values() for task in tasks}
+    _wait_for_scores([early.scoring for early in chain(*coming.values()) if early.scoring], state, processes)
     ahead = {name: [_stored_round(early, processes) for early in rounds] for name, rounds in coming.items()}
     random_states = processes.gather(random_state())
     processes.on_main(lambda: _clear_leftovers(target.parent))
@@ -64,10 +66,19 @@ def save(
     processes.on_main(assemble)
 
 
+def _wait_for_scores(scorings: list[Scoring], state: State, processes: Processes) -> None:
+    """They may be paid for. But after a signal the launcher may soon kill us, and the weights matter more."""
+    if wait(scorings, timeout=1).not_done:
+        processes.say("Waiting for the scores of the steps ahead, so that the checkpoint can hold them.")
+    while not state.signals and wait(scorings, timeout=0.2).not_done:
+        pass
+    wait(scorings, timeout=PATIENCE_AFTER_SIGNAL)
+
+
 def _stored_round(early: Round, processes: Processes) -> dict[str, Any]:
-    """It waits for the scores, which may be paid for. If any failed, the round will be scored again."""
+    """If any process lacks its scores, the round will be scored again."""
     share, scoring = processes.share(early.groups), early.scoring
-    is_scored = all(processes.gather(not share or (scoring is not None and not scoring.exception())))
+    is_scored = all(processes.gather(not share or bool(scoring and scoring.done() and not scoring.exception())))
     groups, logged = scoring.result() if scoring and is_scored else (share, [])
     own = {group.position: list(map(_stored_sample, group.samples)) for group in groups}
     shares, logs = zip(*processes.gather((own, logged)), strict=True)

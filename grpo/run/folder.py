@@ -100,7 +100,11 @@ class RunFolder:
 
     def reopen(self) -> None:
         """A run that had stopped has gone on, so its verdict is on a model that is no longer its last."""
-        for name in ("eval", "stopped") if self.has("stopped") else ():
+        if not self.has("stopped"):
+            return
+        if self.wrong.exists():  # It may have the user's notes.
+            self.wrong.replace(self.wrong.with_stem(f"wrong-at-step-{self.read('stopped')['step']}"))
+        for name in ("eval", "stopped"):
             (self.path / f"{name}.json").unlink(missing_ok=True)
 
     def check_writable(self) -> None:

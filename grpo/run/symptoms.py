@@ -55,6 +55,8 @@ def collapse(history: Steps, task: ActiveTask, max_steps: int) -> str | None:
     if not (task.sampler.draws and task.objective.compares_within_groups) or len(rounds) < 2 * window:
         return None
     first, last = ([of_task(step, task.name) for step in part] for part in (rounds[:window], rounds[-window:]))
+    if "reward_best_of_group" not in first[0]:  # An earlier release began the log.
+        return None
 
     def rise(name: str) -> float:
         """In standard errors."""

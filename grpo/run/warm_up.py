@@ -28,7 +28,7 @@ class WarmUp:
             return (find_task(tasks, row.get("task")) if has_tools else tasks[0]).decoder
 
         size = sum(task.config.prompts_per_step for task in tasks)
-        once: dict[str, Any] = {"num_iterations": 1, "updates_per_generation": 1}
+        once: dict[str, Any] = {"num_iterations": 1, "updates_per_generation": 1, "steps_ahead": 0}
         objective = Imitation(replace(config, prompts_per_step=size, reward_weights=None, **once))
         sampler = Demonstrations(decoder_for)
         self._task = ActiveTask(Task("", rows), objective, tasks[0].decoder, sampler, processes, "sft_dataset")

@@ -73,17 +73,18 @@ class Watcher:
 
     def conclude(self, trainer: Trainer) -> str | None:
         """If the best model takes the place of the last, returns why."""
-        self._look(trainer)  # A run that has collapsed may have ended between looks.
+        self._look(trainer, may_stop=False)  # A run that has collapsed may have ended between looks, and may go on.
         best, last = self.record["best"], trainer.state.global_step
         if best == last or not self._processes.on_main(self._publish_best):
             return None
         return f"The model is that of step {best} of {last}, which did best on the development rows."
 
-    def _look(self, trainer: Trainer) -> None:
+    def _look(self, trainer: Trainer, may_stop: bool = True) -> None:
         """At most once at a step."""
         step, looks = trainer.state.global_step, self.record["looks"]
         if all(earlier["step"] < step for earlier in looks):
             looks.append({"step": step, **self._measure(trainer)})
+            self.record["stop"] = self.record["stop"] if may_stop else None
             self._processes.on_main(lambda: self._save(trainer))
 
     def _is_due(self, step: int, max_steps: int) -> bool:
@@ -159,8 +160,7 @@ class TextAnchor(Watcher):
         pass
 
     def conclude(self, trainer: Trainer) -> str | None:
-        why_not_last = super().conclude(trainer)
-        return " ".join(filter(None, [self.record["stop"], why_not_last])) or None
+        return " ".join(filter(None, [self.record["stop"], super().conclude(trainer)])) or None
 
     def _is_due(self, step: int, max_steps: int) -> bool:
         return step % (self._every or math.ceil(max_steps / self.LOOKS)) == 0 or step == max_steps
@@ -225,8 +225,7 @@ class Anchor(Watcher):
         if self.record["stop"]:
             self._processes.on_main(self._publish_best)
         elif trainer.state.global_step < trainer.state.max_steps:
-            why_not_last = super().conclude(trainer)
-            return self.record["stop"] or why_not_last
+            return super().conclude(trainer)
         return self.record["stop"]
 
     def _is_due(self, step: int, max_steps: int) -> bool:

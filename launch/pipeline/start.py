@@ -100,7 +100,7 @@ def with_defaults(settings: Settings) -> Settings:
     samples = any(settings.objective_of(task) not in ("exact", "sft") for task in settings.all_tasks.values())
     defaults: dict[str, Any] = (GUARDS if samples else {}) | {"steps_ahead": steps_ahead(settings)}
     if begun := RunFolder(settings.train.output_dir).begun_with:
-        defaults = {key: getattr(Config(**begun["train"]), key) for key in defaults}
+        defaults = {key: getattr(Config(**begun["train"]), key) for key in (*GUARDS, "steps_ahead")}
     config = replace(settings.train, **{key: value for key, value in defaults.items() if key not in settings.given})
     return settings.model_copy(update={"train": config})
 
@@ -124,7 +124,7 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
         settings, words = planned_for_text(settings, data.tasks[""], tokens_in, bf16)
     else:
         settings, words = planned(settings, data.tasks[""], tokens_in, bf16)
-    k = settings.train.steps_ahead
+    k = settings.train.steps_ahead * settings.train.updates_per_round
     return settings, [f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 import threading
 
 import pytest
@@ -56,7 +57,7 @@ def test_the_result_does_not_depend_on_which_answer_comes_first(make_trainer, tm
     def run(name, pauses):
         async def judge(completion_ids, trainer_state, log_metric, **_):
             await asyncio.sleep(pauses[trainer_state.global_step])
-            log_metric("turn", trainer_state.global_step + len(trainer_state.log_history) / 10)
+            log_metric("turn", trainer_state.global_step + trainer_state.epoch)
             return tiny.low_ids(completion_ids)
 
         trainer = make_trainer(judge, out=name, max_steps=4, steps_ahead=2)
@@ -64,7 +65,9 @@ def test_the_result_does_not_depend_on_which_answer_comes_first(make_trainer, tm
         return record(trainer, tmp_path / name)
 
     prompt = run("prompt", [0] * 4)
-    assert prompt == run("late", [0.3, 0.2, 0.1, 0.2]) and [step["turn"] for step in prompt[1]] == [0, 1, 2, 3.1]
+    assert prompt == run("late", [0.3, 0.2, 0.1, 0.2]) and [step["turn"] for step in prompt[1]] == pytest.approx(
+        [step + 2 * step / (len(PROMPTS) // 2 * 2) for step in range(4)]
+    )
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.7, "top_k": 20}], ids=str)
@@ -151,18 +154,37 @@ def test_after_an_outage_the_weights_are_those_of_an_uninterrupted_run(outage, m
     def run(name, down=()):
         calls = iter(range(100))
 
-        async def judge(completion_ids, **_):
+        async def judge(completion_ids, trainer_state, **_):
             if next(calls) not in down:
-                return tiny.low_ids(completion_ids)
+                return [score * (1 + trainer_state.epoch) for score in tiny.low_ids(completion_ids)]
             if outage == "raises":
                 raise type("Down", (Exception,), {"transient": True})
             return [None] * len(completion_ids)
 
-        trainer = make_trainer(judge, out=name, max_steps=6, steps_ahead=2)
+        trainer = make_trainer(judge, out=name, max_steps=6, steps_ahead=2, scale_rewards="none")
         trainer.train()
         return tiny.flat(trainer.model)
 
     assert torch.equal(run("down", down=(2, 3, 4)), run("up"))
+
+
+def test_a_reward_that_hangs_ahead_does_not_keep_a_signal_from_saving(make_trainer, tmp_path, monkeypatch):
+    async def judge(completion_ids, trainer_state, **_):
+        await asyncio.sleep(60 * (trainer_state.global_step == 2))
+        return tiny.low_ids(completion_ids)
+
+    monkeypatch.setattr("grpo.run.checkpoint.PATIENCE_AFTER_SIGNAL", 0)
+    trainer = make_trainer(judge, max_steps=4, steps_ahead=2, on_step=lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        trainer.train()
+    rounds = torch.load(tmp_path / "run/checkpoints/step-000001/training.pt")["ahead"][""]
+    assert [early["is_scored"] for early in rounds] == [True, False]
+
+
+def test_a_stream_keeps_the_rows_that_are_ahead(make_trainer, monkeypatch):
+    monkeypatch.setattr("grpo.prompts.Stream.REMEMBERED", 2)
+    rows = ({"prompt": str(number)} for number in range(100))
+    assert make_trainer(rows=rows, max_steps=5, steps_ahead=3).train()["staleness"] == 3
 
 
 def test_a_task_whose_objective_has_no_ratio_is_sampled_at_its_turn(make_trainer):

@@ -23,7 +23,7 @@ def requests():
 
 
 @pytest.mark.parametrize(
-    ("architecture", "shares"), [("llama", True), ("gpt2", True), ("gemma2", False), ("qwen3_5", False), ("t5", False)]
+    ("architecture", "shares"), [("llama", True), ("qwen3", True), ("gpt2", False), ("qwen3_5", False), ("t5", False)]
 )
 def test_a_text_is_read_once_where_the_model_allows_it(architecture, shares, model_folder):
     kind = hf.AutoModelForSeq2SeqLM if architecture == "t5" else hf.AutoModelForCausalLM

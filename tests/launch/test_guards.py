@@ -26,6 +26,7 @@ def test_a_collapsed_run_gets_its_verdict_and_may_go_on(stop, best, task, studen
     def measure(self, trainer):
         if (step := trainer.state.global_step) != 4:
             self.record["best"] = step
+        self.record["stop"] = "Held." if step == stop else None  # The closing look must not bar the way on.
         return {"score": 1.0, "n": 1}
 
     def model():
@@ -47,4 +48,5 @@ def test_a_collapsed_run_gets_its_verdict_and_may_go_on(stop, best, task, studen
 
     assert grpo(*command, settings=[*settings, "train.stop_on_collapse=false"])[0] == 0
     assert len(tiny.lines(task / "run/metrics.jsonl")) == 6 and "stopped" not in stored("run", "eval")["verdict"]
+    assert Path(f"run/wrong-at-step-{stop}.csv").exists() and Path("run/wrong.csv").exists()
     assert model() != stopped and Path("run/eval-after.json").stat().st_mtime_ns > scored_at
