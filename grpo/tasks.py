@@ -151,9 +151,8 @@ class ActiveTask:
         turns = range(state.global_step, state.max_steps, self.config.updates_per_round)[: self.config.rounds_ahead + 1]
         for start, turn in zip(count(first, size), turns):
             if start not in self.ahead:
-                self.ahead[start] = Round(
-                    self.sample(self._prompts_from(start, size), policy, state), state.global_step
-                )
+                sampled = self.sample(self._prompts_from(start, size), policy, state)
+                self.ahead[start] = Round(sampled, state.global_step)
             self._begin_scoring(self.ahead[start], turn, state)
 
     def _begin_scoring(self, early: Round, turn: int, state: State) -> None:
