@@ -61,7 +61,7 @@ class EachStep(transformers.TrainerCallback):
 
 
 class GRPOTrainer(Trainer):
-    log_metrics, metrics_format = trainer_pt_utils.log_metrics, staticmethod(trainer_pt_utils.metrics_format)
+    metrics_format = staticmethod(trainer_pt_utils.metrics_format)
 
     def __init__(
         self,
@@ -170,6 +170,11 @@ class GRPOTrainer(Trainer):
     ) -> dict[str, Any]:
         self._check_unchanged()
         return super().evaluate(eval_dataset, prefix=metric_key_prefix)
+
+    def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+        # A figure that could not be had is None in our logs, and NaN in TRL's. Only the second can be printed.
+        printable = {name: math.nan if value is None else value for name, value in metrics.items()}
+        trainer_pt_utils.log_metrics(self, split, printable)
 
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
         names = [f"{split}_results.json", *(["all_results.json"] if combined else [])]

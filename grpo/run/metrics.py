@@ -45,7 +45,8 @@ def sampling_metrics(groups: Sequence[Group]) -> Metrics:
 def task_metrics(groups: Sequence[Group]) -> Metrics:
     samples, metrics = samples_of(groups), sampling_metrics(groups)
     bests = [max(filter(math.isfinite, group.gated_rewards), default=None) for group in groups]
-    metrics["reward_best_of_group"], metrics["reward_best_of_group_std"] = _mean_and_std(bests)
+    best, spread = _mean_and_std(bests)
+    metrics |= {"reward_best_of_group": best, "reward_best_of_group_std": spread or 0.0}  # There may be one group.
     for name in samples[0].rewards:
         values = [sample.rewards[name] for sample in samples]
         metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)

@@ -153,6 +153,15 @@ def test_open_r1_with_its_own_settings_resuming_and_records(name):
     assert sorted(path.name for path in Path("whole").glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
 
 
+def test_a_reward_that_scored_nothing_is_printed_as_nan(name, capsys):
+    def abstains(completions, **_):
+        return [None] * len(completions)
+
+    trainer = GRPOTrainer(name, [tiny.low_ids, abstains], GRPOConfig("out", **SMALL), ROWS, ROWS.select([0]))
+    trainer.log_metrics("eval", trainer.evaluate())
+    assert "eval_rewards/abstains/mean=nan" in capsys.readouterr().out.replace(" ", "")
+
+
 def test_unsloths_notebook_and_the_cookbook_bring_a_peft_model(name, capsys):
     model = get_peft_model(
         tiny.load(name), LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, target_modules=["v_proj"])
