@@ -82,17 +82,7 @@ def default_url(spec: str) -> str | None:
 
 def can_write(settings: JudgeSettings) -> bool:
     """Whether the judge is a language model, and not only something that chooses among options."""
-    return _live_spec(settings).startswith(WRITERS)
-
-
-def is_service(settings: JudgeSettings) -> bool:
-    """Whether the judge answers over HTTP."""
-    return default_url(_live_spec(settings)) is not None
-
-
-def _live_spec(settings: JudgeSettings) -> str:
-    """A replay must be planned as the run that it repeats was."""
-    return open_judge(settings).name if settings.spec.startswith("replay") else settings.spec
+    return (open_judge(settings).name if settings.spec.startswith("replay") else settings.spec).startswith(WRITERS)
 
 
 def briefing(guidelines: str, examples: Sequence[Example]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from grpo.config import obstacle_to_steps_ahead
-from judge.specs import can_write, is_service
+from judge.specs import can_write, default_url
 from judge.types import as_text
 from launch.prepare.data import TaskData
 from launch.settings.schema import Settings
@@ -63,11 +63,10 @@ def planned(
 
 
 def steps_ahead(settings: Settings) -> int:
-    """For a run from a table that would otherwise wait for a service at every step"""
+    """For a run from a table that would otherwise wait for a service. Exact groups cannot go stale, so it is free."""
     config, judge = settings.train, settings.judge
     lists_answers = settings.table and not settings.free_text and config.objective == "exact"
-    shows_replies = settings.free_text and settings.reward.reviews and config.objective == "grpo"
-    waits = (lists_answers or shows_replies) and judge and is_service(judge)
+    waits = lists_answers and judge and default_url(judge.spec)  # Only a judge over HTTP has one.
     return STEPS_AHEAD if waits and not obstacle_to_steps_ahead(config) else 0
 
 

@@ -372,7 +372,7 @@ def test_a_service_is_kept_ahead_and_its_replay_goes_the_same_way(train):
     def weights(judge):
         shutil.rmtree("run", ignore_errors=True)
         settings = [f"judge.url={url}", "judge.cache=cache.jsonl", "free_text.trial=false", "train.max_steps=7"]
-        status, _, err = train(judge, *COMPARE, settings=settings)
+        status, _, err = train(judge, *COMPARE, settings=[*settings, "train.steps_ahead=4"])
         assert status == 0 and "kept 4 steps ahead" in err
         assert [step["staleness"] for step in tiny.lines(Path("run/metrics.jsonl"))] == [0, 1, 2, 3, 4, 4, 4]
         return Path("run/model/model.safetensors").read_bytes()

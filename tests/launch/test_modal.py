@@ -111,14 +111,10 @@ def test_a_mistake_exits_2_before_anything_is_sent(arguments, message, grpo, mon
     assert status == 2 and message in err
 
 
-# Four steps ahead, the judge would have been asked everything before the first step had ended.
-SHORTER = ["train.max_steps=4", "train.prompts_per_step=4", "train.steps_ahead=1"]
-
-
 @pytest.mark.parametrize(
     ("shorter", "steps"),
     [
-        (["generate.count=30", "exact.max_steps=2", *SHORTER], 4),
+        (["generate.count=30", "exact.max_steps=2", "train.max_steps=4", "train.prompts_per_step=4"], 4),
         pytest.param(["exact.max_steps=10"], 60, marks=pytest.mark.slow),
     ],
     ids=["shortened", "whole"],

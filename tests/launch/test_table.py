@@ -16,6 +16,7 @@ from launch.settings.load import load_settings
 from launch.student.model import Student
 from problems import Problem
 from tests import tiny
+from tests.services import service, systemone
 
 ASKING = ["--state=text", "--question=Team?"]
 
@@ -67,6 +68,17 @@ def test_labels_make_a_student_that_answers_by_plain_greedy_decoding(train):
     for page in (out, Path("runs/rows/report.html").read_text()):
         assert "TF-IDF with logistic regression" in page and "the commonest training answer" in page
     assert train(*ASKING, "--label=team", steps=150)[:2] == (0, out)
+
+
+def test_a_service_is_kept_ahead_by_default_which_changes_no_weight(train):
+    def weights(out, *settings):
+        flags = *ASKING, "--label=team", "--judge=systemone:m", f"--out={out}"
+        status, _, err = train(*flags, steps=7, settings=["reward.teacher=judge", f"judge.url={url}", *settings])
+        assert status == 0 and ("kept 4 steps ahead" in err) == (not settings)
+        return Path(out, "model/model.safetensors").read_bytes()
+
+    with service(systemone) as (url, _):
+        assert weights("ahead") == weights("waiting", "train.steps_ahead=0")
 
 
 def test_a_judges_bias_is_taken_out_and_reported(train, asked):
