@@ -21,9 +21,9 @@ from grpo.model.sharded.shards import Shards, give_back_freed_memory, layers_of
 from grpo.model.tokens import Tokenization, load_config, loading
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.gpu.weights import Casts, keep_narrow
-from grpo_kernels.linear import HAS_BF16, speed_up_layers
+from grpo_kernels.linear import speed_up_layers
 from grpo_kernels.lines import StaticLines
-from grpo_kernels.paths import Paths, Unavailable, choose_paths, plain_paths
+from grpo_kernels.paths import Paths, Unavailable, add_bf16_products, choose_paths, plain_paths
 from grpo_kernels.prefix import checkpoint_activations
 from grpo_kernels.trial import Probe
 
@@ -77,11 +77,10 @@ def policy_of(model: Any, config: Config, text: Tokenization, processes: Process
     shards = Shards(model, device, bf16) if sharded else None
     if shards:
         confirm_paths(paths, inner, probe, processes, bf16)
+    if config.cpu_bf16:
+        add_bf16_products(paths, inner, probe)
     for warning in paths.warnings:
         processes.say(f"Warning: {config.model}: {warning}.")
-    if config.cpu_bf16 and HAS_BF16 and device.type == "cpu":  # Only now, as the paths' trials allow for no rounding.
-        speed_up_layers(model, bf16=True)
-        paths.bf16_products = True
     _set_checkpointing(config, model)
 
     if shards:

@@ -44,6 +44,11 @@ def speed_up_layers(model: Any, bf16: bool = False) -> None:
             module.forward = partial(_embedding, module)  # type: ignore[method-assign]
 
 
+def gains_from_bf16(model: Any) -> bool:
+    layers = (module for module in model.base_model.modules() if type(module) is nn.Linear)
+    return HAS_BF16 and any(layer.weight.is_cpu and layer.weight.numel() >= MIN_WEIGHTS for layer in layers)
+
+
 def suits(inputs: Tensor, weight: Tensor) -> bool:
     fp32 = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return inputs.is_cpu and fp32 and weight.numel() >= MIN_WEIGHTS

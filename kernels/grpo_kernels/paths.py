@@ -14,10 +14,11 @@ from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import flash, recurrent
 from grpo_kernels.gpu.graphs import can_record
 from grpo_kernels.gpu.passes import Passes, replaying_wins, time_passes
+from grpo_kernels.linear import gains_from_bf16, speed_up_layers
 from grpo_kernels.lines import JoinedLines, StaticLines, can_join, lines_for
 from grpo_kernels.packed import can_pack, packed_score
 from grpo_kernels.score import score
-from grpo_kernels.trial import BYTES, Bf16Trial, Probe, fp32_fault
+from grpo_kernels.trial import BYTES, Bf16Trial, Probe, fp32_fault, rounding_fault
 
 
 class Unavailable(Exception):
@@ -84,6 +85,16 @@ def choose_paths(
     paths.attention = model.config._attn_implementation
     paths.shared_keys = paths.shared_prompts and can_share_keys(model.config)
     return paths
+
+
+def add_bf16_products(paths: Paths, model: Any, probe: Probe) -> None:
+    """For a CPU that has the instructions. It comes after the other paths, whose trials allow for no rounding."""
+    if not gains_from_bf16(model):
+        return
+    lines = JoinedLines(bf16=True) if paths.joined_decoding else None
+    fault = rounding_fault(model, probe, partial(speed_up_layers, model, bf16=True), lines)
+    paths.bf16_products = paths.accepts("cpu_bf16", fault)
+    speed_up_layers(model, paths.bf16_products)
 
 
 def plain_paths(model: Any, attention: str) -> Paths:

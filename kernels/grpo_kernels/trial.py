@@ -30,6 +30,7 @@ TEXT = (
 )
 Scorer = Callable[..., tuple[Tensor, Tensor]]
 FP32_TOLERANCE = 1e-2
+CPU_BF16_TOLERANCE = 0.05  # Relative
 MAX_ERROR = 0.25  # However much a model amplifies rounding, a result that is further off than this is of no use.
 # Each step's parent lines. They part, go on and end; the second list comes twice to each of two sizes of graph.
 FEW_STEPS = [[0, 0, 1], [0, 1, 2], [2, 0]]
@@ -74,6 +75,23 @@ def fp32_fault(model: Any, probe: Probe, scorer: Scorer | None = None, lines: De
     except Exception as error:  # An architecture that we have never seen can fail in any way.
         return _cause(error)
     return None if gap <= FP32_TOLERANCE else f"its results are off by {gap:.2g}"
+
+
+@torch.no_grad()
+def rounding_fault(model: Any, probe: Probe, switch_on: Callable[[], object], lines: DecodeCache | None) -> str | None:
+    """Holds a CPU's products in bf16 to those in fp32. The rows are long, as a product of a few is never rounded."""
+
+    def found(lines: DecodeCache | None) -> list[Tensor]:
+        logprobs = plain_score(model, probe.prompts, probe.long, 1.0)[0]
+        return [logprobs, decoding(model, lines, probe)] if lines else [logprobs]
+
+    exact = found(lines and ForkedLines())
+    try:
+        switch_on()
+        error = max(map(_relative_error, found(lines), exact))
+    except RuntimeError as failure:  # oneDNN's
+        return _cause(failure)
+    return None if error <= CPU_BF16_TOLERANCE else f"its results are off by {error:.0%}"
 
 
 class Bf16Trial:

@@ -9,7 +9,8 @@ import transformers
 from grpo.config import Config
 from grpo.model.load import TOKEN_BUDGETS, load_policy, load_text
 from grpo.model.processes import Processes, has_bf16_gpu, has_gpu, say_what_is_not_used
-from grpo_kernels.paths import Paths, choose_paths
+from grpo_kernels.paths import Paths, add_bf16_products, choose_paths
+from grpo_kernels.trial import BYTES
 from launch.cli.flags import version_of
 
 PACKAGES = "torch transformers accelerate triton kernels flash-attn flash-attn-3 fla-core causal-conv1d".split()
@@ -21,14 +22,16 @@ def run_doctor(args: Namespace) -> int:
     transformers.logging.disable_progress_bar()
     cuda, bf16 = has_gpu(), has_bf16_gpu()
     say_what_is_not_used()
-    device = torch.cuda.get_device_name() if cuda else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{device}, {'bf16' if bf16 else 'fp32'}")
+    gpu = cuda and f"{torch.cuda.get_device_name()}, {'bf16' if bf16 else 'fp32'}"
+    print(gpu or f"CPU, {torch.get_num_threads()} threads")
     print(", ".join(f"{name} {version_of(name)}" for name in PACKAGES))
     if args.model:
-        config = Config(model=args.model)
+        config = Config(model=args.model, cpu_bf16=True)
         paths = load_policy(config, load_text(config), Processes()).paths
     else:
-        paths = choose_paths(small_qwen().to("cuda" if cuda else "cpu"), bf16, replay_budget=TOKEN_BUDGETS["cuda"])
+        model = small_qwen().to("cuda" if cuda else "cpu")
+        paths = choose_paths(model, bf16, replay_budget=TOKEN_BUDGETS["cuda"])
+        add_bf16_products(paths, model, BYTES)
     print(f"\nChecked against their plain twins, on {args.model or 'a small random Qwen3.5'}:")
     for name, active, advice in _rows(paths, cuda, bf16):
         print(f"  {name:<34}{'on' if active else f'off: {advice}'}")
@@ -64,5 +67,6 @@ def _rows(paths: Paths, cuda: bool, bf16: bool) -> list[tuple[str, bool, str]]:
         ("shared keys, static decoding", paths.shared_keys, unsuited),
         ("packed short rows", paths.packed_rows, "only on a CPU" if cuda else unsuited),
         ("joined projections in decoding", paths.joined_decoding, "only on a CPU" if cuda else unsuited),
+        ("large products in bf16", paths.bf16_products, "only on a CPU" if cuda else "needs AVX-512's bf16"),
         *((name, active, advice if bf16 else "needs an NVIDIA GPU with bf16") for name, active, advice in on_a_gpu),
     ]

@@ -98,9 +98,9 @@ def dry_run(settings: Settings) -> Iterator[str]:
 def with_defaults(settings: Settings) -> Settings:
     """With what `grpo train` turns on and `Config` does not, unless it is set. A run that has begun keeps its own."""
     samples = any(settings.objective_of(task) not in ("exact", "sft") for task in settings.all_tasks.values())
-    defaults: dict[str, Any] = (GUARDS if samples else {}) | {"steps_ahead": steps_ahead(settings)}
+    defaults: dict[str, Any] = {"cpu_bf16": True, "steps_ahead": steps_ahead(settings)} | (GUARDS if samples else {})
     if begun := RunFolder(settings.train.output_dir).begun_with:
-        defaults = {key: getattr(Config(**begun["train"]), key) for key in (*GUARDS, "steps_ahead")}
+        defaults = {key: getattr(Config(**begun["train"]), key) for key in (*defaults, *GUARDS)}
     config = replace(settings.train, **{key: value for key, value in defaults.items() if key not in settings.given})
     return settings.model_copy(update={"train": config})
 

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo import Config
 from grpo.model import adapters
-from grpo_kernels import attention, trial
+from grpo_kernels import attention, linear, lines, trial
 from grpo_kernels.gpu.weights import keep_narrow
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import choose_paths
-from grpo_kernels.score import score
+from grpo_kernels.score import plain_score, score
 from grpo_kernels.trial import BYTES, MAX_ERROR, TEXT, Probe
 from tests import tiny
 
@@ -99,6 +99,27 @@ def test_a_run_probes_with_its_own_tokenizer_and_the_trial_leaves_no_trace(make_
     before = [(name, weight.requires_grad, None) for name, weight in model.named_parameters()]
     choose_paths(model, bf16=True)
     assert [(name, weight.requires_grad, weight.grad) for name, weight in model.named_parameters()] == before
+
+
+@pytest.mark.skipif(not linear.HAS_BF16, reason="this processor has no bf16")
+@pytest.mark.parametrize("fault", [None, "products", "decoding"])
+def test_a_cpu_multiplies_in_bf16_only_if_that_passes_the_trial(fault, make_trainer, monkeypatch):
+    def logprobs(policy):
+        return plain_score(policy.model, BYTES.prompts, BYTES.long, 1.0)[0]
+
+    assert not make_trainer(cpu_bf16=True, out="small").policy.paths.bf16_products
+    monkeypatch.setattr(linear, "MIN_WEIGHTS", 0)
+    rounded, joined = linear._rounded, lines._JoinedLinear.__call__
+    if fault == "products":
+        monkeypatch.setattr(linear, "_rounded", lambda rows: 30 * rounded(rows))
+    if fault == "decoding":
+        sign = {torch.bfloat16: -1, torch.float32: 1}
+        monkeypatch.setattr(lines._JoinedLinear, "__call__", lambda it, rows: joined(it, rows) * sign[it._weight.dtype])
+
+    tried, exact = make_trainer(cpu_bf16=True).policy, make_trainer(out="exact").policy
+    assert tried.paths.bf16_products == (not fault)
+    assert [warning.startswith("cpu_bf16 is off") for warning in tried.paths.warnings] == [True] * bool(fault)
+    assert torch.equal(logprobs(tried), logprobs(exact)) == bool(fault)
 
 
 def adapted(folder, dtype, four_bits=False):

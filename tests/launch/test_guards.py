@@ -21,6 +21,13 @@ def test_the_guards_are_on_unless_they_are_set(given, expected, task, grpo):
     assert ("trust_region/shift" in step) == bool(expected)
 
 
+@pytest.mark.parametrize(("given", "expected"), [([], True), (["train.cpu_bf16=false"], False)])
+def test_bf16_is_asked_for_unless_it_is_set_and_a_run_keeps_its_choice(given, expected, task, grpo):
+    for settings in (given, []):
+        assert grpo("train", "task.toml", "--out=run", settings=[*settings, "train.max_steps=1"])[0] == 0
+        assert stored("run", "config")["train"]["cpu_bf16"] == expected
+
+
 @pytest.mark.parametrize(("stop", "best"), [(1, 1), (4, 3)], ids=["before any look", "after a look"])
 def test_a_collapsed_run_gets_its_verdict_and_may_go_on(stop, best, task, student, grpo, monkeypatch):
     def measure(self, trainer):
