@@ -6,16 +6,15 @@ scored. The judge is timed once on all training problems, and each trainer is ch
 
 import argparse
 import asyncio
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks.clock import CUDA, Finished
+from benchmarks.step import elsewhere
 from judge import open_judge
 from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
@@ -44,12 +43,10 @@ class Referee:
         if step % self.every == 0 or total >= self.limit:
             self.policy.model.load_state_dict(model.state_dict())
             outcomes = examine(task, self.policy, task.data.held_out, [None] * len(task.data.held_out))
-            accuracy = fmean(outcome.answer == outcome.label for outcome in outcomes)
-            self.best = max(self.best, accuracy)
-            print(
-                f"  step {step}: {accuracy:.0%} after {self.seconds:.0f} s, and {judging:.0f} s of judging", flush=True
-            )
-            self.result = total if accuracy >= self.goal else None
+            score = fmean(each.answer == each.label if each.f1 is None else each.f1 for each in outcomes)
+            self.best = max(self.best, score)
+            print(f"  step {step}: {score:.1%} after {total:.0f} s", flush=True)
+            self.result = total if score >= self.goal else None
             if self.result or total >= self.limit:
                 raise Finished
         self.start()
@@ -78,7 +75,7 @@ def ours(run, referee, rate) -> None:
     def on_step(trainer, metrics):
         referee.step_ended(metrics["step"], trainer.model)
 
-    trainer = Trainer(config, task.train_dataset, task.reward_funcs, on_step=on_step)
+    trainer = Trainer(config, task.train_dataset, task.reward_funcs, gates=task.gates, on_step=on_step)
     referee.start()
     trainer.train()
 
@@ -151,6 +148,10 @@ def race(name: str, overrides: list[str], folder: Path, *terms: float) -> tuple[
     return referee.result, referee.best
 
 
+def outcome(seconds: float | None, best: float) -> str:
+    return f"arrived after {seconds / 60:.1f} minutes" if seconds else f"did not arrive; at best {best:.0%}"
+
+
 async def measure_judge(overrides: list[str]) -> tuple[float, float]:
     """Its accuracy, and its seconds for a problem."""
     settings = load_settings("quickstart", overrides)
@@ -174,11 +175,8 @@ def main() -> None:
         goal, seconds = asyncio.run(measure_judge(overrides))
         print(f"The judge gets {goal:.0%}, in {seconds:.2f} s a problem.", flush=True)
         for name in args.only:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                terms = goal, seconds, 60 * args.minutes
-                arrived, best = fresh.submit(race, name, overrides, Path(folder, name), *terms).result()
-            outcome = f"arrived after {arrived / 60:.1f} minutes" if arrived else f"did not arrive; at best {best:.0%}"
-            print(f"{name}: {outcome}", flush=True)
+            found = elsewhere(race, name, overrides, Path(folder, name), goal, seconds, 60 * args.minutes)
+            print(f"{name}: {outcome(*found)}", flush=True)
 
 
 if __name__ == "__main__":
