@@ -1,7 +1,6 @@
 """Choosing among runs. Those with the same settings are seeds of one training, and the trainings are ranked."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from evaluation.outcomes import (
     unscored,
 )
 from evaluation.result import outcomes_of
-from problems.record import ProblemError
+from problems.record import ProblemError, grouped
 
 NO_MARKS = "the problems that the runs share have no labels or checks. Compare free text in twos, with --judge."
 _MARKING = re.compile(r"(.*\.)?reward\.(rubric$|checks\.\d+\.(?!weight))")
@@ -33,10 +32,7 @@ class Entry(NamedTuple):
 
 
 def by_settings(entries: Sequence[Entry]) -> list[list[Entry]]:
-    groups = defaultdict(list)
-    for entry in entries:
-        groups[repr(sorted(entry.settings.items()))].append(entry)
-    return list(groups.values())
+    return list(grouped(entries, lambda entry: repr(sorted(entry.settings.items()))).values())
 
 
 def rank(entries: Sequence[Entry]) -> dict[str, Any]:

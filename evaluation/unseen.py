@@ -8,6 +8,7 @@ from typing import Any
 from evaluation.baselines import MEDIAN, Answers, beside
 from evaluation.outcomes import Outcome, source_of
 from judge.types import Value
+from problems.record import grouped
 
 MIN_ROWS = 10  # For a question to be scored by itself
 
@@ -48,7 +49,4 @@ def blind_answers(outcomes: Sequence[Outcome]) -> dict[str, Answers]:
 
 
 def _by_question(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:
-    alike = defaultdict(list)
-    for outcome in outcomes:
-        alike[outcome.kind, outcome.question, outcome.unseen].append(outcome)
-    return list(alike.values())
+    return list(grouped(outcomes, lambda outcome: (outcome.kind, outcome.question, outcome.unseen)).values())

@@ -4,9 +4,9 @@ import difflib
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, JsonValue, Strict, ValidationError, field_validator, model_validator
@@ -15,6 +15,8 @@ from judge.types import Question, State, Value, as_text
 
 VERSION = 1
 Answer = Annotated[bool, Strict()] | Annotated[int, Strict()] | Annotated[str, Strict()]
+Member = TypeVar("Member")
+Key = TypeVar("Key", bound=Hashable)
 
 
 class ProblemError(ValueError):
@@ -106,10 +108,15 @@ def answers_to(question: Question) -> list[Value]:
 
 
 def by_question(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
-    alike: dict[str, list[Problem]] = {}
-    for problem in problems:
-        alike.setdefault(problem.question_id, []).append(problem)
-    return alike
+    return grouped(problems, lambda problem: problem.question_id)
+
+
+def grouped(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, list[Member]]:
+    """The groups, and the members of each, are in the order in which they came."""
+    groups: dict[Key, list[Member]] = {}
+    for member in members:
+        groups.setdefault(key(member), []).append(member)
+    return groups
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:

@@ -18,7 +18,7 @@ from judge.types import Choice, Decision, Value, as_text
 from problems.io.rows import folded
 from problems.prepare.split import offers_of, state_key, wording_of
 from problems.prepare.words import vocabulary_of, words_in
-from problems.record import Problem, by_question
+from problems.record import Problem, by_question, grouped
 
 IS_IT = (
     "Is this {}?",
@@ -72,10 +72,8 @@ def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] 
 
     None of them asks a question that only the `held_out` problems do.
     """
-    rng, by_state, made = random.Random(seed), dict[str, list[Problem]](), list[Problem]()
+    rng, by_state, made = random.Random(seed), grouped(problems, state_key), list[Problem]()
     crosser = _Crosser(problems, rng)
-    for problem in problems:
-        by_state.setdefault(state_key(problem), []).append(problem)
     for number, alike in enumerate(rng.sample(list(by_state.values()), len(by_state))):
         mix = FIRST if len(made) < FIRST_PROBLEMS and number < len(by_state) / 4 else LATER
         made += [variant for problem in alike for variant in crosser.variants(problem, mix, len(alike) == 1)]

@@ -12,7 +12,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from judge.types import Question, as_text
 from problems.io.rows import folded
 from problems.plain import Item, reference_in
-from problems.record import Problem, ProblemError
+from problems.record import Problem, ProblemError, grouped
 
 # The first went by problems' ids, and so changed with the question or its options. The third is the second, after which
 # a run holds out whole questions too.
@@ -96,9 +96,7 @@ def hold_out_questions(train: Sequence[Problem], share: float) -> tuple[list[Pro
 
     A row is not among those if its text is still trained on, under another question.
     """
-    by_wording = defaultdict(list)
-    for problem in train:
-        by_wording[wording_of(problem.question)].append(problem)
+    by_wording = grouped(train, lambda problem: wording_of(problem.question))
     # Where some questions have many rows, those with a few are mostly one question with a word filled in.
     usual = [wording for wording, rows in by_wording.items() if len(rows) >= USUAL_ROWS]
     candidates = usual if len(usual) >= MANY_QUESTIONS else list(by_wording)
@@ -132,15 +130,12 @@ def overlaps(train: Sequence[Item], test: Sequence[Item]) -> list[tuple[int, int
 
 def _clusters(problems: Sequence[Item]) -> list[list[Item]]:
     """The problems in groups that are tied together, directly or not."""
-    joined, all_ties = DisjointSet(), list(map(ties, problems))
-    for shared in all_ties:
+    joined = DisjointSet()
+    for shared in map(ties, problems):
         for tie in shared:
             joined.add(tie)
             joined.merge(shared[0], tie)
-    clusters = defaultdict(list)
-    for problem, shared in zip(problems, all_ties, strict=True):
-        clusters[joined[shared[0]]].append(problem)
-    return list(clusters.values())
+    return list(grouped(problems, lambda problem: joined["id", problem.id]).values())
 
 
 def contaminated(train: Sequence[Item], held_out: Sequence[Item]) -> Iterator[tuple[int, str]]:
