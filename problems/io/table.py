@@ -243,10 +243,8 @@ def _csv_records(lines: Iterable[str], separator: str, keep_spaces: bool = False
         skip_spaces = separator != "\t" and (not keep_spaces or bool(spaced_quote.search(first)))
         source = chain([first], iter(next_line, ""))
         try:
-            cells, fault = (
-                next(csv.reader(source, delimiter=separator, strict=True, skipinitialspace=skip_spaces)),
-                None,
-            )
+            cells = next(csv.reader(source, delimiter=separator, strict=True, skipinitialspace=skip_spaces))
+            fault = None
         except csv.Error as error:
             # An open quote would swallow the rows below it, so go back and take this line alone.
             put_back.extendleft(reversed(taken[1:]))

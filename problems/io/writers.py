@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -44,14 +45,11 @@ def defused(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def _separated(separator: str) -> Callable[..., None]:
-    def write(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
-        with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, delimiter=separator)
-            writer.writerow(map(defused, header))
-            writer.writerows([defused(_text(value)) for value in row] for row in rows)
-
-    return write
+def _csv(path: Path, header: Sequence[str], rows: Rows, _: Any, separator: str = ",") -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow(map(defused, header))
+        writer.writerows([defused(_text(value)) for value in row] for row in rows)
 
 
 def _json_lines(path: Path, header: Sequence[str], rows: Rows, _: Any) -> None:
@@ -113,5 +111,5 @@ def _text(value: Any) -> str:
     return f"{value:f}" if isinstance(value, Decimal) else as_text(as_json(value))
 
 
-_WRITERS: dict[str, Callable[..., None]] = {".csv": _separated(","), ".tsv": _separated("\t"), ".jsonl": _json_lines}
+_WRITERS: dict[str, Callable[..., None]] = {".csv": _csv, ".tsv": partial(_csv, separator="\t"), ".jsonl": _json_lines}
 _WRITERS |= {".xlsx": _workbook, ".parquet": _parquet}

@@ -97,11 +97,8 @@ def mark_maths(reply: str, reference: str, question: str, seconds: float) -> Mar
             return Mark(0, "its answer is in another unit")
     gold = _latex(expected, is_one_number=False)
     answer = _latex(found, is_one_number=_is_number(gold))
-    if (
-        re.fullmatch(r"\d\d?:[0-5]\d", gold)
-        and ":" in answer
-        and answer.replace(" ", "").lstrip("0") != gold.lstrip("0")
-    ):
+    may_be_a_time = re.fullmatch(r"\d\d?:[0-5]\d", gold) and ":" in answer
+    if may_be_a_time and answer.replace(" ", "").lstrip("0") != gold.lstrip("0"):
         return Mark(0, f"its answer is not {gold}")  # It may be a time, and as a ratio, 4:30 would equal 2:15.
     if _is_unworked(answer, gold, question):
         return Mark(0, f"{answer[:80]} is not worked out")
@@ -214,9 +211,8 @@ def _latex(value: Value, is_one_number: bool) -> str:
     """The value as math-verify reads it. Only where one number is expected can a comma be a decimal one."""
     maths = re.sub(r"\\?[$€£¥₹¢]|\A(?:≈|\\approx|=)", "", value.maths).strip()
     maths = _WORKING.sub("", maths)
-    if is_one_number and re.fullmatch(
-        r"(\w ?= ?)?-?[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d+)?%?", maths
-    ):  # 1,200 or 1,00,000
+    with_thousands = r"(\w ?= ?)?-?[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d+)?%?"  # 1,200 or 1,00,000
+    if is_one_number and re.fullmatch(with_thousands, maths):
         maths = maths.replace(",", "")
     elif is_one_number and re.fullmatch(r"-?(\d+(\.\d{3})*,\d+|\d+(\.\d{3}){2,})%?", maths):  # 1.200,5 or 1.100.000
         maths = maths.replace(".", "").replace(",", ".")
