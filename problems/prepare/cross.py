@@ -7,17 +7,18 @@ Its own words are the easiest to find, and get a small model started on comparin
 words that are typical of its answer, then take that from spelling to meaning.
 """
 
+import math
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from judge.types import Choice, Decision, Value, as_text
 from problems.io.rows import folded
 from problems.prepare.split import offers_of, state_key, wording_of
-from problems.prepare.words import vocabulary_of, words_in
 from problems.record import Problem, by_question, grouped
 
 IS_IT = (
@@ -46,6 +47,11 @@ DROPPED, BORROWED, RENAMED = 0.4, 0.25, 0.1  # How often a choice's options are 
 AS_CHOICE, MOST_WRONG = 0.4, 5  # How often words are offered as a choice, and how many beside the right one
 FIRST_PROBLEMS = 3200  # Or those of a quarter of the texts, if that is fewer
 
+_WORD = re.compile(r"\b[^\W\d_]{4,20}\b(?!['\u2019]t)")
+COMMON, FEW = 0.012, 12  # A word in a larger share of all texts, and in more than a few, says little about any.
+# A word is typical of an answer if that many of the texts with it have that answer, and it is hardly by chance.
+MIN_TEXTS, MIN_SHARE, MIN_Z, MOST_TYPICAL = 3, 0.8, 2.2, 8
+
 Variants = Iterator[tuple[Any, Any]]  # Each is a question and its label.
 
 
@@ -60,6 +66,14 @@ class Mix(NamedTuple):
 
 # Until a student can tell whether a word fits, negated questions would only cancel what the others teach.
 FIRST, LATER = Mix(0.8, 1, 0.0), Mix(0.2, 2, 0.2)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Words that describe a text, found with no labels but those that it has."""
+
+    rare: list[str]  # Each as often as texts have it
+    typical: dict[str, dict[Value, list[str]]]  # By a question's wording, and its answer
 
 
 class _Fit(NamedTuple):
@@ -175,3 +189,42 @@ class _Crosser:
 
 def _described(name: str, description: Any) -> str:
     return f"{name} ({as_text(description)})" if description else name
+
+
+def words_in(content: Any) -> set[str]:
+    """Of JSON, those of its strings. A key is there whatever its value, so it describes nothing."""
+    if isinstance(content, dict | list):
+        return {
+            word for part in (content.values() if isinstance(content, dict) else content) for word in words_in(part)
+        }
+    return set(_WORD.findall(folded(content))) if isinstance(content, str) else set()
+
+
+def vocabulary_of(problems: Sequence[Problem]) -> Vocabulary:
+    """A word that only one text has is left out, as it is often a name or a slip."""
+    states = {state_key(problem): problem.state for problem in problems}
+    counts = Counter(word for state in states.values() for word in words_in(state))
+    most = max(FEW, COMMON * len(states))
+    rare = {word for word, count in counts.items() if 1 < count <= most}
+    texts = defaultdict[str, dict[Value, list[set[str]]]](lambda: defaultdict(list))
+    for problem in problems:
+        if problem.label is not None:
+            texts[wording_of(problem.question)][problem.label].append(words_in(problem.state) & rare)
+    typical = {wording: _typical_by_answer(by_answer) for wording, by_answer in texts.items()}
+    return Vocabulary([word for word in sorted(rare) for _ in range(counts[word])], typical)
+
+
+def _typical_by_answer(texts: dict[Value, list[set[str]]]) -> dict[Value, list[str]]:
+    """Such as "boring" for a bad review, from the words of the texts that have each answer to one question."""
+    counts = {answer: Counter(word for words in alike for word in words) for answer, alike in texts.items()}
+    overall, found = sum(counts.values(), Counter[str]()), {}
+    for answer, alike in texts.items():
+        share = len(alike) / sum(map(len, texts.values()))
+        z = {
+            word: (count - share * overall[word]) / math.sqrt(overall[word] * share * (1 - share))
+            for word, count in counts[answer].items()
+            if share < 1 and count >= max(MIN_TEXTS, MIN_SHARE * overall[word])
+        }
+        if words := sorted((word for word in z if z[word] >= MIN_Z), key=lambda word: (-z[word], word)):
+            found[answer] = words[:MOST_TYPICAL]
+    return found

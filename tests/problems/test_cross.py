@@ -9,8 +9,7 @@ import pytest
 
 from judge import Choice, Decision, Score
 from problems import Problem
-from problems.prepare.cross import IS_IT, IS_IT_NOT, crossed
-from problems.prepare.words import vocabulary_of, words_in
+from problems.prepare.cross import IS_IT, IS_IT_NOT, crossed, vocabulary_of, words_in
 
 FILLERS = [f"xx{first}{second}" for first, second in product(ascii_lowercase, repeat=2)]
 TYPICAL = {"red": "cherry", "green": "meadow", "blue": "ocean", True: "superb", False: "awful"}
