@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,23 +14,14 @@ from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
 from grpo.run.folder import RunFolder
 from launch.settings import RECIPES, is_recipe, settings_file
-from launch.settings.schema import (
-    AnchorSettings,
-    FreeTextSettings,
-    ProblemSettings,
-    Settings,
-    TableSettings,
-    TaskSettings,
-    TrainingJudge,
-)
+from launch.settings.schema import Settings, TaskSettings
 from launch.student.card import CARD
 from problems.io import code
 from problems.io.files import holds_problems
 from problems.io.formats import HUB
 from problems.io.text import read_text
-from problems.prepare.generate import GenerateSettings
 from problems.record import first_fault, suggestion
-from problems.rewards.settings import Check, RewardSettings
+from problems.rewards.settings import Check
 
 # The keys whose values are files, and those whose values may name the user's code.
 _TASK = r"(tasks\.[^.]+\.)?"
@@ -268,11 +259,9 @@ def _explain(error: ValidationError, source: str, overridden: Iterable[str] = ()
 
 def _suggest(key: str) -> str:
     known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
-    tables: dict[str, type[BaseModel]] = {"problems": ProblemSettings, "reward": RewardSettings}
-    tables |= {"judge": TrainingJudge, "generate": GenerateSettings, "anchor": AnchorSettings, "table": TableSettings}
-    tables |= {"free_text": FreeTextSettings}
-    for table, model in tables.items():
-        known += [f"{table}.{name}" for name in model.model_fields]
+    for table, field in Settings.model_fields.items():
+        kind = next(iter(get_args(field.annotation)), field.annotation)  # An optional table is `kind | None`.
+        known += [f"{table}.{name}" for name in getattr(kind, "model_fields", ())]
     if task := re.match(r"tasks\.[^.]+\.", key):
         known = [name for name in known if name.startswith(("problems.", "reward."))]
         return suggestion(key.removeprefix(task[0]), [*known, *TaskSettings.model_fields])
