@@ -18,15 +18,14 @@ from grpo.errors import SetupError
 from judge.meter import Meter, Usage
 from judge.remote.server import make_app
 from judge.remote.transport import OWN_KEY_VARIABLE
-from judge.settings import JudgeSettings, is_loopback
+from judge.settings import is_loopback
 from judge.specs import MockJudge
 from judge.types import Decision, Judge
-from launch.cli.given import given_question, judge_overrides, picked
+from launch.cli.given import given_judge, given_question, judge_overrides, picked
 from launch.deploy import free_text, state_in_message, student_spec
 from launch.deploy.cascade import Cascade, calibration_sample, checked_target, run_of
 from launch.deploy.predict import predict
 from launch.pipeline.start import tell
-from launch.settings.load import settings_from_flags
 from launch.student.card import StudentSpec, read_card, trained_folder, writing_of
 from problems.record import listing
 
@@ -128,8 +127,7 @@ async def _cascade(model: str, spec: StudentSpec, target: float, args: Namespace
         raise SetupError("--fallback needs --calibration, a table of rows like those to come. They need no labels.")
     source, cache = args.calibration or Path(run or "", "held-out.jsonl"), args.cache or Path(run or "", "judge.jsonl")
     # A server outlives an outage, so no rate of failures is a reason to give up on the judge.
-    flags = {"spec": args.fallback, "url": args.url, "cache": cache, "max_failure_rate": 1}
-    settings = settings_from_flags(JudgeSettings, flags, judge_overrides(args))
+    settings = given_judge(args, args.fallback, cache=cache, max_failure_rate=1)
     sample = calibration_sample(source, model, spec, target, None)
     cascade = Cascade(model, spec.questions, settings, Meter(), args.escalated)
     try:

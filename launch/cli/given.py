@@ -8,8 +8,9 @@ from typing import Any
 
 from grpo.errors import SetupError
 from grpo.run.files import read_json, write_json
+from judge.settings import JudgeSettings
 from judge.types import Question, as_text
-from launch.settings.load import parsed
+from launch.settings.load import parsed, settings_from_flags
 from problems.io.files import explain, holds_problems, read_labelled
 from problems.io.importer import is_yes_or_no, make_question, split_names, state_of
 from problems.io.questions import read_options
@@ -57,6 +58,12 @@ def result_file(path: Path | None, keys: set[str]) -> Iterator[dict[str, Any]]:
     check()  # Hours may have passed.
     if path:
         write_json(path, found)
+
+
+def given_judge(args: Namespace, spec: str, **settings: Any) -> JudgeSettings:
+    """The judge of this `spec`, by the flags of its connection. `settings` give way only to --set."""
+    flags = {"spec": spec, "url": args.url, "cache": args.cache, **settings}
+    return settings_from_flags(JudgeSettings, flags, judge_overrides(args))
 
 
 def judge_overrides(args: Namespace) -> dict[str, Any]:

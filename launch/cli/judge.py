@@ -14,11 +14,9 @@ from grpo.errors import SetupError
 from grpo.run import logs
 from judge.cache import CachedJudge, NotRecorded
 from judge.meter import Meter
-from judge.settings import JudgeSettings
 from judge.types import Judge, JudgeError, likeliest
-from launch.cli.given import judge_overrides, result_file
+from launch.cli.given import given_judge, result_file
 from launch.prepare.judges import read_certificate
-from launch.settings.load import settings_from_flags
 from launch.student import open_judge
 from problems.io.files import read_problems
 from problems.label import ask_each, reference_answer
@@ -75,8 +73,8 @@ def run_audit(args: Namespace) -> None:
 
 
 def _with_judge(args: Namespace, work: Callable[[CachedJudge], Awaitable[Result]], **settings: Any) -> Result:
-    flags, meter = {"spec": args.judge, "url": args.url, "cache": args.cache, **settings}, Meter()
-    judge = open_judge(settings_from_flags(JudgeSettings, flags, judge_overrides(args)), meter)
+    meter = Meter()
+    judge = open_judge(given_judge(args, args.judge, **settings), meter)
 
     async def work_and_close() -> Result:
         try:
