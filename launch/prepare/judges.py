@@ -57,15 +57,15 @@ def read_certificate(path: Path) -> dict[str, Any]:
     return migrate.certificate(found, certificate.lowest_bar(found["classes"], found["tolerance"]))
 
 
-def standing(path: Path, judge: str, problems: Sequence[Problem]) -> tuple[str, str]:
-    """The certificate's status, or "mismatched", and the same in words."""
+def standing(path: Path, judge: str, problems: Sequence[Problem], models: Sequence[str] = ()) -> tuple[str, str]:
+    """The certificate's status, or "mismatched", and the same in words. `models` have answered as that judge."""
     found = read_certificate(path)
     cause = certificate.mismatch(found, judge, problems)
     # The labelled set need not travel with its certificate. Where it is at hand, it must be what was measured.
     labelled = Path(found.get("file", ""))
     if not cause and labelled.is_file() and set_hash(read_labelled(labelled)) != found["set"]:
         cause = f"{labelled} has changed since"
-    if cause:
+    if cause := cause or certificate.other_version(found["models"], models):
         return "mismatched", f"the judge's certificate does not apply: {cause}"
     if found["status"] == "insufficient" and "lowest_bar" in found:
         return "insufficient", f"the judge's certificate has a bar of {found['bar']:.0%}, which is too near chance"
@@ -81,11 +81,9 @@ def check_certificate(
         return None
     status, words, terms = "none", "the judge has no certificate", {}
     if settings.certificate:
-        status, words = standing(settings.certificate, judge.name, problems)
+        status, words = standing(settings.certificate, judge.name, problems, judge.models)
         found = read_certificate(settings.certificate)
         terms = {key: found[key] for key in ("bar", "tolerance")}
-        if status != "mismatched" and (cause := certificate.other_version(found["models"], judge.models)):
-            status, words = "mismatched", f"the judge's certificate does not apply: {cause}"
     barred = status in ("refused", "mismatched") or (status != "certified" and settings.require_certificate)
     if barred and not settings.override_certificate:
         raise SetupError(f"{words}. See `grpo judge certify`, or set judge.override_certificate to train all the same.")
