@@ -76,10 +76,10 @@ def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -
         run.processes.say(f"Fitting a plain classifier to the same targets{task.name and f', for {task.name}'}.")
         judge, steps = run.judge if task.judged else None, task.config.max_steps
         taught = wait(_known_answers(task.teacher, judge, typed(task.data.train)))
-        asked = {f"{task.name}/{problem.id}".lstrip("/"): problem for problem in typed(task.data.held_out)}
+        asked = {task.id_of(problem): problem for problem in typed(task.data.held_out)}
         if task.teacher.offsets:
             corrected = wait(_known_answers(Teacher(offsets=task.teacher.offsets), judge, list(asked.values())))
-            rivals["teacher"] |= {f"{task.name}/{problem.id}".lstrip("/"): answer for problem, answer in corrected}
+            rivals["teacher"] |= {task.id_of(problem): answer for problem, answer in corrected}
         seen = steps * task.config.prompts_per_step if steps > 0 else len(taught)
         for name, answers in baselines.cheap_answers(taught, asked, seen).items():
             rivals[name] |= answers

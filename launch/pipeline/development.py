@@ -53,7 +53,6 @@ class Watcher:
 
     def ask_truths(self) -> None:
         """Finds what the replies will be held against, before any time has gone into training."""
-        raise NotImplementedError
 
     def start(self, trainer: Trainer) -> str | None:
         """Like `on_step`. Looks are kept across a resume, as each measured a model that this run really had."""
@@ -155,9 +154,6 @@ class TextAnchor(Watcher):
         self._items = [item for item in run.data.pooled("development") if item.label]
         self._every = run.settings.anchor and run.settings.anchor.every
         self.identity, self.record["instrument"] = [set_hash(self._items), self._every], "token F1"
-
-    def ask_truths(self) -> None:
-        pass
 
     def conclude(self, trainer: Trainer) -> str | None:
         return " ".join(filter(None, [self.record["stop"], super().conclude(trainer)])) or None

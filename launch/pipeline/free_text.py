@@ -16,6 +16,7 @@ from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.records import Group, Sample, samples_of
 from grpo.rewards import Rewards
+from grpo.sampling.episodes import make_decoder
 from judge.cache import CachedJudge
 from judge.types import Judge, as_text
 from launch.pipeline.resources import Resources, close, wait
@@ -58,7 +59,7 @@ def try_judge(run: Resources, judge: Judge) -> dict[str, Any]:
 def _sampled(task: RunTask, policy: Policy, positions: range) -> list[Tried]:
     """The rules are not applied, as an untrained model seldom keeps them. A reference joins its row's replies."""
     items = sorted(plain(task.data.train), key=lambda row: (not row.label, row.id))  # By a hash, so shuffled
-    decoder = task.decoder_with(num_generations=SAMPLED)
+    decoder = make_decoder(task.decoder.text, replace(task.decoder.options, num_generations=SAMPLED), task.data.tools)
 
     def work(share: Sequence[int]) -> list[Tried]:
         chosen = [items[position % len(items)] for position in share]

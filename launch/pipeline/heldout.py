@@ -58,7 +58,7 @@ class Exam:
         rows, outcomes = {row["id"]: migrate.reply(row, spoken) for row in earlier["rows"]}, []
         for task, judged in self._judged.items():
             items = task.data.held_out
-            kept = [Outcome(**rows[_id(task, item)]) for item in items]
+            kept = [Outcome(**rows[task.id_of(item)]) for item in items]
             kept = [replace(outcome, judged=answer) for outcome, answer in zip(kept, judged, strict=True)]
             lacks_turns = task.tool_code and any(outcome.messages is None for outcome in kept)
             if lacks_turns or not task.tool_code.items() <= earlier.get("code", {}).items():
@@ -116,7 +116,7 @@ def unmarked(task: RunTask, item: Item, sample: Sample, judged: Value | None, po
             # With no verifier to say what is right, a held-out pair is right if its chosen side is the likelier.
             logprobs, _ = policy.logprobs(pair(given_row(item), "a held-out pair", policy.text), 1.0)  # [2, T]
             outcome = replace(outcome, right=bool(logprobs[0].sum() > logprobs[1].sum()))
-    outcome = replace(outcome, id=_id(task, item), tokens=sample.length, truncated=sample.truncated)
+    outcome = replace(outcome, id=task.id_of(item), tokens=sample.length, truncated=sample.truncated)
     return replace(outcome, messages=sample.messages, answer_length=len(sample.answer))
 
 
@@ -185,7 +185,3 @@ def taught_answers(
         for problem, found in zip(unknown, judged_probabilities(teacher.judge, unknown, processes, what), strict=True):
             answers[problem.id] = likeliest_answer(problem, found and teacher.corrected(problem, found))
     return [answers.get(problem.id) for problem in problems]
-
-
-def _id(task: RunTask, item: Item) -> str:
-    return f"{task.name}/{item.id}".lstrip("/")

@@ -8,7 +8,7 @@ from grpo.config import Config
 from grpo.model.tokens import Tokenization
 from grpo.records import Prompt, Rows, Sample
 from grpo.rewards import RewardFunc, Rewards
-from grpo.sampling.decoder import Decoder, SamplingOptions
+from grpo.sampling.decoder import SamplingOptions
 from grpo.sampling.episodes import make_decoder
 from grpo.sampling.given import with_prompt
 from grpo.tasks import Task
@@ -68,6 +68,10 @@ class RunTask:
         users = [verifier for verifier in self.reward.verifiers if ":" in verifier.use]
         self.code = self.tool_code | {prefix + verifier.name: code.fingerprint(verifier.use) for verifier in users}
 
+    def id_of(self, item: Item) -> str:
+        """Of its outcome, as two tasks may have the same item."""
+        return f"{self.name}/{item.id}".lstrip("/")
+
     def row(self, item: Item, seed: int = 0) -> dict[str, Any]:
         """It carries a label only if a verifier reads that. With the one seed, every model sees the same prompts."""
         row: dict[str, Any]
@@ -85,9 +89,6 @@ class RunTask:
         """The reply as a judge reads it."""
         final = separated(sample.text, sample.answer)
         return review.reply_text(sample.completion(prompt), final, has_tools=bool(self.data.tools))
-
-    def decoder_with(self, **options: Any) -> Decoder:
-        return make_decoder(self.decoder.text, replace(self.decoder.options, **options), self.data.tools)
 
     def for_trainer(self) -> Task:
         data, objective = self.data, self.config.objective
