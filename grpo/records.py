@@ -74,6 +74,10 @@ class Sample:
         return False in self.gates.values()
 
     @property
+    def has_score(self) -> bool:
+        return self.reward is not None or self.violates
+
+    @property
     def length(self) -> int:
         """The tokens that the model wrote."""
         return len(self.ids) - self.inserted

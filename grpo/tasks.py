@@ -13,7 +13,7 @@ from grpo.interfaces import Objective, Sampler
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
 from grpo.prompts import Prompts, Stream, check_row, is_stream
-from grpo.records import Group, Row, Rows, Sample, State, samples_of
+from grpo.records import Group, Row, Rows, State, samples_of
 from grpo.rewards import RewardFunc, Rewards, Scoring
 from grpo.sampling.decoder import Decoder
 from grpo.sampling.tools import ToolFunc
@@ -195,7 +195,7 @@ class ActiveTask:
         def attempt(some: list[Group]) -> list[Group] | None:
             self.rewards.metrics = list(logged)  # What a failed attempt logged is dropped.
             scored = self.score_once(some, state)
-            return scored if any(map(_has_score, samples_of(scored))) else None
+            return scored if any(sample.has_score for sample in samples_of(scored)) else None
 
         def with_later_prompts(tries: int) -> list[Group] | None:
             for start in islice(starts, tries):
@@ -256,10 +256,6 @@ def _sleep(seconds: float, state: State) -> None:
     end = time.monotonic() + seconds
     while not state.signals and (left := end - time.monotonic()) > 0:
         time.sleep(min(left, 0.2))
-
-
-def _has_score(sample: Sample) -> bool:
-    return sample.reward is not None or sample.violates
 
 
 def _detached(group: Group) -> Group:

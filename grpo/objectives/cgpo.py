@@ -59,7 +59,7 @@ class Calibrated(WeightedLikelihood):
         return groups
 
     def denominator(self, groups: list[Group]) -> float:
-        return max(1, sum(map(_counts, samples_of(list(filter(_has_baseline, groups))))))
+        return max(1, sum(sample.has_score for group in groups if _has_baseline(group) for sample in group.samples))
 
 
 class CRPG(Calibrated):
@@ -72,7 +72,7 @@ class CRPG(Calibrated):
         return [group.with_advantages(row) for group, row in zip(groups, centred, strict=True)]
 
     def _value(self, sample: Sample, group: Group) -> float | None:
-        if not (_has_baseline(group) and _counts(sample)):
+        if not (_has_baseline(group) and sample.has_score):
             return None
         nearness = max(1 - sample.drift / (self.config.kl_max or math.inf), 0)
         return nearness * calibrated(sample, group) if sample.passes else 0.0
@@ -105,7 +105,3 @@ def calibrated(sample: Sample, group: Group) -> float:
 
 def _has_baseline(group: Group) -> bool:
     return group.baseline is not None and group.baseline.reward is not None
-
-
-def _counts(sample: Sample) -> bool:
-    return sample.reward is not None or sample.violates
