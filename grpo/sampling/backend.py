@@ -1,8 +1,7 @@
 """What draws the tokens. This is our own decoder, and `vllm/` has the other back end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Protocol
 
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -12,11 +11,8 @@ from grpo.model.policy import Policy
 from grpo_kernels.decode import Draw, Sampling
 
 Noise = Sequence[Tensor]  # For each prompt, [G, T]: a uniform number for each token of each of its completions
-
-
-class OnDraw(Protocol):
-    def __call__(self, prompt: int, row: int, draw: Draw) -> None:
-        """Takes a completion as soon as it has ended, with the number of its prompt and of its row in the noise."""
+# Takes a completion as soon as it has ended, after the number of its prompt and of its row in the noise.
+OnDraw = Callable[[int, int, Draw], None]
 
 
 class Backend:

@@ -9,14 +9,14 @@ from typing import Any
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import OnSampled, Sampler
 from grpo.model.policy import Policy
-from grpo.records import Group, Prompt, Row, Sample
+from grpo.records import Group, Prompt, Sample
 from grpo.sampling.decoder import Decoder
 
 RolloutFunc = Callable[[list[Prompt], Any], Mapping[str, Any]]
 
 
 class Rollouts(Sampler):
-    """TRL's protocol: each prompt goes out `num_generations` times, and one row comes back for each."""
+    """TRL's protocol: each prompt goes out `num_generations` times, unencoded, and one row comes back for each."""
 
     def __init__(self, func: RolloutFunc, trainer: Any, decoder: Decoder) -> None:
         if decoder.dialect:
@@ -24,9 +24,6 @@ class Rollouts(Sampler):
         if decoder.backend.is_colocated:
             raise SetupError('rollout_func cannot reach a colocated vLLM: start a server, and set vllm_mode="server"')
         self._func, self._trainer, self._decoder = func, trainer, decoder
-
-    def check(self, row: Row, where: str) -> None:
-        """The function encodes the prompts itself."""
 
     @blaming("rollout_func")
     def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> list[Group]:
