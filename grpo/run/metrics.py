@@ -79,11 +79,10 @@ def completion_figures(batch: Batch, figures: Figures) -> list[dict[str, float]]
     """For each completion, its number of "tokens" and the mean over them of each figure."""
     if batch.sampler_logprobs is not None and batch.sampler_logprobs is not batch.old_logprobs:
         figures = figures | {"sampler_gap": (batch.old_logprobs - batch.sampler_logprobs).abs()}
-    columns = {"tokens": batch.mask.sum(dim=1)}  # [B]
+    lengths = batch.mask.sum(dim=1)  # [B]
+    columns = {"tokens": lengths}
     for name, figure in figures.items():
-        columns[name] = figure.detach().float().to(batch.mask.device).where(batch.mask, 0).sum(dim=1) / columns[
-            "tokens"
-        ].clamp(min=1)
+        columns[name] = figure.detach().float().to(lengths.device).where(batch.mask, 0).sum(1) / lengths.clamp(min=1)
     table = torch.stack(list(columns.values()), dim=1).tolist()
     return [dict(zip(columns, row, strict=True)) for row in table]
 

@@ -19,6 +19,7 @@ from grpo.model.processes import Processes
 from grpo.model.trust_region import TrustRegion
 from grpo.records import Batch, Group, State, samples_of
 from grpo.run import logs
+from grpo.run.folder import RunFolder
 from grpo.run.metrics import (
     Metrics,
     completion_figures,
@@ -99,17 +100,15 @@ class Recorder:
         self.region.watch(task, batch, logprobs)
 
     def step_done(self, gradient_norm: float) -> None:
-        state, folder, rate = self.state, Path(self.config.output_dir), self.learning_rate()
+        state, folder, rate = self.state, RunFolder(self.config.output_dir), self.learning_rate()
         first_of_round = state.global_step == self._step_at_last_round
         state.global_step += 1
         state.epoch = min(state.prompts_drawn[task.name] / task.prompts.epoch_size for task in self.tasks)
         sampled = [task for task in self.tasks if not task.offline]
         if first_of_round:
             self._sampling = self._sampling_metrics(sampled)
-            for groups in self._groups.values():
-                state.num_input_tokens_seen += sum(
-                    len(sample.prompt_ids) + sample.length for sample in samples_of(groups)
-                )
+            for sample in chain.from_iterable(map(samples_of, self._groups.values())):
+                state.num_input_tokens_seen += len(sample.prompt_ids) + sample.length
         metrics: dict[str, Any] = {"step": None, **self._sampling, **self._update_metrics(), **self.region.end_update()}
         metrics |= {"step": state.global_step, "grad_norm": finite(gradient_norm), "learning_rate": rate}
         metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
@@ -124,8 +123,8 @@ class Recorder:
             if first_of_round and self.config.log_completions:
                 for task in sampled:
                     records = logs.completion_records(state.global_step, task.name, self._groups[task.name])
-                    logs.append(folder / "completions.jsonl", records)
-            logs.append(folder / "metrics.jsonl", [metrics])
+                    logs.append(folder.completions, records)
+            logs.append(folder.metrics, [metrics])
             numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
             self.processes.accelerator.log(numbers, step=state.global_step)
 

@@ -52,10 +52,8 @@ def checksum(policy: Policy) -> str:
     """Of this process's trained weights. It reads them, as an optimiser's step, a restore or a hook leaves no mark."""
     parts = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in policy.weights().values())
     sums = torch.stack([part.detach().float().view(torch.int32).sum(dtype=torch.int32) for part in parts])
-    scale = (adapter := _adapter(policy)) and (
-        getattr(adapter, "lora_alpha", None),
-        getattr(adapter, "use_rslora", None),
-    )
+    adapter = _adapter(policy)
+    scale = adapter and (getattr(adapter, "lora_alpha", None), getattr(adapter, "use_rslora", None))
     return hashlib.sha256(repr((sums.tolist(), scale)).encode()).hexdigest()[:16]
 
 
