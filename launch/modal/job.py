@@ -14,7 +14,7 @@ from grpo.errors import SetupError
 from grpo.sampling.vllm import serve
 from launch.prepare import costs
 from launch.settings import RECIPES, settings_file
-from launch.settings.load import CODE, PATHS, leaves
+from launch.settings.load import CODE, JUDGES, PATHS, leaves
 from launch.settings.schema import Settings
 from problems.io import code
 from problems.io.formats import HUB
@@ -24,6 +24,7 @@ from problems.record import suggestion
 GPUS = dict.fromkeys(("H100", "H100!", "H200", "B200", "A100", "A100-40GB", "A100-80GB"), 8)
 GPUS |= {"L40S": 8, "L4": 8, "RTX-PRO-6000": 8, "A10": 4}
 MIN_HOURS, MAX_HOURS = 0.1, 24
+CACHE_KEYS = {"judge.cache", "free_text.second_judge.cache"}
 INPUTS, MODELS, CACHES, RUNS = map(PurePosixPath, ("/inputs", "/models", "/caches", "/runs"))
 VOLUMES = {MODELS: "typed-grpo-models", CACHES: "typed-grpo-caches", RUNS: "typed-grpo-runs"}
 PYTHON, REQUIREMENTS, VLLM = "3.12", RECIPES / "modal-requirements.txt", "vllm==0.28.0"
@@ -69,9 +70,9 @@ def make_job(
         raise SetupError(f"--hours must be from {MIN_HOURS} to {MAX_HOURS}. A run that reaches its limit can resume.")
     toml, (files, moved), seeds = f"{root}{INPUTS}/settings.toml", _travelling(settings, f"{root}{INPUTS}"), {}
     files = {toml: settings_file(source)} | files
-    if cache := moved.get("judge.cache"):  # It grows, so it must be on a volume.
-        moved["judge.cache"] = f"{root}{CACHES}/{Path(cache).name}"
-        seeds = {cache: moved["judge.cache"]} if cache in files else {}
+    for key in CACHE_KEYS & moved.keys():  # They grow, so they must be on a volume.
+        sent, moved[key] = moved[key], f"{root}{CACHES}/{Path(moved[key]).name}"
+        seeds |= {sent: moved[key]} if sent in files else {}
 
     server = _server(settings.train, moved.get("train.model"), gpus)
     trainers = gpus - bool(server)
@@ -100,16 +101,15 @@ def _travelling(settings: Settings, inputs: str) -> tuple[dict[str, Path], dict[
             home = homes.setdefault(file.parent.resolve(), f"{inputs}/{key}")
             files |= {f"{home}/{path.relative_to(file.parent).as_posix()}": path for path in code.with_imports(file)}
             moved[key] = code.moved(value, f"{home}/{file.name}")
+        elif key == "train.model" or (JUDGES.fullmatch(key) and value and value.startswith(("local:", "student:"))):
+            model = value if key == "train.model" else value.partition(":")[2]
+            if Path(model).is_dir():
+                files[f"{inputs}/{key}"], moved[key] = Path(model), f"{value.removesuffix(model)}{inputs}/{key}"
+            elif model.startswith((".", "/", "~")):
+                raise SetupError(f"{key}: there is no folder {model}")
     # The settings file may give one name here, and not a list, so the list is set as a whole.
     if options_files := [moved.pop(key) for key in list(moved) if key.startswith("table.options_file")]:
         moved["table.options_file"] = json.dumps(options_files)
-    kind, _, judge = (settings.judge.spec if settings.judge else "").partition(":")
-    judge = judge if kind in ("local", "student") else ""
-    for key, prefix, model in (("train.model", "", settings.train.model), ("judge.spec", f"{kind}:", judge)):
-        if model and Path(model).is_dir():
-            files[f"{inputs}/{key}"], moved[key] = Path(model), f"{prefix}{inputs}/{key}"
-        elif model.startswith((".", "/", "~")):
-            raise SetupError(f"{key}: there is no folder {model}")
     return files, moved
 
 
@@ -123,7 +123,8 @@ def check_reach(job: Job, settings: Settings) -> None:
             raise SetupError(f"{path} is not a whole model. Merge an adapter into its base with `grpo export`.")
     if extra := set(settings.train.report_to) - {"tensorboard", "wandb"}:
         raise SetupError(f"train.report_to: the image has tensorboard and wandb, and not {extra.pop()}")
-    if settings.judge and settings.judge.spec.startswith("replay") and not job.seeds:
+    cache = settings.judge.cache if settings.judge else None
+    if settings.judge and settings.judge.spec.startswith("replay") and not (cache and cache.is_file()):
         raise SetupError("replay needs judge.cache to name the cache of a live run")
 
 

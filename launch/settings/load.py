@@ -27,8 +27,8 @@ from problems.rewards.settings import Check
 _TASK = r"(tasks\.[^.]+\.)?"
 _FILES = r"(free_text\.second_)?judge\.cache|anchor\.problems|table\.options_file(\.\d+)?|\w+\.certificate"
 PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|{_FILES}")
-_JUDGES = r"(free_text\.second_)?judge\.spec|anchor\.judge"
-CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)|{_JUDGES}")
+JUDGES = re.compile(r"(free_text\.second_)?judge\.spec|anchor\.judge")
+CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)|{JUDGES.pattern}")
 FREE_TEXT = re.compile(r"free_text\.|problems\.prompt|reward\.(checks|compare|rubric)")
 REQUIRED = ("train", "problems")  # Any other table may be left out.
 

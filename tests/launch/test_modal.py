@@ -181,6 +181,17 @@ def test_a_judge_in_the_users_file_travels(task):
     assert "--set=judge.spec=/inputs/judge.spec/rule.py:first" in job.command
 
 
+def test_a_second_judges_folder_travels_and_its_cache_is_kept_on_a_volume(task):
+    (task / "second").mkdir()
+    (task / "second.jsonl").touch()
+    overrides = ["free_text.second_judge.spec=local:second", "free_text.second_judge.cache=second.jsonl"]
+    job = make_job("notes", overrides, load_settings("notes", overrides), "run", "H100", 1)
+    assert job.files["/inputs/free_text.second_judge.spec"].samefile("second")
+    assert "--set=free_text.second_judge.spec=local:/inputs/free_text.second_judge.spec" in job.command
+    assert "--set=free_text.second_judge.cache=/caches/second.jsonl" in job.command
+    assert [job.files[sent].name for sent in job.seeds] == ["second.jsonl"]
+
+
 def test_a_vllm_server_gets_the_last_gpu_and_lasts_as_long_as_the_trainer(model_folder, tmp_path, monkeypatch):
     overrides = ["train.use_vllm=true", "train.vllm_mode=server", "train.lora_r=20"]
     job = make_job("qwen", overrides, load_settings("qwen", overrides), "run", "H100:3", 1, str(tmp_path))
