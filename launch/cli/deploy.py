@@ -43,7 +43,8 @@ def run_predict(args: Namespace) -> None:
     if found.get("cut_off"):
         print(f"Warning: {found['cut_off']:,} replies are cut off, at the limit of tokens that it was trained with.")
     if cascade := found.get("cascade"):
-        source = None if args.table.samefile(cascade["calibrated_on"]) else cascade["calibrated_on"]
+        is_same = args.table.resolve() == Path(cascade["calibrated_on"]).resolve()  # A table on the Hub is no file.
+        source = None if is_same else cascade["calibrated_on"]
         print(*thresholds_summary(cascade["thresholds"], cascade["target"], source), *_account(cascade), sep="\n")
         if cascade["escalated"]:
             print(f"The judge's answers are in {cascade['escalated_to']}, ready for `grpo train`.")

@@ -247,6 +247,16 @@ async def paid_judge(body, _):
     return {"model": "m", "answers": {"answer": answer}, "usage": {"input_tokens": 1, "cost": 0.01}}
 
 
+def test_the_cascade_takes_a_hugging_face_data_set(run, grpo, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "sets")
+    Path("set").mkdir()
+    write("set/train.csv", [("text",), *((mixed(n),) for n in range(200))])
+    status, out, err = grpo("predict", run, f"hf:{tmp_path}/set", "--out=out.csv", "--fallback=mock", "--cache=cache")
+    assert status == 0, err
+    assert len(read("out.csv")) == 200 and "Escalated to the judge" in out
+
+
 def test_the_cascade_meets_its_target_and_its_answers_train_the_next_student(run, grpo):
     write("in.csv", [("text",), *((mixed(n),) for n in range(2000))])
     with service(paid_judge) as (url, bodies):
