@@ -314,6 +314,6 @@ PER_TASK |= {"max_completion_length", "max_tool_calling_iterations", "entropy_co
 INCIDENTAL = {"activation_checkpointing", "attn_implementation", "token_budget", "trust_remote_code"}
 INCIDENTAL |= {"output_dir", "log_completions", "report_to", "save_steps", "save_total_limit"}
 INCIDENTAL |= {"ddp_timeout", "reward_timeout", "reward_patience", "tool_timeout", "allow_code_change"}
-INCIDENTAL |= {"cpu_bf16", "eval_steps", "parallel_tools", "sharding", "stop_on_collapse"}
+INCIDENTAL |= {"eval_steps", "parallel_tools", "sharding", "stop_on_collapse"}
 INCIDENTAL |= {"vllm_mode", "vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"}
 INCIDENTAL |= {"vllm_gpu_memory_utilization", "vllm_max_model_length", "vllm_enable_sleep_mode"}

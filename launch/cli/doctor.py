@@ -54,6 +54,7 @@ def small_qwen(**changes: Any) -> Any:
 
 def _rows(paths: Paths, cuda: bool, bf16: bool) -> list[tuple[str, bool, str]]:
     unsuited = "not for this architecture"
+    no_bf16 = "needs AVX-512's bf16, and a model that gains by it and passes the trial"
     on_a_gpu = [
         ("flash-attention", "flash" in paths.attention, f"try {EXTRA}, and this command with a network"),
         ("flash-linear-attention (Qwen3.5)", "fla" in paths.recurrent_kernels, f"try {EXTRA}"),
@@ -67,6 +68,6 @@ def _rows(paths: Paths, cuda: bool, bf16: bool) -> list[tuple[str, bool, str]]:
         ("shared keys, static decoding", paths.shared_keys, unsuited),
         ("packed short rows", paths.packed_rows, "only on a CPU" if cuda else unsuited),
         ("joined projections in decoding", paths.joined_decoding, "only on a CPU" if cuda else unsuited),
-        ("large products in bf16", paths.bf16_products, "only on a CPU" if cuda else "needs AVX-512's bf16"),
+        ("large products in bf16", paths.bf16_products, "only on a CPU" if cuda else no_bf16),
         *((name, active, advice if bf16 else "needs an NVIDIA GPU with bf16") for name, active, advice in on_a_gpu),
     ]

@@ -98,11 +98,17 @@ def dry_run(settings: Settings) -> Iterator[str]:
 def with_defaults(settings: Settings) -> Settings:
     """With what `grpo train` turns on and `Config` does not, unless it is set. A run that has begun keeps its own."""
     samples = any(settings.objective_of(task) not in ("exact", "sft") for task in settings.all_tasks.values())
-    defaults: dict[str, Any] = {"cpu_bf16": True, "steps_ahead": steps_ahead(settings)} | (GUARDS if samples else {})
+    defaults: dict[str, Any] = {"steps_ahead": steps_ahead(settings)} | (GUARDS if samples else {})
     if begun := RunFolder(settings.train.output_dir).begun_with:
         defaults = {key: getattr(Config(**begun["train"]), key) for key in (*defaults, *GUARDS)}
-    config = replace(settings.train, **{key: value for key, value in defaults.items() if key not in settings.given})
-    return settings.model_copy(update={"train": config})
+    return settings.unless_given(**defaults, cpu_bf16=_in_bf16(settings, if_new=True))
+
+
+def _in_bf16(settings: Settings, if_new: bool) -> bool:
+    """A run keeps the precision that any of its stages began in, even on another machine."""
+    folder = RunFolder(settings.train.output_dir)
+    begun = folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with
+    return begun["train"].get("cpu_bf16", False) if begun else if_new
 
 
 def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]]:
@@ -113,9 +119,7 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
     from grpo.model.processes import has_gpu
     from grpo_kernels.linear import HAS_BF16
 
-    text, folder = load_text(settings.train), RunFolder(settings.train.output_dir)
-    begun = folder.begun_with or folder.warm_up_stage.begun_with
-    bf16 = begun["train"].get("cpu_bf16", False) if begun else HAS_BF16 or has_gpu()  # It may have changed machine.
+    text, bf16 = load_text(settings.train), _in_bf16(settings, if_new=HAS_BF16 or has_gpu())
 
     def tokens_in(reply: str) -> int:
         return len(text.encode_reply(reply))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from grpo.config import obstacle_to_steps_ahead
@@ -53,7 +52,7 @@ def planned(
         plan |= {"shuffle_dataset": False, "freeze_embeddings": True}
     plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
-    config = replace(config, **{key: value for key, value in plan.items() if key not in given})
+    config = settings.unless_given(**plan).train
     words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
     words += ", in bf16" if bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
@@ -111,7 +110,7 @@ def planned_for_text(
     plan["sft_learning_rate"] = WARM_UP_RATE
     if "num_train_epochs" in given:
         del plan["max_steps"]
-    config = replace(settings.train, **{key: value for key, value in plan.items() if key not in given})
+    config = settings.unless_given(**plan).train
     if judge and "cpu_bf16" not in judge.model_fields_set:
         judge = judge.model_copy(update={"cpu_bf16": config.cpu_bf16})
 

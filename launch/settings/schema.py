@@ -153,6 +153,11 @@ class Settings(Table):
         service = self.anchor.model_dump(include={"url", "input_price", "output_price"})
         return JudgeSettings(spec=self.anchor.judge, max_cost=cap, cache=cache, **service)
 
+    def unless_given(self, **train: Any) -> "Settings":
+        """With these values in [train], wherever the user has set none."""
+        changes = {key: value for key, value in train.items() if key not in self.given}
+        return self.model_copy(update={"train": replace(self.train, **changes)})
+
     def exact_stage(self) -> "Settings":
         """The first of two stages."""
         changes = {"max_steps": -1} if "num_train_epochs" in self.exact else {}
