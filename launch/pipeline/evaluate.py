@@ -180,7 +180,7 @@ def _on_a_table(model: str, table: Path, given: dict[str, Any], include_trained:
 
 
 def _as_a_run_would(model: str, settings: Settings, data: Data, wrong: str | Path | None = None) -> dict[str, Any]:
-    settings, _ = fitted_to_table(settings.unless_given(cpu_bf16=True), data)  # For the length of its replies
+    settings, _ = fitted_to_table(settings, data)  # For the length of its replies
     tell(*data.notes)
     from launch.pipeline.heldout import Exam
     from launch.pipeline.resources import opened

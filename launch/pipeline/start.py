@@ -19,7 +19,7 @@ from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.data import Data
 from launch.prepare.judges import ask_first_questions
-from launch.prepare.plan import planned, planned_for_text, steps_ahead
+from launch.prepare.plan import planned, planned_for_text, steps_ahead, suits_bf16
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import fill_store
@@ -101,14 +101,7 @@ def with_defaults(settings: Settings) -> Settings:
     defaults: dict[str, Any] = {"steps_ahead": steps_ahead(settings)} | (GUARDS if samples else {})
     if begun := RunFolder(settings.train.output_dir).begun_with:
         defaults = {key: getattr(Config(**begun["train"]), key) for key in (*defaults, *GUARDS)}
-    return settings.unless_given(**defaults, cpu_bf16=_in_bf16(settings, if_new=True))
-
-
-def _in_bf16(settings: Settings, if_new: bool) -> bool:
-    """A run keeps the precision that any of its stages began in, even on another machine."""
-    folder = RunFolder(settings.train.output_dir)
-    begun = folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with
-    return begun["train"].get("cpu_bf16", False) if begun else if_new
+    return settings.unless_given(**defaults)
 
 
 def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]]:
@@ -119,7 +112,10 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
     from grpo.model.processes import has_gpu
     from grpo_kernels.linear import HAS_BF16
 
-    text, bf16 = load_text(settings.train), _in_bf16(settings, if_new=HAS_BF16 or has_gpu())
+    text, folder = load_text(settings.train), RunFolder(settings.train.output_dir)
+    begun = folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with
+    bf16 = (HAS_BF16 or has_gpu()) and suits_bf16(settings, data.tasks[""])
+    bf16 = begun["train"].get("cpu_bf16", False) if begun else bf16  # It may have changed machine.
 
     def tokens_in(reply: str) -> int:
         return len(text.encode_reply(reply))

@@ -23,6 +23,7 @@ CROSSED_IN_A_ROWS_TIME = 1.6  # They share their texts.
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 TUNED_FOR = "SmolLM2-135M"
 STEPS_AHEAD = 4
+FEWEST_ROWS_FOR_BF16 = 3000
 
 
 def planned(
@@ -59,6 +60,14 @@ def planned(
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
     return settings.model_copy(update={"train": config}), f"The plan: {words}{_caution(settings)}"
+
+
+def suits_bf16(settings: Settings, task: TaskData) -> bool:
+    """Rounding hides the first updates of weights that were stored in bf16, and a short run does not make that up.
+
+    Free text gains by its judge, which follows the student's precision, and its rates were chosen in bf16.
+    """
+    return bool(settings.free_text) or len(task.train) >= FEWEST_ROWS_FOR_BF16
 
 
 def steps_ahead(settings: Settings) -> int:

@@ -5,12 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo.run.folder import RunFolder
 from launch.pipeline.development import BestMatch
-from launch.pipeline.resources import Resources
-from launch.pipeline.start import prepare
-from launch.pipeline.train import train_and_examine
-from launch.settings.load import load_settings
 from tests import tiny
 
 
@@ -24,27 +19,6 @@ def test_the_guards_are_on_unless_they_are_set(given, expected, task, grpo):
     config, (step,) = stored("run", "config")["train"], tiny.lines(task / "run/metrics.jsonl")
     assert config["trust_region"] == expected and config["stop_on_collapse"]
     assert ("trust_region/shift" in step) == bool(expected)
-
-
-@pytest.mark.parametrize(("given", "expected"), [([], True), (["train.cpu_bf16=false"], False)])
-def test_bf16_is_asked_for_unless_it_is_set_and_a_run_keeps_its_choice(given, expected, task, grpo):
-    for settings in (given, []):
-        assert grpo("train", "task.toml", "--out=run", settings=[*settings, "train.max_steps=1"])[0] == 0
-        assert stored("run", "config")["train"]["cpu_bf16"] == expected
-
-
-def test_a_run_that_is_still_in_its_first_stage_keeps_its_precision(task, grpo):
-    settings = ["exact.max_steps=1", "train.max_steps=1"]
-    first, data, _ = prepare(load_settings("task.toml", [*settings, "train.cpu_bf16=false"], "run"))
-    train_and_examine(first.exact_stage(), data, RunFolder("run"))
-    assert grpo("train", "task.toml", "--out=run", settings=settings)[0] == 0
-    assert not stored("run/exact", "config")["train"]["cpu_bf16"] and not stored("run", "config")["train"]["cpu_bf16"]
-
-
-def test_eval_scores_a_recipe_in_the_precision_of_its_runs(task, student, grpo, monkeypatch):
-    asked, load = [], Resources.load_policy
-    monkeypatch.setattr(Resources, "load_policy", lambda run: asked.append(run.config.cpu_bf16) or load(run))
-    assert grpo("eval", student, "task.toml")[0] == 0 and asked == [True]
 
 
 @pytest.mark.parametrize(("stop", "best"), [(1, 1), (4, 3)], ids=["before any look", "after a look"])

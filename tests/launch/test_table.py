@@ -7,9 +7,12 @@ import pytest
 import torch
 
 import launch
+from grpo.run.folder import RunFolder
 from judge.specs import MockJudge
 from judge.types import Verdict
 from launch.pipeline import development
+from launch.pipeline.start import prepare
+from launch.pipeline.train import train_and_examine
 from launch.prepare.checks import load_data
 from launch.prepare.plan import planned
 from launch.settings.load import load_settings
@@ -204,6 +207,25 @@ def test_the_plan_follows_the_data_and_gives_way_to_the_user(rows, overrides, ex
     config = planned(settings, load_data(settings).tasks[""], len)[0].train
     assert (config.max_steps, config.prompts_per_step) == expected
     assert config.max_completion_length == len('{"choice": "a"}') + 2
+
+
+def table_plan(rows, model, **overrides):
+    table("rows.csv", cases(range(rows)))
+    asking = {"table.state": "text", "table.question": "?", "table.label": "team", "train.model": str(model)}
+    return prepare(load_settings("rows.csv", asking | overrides, "run"))[:2]
+
+
+@pytest.mark.parametrize(("rows", "has_bf16", "bf16"), [(300, True, False), (5000, True, True), (5000, False, False)])
+def test_only_a_large_table_trains_in_bf16(rows, has_bf16, bf16, task, model_folder, monkeypatch):
+    monkeypatch.setattr("grpo_kernels.linear.HAS_BF16", has_bf16)
+    assert table_plan(rows, model_folder())[0].train.cpu_bf16 == bf16
+
+
+def test_a_run_that_is_still_in_its_first_stage_keeps_its_precision(task, model_folder):
+    staged = {"exact.max_steps": 1, "train.objective": "grpo"}
+    settings, data = table_plan(40, model_folder(), **staged, **{"train.cpu_bf16": True})
+    train_and_examine(settings.exact_stage(), data, RunFolder("run"))
+    assert table_plan(40, model_folder(), **staged)[0].train.cpu_bf16
 
 
 def test_an_exact_stage_goes_before_a_sampled_one_and_each_has_its_gain(task, grpo, model_folder):
