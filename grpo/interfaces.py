@@ -24,6 +24,7 @@ class Sampler(Protocol):
 
     def check(self, row: Row, where: str) -> None:
         """Raise SetupError, before any weights load, for a row that cannot be used."""
+        return  # An empty body would make this abstract.
 
     def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> list[Group]:
         """The groups with their samples. Calling `on_sampled` as each is done lets a slow reward start early."""

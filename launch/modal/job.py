@@ -68,8 +68,9 @@ def make_job(
     folder, gpus = f"{root}{RUNS}/{check_name(name)}", _count(gpu)
     if not MIN_HOURS <= hours <= MAX_HOURS:
         raise SetupError(f"--hours must be from {MIN_HOURS} to {MAX_HOURS}. A run that reaches its limit can resume.")
-    toml, (files, moved), seeds = f"{root}{INPUTS}/settings.toml", _travelling(settings, f"{root}{INPUTS}"), {}
+    toml, (files, moved) = f"{root}{INPUTS}/settings.toml", _travelling(settings, f"{root}{INPUTS}")
     files = {toml: settings_file(source)} | files
+    seeds: dict[str, str] = {}
     for key in CACHE_KEYS & moved.keys():  # They grow, so they must be on a volume.
         sent, moved[key] = moved[key], f"{root}{CACHES}/{Path(moved[key]).name}"
         seeds |= {sent: moved[key]} if sent in files else {}
