@@ -19,7 +19,7 @@ from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.data import Data
 from launch.prepare.judges import ask_first_questions
-from launch.prepare.plan import planned, planned_for_text, steps_ahead, suits_bf16
+from launch.prepare.plan import loss_type, planned, planned_for_text, steps_ahead, suits_bf16
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import fill_store
@@ -99,6 +99,7 @@ def with_defaults(settings: Settings) -> Settings:
     """With what `grpo train` turns on and `Config` does not, unless it is set. A run that has begun keeps its own."""
     samples = any(settings.objective_of(task) not in ("exact", "sft") for task in settings.all_tasks.values())
     defaults: dict[str, Any] = {"steps_ahead": steps_ahead(settings)} | (GUARDS if samples else {})
+    defaults["loss_type"] = loss_type(settings)
     if begun := RunFolder(settings.train.output_dir).begun_with:
         defaults = {key: getattr(Config(**begun["train"]), key) for key in (*defaults, *GUARDS)}
     return settings.unless_given(**defaults)

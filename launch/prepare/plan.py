@@ -78,6 +78,13 @@ def steps_ahead(settings: Settings) -> int:
     return STEPS_AHEAD if waits and not obstacle_to_steps_ahead(config) else 0
 
 
+def loss_type(settings: Settings) -> str:
+    """The clip would drop the gradient of every stale token that has moved, where CISPO only caps its weight."""
+    is_stale = settings.train.steps_ahead and "grpo" in map(settings.objective_of, settings.all_tasks.values())
+    has_own_clip = settings.given & {"epsilon", "epsilon_high", "importance_sampling_level"}
+    return "cispo" if is_stale and not has_own_clip else settings.train.loss_type
+
+
 def _caution(settings: Settings) -> str:
     if TUNED_FOR in settings.train.model or "learning_rate" in settings.given:
         return ""

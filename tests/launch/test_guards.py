@@ -17,8 +17,19 @@ def stored(run, name):
 def test_the_guards_are_on_unless_they_are_set(given, expected, task, grpo):
     assert grpo("train", "task.toml", "--out=run", settings=[*given, "train.max_steps=1"])[0] == 0
     config, (step,) = stored("run", "config")["train"], tiny.lines(task / "run/metrics.jsonl")
-    assert config["trust_region"] == expected and config["stop_on_collapse"]
+    assert config["trust_region"] == expected and config["stop_on_collapse"] and config["loss_type"] == "dapo"
     assert ("trust_region/shift" in step) == bool(expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [([], "cispo"), (["train.loss_type=grpo"], "grpo"), (["train.epsilon_high=0.28"], "dapo")],
+)
+def test_stale_replies_are_not_clipped_unless_the_user_asks(given, expected, task, grpo):
+    settings = ["train.steps_ahead=2", "train.max_steps=1", *given]
+    for _ in range(2):
+        assert grpo("train", "task.toml", "--out=run", settings=settings)[0] == 0
+        assert stored("run", "config")["train"]["loss_type"] == expected
 
 
 @pytest.mark.parametrize(("stop", "best"), [(1, 1), (4, 3)], ids=["before any look", "after a look"])
