@@ -1,7 +1,9 @@
 import pytest
 
+import launch
 from launch.cli import main
 from problems import Problem, write_problems
+from tests.launch.tables import message, write
 
 QUESTIONS = [
     ({"type": "choice", "instructions": "Team?", "criteria": {"a": None, "b": None}}, "a"),
@@ -43,6 +45,22 @@ def student(model_folder, tmp_path_factory):
         main(["train", str(folder / "task.toml"), f"--out={folder}/run", *(f"--set=train.{s}" for s in warm_up)]) == 0
     )
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def sorter(model_folder, tmp_path_factory):
+    """The run of a student that answers "a" to oooo and "b" to xxxx."""
+    folder = tmp_path_factory.mktemp("sorter")
+    write(folder / "rows.csv", [("text", "team"), *((message(n), "ab"[n % 2]) for n in range(400))])
+    settings = {"table.state": "text", "table.question": "Team `of` this?", "table.label": "team"}
+    settings |= {"train.model": model_folder(), "train.max_steps": 250, "train.learning_rate": 0.003}
+    launch.train(folder / "rows.csv", settings, folder / "run")
+    return folder / "run"
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 import torch
 import typesafe_sdk as sdk
 
+import launch
 from judge import Decision
 from judge.remote.handler import MAX_BODY_BYTES
 from judge.remote.server import make_app
@@ -17,6 +18,7 @@ from launch.cli import deploy
 from launch.student.model import Student
 from problems import read_problems, student_prompt
 from tests import tiny
+from tests.launch.tables import mixed, read, write
 from tests.services import grpo_serve, outcomes, service, serving, systemone
 
 
@@ -189,3 +191,33 @@ def test_a_stop_finishes_the_answers_under_way_and_drops_what_is_half_sent(capsy
 
     # Had it waited for the body, the second would have got a 408.
     assert [reply[:12] for reply in asyncio.run(run())] == [b"", b"", b"HTTP/1.1 200"]
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+def test_openais_client_gets_the_answers_of_predict(sorter):
+    texts = [mixed(n) for n in range(12)]
+    write("in.csv", [("text",), *((text,) for text in texts)])
+    launch.predict(sorter, "in.csv", "out.csv")
+    with grpo_serve(sorter) as url:
+        client = openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
+
+        def ask(content, **options):
+            earlier = [{"role": "user", "content": "2 oooo"}, {"role": "assistant", "content": "a"}]
+            messages = [{"role": "system", "content": "Sort."}, *earlier, {"role": "user", "content": content}]
+            return client.chat.completions.create(model="any", messages=messages, temperature=0, **options)
+
+        for text, row in zip(texts, read("out.csv"), strict=True):
+            reply = ask(f" {text}\n")
+            assert json.loads(reply.choices[0].message.content) == {"choice": row["answer"]}
+            assert reply.probabilities["answer"][row["answer"]] == pytest.approx(float(row["probability"]), abs=1e-4)
+        chunks = list(ask([{"type": "text", "text": "1 xxxx"}], stream=True, stream_options={"include_usage": True}))
+        assert chunks[0].choices[0].delta.content == '{"choice": "b"}' and chunks[-1].usage.prompt_tokens > 0
+        assert [model.id for model in client.models.list()] == ["run"]
+        assert json.load(urllib.request.urlopen(url.replace("/v1", "/health"))) == {"status": "ok"}
+        for content, complaint in ((" ", "empty"), ([{"type": "image_url"}], "Only text"), ("o" * 600, "at most 512")):
+            with pytest.raises(openai.BadRequestError, match=complaint):
+                ask(content)
+        request = urllib.request.Request(
+            f"{url}/systemone", b'{"state": "1 xxxx"}', {"Content-Type": "application/json"}
+        )
+        assert json.load(urllib.request.urlopen(request))["answers"]["answer"]["choice"] == "b"
