@@ -53,13 +53,14 @@ def planned(
         plan |= {"shuffle_dataset": False, "freeze_embeddings": True}
     plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
-    config = settings.unless_given(**plan).train
+    settings = settings.unless_given(**plan)
+    config = settings.train
     words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
     words += ", in bf16" if bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
-    return settings.model_copy(update={"train": config}), f"The plan: {words}{_caution(settings)}"
+    return settings, f"The plan: {words}{_caution(settings)}"
 
 
 def suits_bf16(settings: Settings, task: TaskData) -> bool:
@@ -126,16 +127,17 @@ def planned_for_text(
     plan["sft_learning_rate"] = WARM_UP_RATE
     if "num_train_epochs" in given:
         del plan["max_steps"]
-    config = settings.unless_given(**plan).train
+    settings = settings.unless_given(**plan)
+    config = settings.train
     if judge and "cpu_bf16" not in judge.model_fields_set:
-        judge = judge.model_copy(update={"cpu_bf16": config.cpu_bf16})
+        settings = settings.model_copy(update={"judge": judge.model_copy(update={"cpu_bf16": config.cpu_bf16})})
 
     words = f"a warm-up of {config.sft_steps} steps on {source}, and then " if source else "no warm-up, and "
     words += f"{config.max_steps} steps" if config.max_steps > 0 else f"{config.num_train_epochs:g} epochs"
     words += f" of {config.prompts_per_step} prompts with {config.num_generations} replies each"
     words += ", in bf16" if config.cpu_bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
-    return settings.model_copy(update={"train": config, "judge": judge}), f"The plan: {words}{_caution(settings)}"
+    return settings, f"The plan: {words}{_caution(settings)}"
 
 
 def _schedule(settings: Settings, warm_up: str | None) -> dict[str, Any]:
