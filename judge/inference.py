@@ -3,6 +3,7 @@
 Shapes:  B  prompts     P  openings that they share     S, T  tokens     V  the vocabulary
 """
 
+import logging
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,9 @@ ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_cap
 # Known to go on from a cache, with no limit on a padded row's length. Another might ignore the cache in silence.
 CAN_SHARE = {"llama", "qwen2", "qwen3", "smollm3"}
 WORTH_SHARING = 0.75  # Of the tokens. If more are left, a second pass over the weights costs what is saved.
+
+# transformers overrules flan-t5's config, finds that its head is not tied after all, and blames the config.
+logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "NOT tie them" not in record.getMessage())
 
 
 def load_for_inference(kind: Any, source: str, device: torch.device, cpu_bf16: bool = False) -> Any:

@@ -1,10 +1,12 @@
 """A local judge's fast paths against their plain twins."""
 
+import logging
 import random
 
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 from judge.inference import CPU, load_for_inference, next_logits, plain_next_logits
 from tests import tiny
@@ -34,3 +36,14 @@ def test_a_text_is_read_once_where_the_model_allows_it(architecture, shares, mod
         alone = torch.cat([plain_next_logits(plain, [row]) for row in rows])
         assert tiny.relative_error(next_logits(fast, rows), alone) < 1e-5
     assert (sum(read) < sum(map(len, rows)) * 0.6) == shares
+
+
+def test_a_t5_with_a_head_of_its_own_keeps_it_and_loads_without_a_warning(tmp_path, caplog, monkeypatch):
+    tiny.save_model(tmp_path, "t5")
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = torch.randn_like(weights["shared.weight"])
+    save_file(weights, tmp_path / "model.safetensors")
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    with caplog.at_level(logging.WARNING, "transformers"):
+        model = load_for_inference(hf.AutoModelForSeq2SeqLM, str(tmp_path), CPU)
+    assert torch.equal(model.lm_head.weight, weights["lm_head.weight"]) and not caplog.records
