@@ -7,7 +7,7 @@ from typing import Any
 
 from judge.letters import REVIEW
 from judge.thinking import spoken
-from judge.types import Judge, all_of
+from judge.types import Judge, all_of, as_text
 from problems.rewards import review
 from problems.rewards.settings import Check, RewardSettings, rubric_in
 from problems.rewards.typed import groups_in
@@ -49,17 +49,18 @@ class TextRewards:
         async def function(**columns: Any) -> Scores:
             # Silence breaks no rule, and a reply that is cut off may not have reached its fault. Neither is shown, and
             # nor is a reply that a gate has ruled out compared with the others.
-            texts = _whole(columns, self._has_tools)
-            passed = columns.get("completion_passed", [True] * len(texts))
+            whole = _whole(columns, self._has_tools)
+            passed = columns.get("completion_passed", [True] * len(whole))
+            texts = [text if passes else "" for text, passes in zip(whole, passed, strict=True)]
 
             def group(numbers: list[int]) -> Awaitable[Scores]:
                 row = {key: columns[key][numbers[0]] for key in JUDGED_COLUMNS if key in columns}
-                replies = [texts[number] if passed[number] else "" for number in numbers]
+                replies = [texts[number] for number in numbers]
                 return self._scores(part, row | {"prompt": columns["prompts"][numbers[0]]}, replies)
 
             scores = [score for scores in await all_of(map(group, groups_in(columns))) for score in scores]
             if part == "comparison":
-                scores = [score and score * _plainness(text) for score, text in zip(scores, texts, strict=True)]
+                scores = list(map(_corrected, scores, texts, columns["judge_reference"]))
             columns["log_metric"]("judge/failed", scores.count(None) / len(scores))
             return scores
 
@@ -90,9 +91,19 @@ class TextRewards:
         return earned / math.fsum(abs(criterion.weight) for criterion in criteria)
 
 
-def _plainness(reply: str) -> float:
-    """A judge is all but blind to marks in front of a short answer, so with no cost a student drifts into them."""
-    return DECORATED if len(reply.split()) <= SHORT_REPLY and reply.startswith(MARKS) else 1.0
+def _corrected(score: float | None, reply: str, reference: Any) -> float | None:
+    """A comparison's score, with two faults of small judges put right."""
+    if score is None or not reply:
+        return score
+    # Shown the reference, a judge still often prefers a near miss to the reference itself.
+    if reference is not None and _bare(reply) in map(_bare, reference if isinstance(reference, list) else [reference]):
+        return 1.0
+    # It is all but blind to marks in front of a short answer, so with no cost a student drifts into them.
+    return score * DECORATED if len(reply.split()) <= SHORT_REPLY and reply.startswith(MARKS) else score
+
+
+def _bare(text: Any) -> str:
+    return as_text(text).strip().removesuffix(".").casefold()
 
 
 def rules(word_limit: int | None) -> list[Callable[..., Any]]:

@@ -266,11 +266,11 @@ def test_replies_that_do_not_fit_one_request_are_all_compared_in_pools(count, le
     assert f"\nA. {asked['best'].criteria['r1']}\n" in lettered_prompt(state, asked["best"], order)
 
 
-def ranked(replies, judge, **options):
+def ranked(replies, judge, reference=None, **options):
     """By each reply, what it is ranked by under a comparison and a limit of 3 words. "Cut" was cut off."""
     (comparison,) = TextRewards(judge, RewardSettings(compare="Best?")).functions()
     samples = [Sample([], [], [], text, truncated=text == "Cut") for text in replies]
-    group = Group(0, "Hi", samples, row={"judge_reference": None})
+    group = Group(0, "Hi", samples, row={"judge_reference": reference})
     return dict(zip(replies, Rewards(comparison, rules(3), **options).score([group])[0].gated_rewards, strict=True))
 
 
@@ -286,6 +286,18 @@ def test_of_replies_that_the_judge_likes_equally_one_behind_a_mark_ranks_lower()
     judge = Scripted(None, lambda _, question: dict.fromkeys(question.criteria, 1 / 4))
     found = ranked(["Paris", "Paris!", '"Paris"', "**Paris**"], judge)
     assert found["Paris"] == found["Paris!"] > found['"Paris"'] == found["**Paris**"]
+
+
+@pytest.mark.parametrize("reference", ["Paris", " PARIS. ", ["Lutetia", "Paris"]])
+def test_a_reply_that_is_the_reference_earns_as_much_as_the_judges_favourite(reference):
+    judge = Scripted(None, lambda _, asked: {key: float(reply == "Lyon") for key, reply in asked.criteria.items()})
+    found = ranked(["Paris", "paris.", "Paris!", "Lyon", "Nice"], judge, reference)
+    assert found["Paris"] == found["paris."] == found["Lyon"] > found["Paris!"] == found["Nice"]
+
+
+def test_being_the_reference_excuses_no_broken_rule():
+    found = ranked(["a b c d", "e f g h", "Cut", "Yes"], Scripted(None), ["a b c d", "Cut"])
+    assert found["Yes"] > found["a b c d"] == found["e f g h"] > found["Cut"]
 
 
 @pytest.mark.parametrize("normalizes", [False, True])
