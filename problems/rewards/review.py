@@ -117,7 +117,7 @@ def _score(check: Check, answer: Probabilities) -> float:
 
 
 async def compare(judge: Judge, about: Subject, replies: Iterable[str], question: str) -> dict[str, float]:
-    """For each distinct reply, the judge's probability that it is the best, over that of the likeliest."""
+    """For each distinct reply, the judge's probability of choosing it in both orders, over the favourite's."""
     # The order depends on what the replies are and not on where they stood, so a replay asks the very same.
     distinct = sorted(set(replies))
     random.Random(as_text([about, *distinct])).shuffle(distinct)
@@ -134,11 +134,16 @@ async def compare(judge: Judge, about: Subject, replies: Iterable[str], question
         if len(pool) < 2:
             return dict.fromkeys(pool, 1.0)
         forward, backward = await all_of(map(chances, (pool, pool[::-1])))  # A liking for either end cancels.
-        both = {reply: forward[reply] + backward[reply] for reply in pool}
+        both = {reply: _chosen_twice(forward[reply], backward[reply]) for reply in pool}
         return {reply: chance / max(both.values()) for reply, chance in both.items()}
 
     pools = await all_of(ranked(distinct[start::count]) for start in range(count))
     return {reply: score for pool in pools for reply, score in pool.items()}
+
+
+def _chosen_twice(forward: float, backward: float) -> float:
+    """A judge that only votes may choose no reply twice. The trace of the sum then favours those that it chose once."""
+    return forward * backward + 1e-4 * (forward + backward)
 
 
 def quotable(text: str) -> str:

@@ -201,6 +201,14 @@ def test_a_liking_for_the_first_or_last_reply_is_a_tie(favourite):
     assert score(MOOD, [{"score": 4}, {"score": 1}], judge, comparison=1)["comparison"] == [0.5, 0.5]
 
 
+def test_a_reply_that_is_liked_in_both_orders_beats_those_that_only_came_first():
+    def review(_, question):
+        return dict(zip(question.criteria, (0.65, 0.3, 0.05), strict=True))
+
+    scores = asyncio.run(compare(Scripted(None, review), subject("Hi"), ["a", "b", "c"], "Best?"))
+    assert sorted(scores.values()) == pytest.approx([0.65 * 0.05 / 0.3**2] * 2 + [1], rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("question", "answer", "earned"),
     [
