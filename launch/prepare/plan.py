@@ -93,7 +93,7 @@ def _caution(settings: Settings) -> str:
 
 
 # For free text
-EXPLORING = {"max_steps": 100, "learning_rate": 6e-5, "scale_rewards": "shared"}
+EXPLORING = {"max_steps": 180, "learning_rate": 6e-5, "scale_rewards": "shared"}
 FROM_SCRATCH = {"max_steps": 120, "learning_rate": 3e-5, "scale_rewards": "none"}
 AFTER_WARM_UP = {"max_steps": 30, "learning_rate": 1e-5, "scale_rewards": "none"}
 COMPARED, CHECKED = 32, 8  # Replies in a group. A check takes a request for each, and a comparison two in all.
