@@ -49,6 +49,8 @@ async def trial(judge: TextRewards, groups: Sequence[Tried], has_label: bool, is
         return _votes(await judge.totals(group.row, group.replies), overlaps, CLEAR_GAP)
 
     async def consistency(group: Tried, _: Tried) -> Votes:
+        if judge.compares and len(group.replies) == 2:  # One comparison already takes both of their orders.
+            return None
         first, again = await all_of(judge.totals(group.row, group.replies, order) for order in ("forward", "backward"))
         return _votes(again, first)
 

@@ -30,7 +30,7 @@ from problems.rewards.text import TextRewards
 
 ROUNDS, GROUPS_A_ROUND, SAMPLED, SHOWN = 3, 16, 8, 4  # Of the trial. The last two count a group's replies.
 AT_CHANCE = """the judge is no better than chance, so training on its word would teach nothing. {}
-Try a shorter and plainer question, --compare in place of --check, a --reference, or a stronger judge.
+Try a shorter and plainer question, a --reference, or a stronger judge. A small one does best with --compare alone.
 If the judge is right and the model's replies are all equally good or bad so far, set free_text.trial = false."""
 
 

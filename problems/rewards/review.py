@@ -120,7 +120,9 @@ async def compare(judge: Judge, about: Subject, replies: Iterable[str], question
     """For each distinct reply, the judge's probability of choosing it in both orders, over the favourite's."""
     # The order depends on what the replies are and not on where they stood, so a replay asks the very same.
     distinct = sorted(set(replies))
-    random.Random(as_text([about, *distinct])).shuffle(distinct)
+    random.Random(as_text([about | {REVIEW: "forward"}, *distinct])).shuffle(distinct)
+    if about[REVIEW] == "backward":  # The trial is asking again, and a mere reversal would repeat both requests.
+        distinct[:2] = reversed(distinct[:2])
     room = LOCAL_ROOM if judge.name.startswith("local:") else ROOM
     needed = max(len(distinct) / MAX_COMPARED, sum(map(len, distinct)) / room)
     count = max(1, min(math.ceil(needed), len(distinct) // 2))  # Too many for one request are dealt into pools.

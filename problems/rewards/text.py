@@ -28,6 +28,7 @@ class TextRewards:
     def __init__(self, judge: Judge, settings: RewardSettings, has_tools: bool = False) -> None:
         self._judge, self._settings, self._has_tools = judge, settings, has_tools
         self._failures = review.Failures()
+        self.compares = "comparison" in settings.judged_weights
 
     def functions(self) -> list[Callable[..., Any]]:
         """In the order of `settings.judged_weights`."""
