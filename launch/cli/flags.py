@@ -168,7 +168,7 @@ def _runs(add: Callable[[str, str], Parser]) -> None:
     command.flag("new NEW", "the same: seeds of one training, or several trainings to rank", type=Path, nargs="+")
     command.flag("--gain POINTS", "say how many problems would show a gain this large", type=positive(float), default=5)
     command.flag("--judge SPEC", "for free text: chooses between each pair of replies")
-    command.flag("--compare QUESTION", "what that judge chooses by", default="Which reply is best?")
+    command.flag("--compare QUESTION", "what that judge chooses by (default: which reply is best)")
     command.share(*CONNECTION, JSON)
 
     add("report", "write a run's report.html").share(RUN)

@@ -104,6 +104,8 @@ def run_eval(args: Namespace) -> None:
 
 
 def run_compare(args: Namespace) -> None:
+    if args.compare and not args.judge:
+        raise SetupError("--compare is a question for a judge, so give --judge as well")
     base, *runs = entries = list(map(read_entry, (args.base, *args.new)))
     has_other_rows = base.settings and runs[0].settings and base.evaluation["set"] != runs[0].evaluation["set"]
     is_ranking = len(by_settings(runs)) > 1 or (has_other_rows and base.settings != runs[0].settings)
