@@ -91,7 +91,7 @@ def reference_in(item: Item, column: str | None) -> Any:
 def tidied(row: Mapping[str, Any], template: str | None) -> dict[str, Any]:
     """A row for free text. Spaces around what fills the prompt are dropped, and a chat may be given as "messages"."""
     turns: Any = row.get("messages")
-    if not template and "prompt" not in row and isinstance(turns, list) and _is_prompt(turns):
+    if not template and "prompt" not in row and is_chat(turns):
         if turns[-1]["role"] == "assistant":
             return {"prompt": turns[:-1], "completion": turns[-1].get("content"), **row}
         return {"prompt": turns, **row}
@@ -104,11 +104,13 @@ def placeholders(template: str) -> list[str]:
 
 
 def _is_prompt(prompt: Any) -> bool:
-    if isinstance(prompt, str):
-        return bool(prompt.strip())
-    if not isinstance(prompt, list) or not prompt or not all(isinstance(turn, dict) for turn in prompt):
+    return bool(prompt.strip()) if isinstance(prompt, str) else is_chat(prompt)
+
+
+def is_chat(turns: Any) -> bool:
+    if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         return False
-    return all("role" in turn and ("content" in turn or "tool_calls" in turn) for turn in prompt)
+    return all("role" in turn and ("content" in turn or "tool_calls" in turn) for turn in turns)
 
 
 def typed(items: Sequence[Item]) -> list[Problem]:

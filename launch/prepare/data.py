@@ -18,7 +18,7 @@ from problems.io.importer import UNLABELLED, Import, Imported
 from problems.io.questions import abridged, import_table
 from problems.io.rows import MissingColumn, folded
 from problems.io.table import read_items
-from problems.plain import Item, PlainRow, reference_in, tidied, typed
+from problems.plain import Item, PlainRow, is_chat, reference_in, tidied, typed
 from problems.prepare.cross import crossed
 from problems.prepare.split import asks_many, hold_out_questions, overlaps, split_problems, wording_of
 from problems.record import Problem, ProblemError
@@ -212,7 +212,10 @@ def _as_free_text(item: Item, free_text: FreeTextSettings | None) -> Item:
         return item
     family = {"family": reference_in(item, free_text.family)} if free_text.family else {}
     label_columns = (free_text.label,) if free_text.label else ()
-    return replace(item.as_chat(), columns={**item.columns, **family}, label_columns=label_columns, task=None)
+    named = {name: reference_in(item, name) for name in (free_text.reference, free_text.label) if name}
+    replies = {name: chat[-1].get("content") for name, chat in named.items() if is_chat(chat)}
+    columns = {**item.columns, **family, **replies}
+    return replace(item.as_chat(), columns=columns, label_columns=label_columns, task=None)
 
 
 def _read_tables(
