@@ -3,7 +3,7 @@
 import random
 import warnings
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 from evaluation.outcomes import ERROR, Outcome, mean_of, paired_interval, rate, rows_of, source_of
 from judge.types import Value, as_text, key_of
 from problems.prepare.bias import character_features
-from problems.record import Problem, listing
+from problems.prepare.split import wording_of
+from problems.record import Problem, grouped, listing
 
 # These keep the classifier's fit short. It gets more rows if the student saw more.
 MAX_ROWS, MAX_FEATURES = 20_000, 50_000
@@ -96,11 +97,8 @@ def never_given(taught: Taught, asked: Mapping[str, Problem], outcomes: Mapping[
 
 def _by_question(taught: Taught, asked: Mapping[str, Problem]) -> list[tuple[Taught, list[str]]]:
     """For each question of both, whatever options it offers: its examples, and the ids of the problems that ask it."""
-    examples, ids = defaultdict(list), defaultdict(list)
-    for problem, answer in taught:
-        examples[problem.question.type, as_text(problem.question.instructions)].append((problem, answer))
-    for id_, problem in asked.items():
-        ids[problem.question.type, as_text(problem.question.instructions)].append(id_)
+    examples = grouped(taught, lambda example: wording_of(example[0].question))
+    ids = grouped(asked, lambda id_: wording_of(asked[id_].question))
     return [(examples[question], ids[question]) for question in ids if question in examples]
 
 
