@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from evaluation.outcomes import Outcome, paired_interval
 from evaluation.result import outcomes_of
-from judge.types import Judge, as_text
+from judge.types import Judge
 from problems.label import ask_each
+from problems.plain import right_replies
 from problems.rewards.settings import RewardSettings
 from problems.rewards.text import TextRewards
 
@@ -27,7 +28,7 @@ def words_of(text: str) -> list[str]:
 
 
 def exact_match(reply: str, truth: Any) -> bool:
-    return words_of(reply) in map(words_of, _accepted(truth))
+    return words_of(reply) in map(words_of, right_replies(truth))
 
 
 def token_f1(reply: str, truth: Any) -> float:
@@ -35,11 +36,7 @@ def token_f1(reply: str, truth: Any) -> float:
         given, true = Counter(words_of(reply)), Counter(words_of(answer))
         return 2 * (given & true).total() / max(1, given.total() + true.total())
 
-    return max(map(against, _accepted(truth)))
-
-
-def _accepted(truth: Any) -> list[str]:
-    return list(map(as_text, truth if isinstance(truth, list) else [truth]))
+    return max(map(against, right_replies(truth)))
 
 
 def lead(first: float, second: float) -> int:
@@ -87,10 +84,9 @@ def preference(pairs: Sequence[Pair]) -> dict[str, Any]:
     return {"settled_by": counts, **share("wins", [pair.lead for pair in pairs]), **judged}
 
 
-async def compare_by_judge(judge: Judge, question: str | None, base: Any, runs: Sequence[Any]) -> list[dict[str, Any]]:
+async def compare_by_judge(judge: Judge, question: str, base: Any, runs: Sequence[Any]) -> list[dict[str, Any]]:
     """Each stored evaluation's `preference` over `base`. It closes the judge."""
-    asked = {"compare": question} if question else {}
-    rewards, olds = TextRewards(judge, RewardSettings(comparison=1, **asked)), outcomes_of(base)
+    rewards, olds = TextRewards(judge, RewardSettings(compare=question, comparison=1)), outcomes_of(base)
     try:
         by_id = ({new.id: new for new in outcomes_of(run)} for run in runs)
         return [preference(await preferences(rewards, olds, [news[old.id] for old in olds])) for news in by_id]

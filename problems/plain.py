@@ -88,6 +88,12 @@ def reference_in(item: Item, column: str | None) -> Any:
     return next((value for value in found if value not in (None, "", [])), None)
 
 
+def right_replies(truth: Any) -> list[str]:
+    """A label or a reference may be a list of replies that are all right."""
+    replies = truth if isinstance(truth, list) else [truth]
+    return [as_text(reply).strip() for reply in replies]
+
+
 def tidied(row: Mapping[str, Any], template: str | None) -> dict[str, Any]:
     """A row for free text. Spaces around what fills the prompt are dropped, and a chat may be given as "messages"."""
     turns: Any = row.get("messages")

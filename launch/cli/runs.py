@@ -128,7 +128,7 @@ def run_compare(args: Namespace) -> None:
         if "free_text" not in old["settings"]:
             raise SetupError("--judge chooses between replies of free text, which these evaluations do not hold")
         judge = open_judge(given_judge(args, args.judge))
-        found["preferences"] = finish(compare_by_judge(judge, args.compare, old, news))
+        found["preferences"] = finish(compare_by_judge(judge, args.compare or "Which reply is best?", old, news))
     print(json.dumps(found) if args.json else comparison_summary(found))
 
 

@@ -18,13 +18,13 @@ from grpo.records import Group, Sample, samples_of
 from grpo.rewards import Rewards
 from grpo.sampling.episodes import make_decoder
 from judge.cache import CachedJudge
-from judge.types import Judge, as_text
+from judge.types import Judge
 from launch.pipeline.resources import Resources, close, wait
 from launch.pipeline.tasks import RunTask
 from launch.prepare.plan import ANSWERS, JUDGE
 from launch.student import open_judge
 from problems.label import ask_each
-from problems.plain import Item, PlainRow, plain
+from problems.plain import Item, PlainRow, plain, right_replies
 from problems.rewards.review import reply_text, request_text
 from problems.rewards.text import TextRewards
 
@@ -70,18 +70,13 @@ def _sampled(task: RunTask, policy: Policy, positions: range) -> list[Tried]:
             replies = [task.as_judged(group.prompt, sample) for sample in group.samples]
             reference = row["judge_reference"]
             if reference is not None and not task.data.tools:
-                replies.insert(1, reply_text(_first(reference)))
+                replies.insert(1, reply_text(right_replies(reference)[0]))
             truth = item.truth if item.label else reference
             tried.append(Tried(row, list(dict.fromkeys(filter(None, replies)))[:SHOWN], truth))
         return tried
 
     decoder.backend.sync(policy)
     return [group for group in policy.processes.map(work, positions) if len(group.replies) > 1]
-
-
-def _first(reference: Any) -> str:
-    """A reference may be a list of replies that are all right."""
-    return as_text(reference[0] if isinstance(reference, list) else reference).strip()
 
 
 def demonstrations(run: Resources, source: str) -> list[Item]:
@@ -93,7 +88,7 @@ def demonstrations(run: Resources, source: str) -> list[Item]:
         # Once the warm-up has begun, a reply that failed to come must stay away, or it would be another run.
         texts = _written(run, run.judge, rows, "training", live=not run.folder.warm_up_stage.has_begun)
     else:
-        texts = [_first(task.row(row)["judge_reference"]) for row in rows]
+        texts = [right_replies(task.row(row)["judge_reference"])[0] for row in rows]
 
     def group(row: PlainRow, text: str) -> Group:
         is_long = len(run.text.encode_reply(text)) >= task.config.max_completion_length

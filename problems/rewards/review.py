@@ -38,8 +38,7 @@ logger = logging.getLogger(__name__)
 class Failures:
     """Gives the reason for the judge's first failure. A metric counts them all."""
 
-    def __init__(self) -> None:
-        self._told = False
+    _told = False
 
     async def attempt(self, request: Awaitable[Answer]) -> Answer | None:
         try:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -12,6 +12,7 @@ from judge.thinking import only_thinks, spoken
 from judge.types import as_text
 from problems.io.rows import folded
 from problems.io.strict_json import decode_json
+from problems.plain import right_replies
 from problems.record import first_fault
 from problems.verifiers.answers import Statement, stated, unwrapped
 from problems.verifiers.expressions import mark_maths
@@ -29,8 +30,8 @@ def final_answer() -> Verifier:
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
         if (statement := stated(text, by_remark=True)) is None:
             return Mark(0, "it states no final answer")
-        truths = map(as_text, _listed(reference))
-        return _same(statement.answer, [(stated(truth) or Statement(truth)).answer for truth in truths])
+        truths = [(stated(truth) or Statement(truth)).answer for truth in right_replies(reference)]
+        return _same(statement.answer, truths)
 
     return _of_answer(check, "final_answer", needs_reference=True)
 
@@ -85,8 +86,8 @@ def coverage() -> Verifier:
     """The share of the reference's claims that the reply has, word for word. A claim may be a list of wordings."""
 
     def check(text: str, reference: Any, _: Trajectory) -> Mark:
-        claims = _listed(reference)
-        missing = [claim for claim in claims if not any(_mentions(text, as_text(way)) for way in _listed(claim))]
+        claims = reference if isinstance(reference, list) else [reference]
+        missing = [claim for claim in claims if not any(_mentions(text, way) for way in right_replies(claim))]
         return Mark(1 - len(missing) / max(1, len(claims)), f"it leaves out {missing}" if missing else "")
 
     return _of_answer(check, "coverage", needs_reference=True)
@@ -172,12 +173,8 @@ def _unless(fault: str | bool | None) -> Mark:
     return Mark(0, str(fault)) if fault else Mark(1)
 
 
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def _same(text: str, reference: Any) -> Mark:
-    accepted = {folded(as_text(truth)).removesuffix(".") for truth in _listed(reference)}
+    accepted = {folded(truth).removesuffix(".") for truth in right_replies(reference)}
     if any(folded(layer).removesuffix(".") in accepted for layer in unwrapped(text)):
         return Mark(1)
     return Mark(0, f"{text[:80]!r} is not {as_text(reference)[:80]!r}")
