@@ -161,7 +161,7 @@ def test_a_reference_or_a_label_that_is_a_chat_stands_for_its_last_message(tmp_p
 
 
 def test_the_anchor_keeps_the_warm_up_that_grpo_would_spoil(train):
-    flags = *COMPARE, "--reference=good", "--label=answer"
+    flags = *CHECK, "--reference=good", "--label=answer"  # A comparison would pay the reference in full.
     settings = ["free_text.trial=false", "train.sft_steps=3", "train.sft_learning_rate=0.02", "train.max_steps=24"]
     status, out, _ = train("useless", *flags, settings=settings)
     headline, second, *rest = result()["verdict"].splitlines()
