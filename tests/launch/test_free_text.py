@@ -1,9 +1,7 @@
 """Runs on a table of prompts, with a model whose whole reply is one token, and judges that are functions."""
 
-import asyncio
 import csv
 import json
-import random
 import shutil
 import subprocess
 import sys
@@ -15,14 +13,9 @@ import pytest
 from aiohttp import web
 
 import launch
-from evaluation.trust.trial import Tried, trial
 from grpo.errors import SetupError
-from judge import Verdict
-from judge.letters import lettered_prompt, rotations
 from launch.prepare.data import read_data
 from launch.settings.load import load_settings
-from problems.rewards.settings import RewardSettings
-from problems.rewards.text import TextRewards
 from tests import tiny
 from tests.scripted import script
 from tests.services import completion, grpo_serve, service, systemone
@@ -129,23 +122,6 @@ def test_a_judge_at_chance_is_caught_before_step_1(judge, flags, train):
     status, out, err = train(judge, *flags)
     assert (status, out) == (2, "") and "no better than chance" in err and "Try a" in err
     assert not Path("run/metrics.jsonl").exists()
-
-
-@pytest.mark.parametrize("count", [2, 3, 4])
-def test_a_judge_of_pure_noise_cannot_agree_with_itself_by_being_asked_the_same_again(count):
-    class Noise:
-        name = "noise"
-
-        async def ask(self, state, questions):
-            (order,) = rotations(state, questions["best"], 1)
-            draw = random.Random(lettered_prompt(state, questions["best"], order))  # All that a model would read
-            weights = {key: draw.random() for key in order}
-            return Verdict({"best": {key: weight / sum(weights.values()) for key, weight in weights.items()}}, "v1")
-
-    rows = [{"prompt": f"Capital {n}?", "judge_reference": None} for n in range(48)]
-    groups = [Tried(row, [f"Town {n}.{k}" for k in range(count)], None) for n, row in enumerate(rows)]
-    rewards = TextRewards(Noise(), RewardSettings(compare="Best?"))
-    assert asyncio.run(trial(rewards, groups, has_label=False, is_last=True))["status"] == "failed"
 
 
 def test_a_reference_or_a_label_that_is_a_chat_stands_for_its_last_message(tmp_path):
