@@ -2,21 +2,22 @@
 
     python -m benchmarks.questions questions/train.jsonl --ways all plain
 
-The file is the one that docs/figures.md names. Six of its questions are held out, and each way trains on the same
-texts of the others, once through. So a way that makes more problems takes more steps.
+The file is the one that docs/figures.md names. Six of its questions are held out, and each way takes the same number
+of steps on the others.
 """
 
 import argparse
 import random
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+from benchmarks.opposites import differing, says_yes
 from grpo import Config, Trainer
-from judge import Decision
 from launch.student.model import answer_probabilities
 from problems import read_problems
 from problems.prepare import cross
@@ -35,13 +36,17 @@ HELD_OUT = {
 ROWS = 80  # Of each
 
 
-def crossed_with(shares=None, **mix):
+def crossed_with(names=None, **mix):
     def make(problems, seed, held_out):
         mixes = {"FIRST": cross.FIRST._replace(**mix), "LATER": cross.LATER._replace(**mix)}
-        with patch.multiple(cross, **mixes, **shares or {}):
+        with patch.multiple(cross, **mixes, **names or {}):
             return cross.crossed(problems, seed, held_out)
 
     return make
+
+
+def one_wording(_, is_negated):
+    return "Is this not about {}?" if is_negated else "Is this about {}?"
 
 
 # How its problems are made, and the version of its prompt
@@ -50,6 +55,8 @@ WAYS = {
     "plain": (lambda problems, *_: problems, 2),
     "question-first": (cross.crossed, 2),
     "no-own-words": (crossed_with(own_word=0), 3),
+    "no-hidden-words": (crossed_with(hidden=0), 3),
+    "one-wording": (crossed_with({"some_wording": one_wording}), 3),
     "no-typical-words": (crossed_with(typical_words=0), 3),
     "no-recast-options": (crossed_with(as_decisions=False), 3),
     "no-negation": (crossed_with(negated=0), 3),
@@ -66,14 +73,12 @@ def split(problems):
 
 def scores(policy, prompt_format, held_out):
     """The accuracy on each question, their mean, and how often a decision's opposite gets the opposite answer."""
-    found, flips = {}, []
+    answers, found, flips = partial(answer_probabilities, policy, prompt_format), {}, []
     for asked, rows in held_out.items():
-        opposite = HELD_OUT[asked] and Decision(instructions=HELD_OUT[asked])
-        opposites = [type(row)(state=row.state, question=opposite) for row in rows if opposite]
-        answers = [max(p, key=p.get) for p in answer_probabilities(policy, prompt_format, rows + opposites)]
-        found[asked] = fmean(row.question.value(key) == row.label for row, key in zip(rows, answers, strict=False))
-        if opposite:
-            flips.append(fmean(a != b for a, b in zip(answers[: len(rows)], answers[len(rows) :], strict=True)))
+        given = [row.question.value(max(p, key=p.get)) for row, p in zip(rows, answers(rows), strict=True)]
+        found[asked] = 1 - differing(given, [row.label for row in rows])
+        if opposite := HELD_OUT[asked]:
+            flips.append(differing(given, says_yes(answers, rows, opposite)))
     return [*found.values(), fmean(found.values()), *flips]
 
 
@@ -83,7 +88,7 @@ def imitation(completions, **_):
 
 def train(problems, prompt_format, args, report):
     rows = [{"prompt": prompt_format.prompt(p), "candidates": [reply_text(p.question, p.label)]} for p in problems]
-    steps = len(rows) // args.batch
+    steps = args.steps
 
     def on_step(trainer, metrics):
         if metrics["step"] == steps or metrics["step"] % args.every == 0:
@@ -113,7 +118,7 @@ if __name__ == "__main__":
     parser.add_argument("problems", type=Path)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--texts", type=int, default=sys.maxsize, help="how many rows to train on")
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--rate", type=float, default=2e-4)
     parser.add_argument("--every", type=int, default=sys.maxsize, help="steps between scores")
@@ -123,4 +128,4 @@ if __name__ == "__main__":
     opposites = [f"Opposite: {opposite}" for opposite in HELD_OUT.values() if opposite]
     print("| Way | Steps | Minutes |", " | ".join([*HELD_OUT, "Mean", *opposites]), "|")
     for way in args.ways:
-        measure(way, texts[: args.texts], held_out, args)
+        measure(way, texts, held_out, args)

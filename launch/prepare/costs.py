@@ -22,6 +22,7 @@ from launch.prepare.plan import JUDGE, warm_up_source
 from launch.settings.schema import Settings
 from problems.plain import reference_in, typed
 from problems.prepare.generate import BATCH
+from problems.prepare.split import state_key
 from problems.prompt import student_prompt
 from problems.record import Problem, by_question
 from problems.rewards.settings import RewardSettings, rubric_in
@@ -100,7 +101,7 @@ def _judge_load(
         if some:
             each = np.mean([_asking(judge, problem) for problem in typed(some)], axis=0)
             each[1] += each[0] * guidance
-        drawn = 1.0 if exact_first else min(1, groups / (len(task.crossed) or train))
+        drawn = 1.0 if exact_first else min(1, _rows_drawn(task, groups) / train)
         asked = _asked_about(task, reward, config, drawn) if some else train
         requests, tokens_in, tokens_out = (len(task.held_out) if some else held_out) * each + asked * each
 
@@ -128,6 +129,12 @@ def _free_text_load(settings: Settings, judge: JudgeSettings, task: TaskData) ->
     written = len(task.train) if source == JUDGE else 0
     size = fmean(len(item.state) for item in task.train) / CHARACTERS_A_TOKEN
     return requests + written, tokens_in + written * size, tokens_out + written * settings.train.max_completion_length
+
+
+def _rows_drawn(task: TaskData, groups: float) -> float:
+    """Crossed problems come in order, several to a text, and a text comes again in each round."""
+    texts = {state_key(problem) for problem in task.crossed[: int(groups)]}
+    return sum(state_key(row) in texts for row in task.train) if texts else groups
 
 
 def _asked_about(task: TaskData, reward: RewardSettings, config: Config, drawn: float) -> float:

@@ -71,8 +71,8 @@ class Data:
             if task.train:
                 counts = f"{len(task.train)} to train on{development}, and {len(task.held_out)} held out"
                 lines.append(f"{name or 'Problems'}: {counts}")
-            if len(task.crossed) > len(task.train):
-                lines.append(f"Their texts are asked other questions too, which makes {len(task.crossed)} problems.")
+            if (count := len({problem.id for problem in task.crossed})) > len(task.train):
+                lines.append(f"Their texts are asked other questions too, which makes {count} problems.")
         return lines
 
     def place(self, item: Item) -> str:

@@ -15,11 +15,11 @@ from problems.record import answers_to, by_question
 
 # For a run from a table, by the most training rows that each suits: problems in a step, the learning rate, and epochs
 SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
-CROSSED_SIZES = ((4000, 16, 2e-4, 1), (math.inf, 32, 2e-4, 1))  # A text's problems come together, so a step needs more.
+CROSSED_SIZES = ((12_000, 16, 2e-4, 1), (math.inf, 32, 2e-4, 1))  # A step needs more, as they share texts.
 # A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
 # read in about 40 minutes, which is more if they multiply in bf16.
 ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
-CROSSED_IN_A_ROWS_TIME = 1.6  # They share their texts.
+CROSSED_FOR_A_ROW = 2.5  # They share their texts, and a run on them may take an hour.
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 TUNED_FOR = "SmolLM2-135M"
 STEPS_AHEAD = 4
@@ -37,8 +37,8 @@ def planned(
     bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
     firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
     wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
-    affordable = (MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN) * (CROSSED_IN_A_ROWS_TIME if task.crossed else 1)
-    most = min(MAX_EPOCHS * len(problems), int(affordable))
+    affordable = (MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN) * (CROSSED_FOR_A_ROW if task.crossed else 1)
+    most = min((1 if task.crossed else MAX_EPOCHS) * len(problems), int(affordable))  # Crossing makes its own rounds.
     steps = max(MIN_STEPS, min(wanted, most) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)

@@ -3,36 +3,24 @@
 If each kind of text is only ever asked one question, a student need not read the question, and it will answer a new one
 as if it were an old one. Here each text is also asked whether words fit it, so the answer turns on the question alone.
 
-Its own words are the easiest to find, and get a small model started on comparing a question with a text. Options, and
-words that are typical of its answer, then take that from spelling to meaning.
+Its own words are the easiest to find, and get a small model started on comparing a question with a text. Options, words
+that are typical of its answer, and words that have been taken out of it then take that from spelling to meaning.
 """
 
-import math
 import random
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from judge.types import Choice, Decision, Value, as_text
 from problems.io.rows import folded
 from problems.prepare.split import offers_of, state_key, wording_of
+from problems.prepare.wordings import WHICH, some_wording
+from problems.prepare.words import vocabulary_of, words_in
 from problems.record import Problem, by_question, grouped
 
-IS_IT = (
-    "Is this {}?",
-    "Is this about {}?",
-    'Does "{}" describe this?',
-    "Does this have to do with {}?",
-    "Would you call it {}?",
-    "Does the text sound {}?",
-    "Is the writer talking of {}?",
-    "Is it a case of {}?",
-)
-IS_IT_NOT = "Is this not {}?", "Is this unrelated to {}?", "Is it something other than {}?", "Is the text free of {}?"
-WHICH = "Which word goes with this?", "Which of these has to do with it?", "What is this closest to?"
 # The right answer to such a choice does not describe the text.
 _ASKS_FOR_WHAT_IT_IS_NOT = re.compile(
     r"\b(not?|cannot|never|neither|without|least|except|missing|absent|lacks?|wrong|false)\b|n['\u2019]t"
@@ -45,12 +33,8 @@ MIN_OFFERS = 5  # Rows that must offer an option for it to be a category, and no
 
 DROPPED, BORROWED, RENAMED = 0.4, 0.25, 0.1  # How often a choice's options are changed in each way
 AS_CHOICE, MOST_WRONG = 0.4, 5  # How often words are offered as a choice, and how many beside the right one
-FIRST_PROBLEMS = 3200  # Or those of a quarter of the texts, if that is fewer
-
-_WORD = re.compile(r"\b[^\W\d_]{4,20}\b(?!['\u2019]t)")
-COMMON, FEW = 0.012, 12  # A word in a larger share of all texts, and in more than a few, says little about any.
-# A word is typical of an answer if that many of the texts with it have that answer, and it is hardly by chance.
-MIN_TEXTS, MIN_SHARE, MIN_Z, MOST_TYPICAL = 3, 0.8, 2.2, 8
+FIRST_PROBLEMS = 2400  # Or those of a quarter of the texts, if that is fewer
+ENOUGH, MOST_ROUNDS = 32_000, 3  # Until there are so many problems, every text gets another round of new ones.
 
 Variants = Iterator[tuple[Any, Any]]  # Each is a question and its label.
 
@@ -59,21 +43,14 @@ class Mix(NamedTuple):
     """What a text is asked besides its own question."""
 
     own_word: float  # The chance that it is asked about one of its own words
+    hidden: float  # And that this word is taken out of it, so that only its meaning can tell
     typical_words: int  # How often about a word that is typical of its answer
     negated: float  # How often a decision asks whether a word does not fit
     as_decisions: bool = True  # Whether its options are asked about one by one
 
 
 # Until a student can tell whether a word fits, negated questions would only cancel what the others teach.
-FIRST, LATER = Mix(0.8, 1, 0.0), Mix(0.2, 2, 0.2)
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """Words that describe a text, found with no labels but those that it has."""
-
-    rare: list[str]  # Each as often as texts have it
-    typical: dict[str, dict[Value, list[str]]]  # By a question's wording, and its answer
+FIRST, LATER = Mix(0.8, 0.0, 1, 0.0), Mix(0.45, 0.75, 2, 0.35)
 
 
 class _Fit(NamedTuple):
@@ -88,9 +65,12 @@ def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] 
     """
     rng, by_state, made = random.Random(seed), grouped(problems, state_key), list[Problem]()
     crosser = _Crosser(problems, rng)
-    for number, alike in enumerate(rng.sample(list(by_state.values()), len(by_state))):
-        mix = FIRST if len(made) < FIRST_PROBLEMS and number < len(by_state) / 4 else LATER
-        made += [variant for problem in alike for variant in crosser.variants(problem, mix, len(alike) == 1)]
+    for round_ in range(MOST_ROUNDS):
+        for number, alike in enumerate(rng.sample(list(by_state.values()), len(by_state))):
+            mix = FIRST if round_ == 0 and len(made) < FIRST_PROBLEMS and number < len(by_state) / 4 else LATER
+            made += [variant for problem in alike for variant in crosser.variants(problem, mix, len(alike) == 1)]
+        if len(made) >= ENOUGH:
+            break
     unseen = {offer for each in held_out for offer in offers_of(each.question)} - crosser.offers.keys()
     return [problem for problem in made if unseen.isdisjoint(offers_of(problem.question))]
 
@@ -106,11 +86,24 @@ class _Crosser:
 
     def variants(self, problem: Problem, mix: Mix, is_alone: bool) -> list[Problem]:
         """Unless it `is_alone` in being asked of its text, "Is this good?" would leave open what it is about."""
-        made = [] if problem.label is None else [*self._from_its_label(problem, mix, is_alone)]
+
+        def asked_of(state: Any, variants: Variants) -> list[Problem]:
+            return [Problem(state=state, question=new, label=label, task=problem.task) for new, label in variants]
+
+        if problem.label is None:  # It is left to the judge.
+            made = [problem]
+        else:
+            made = asked_of(problem.state, self._from_its_label(problem, mix, is_alone))
         if is_alone and self._rng.random() < mix.own_word:
-            made += self._about(self._own_word(problem), mix)
-        variants = [Problem(state=problem.state, question=new, label=label, task=problem.task) for new, label in made]
-        return [problem, *variants] if problem.label is None else variants  # With no label, it is left to the judge.
+            fit, is_hidden = self._own_word(problem), self._rng.random() < mix.hidden
+            made += asked_of(self._without(fit.right, problem) if is_hidden else problem.state, self._about(fit, mix))
+        return made
+
+    def _without(self, word: str, problem: Problem) -> Any:
+        """JSON stays whole, and so does a text that would be left with no word to go by."""
+        if not isinstance(problem.state, str) or len(words_in(problem.state) & self._rare) < 2:
+            return problem.state
+        return re.sub(rf" ?\b{word}\b", "", problem.state, flags=re.IGNORECASE)
 
     def _from_its_label(self, problem: Problem, mix: Mix, is_alone: bool) -> Variants:
         question, label = problem.question, str(problem.label)
@@ -139,11 +132,12 @@ class _Crosser:
             yield from self._decisions(fit, mix)
 
     def _decisions(self, fit: _Fit, mix: Mix, context: str = "") -> Variants:
-        """On what fits and on what does not, so that yes and no are as common for every text."""
+        """On what fits and on what does not, so that yes and no are as common for every text and every wording."""
+        is_negated = self._rng.random() < mix.negated
+        wording = some_wording(self._rng, is_negated)
         for words in [fit.right, self._rng.choice(fit.wrong)] if fit.wrong else []:
-            is_negated = self._rng.random() < mix.negated
-            asked = self._rng.choice(IS_IT_NOT if is_negated else IS_IT).format(words)
-            yield Decision(instructions=f"{context} {asked}".lstrip()), (words == fit.right) != is_negated
+            asked = f"{context} {wording.format(words)}".lstrip()
+            yield Decision(instructions=asked), (words == fit.right) != is_negated
 
     def _option(self, question: Choice, label: str) -> _Fit:
         options = {name: _described(name, description) for name, description in question.options().items()}
@@ -189,42 +183,3 @@ class _Crosser:
 
 def _described(name: str, description: Any) -> str:
     return f"{name} ({as_text(description)})" if description else name
-
-
-def words_in(content: Any) -> set[str]:
-    """Of JSON, those of its strings. A key is there whatever its value, so it describes nothing."""
-    if isinstance(content, dict | list):
-        return {
-            word for part in (content.values() if isinstance(content, dict) else content) for word in words_in(part)
-        }
-    return set(_WORD.findall(folded(content))) if isinstance(content, str) else set()
-
-
-def vocabulary_of(problems: Sequence[Problem]) -> Vocabulary:
-    """A word that only one text has is left out, as it is often a name or a slip."""
-    states = {state_key(problem): problem.state for problem in problems}
-    counts = Counter(word for state in states.values() for word in words_in(state))
-    most = max(FEW, COMMON * len(states))
-    rare = {word for word, count in counts.items() if 1 < count <= most}
-    texts = defaultdict[str, dict[Value, list[set[str]]]](lambda: defaultdict(list))
-    for problem in problems:
-        if problem.label is not None:
-            texts[wording_of(problem.question)][problem.label].append(words_in(problem.state) & rare)
-    typical = {wording: _typical_by_answer(by_answer) for wording, by_answer in texts.items()}
-    return Vocabulary([word for word in sorted(rare) for _ in range(counts[word])], typical)
-
-
-def _typical_by_answer(texts: dict[Value, list[set[str]]]) -> dict[Value, list[str]]:
-    """Such as "boring" for a bad review, from the words of the texts that have each answer to one question."""
-    counts = {answer: Counter(word for words in alike for word in words) for answer, alike in texts.items()}
-    overall, found = sum(counts.values(), Counter[str]()), {}
-    for answer, alike in texts.items():
-        share = len(alike) / sum(map(len, texts.values()))
-        z = {
-            word: (count - share * overall[word]) / math.sqrt(overall[word] * share * (1 - share))
-            for word, count in counts[answer].items()
-            if share < 1 and count >= max(MIN_TEXTS, MIN_SHARE * overall[word])
-        }
-        if words := sorted((word for word in z if z[word] >= MIN_Z), key=lambda word: (-z[word], word)):
-            found[answer] = words[:MOST_TYPICAL]
-    return found

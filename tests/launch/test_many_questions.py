@@ -11,7 +11,9 @@ from judge import Choice, Decision
 from judge.remote.server import make_app
 from judge.types import finish
 from launch.cli import main
+from launch.prepare.costs import forecast
 from launch.prepare.data import read_data
+from launch.prepare.plan import planned
 from launch.settings.load import load_settings
 from launch.student.card import StudentSpec, write_card
 from launch.student.lineage import Lineage, export_lineage, read_lineage
@@ -79,10 +81,36 @@ def test_a_question_with_most_of_the_rows_is_never_held_out():
 
 
 def test_crossing_never_makes_a_held_out_question_and_what_it_makes_counts_as_asked():
-    rows, red = problems(), Problem(state="Other", question=Decision(instructions="Is this red?"))
-    assert "Is this red?" in asked(crossed(rows, 0)) - asked(crossed(rows, 0, [red]))
-    assert Lineage().after(rows).never_asked(red.question)
-    assert not Lineage().after(rows, crossed(rows, 0)).never_asked(red.question)
+    rows = problems()
+    made = next(row for row in crossed(rows, 0) if row.question.instructions not in asked(rows))
+    assert made.question.instructions not in asked(crossed(rows, 0, [made]))
+    assert Lineage().after(rows).never_asked(made.question)
+    assert not Lineage().after(rows, crossed(rows, 0)).never_asked(made.question)
+
+
+def test_a_run_goes_once_through_its_crossed_problems_and_counts_only_those_that_differ(tmp_path):
+    def prepared(rows):
+        write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
+        settings = load_settings(tmp_path / "many.jsonl", [], tmp_path / "run")
+        data = read_data(settings)
+        return data, planned(settings, data.tasks[""], len)[0].train
+
+    data, config = prepared(problems())
+    assert config.max_steps == len(data.tasks[""].crossed) // config.prompts_per_step > 60
+    assert "other questions too" in data.sizes()[-1]
+    decisions = [row for row in problems(28, shared_texts=True) if row.question.type == "decision"]
+    assert "other questions too" not in prepared(decisions)[0].sizes()[-1]
+
+
+@pytest.mark.parametrize("steps", [5, 20, 1000])
+def test_the_forecast_counts_the_rows_that_crossed_steps_will_put_to_the_judge(steps, tmp_path):
+    write_problems(tmp_path / "many.jsonl", [Problem(state=row.state, question=row.question) for row in problems()])
+    given = ["judge.spec=systemone:any", f"train.max_steps={steps}", "train.prompts_per_step=16"]
+    settings = load_settings(tmp_path / "many.jsonl", given, tmp_path / "run")
+    data = read_data(settings)
+    task = data.tasks[""]
+    requests = len({row.id for row in task.crossed[: 16 * steps] if row.label is None}) + len(task.held_out)
+    assert f" {requests} requests" in forecast(settings, data)[-1]
 
 
 def test_an_earlier_students_rare_questions_stay_out_of_its_export(tmp_path, monkeypatch):
