@@ -68,3 +68,14 @@ def test_a_rival_answers_only_what_it_could(question, expected):
     asked = {"usual": problems([101])[0], "other": Problem(state="My parcel is late", question=question)}
     answers = {"usual": "post", "other": expected}
     assert baselines.cheap_answers(TAUGHT, asked) == {"commonest": answers, "tfidf": answers}
+
+
+def test_a_wording_that_differs_only_in_case_or_spacing_is_the_same_question():
+    asked = {"row": Problem(state="Invoice 7 was charged twice", question=TEAM | {"instructions": " TEAM? "})}
+    assert baselines.cheap_answers(TAUGHT, asked)["tfidf"] == {"row": "money"}
+
+
+@pytest.mark.parametrize(("rows", "warnings"), [(2, 0), (9, 0), (10, 1)])
+def test_an_answer_that_is_missed_on_a_few_rows_is_not_said_to_be_never_given(rows, warnings):
+    few = dict(list(ASKED.items())[:rows])
+    assert len(baselines.never_given(TAUGHT, few, outcomes(lambda _: "post"))) == warnings
