@@ -5,8 +5,8 @@ A run compares its start with its end by `change`. `compare` does so for stored 
 
 import math
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from statistics import NormalDist, fmean, median_low, stdev
 from typing import Any
@@ -29,7 +29,7 @@ from evaluation.outcomes import (
     word_for,
 )
 from evaluation.result import outcomes_of
-from problems.record import ProblemError, grouped
+from problems.record import ProblemError
 
 FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 POWER = 0.8
@@ -192,10 +192,11 @@ def _marks_with_format(goal: str, pairs: Pairs) -> list[float | None]:
     before, everyone = [sides[0] for sides in pairs], [side for sides in pairs for side in sides]
     measure, source = measures(everyone)[goal], source_of(everyone)
     marks, questions = list(map(measure, before)), [(old.task, old.kind, old.question) for old in before]
-    askings = Counter(questions)
-    pools = [key if askings[key] >= FEW_ASKINGS else old.kind for old, key in zip(before, questions, strict=True)]
-    known = [number for number, old in enumerate(before) if old.kind != "plain" and old.truth(source) is not None]
-    for numbers in grouped(known, lambda number: pools[number]).values():
+    askings, pools = Counter(questions), defaultdict[Hashable, list[int]](list)
+    for number, (old, question) in enumerate(zip(before, questions, strict=True)):
+        if old.kind != "plain" and old.truth(source) is not None:
+            pools[question if askings[question] >= FEW_ASKINGS else old.kind].append(number)
+    for numbers in pools.values():
         truths: list[Any] = [before[number].truth(source) for number in numbers]
         usual = median_low(truths) if goal == ERROR else Counter(truths).most_common(1)[0][0]
         blind = {number: float(measure(replace(before[number], answer=usual)) or 0) for number in numbers}

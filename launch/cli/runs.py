@@ -28,6 +28,7 @@ from problems.io.files import holds_problems
 from problems.io.formats import HUB
 from problems.io.importer import renames
 from problems.io.table import SUFFIXES
+from problems.rewards.settings import RewardSettings
 
 
 def run_train(args: Namespace) -> None:
@@ -128,7 +129,7 @@ def run_compare(args: Namespace) -> None:
         if "free_text" not in old["settings"]:
             raise SetupError("--judge chooses between replies of free text, which these evaluations do not hold")
         judge = open_judge(given_judge(args, args.judge))
-        found["preferences"] = finish(compare_by_judge(judge, args.compare or "Which reply is best?", old, news))
+        found["preferences"] = finish(compare_by_judge(judge, args.compare or RewardSettings().compare, old, news))
     print(json.dumps(found) if args.json else comparison_summary(found))
 
 

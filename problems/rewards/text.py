@@ -8,12 +8,10 @@ from typing import Any
 from judge.letters import REVIEW
 from judge.thinking import spoken
 from judge.types import Judge, all_of
-from problems.io.rows import folded
-from problems.plain import right_replies
 from problems.rewards import review
 from problems.rewards.settings import Check, RewardSettings, rubric_in
 from problems.rewards.typed import groups_in
-from problems.verifiers.marking import final_texts
+from problems.verifiers.marking import final_texts, is_reference
 
 FINISHED = "finished"  # The name of the gate against empty and cut-off replies
 JUDGED_COLUMNS = "judge_reference", "judge_rubric"
@@ -99,14 +97,10 @@ def _corrected(score: float | None, reply: str, reference: Any) -> float | None:
     if score is None or not reply:
         return score
     # Shown the reference, a judge still often prefers a near miss to the reference itself.
-    if reference is not None and _bare(reply) in map(_bare, right_replies(reference)):
+    if reference is not None and is_reference(reply, reference):
         return 1.0
     # It is all but blind to marks in front of a short answer, so with no cost a student drifts into them.
     return score * DECORATED if len(reply.split()) <= SHORT_REPLY and reply.startswith(MARKS) else score
-
-
-def _bare(text: str) -> str:
-    return folded(text).removesuffix(".")
 
 
 def rules(word_limit: int | None) -> list[Callable[..., Any]]:

@@ -16,7 +16,7 @@ from problems.plain import right_replies
 from problems.record import first_fault
 from problems.verifiers.answers import Statement, stated, unwrapped
 from problems.verifiers.expressions import mark_maths
-from problems.verifiers.marking import Mark, Trajectory, Verifier, tool_calls
+from problems.verifiers.marking import Mark, Trajectory, Verifier, is_reference, tool_calls
 
 
 def exact() -> Verifier:
@@ -174,8 +174,7 @@ def _unless(fault: str | bool | None) -> Mark:
 
 
 def _same(text: str, reference: Any) -> Mark:
-    accepted = {folded(truth).removesuffix(".") for truth in right_replies(reference)}
-    if any(folded(layer).removesuffix(".") in accepted for layer in unwrapped(text)):
+    if any(is_reference(layer, reference) for layer in unwrapped(text)):
         return Mark(1)
     return Mark(0, f"{text[:80]!r} is not {as_text(reference)[:80]!r}")
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from judge.thinking import separated
 from judge.types import finish
+from problems.io.rows import folded
+from problems.plain import right_replies
 from problems.record import ProblemError
 
 logger = logging.getLogger(__name__)
@@ -154,3 +156,8 @@ def tool_calls(trajectory: Trajectory) -> list[tuple[str, dict[str, Any]]]:
 
 def _rank(mark: Mark) -> tuple[int, float]:
     return {False: 0, None: 1, True: 2}[mark.passed], mark.score or 0
+
+
+def is_reference(reply: str, reference: Any) -> bool:
+    """But for case, spacing and a closing full stop."""
+    return folded(reply).removesuffix(".") in {folded(right).removesuffix(".") for right in right_replies(reference)}

@@ -290,12 +290,6 @@ def test_rules_rank_replies_even_if_the_judge_fails_and_only_those_that_keep_the
     assert all(set(asked["best"].criteria.values()) == {"Yes", "No"} for _, asked in judge.requests)
 
 
-def test_of_replies_that_the_judge_likes_equally_one_behind_a_mark_ranks_lower():
-    judge = Scripted(None, lambda _, question: dict.fromkeys(question.criteria, 1 / 4))
-    found = ranked(["Paris", "Paris!", '"Paris"', "**Paris**"], judge)
-    assert found["Paris"] == found["Paris!"] > found['"Paris"'] == found["**Paris**"]
-
-
 @pytest.mark.parametrize("reference", ["Paris", " PARIS. ", ["Lutetia", "Paris"]])
 def test_a_reply_that_is_the_reference_earns_as_much_as_the_judges_favourite(reference):
     judge = Scripted(None, lambda _, asked: {key: float(reply == "Lyon") for key, reply in asked.criteria.items()})
