@@ -150,7 +150,7 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     for_development = without_trained(for_development, data.lineage, "development", notes)
     from_labels = table and settings.train.objective == "exact" and task.reward.teacher != "judge"
     is_crossed = has_many and files.cross and from_labels
-    more = crossed(typed(train), settings.train.seed, typed(held_out)) if is_crossed else []
+    more = crossed(typed(train), settings.train.seed, typed(held_out + for_development)) if is_crossed else []
     return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools, more)
 
 

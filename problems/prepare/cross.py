@@ -18,7 +18,7 @@ from judge.types import Choice, Decision, Value, as_text
 from problems.io.rows import folded
 from problems.prepare.split import offers_of, state_key, wording_of
 from problems.prepare.wordings import WHICH, some_wording
-from problems.prepare.words import vocabulary_of, words_in
+from problems.prepare.words import vocabulary_of, without, words_in
 from problems.record import Problem, by_question, grouped
 
 # The right answer to such a choice does not describe the text.
@@ -61,7 +61,7 @@ class _Fit(NamedTuple):
 def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] = ()) -> list[Problem]:
     """In a random order of texts, with each text's problems together, so that one pass can read it for them all.
 
-    None of them asks a question that only the `held_out` problems do.
+    None of them has the text of a `held_out` problem, or asks a question that only those do.
     """
     rng, by_state, made = random.Random(seed), grouped(problems, state_key), list[Problem]()
     crosser = _Crosser(problems, rng)
@@ -72,7 +72,8 @@ def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] 
         if len(made) >= ENOUGH:
             break
     unseen = {offer for each in held_out for offer in offers_of(each.question)} - crosser.offers.keys()
-    return [problem for problem in made if unseen.isdisjoint(offers_of(problem.question))]
+    texts = set(map(state_key, held_out)) - by_state.keys()  # Less a word, one text can be another.
+    return [each for each in made if state_key(each) not in texts and unseen.isdisjoint(offers_of(each.question))]
 
 
 class _Crosser:
@@ -95,15 +96,12 @@ class _Crosser:
         else:
             made = asked_of(problem.state, self._from_its_label(problem, mix, is_alone))
         if is_alone and self._rng.random() < mix.own_word:
-            fit, is_hidden = self._own_word(problem), self._rng.random() < mix.hidden
-            made += asked_of(self._without(fit.right, problem) if is_hidden else problem.state, self._about(fit, mix))
+            fit, state = self._own_word(problem), problem.state
+            # JSON stays whole, and so does a text that would be left with no word to go by.
+            if self._rng.random() < mix.hidden and isinstance(state, str) and len(words_in(state) & self._rare) > 1:
+                state = without(fit.right, state)
+            made += asked_of(state, self._about(fit, mix))
         return made
-
-    def _without(self, word: str, problem: Problem) -> Any:
-        """JSON stays whole, and so does a text that would be left with no word to go by."""
-        if not isinstance(problem.state, str) or len(words_in(problem.state) & self._rare) < 2:
-            return problem.state
-        return re.sub(rf" ?\b{word}\b", "", problem.state, flags=re.IGNORECASE)
 
     def _from_its_label(self, problem: Problem, mix: Mix, is_alone: bool) -> Variants:
         question, label = problem.question, str(problem.label)

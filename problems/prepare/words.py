@@ -34,6 +34,11 @@ def words_in(content: Any) -> set[str]:
     return set(_WORD.findall(folded(content))) if isinstance(content, str) else set()
 
 
+def without(word: str, text: str) -> str:
+    """Wherever `words_in` would find it, so "won't" keeps its "won"."""
+    return re.sub(f" ?({_WORD.pattern})", lambda found: "" if folded(found[1]) == word else found[0], text)
+
+
 def vocabulary_of(problems: Sequence[Problem]) -> Vocabulary:
     """A word that only one text has is left out, as it is often a name or a slip."""
     states = {state_key(problem): problem.state for problem in problems}

@@ -1,6 +1,7 @@
 """A file that asks many questions: whole ones are held out, texts are asked others, and a new one is told apart."""
 
 import json
+from itertools import cycle, product
 from urllib.request import Request, urlopen
 
 import pytest
@@ -104,7 +105,9 @@ def test_a_run_goes_once_through_its_crossed_problems_and_counts_only_those_that
 
 @pytest.mark.parametrize("steps", [5, 20, 1000])
 def test_the_forecast_counts_the_rows_that_crossed_steps_will_put_to_the_judge(steps, tmp_path):
-    write_problems(tmp_path / "many.jsonl", [Problem(state=row.state, question=row.question) for row in problems()])
+    words = ["".join(letters) for letters in product("abcd", repeat=3)]  # For its text to be asked about
+    rows = [Problem(state=f"{row.state} {word}", question=row.question) for row, word in zip(problems(), cycle(words))]
+    write_problems(tmp_path / "many.jsonl", rows)
     given = ["judge.spec=systemone:any", f"train.max_steps={steps}", "train.prompts_per_step=16"]
     settings = load_settings(tmp_path / "many.jsonl", given, tmp_path / "run")
     data = read_data(settings)

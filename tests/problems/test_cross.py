@@ -13,7 +13,7 @@ from problems import Problem
 from problems.prepare import cross
 from problems.prepare.cross import crossed
 from problems.prepare.wordings import some_wording
-from problems.prepare.words import vocabulary_of, words_in
+from problems.prepare.words import vocabulary_of, without, words_in
 
 FILLERS = [f"xx{first}{second}" for first, second in product(ascii_lowercase, repeat=2)]
 TYPICAL = {"red": "cherry", "green": "meadow", "blue": "ocean", True: "superb", False: "awful"}
@@ -90,6 +90,21 @@ def test_a_word_is_taken_out_of_a_text_only_to_ask_about_that_word():
         else:
             word, is_negated = asked_about(problem.question)
             assert problem.label == ((word == missing) != is_negated)
+
+
+@pytest.mark.parametrize(
+    ("word", "text", "left"),
+    [("won", "I WON, and he won't. A wonder", "I, and he won't. A wonder"), ("strasse", "Die Straße da", "Die da")],
+)
+def test_a_word_is_taken_out_just_where_it_would_be_found(word, text, left):
+    assert without(word, text) == left and words_in(text) - words_in(left) == {word}
+
+
+def test_a_text_less_a_word_is_not_trained_on_if_it_is_then_a_held_out_one():
+    originals = {row.state for row in reviews()}
+    cut = next(problem.state for problem in crossed(reviews(), 0) if problem.state not in originals)
+    held_out = Problem(state=cut.upper(), question=LIKED, label=True)
+    assert cut not in {problem.state for problem in crossed(reviews(), 0, [held_out])}
 
 
 def test_json_keeps_all_its_words():
