@@ -86,7 +86,7 @@ def never_given(taught: Taught, asked: Mapping[str, Problem], outcomes: Mapping[
         replies, counts = [outcomes[id_] for id_ in ids], Counter(answer for _, answer in examples)
         true = {outcome.judged if outcome.label is None else outcome.label for outcome in replies}
         usual = {answer for answer, count in counts.items() if count / len(examples) * len(ids) >= EXPECTED}
-        called_for = usual | (true & counts.keys() if len(ids) >= FEWEST_ROWS else set())
+        called_for = usual | {answer for answer in counts if answer in true and len(ids) >= FEWEST_ROWS}
         if missing := sorted(map(key_of, called_for - {outcome.answer for outcome in replies})):
             question = examples[0][0].question
             levels = question.options() if question.type == "score" else {}
