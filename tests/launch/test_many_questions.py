@@ -112,7 +112,8 @@ def test_the_forecast_counts_the_rows_that_crossed_steps_will_put_to_the_judge(s
     settings = load_settings(tmp_path / "many.jsonl", given, tmp_path / "run")
     data = read_data(settings)
     task = data.tasks[""]
-    requests = len({row.id for row in task.crossed[: 16 * steps] if row.label is None}) + len(task.held_out)
+    drawn = {row.id for row in task.crossed[: 16 * steps] if row.label is None}
+    requests = len(drawn) + len(task.held_out) + len(task.development)
     assert f" {requests} requests" in forecast(settings, data)[-1]
 
 
