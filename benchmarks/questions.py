@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 from benchmarks.opposites import differing, says_yes
 from grpo import Config, Trainer
+from judge.types import likeliest
 from launch.student.model import answer_probabilities
 from problems import read_problems
 from problems.prepare import cross
@@ -75,7 +76,7 @@ def scores(policy, prompt_format, held_out):
     """The accuracy on each question, their mean, and how often a decision's opposite gets the opposite answer."""
     answers, found, flips = partial(answer_probabilities, policy, prompt_format), {}, []
     for asked, rows in held_out.items():
-        given = [row.question.value(max(p, key=p.get)) for row, p in zip(rows, answers(rows), strict=True)]
+        given = [row.question.value(likeliest(p)) for row, p in zip(rows, answers(rows), strict=True)]
         found[asked] = 1 - differing(given, [row.label for row in rows])
         if opposite := HELD_OUT[asked]:
             flips.append(differing(given, says_yes(answers, rows, opposite)))

@@ -17,7 +17,7 @@ from problems.record import Problem, grouped, listing
 # These keep the classifier's fit short. It gets more rows if the student saw more.
 MAX_ROWS, MAX_FEATURES = 20_000, 50_000
 EXPECTED = 3  # Times that the targets' shares would have an answer given, before its absence means anything
-FEWEST_ROWS = 10  # With fewer of a question, one mistake is enough to leave a right answer out.
+MIN_ROWS = 10  # For a question to be judged by itself. With fewer, one mistake decides too much.
 # After a rival's name, its answers where ratings go by their error. The median makes that least, and not the likeliest.
 MEDIAN = " by the median"
 
@@ -86,7 +86,7 @@ def never_given(taught: Taught, asked: Mapping[str, Problem], outcomes: Mapping[
         replies, counts = [outcomes[id_] for id_ in ids], Counter(answer for _, answer in examples)
         true = {outcome.judged if outcome.label is None else outcome.label for outcome in replies}
         usual = {answer for answer, count in counts.items() if count / len(examples) * len(ids) >= EXPECTED}
-        called_for = usual | {answer for answer in counts if answer in true and len(ids) >= FEWEST_ROWS}
+        called_for = usual | {answer for answer in counts if answer in true and len(ids) >= MIN_ROWS}
         if missing := sorted(map(key_of, called_for - {outcome.answer for outcome in replies})):
             question = examples[0][0].question
             levels = question.options() if question.type == "score" else {}

@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 from statistics import median_low, mode
 from typing import Any
 
-from evaluation.baselines import MEDIAN, Answers, beside
+from evaluation.baselines import MEDIAN, MIN_ROWS, Answers, beside
 from evaluation.outcomes import Outcome, source_of
 from judge.types import Value
 from problems.record import grouped
-
-MIN_ROWS = 10  # For a question to be scored by itself
 
 
 def apart(outcomes: Sequence[Outcome], trained: Mapping[str, Answers] | None = None) -> dict[str, Any] | None:
