@@ -145,9 +145,9 @@ def test_the_first_texts_are_asked_no_negated_question():
 
 def test_a_judge_is_asked_only_the_problems_that_the_file_has():
     rows = [Problem(state=problem.state, question=problem.question) for problem in reviews()]
-    made = {problem.id: problem.label for problem in crossed(rows, 0)}
-    assert {id_ for id_, label in made.items() if label is None} == {problem.id for problem in rows}
-    assert len(made) > 2 * len(rows)
+    made = crossed(rows, 0)
+    assert Counter(problem.id for problem in made if problem.label is None) == {row.id: 3 for row in rows}
+    assert len({problem.id for problem in made}) > 2 * len(rows) and len(made) > 1.3 * 3 * len(rows)
 
 
 def test_no_text_is_taught_two_answers_to_one_question():
@@ -180,7 +180,7 @@ def choices(asked, *options):
 def test_options_that_are_no_categories_are_neither_changed_nor_lent(make):
     rows = [Problem(state=f"{row}", question=make(row)[0], label=make(row)[1]) for row in range(50)]
     made, states = crossed(rows + reviews(), 0), {row.state for row in rows}
-    assert {problem.id for problem in made if problem.state in states} == {row.id for row in rows}
+    assert Counter(problem.id for problem in made if problem.state in states) == {row.id: 3 for row in rows}
     offered = {
         name
         for problem in made
