@@ -19,7 +19,7 @@ from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.data import Data
 from launch.prepare.judges import ask_first_questions
-from launch.prepare.plan import loss_type, planned, planned_for_text, steps_ahead, suits_bf16
+from launch.prepare.plan import loss_type, planned, planned_for_text, steps_ahead, student, suits_bf16
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import fill_store
@@ -106,25 +106,27 @@ def with_defaults(settings: Settings) -> Settings:
 
 
 def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]]:
-    """A run from a table takes its batch, steps and rate from its rows. Also returns those in words."""
+    """A run from a table takes its student, batch, steps and rate from its rows. Also returns those in words."""
     if not (settings.table or settings.free_text):
         return settings, []
     from grpo.model.load import load_text
     from grpo.model.processes import has_gpu
     from grpo_kernels.linear import HAS_BF16
 
-    text, folder = load_text(settings.train), RunFolder(settings.train.output_dir)
-    begun = folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with
-    bf16 = (HAS_BF16 or has_gpu()) and suits_bf16(settings, data.tasks[""])
-    bf16 = begun["train"].get("cpu_bf16", False) if begun else bf16  # It may have changed machine.
+    task, folder = data.tasks[""], RunFolder(settings.train.output_dir)
+    begun = (folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with).get("train", {})
+    bf16 = (HAS_BF16 or has_gpu()) and suits_bf16(settings, task)
+    bf16 = begun.get("cpu_bf16", False) if begun else bf16  # It may have changed machine.
+    settings = settings.unless_given(model=student(task, begun.get("model")))
+    text = load_text(settings.train)
 
     def tokens_in(reply: str) -> int:
         return len(text.encode_reply(reply))
 
     if settings.free_text:
-        settings, words = planned_for_text(settings, data.tasks[""], tokens_in, bf16)
+        settings, words = planned_for_text(settings, task, tokens_in, bf16)
     else:
-        settings, words = planned(settings, data.tasks[""], tokens_in, bf16)
+        settings, words = planned(settings, task, tokens_in, bf16)
     k = settings.train.steps_ahead * settings.train.updates_per_round
     return settings, [f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
 

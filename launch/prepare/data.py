@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from grpo.config import Config
 from grpo.run.folder import RunFolder
 from grpo.sampling.tools import Tools
 from judge.types import as_text
@@ -85,17 +84,19 @@ class Data:
 
 
 def read_data(settings: Settings) -> Data:
-    data = Data({}, [], {}, _starting_lineage(settings.train))
+    data = Data({}, [], {}, _starting_lineage(settings))
     for name in settings.all_tasks:
         data.tasks[name] = _read_task(name, settings, data)
     return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs"), data.pooled("crossed")))
 
 
-def _starting_lineage(config: Config) -> Lineage:
+def _starting_lineage(settings: Settings) -> Lineage:
     """A run that has begun keeps the rule by which it was split."""
+    config = settings.train
     lineage, begun = read_lineage(config.model), RunFolder(config.output_dir).begun_with
     # With another model, the folder holds another run, or the model is that run's own result.
-    return replace(lineage, split=begun["split"]) if begun and begun["train"]["model"] == config.model else lineage
+    goes_on = begun and ("model" not in settings.given or begun["train"]["model"] == config.model)
+    return replace(lineage, split=begun["split"]) if goes_on else lineage
 
 
 def without_trained(items: list[Listed], lineage: Lineage, what: str, notes: list[str]) -> list[Listed]:

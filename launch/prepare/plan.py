@@ -1,8 +1,8 @@
-"""The batch, steps, rate and length of reply that suit a table, for whichever of them the user has not set."""
+"""The student, batch, steps, rate and length of reply that suit a table, for whichever of them the user has not set."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpo.config import obstacle_to_steps_ahead
 from judge.specs import can_write, default_url
@@ -10,18 +10,38 @@ from judge.types import as_text
 from launch.prepare.data import TaskData
 from launch.settings.schema import Settings
 from problems.plain import reference_in, typed
+from problems.prepare.cross import ENOUGH
 from problems.prompt import written_replies
 from problems.record import answers_to, by_question
 
-# For a run from a table, by the most training rows that each suits: problems in a step, the learning rate, and epochs
-SIZES = ((1000, 4, 1e-4, 1), (4000, 8, 2e-4, 1), (math.inf, 16, 3e-4, 2))
-CROSSED_SIZES = ((12_000, 16, 2e-4, 1), (math.inf, 32, 2e-4, 1))  # A step needs more, as they share texts.
-# A run has more epochs if those would show it too few rows of each option. But it sees no more rows than two cores can
-# read in about 40 minutes, which is more if they multiply in bf16.
-ROWS_AN_OPTION, MAX_EPOCHS, MIN_STEPS, MAX_ROWS_SEEN, MAX_ROWS_SEEN_IN_BF16 = 150, 3, 60, 10_000, 12_800
-CROSSED_FOR_A_ROW = 2.5  # They share their texts, and a run on them may take an hour.
+STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STUDENT_OF_MANY = "HuggingFaceTB/SmolLM2-360M-Instruct"  # In the same time, it gets far more new questions right.
+
+
+class Size(NamedTuple):
+    most_rows: float  # The most training rows that it suits
+    batch: int
+    rate: float
+    epochs: int
+
+
+class Budget(NamedTuple):
+    """What two cores can read in about 40 minutes, which is more if they multiply in bf16."""
+
+    epochs: int
+    rows: int
+    rows_in_bf16: int
+
+
+SIZES = (Size(1000, 4, 1e-4, 1), Size(4000, 8, 2e-4, 1), Size(math.inf, 16, 3e-4, 2))
+BUDGET = Budget(3, 10_000, 12_800)
+# Crossed problems share their texts, so a step needs more of them. Crossing's own rounds stand in for epochs.
+CROSSED_SIZES = (Size(12_000, 16, 2e-4, 1), Size(math.inf, 32, 2e-4, 1))
+CROSSED_BUDGETS = {STUDENT_OF_MANY: Budget(1, 6400, 12_800), STUDENT: Budget(1, 25_000, ENOUGH)}
+# They are shuffled already, by their texts. A trained head would favour the words of the options that it knows.
+WHEN_CROSSED = {"shuffle_dataset": False, "freeze_embeddings": True}
+ROWS_AN_OPTION, MIN_STEPS = 150, 60  # A run has more epochs if it would see fewer.
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
-TUNED_FOR = "SmolLM2-135M"
 STEPS_AHEAD = 4
 FEWEST_ROWS_FOR_BF16 = 3000
 
@@ -30,28 +50,30 @@ def planned(
     settings: Settings, task: TaskData, tokens_in: Callable[[str], int], bf16: bool = False
 ) -> tuple[Settings, str]:
     """With values that suit these training problems for what the user has not set, and those in words."""
-    given, config, problems = settings.given, settings.train, task.crossed or typed(task.train)
-    by_size = CROSSED_SIZES if task.crossed else SIZES
-    batch, rate, epochs = next(sizes for most, *sizes in by_size if len(problems) <= most)
-    batch = config.prompts_per_step if "prompts_per_step" in given else int(batch)
+    given, config = settings.given, settings.train
+    if task.crossed:
+        problems, sizes, tuned_for = task.crossed, CROSSED_SIZES, tuple(CROSSED_BUDGETS)
+        budget = CROSSED_BUDGETS.get(config.model, CROSSED_BUDGETS[STUDENT_OF_MANY])
+        settings = settings.unless_given(**WHEN_CROSSED)
+    else:
+        problems, sizes, tuned_for, budget = typed(task.train), SIZES, (STUDENT,), BUDGET
+
+    size = next(size for size in sizes if len(problems) <= size.most_rows)
+    batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
     bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
     firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
-    wanted = max(int(epochs) * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
-    affordable = (MAX_ROWS_SEEN_IN_BF16 if bf16 else MAX_ROWS_SEEN) * (CROSSED_FOR_A_ROW if task.crossed else 1)
-    most = min((1 if task.crossed else MAX_EPOCHS) * len(problems), int(affordable))  # Crossing makes its own rounds.
+    wanted = max(size.epochs * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
+    most = min(budget.epochs * len(problems), budget.rows_in_bf16 if bf16 else budget.rows)
     steps = max(MIN_STEPS, min(wanted, most) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
 
-    replies = [reply for first in firsts for reply in written_replies(first, answers_to(first.question), 0, fields)]
+    replies = {reply for first in firsts for reply in written_replies(first, answers_to(first.question), 0, fields)}
     longest = max(map(tokens_in, replies))
     length = longest + (48 if fields else 2)  # The stop token, and room for a reason
 
     plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
-    if task.crossed:
-        # They are shuffled already, by their texts. A trained head would favour the words of the options that it knows.
-        plan |= {"shuffle_dataset": False, "freeze_embeddings": True}
-    plan["learning_rate"] = rate if config.objective in ("exact", "sft") else SAMPLED_RATE
+    plan["learning_rate"] = size.rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
     settings = settings.unless_given(**plan)
     config = settings.train
@@ -60,7 +82,14 @@ def planned(
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
-    return settings, f"The plan: {words}{_caution(settings)}"
+    if config.model == STUDENT_OF_MANY and "model" not in given:
+        words += f" As the file asks many questions, the student is {STUDENT_OF_MANY}."
+    return settings, f"The plan: {words}{_caution(settings, *tuned_for)}"
+
+
+def student(task: TaskData, begun_with: str | None) -> str:
+    """For a run that names no model. One that has begun with the smaller goes on with it."""
+    return STUDENT_OF_MANY if task.crossed and begun_with != STUDENT else STUDENT
 
 
 def suits_bf16(settings: Settings, task: TaskData) -> bool:
@@ -86,10 +115,11 @@ def loss_type(settings: Settings) -> str:
     return "cispo" if is_stale and not has_own_clip else settings.train.loss_type
 
 
-def _caution(settings: Settings) -> str:
-    if TUNED_FOR in settings.train.model or "learning_rate" in settings.given:
+def _caution(settings: Settings, *tuned_for: str) -> str:
+    names = [model.partition("/")[2].removesuffix("-Instruct") for model in tuned_for]
+    if "learning_rate" in settings.given or any(name in settings.train.model for name in names):
         return ""
-    return f" That rate suits {TUNED_FOR}. A larger model wants a lower train.learning_rate."
+    return f" That rate suits {' and '.join(names)}. A larger model wants a lower train.learning_rate."
 
 
 # For free text
@@ -137,7 +167,7 @@ def planned_for_text(
     words += f" of {config.prompts_per_step} prompts with {config.num_generations} replies each"
     words += ", in bf16" if config.cpu_bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
-    return settings, f"The plan: {words}{_caution(settings)}"
+    return settings, f"The plan: {words}{_caution(settings, STUDENT)}"
 
 
 def _schedule(settings: Settings, warm_up: str | None) -> dict[str, Any]:

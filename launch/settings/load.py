@@ -30,6 +30,7 @@ PATHS = re.compile(rf"{_TASK}problems\.(train|eval|answers|pairs)|{_FILES}")
 JUDGES = re.compile(r"(free_text\.second_)?judge\.spec|anchor\.judge")
 CODE = re.compile(rf"{_TASK}(problems\.tools\.\d+|reward\.verifiers\.\d+(\.use|\.schema)?)|{JUDGES.pattern}")
 FREE_TEXT = re.compile(r"free_text\.|problems\.prompt|reward\.(checks|compare|rubric)")
+FOR_DATA = RECIPES / "init" / "table.toml"  # The settings of a run that is given only its data
 REQUIRED = ("train", "problems")  # Any other table may be left out.
 
 Overrides = Sequence[str] | Mapping[str, Any]  # Each as "TABLE.KEY=VALUE", or by its dotted key
@@ -47,7 +48,7 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
         elif any(FREE_TEXT.match(key) for key in overrides):
             overrides = {"free_text.warm_up": True} | overrides
     if is_data and overrides.keys() & {"table.state", "free_text.warm_up"}:
-        path, overrides = RECIPES / "init" / "table.toml", {"problems.train": source} | overrides
+        path, overrides = FOR_DATA, {"problems.train": source} | overrides
     else:
         path = settings_file(source)
     tables = _read_tables(path)
@@ -72,6 +73,8 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
         raise SetupError(_explain(error, source, overrides)) from error
     _check_together(settings, source)
     settings._recipe, settings._given = recipe, frozenset(train)
+    if path == FOR_DATA and "train.model" not in overrides:  # The plan chooses it.
+        settings._given -= {"model"}
     judged = any(task.reward.imitates_judge or task.reward.reviews for task in settings.all_tasks.values())
     if judged or (settings.anchor and settings.anchor.judge):  # An anchor's judge shares the cap of this one.
         return settings

@@ -1,6 +1,7 @@
 """A file that asks many questions: whole ones are held out, texts are asked others, and a new one is told apart."""
 
 import json
+from dataclasses import replace
 from itertools import cycle, product
 from urllib.request import Request, urlopen
 
@@ -8,13 +9,16 @@ import pytest
 
 import launch
 from grpo import Config
+from grpo.model.load import load_text
+from grpo.run.folder import RunFolder
 from judge import Choice, Decision
 from judge.remote.server import make_app
 from judge.types import finish
 from launch.cli import main
+from launch.pipeline.start import prepare
 from launch.prepare.costs import forecast
 from launch.prepare.data import read_data
-from launch.prepare.plan import planned
+from launch.prepare.plan import STUDENT, STUDENT_OF_MANY, planned
 from launch.settings.load import load_settings
 from launch.student.card import StudentSpec, write_card
 from launch.student.lineage import Lineage, export_lineage, read_lineage
@@ -101,6 +105,57 @@ def test_a_run_goes_once_through_its_crossed_problems_and_counts_only_those_that
     assert "other questions too" in data.sizes()[-1]
     decisions = [row for row in problems(28, shared_texts=True) if row.question.type == "decision"]
     assert "other questions too" not in prepared(decisions)[0].sizes()[-1]
+
+
+@pytest.fixture
+def plan(model_folder, tmp_path, monkeypatch):
+    """The settings and the account of a run on these rows. A tiny tokenizer stands in for the student's."""
+    monkeypatch.setattr("grpo.model.load.load_text", lambda config: load_text(replace(config, model=model_folder())))
+
+    def prepared(rows, *given):
+        write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
+        settings, _, account = prepare(load_settings(tmp_path / "many.jsonl", given, tmp_path / "run"))
+        return settings.train, " ".join(account)
+
+    return prepared
+
+
+def test_many_questions_get_the_larger_student_unless_one_is_named(plan):
+    config, account = plan(problems())
+    assert config.model == STUDENT_OF_MANY and f"the student is {STUDENT_OF_MANY}" in account
+    assert "That rate suits" not in account
+    for config, account in [
+        plan(problems(11)),
+        plan(problems(), "problems.cross=false"),
+        plan(problems(), f"train.model={STUDENT}"),
+    ]:
+        assert config.model == STUDENT and "the student is" not in account
+    config, account = plan(problems(), "train.model=some/other")
+    assert config.model == "some/other" and "suits SmolLM2-360M and SmolLM2-135M" in account
+
+
+@pytest.mark.parametrize("model", [STUDENT, STUDENT_OF_MANY])
+def test_a_run_that_has_begun_keeps_its_student_and_its_split(model, plan, monkeypatch):
+    begun = {"train": {"model": model}, "split": 3}
+    monkeypatch.setattr(RunFolder, "begun_with", begun)
+    assert plan(problems())[0].model == model
+    begun["split"] = 2
+    assert "whole questions" not in plan(problems())[1]
+
+
+def test_a_settings_file_keeps_its_model_whatever_it_is_called(tmp_path):
+    (tmp_path / "settings").write_text('[train]\nmodel = "mine"\n[problems]\ntrain = "many.jsonl"')
+    assert "model" in load_settings(tmp_path / "settings").given
+
+
+@pytest.mark.parametrize(
+    ("model", "bf16", "steps"),
+    [(STUDENT_OF_MANY, True, 400), (STUDENT_OF_MANY, False, 200), (STUDENT, True, 1000), ("some/other", True, 400)],
+)
+def test_a_smaller_or_faster_student_sees_more_crossed_problems(model, bf16, steps, tmp_path):
+    task = task_of(tmp_path, problems())
+    settings = load_settings(tmp_path / "many.jsonl", [f"train.model={model}"])
+    assert planned(settings, replace(task, crossed=task.crossed[:1] * 40_000), len, bf16)[0].train.max_steps == steps
 
 
 @pytest.mark.parametrize("steps", [5, 20, 1000])
