@@ -10,6 +10,7 @@ import argparse
 import random
 import sys
 import time
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -18,9 +19,13 @@ from unittest.mock import patch
 
 from benchmarks.opposites import differing, says_yes
 from grpo import Config, Trainer
-from judge.types import likeliest
+from judge.settings import JudgeSettings
+from judge.types import finish, likeliest
+from launch.prepare import plan
+from launch.student import open_judge
 from launch.student.model import answer_probabilities
 from problems import read_problems
+from problems.label import answers_to_all
 from problems.prepare import cross
 from problems.prepare.split import state_key
 from problems.prompt import PromptFormat, reply_text
@@ -35,34 +40,49 @@ HELD_OUT = {
     "Are the two sentences about the same thing?": "Are the two sentences about different things?",
 }
 ROWS = 80  # Of each
+EASY_SHARE = cross.FIRST_PROBLEMS / plan.CROSSED_BUDGETS[plan.STUDENT_OF_MANY].rows_in_bf16
+JUDGE = JudgeSettings(spec="local:google/flan-t5-base", orders=2, cpu_bf16=True)
 
 
-def crossed_with(names=None, **mix):
-    def make(problems, seed, held_out):
-        mixes = {"FIRST": cross.FIRST._replace(**mix), "LATER": cross.LATER._replace(**mix)}
-        with patch.multiple(cross, **mixes, **names or {}):
-            return cross.crossed(problems, seed, held_out)
-
-    return make
-
-
-def one_wording(_, is_negated):
-    return "Is this not about {}?" if is_negated else "Is this about {}?"
+@dataclass(frozen=True)
+class Way:
+    batch: int = 32  # Half that where texts are hardly shared, so that a step takes about as long
+    prompt_version: int = 3
+    is_crossed: bool = True
+    mix: dict = field(default_factory=dict)  # Changes to `cross.Mix`
+    constants: dict = field(default_factory=dict)  # And to the rest of `cross`
+    is_judged: bool = False
 
 
-# How its problems are made, and the version of its prompt
 WAYS = {
-    "all": (cross.crossed, 3),
-    "plain": (lambda problems, *_: problems, 2),
-    "question-first": (cross.crossed, 2),
-    "no-own-words": (crossed_with(own_word=0), 3),
-    "no-hidden-words": (crossed_with(hidden=0), 3),
-    "one-wording": (crossed_with({"some_wording": one_wording}), 3),
-    "no-typical-words": (crossed_with(typical_words=0), 3),
-    "no-recast-options": (crossed_with(as_decisions=False), 3),
-    "no-negation": (crossed_with(negated=0), 3),
-    "fixed-options": (crossed_with({"DROPPED": 0, "BORROWED": 0, "RENAMED": 0}), 3),
+    "all": Way(),
+    "plain": Way(batch=16, prompt_version=2, is_crossed=False),
+    "no-words": Way(batch=16, mix={"own_word": 0, "typical_words": 0}),
+    "no-recast-options": Way(mix={"as_decisions": False}),
+    "fixed-options": Way(constants={"DROPPED": 0, "BORROWED": 0, "RENAMED": 0}),
+    "question-first": Way(batch=16, prompt_version=2),
+    "judged": Way(is_judged=True),
 }
+
+
+def problems_of(way, texts, held_out, count, seed):
+    """The first `count`. Their easy start is as large a share of them as in a whole run."""
+    if not way.is_crossed:
+        return texts[:count]
+    mixes = {"FIRST": cross.FIRST._replace(**way.mix), "LATER": cross.LATER._replace(**way.mix)}
+    with patch.multiple(cross, FIRST_PROBLEMS=EASY_SHARE * count, **mixes, **way.constants):
+        problems = cross.crossed(texts, seed, held_out)[:count]
+    return judged(problems, {text.question.instructions for text in texts}) if way.is_judged else problems
+
+
+def judged(problems, own_questions):
+    """With the judge's answers to the questions that crossing added."""
+    added = [problem for problem in problems if problem.question.instructions not in own_questions]
+    answers = finish(answers_to_all(open_judge(JUDGE), added))
+    changed = differing(answers, [problem.label for problem in added])
+    print(f"The judge changes {changed:.0%} of {len(added)} labels.", file=sys.stderr)
+    labels = {problem.id: answer for problem, answer in zip(added, answers, strict=True) if answer is not None}
+    return [problem.model_copy(update={"label": labels.get(problem.id, problem.label)}) for problem in problems]
 
 
 def split(problems):
@@ -87,46 +107,39 @@ def imitation(completions, **_):
     return [1.0] * len(completions)
 
 
-def train(problems, prompt_format, args, report):
+def trained(problems, prompt_format, batch, args):
     rows = [{"prompt": prompt_format.prompt(p), "candidates": [reply_text(p.question, p.label)]} for p in problems]
-    steps = args.steps
-
-    def on_step(trainer, metrics):
-        if metrics["step"] == steps or metrics["step"] % args.every == 0:
-            report(trainer.policy, metrics["step"])
-
+    schedule = {"max_steps": args.steps, "warmup_steps": args.steps // 12, "learning_rate": plan.CROSSED_SIZES[-1].rate}
+    settings = {"objective": "exact", "prompts_per_step": batch, "cpu_bf16": True, "token_budget": 4096}
     with TemporaryDirectory() as folder:
-        plan = {"max_steps": steps, "prompts_per_step": args.batch, "warmup_steps": min(steps // 12, 30)}
-        plan |= {"learning_rate": args.rate, "cpu_bf16": True, "shuffle_dataset": False, "save_steps": steps}
-        plan |= {"freeze_embeddings": True, "token_budget": 4096}
-        config = Config(model=args.model, output_dir=folder, objective="exact", seed=args.seed, **plan)
-        Trainer(config, rows, [imitation], on_step=on_step).train()
+        config = Config(
+            model=args.model, output_dir=folder, seed=args.seed, **schedule, **settings, **plan.WHEN_CROSSED
+        )
+        trainer = Trainer(config, rows, [imitation])
+        trainer.train()
+    return trainer.policy
 
 
-def measure(way, texts, held_out, args):
-    make, version = WAYS[way]
-    prompt_format, start = PromptFormat(version), time.perf_counter()
-
-    def report(policy, step):
-        figures = " | ".join(f"{score:.0%}" for score in scores(policy, prompt_format, held_out))
-        print(f"| {way} | {step} | {(time.perf_counter() - start) / 60:.1f} | {figures} |", flush=True)
-
-    train(make(texts, args.seed, [row for rows in held_out.values() for row in rows]), prompt_format, args, report)
+def measure(name, texts, held_out, args):
+    way, start = WAYS[name], time.perf_counter()
+    prompt_format, scored = PromptFormat(way.prompt_version), [row for rows in held_out.values() for row in rows]
+    problems = problems_of(way, texts, scored, args.steps * way.batch, args.seed)
+    policy = trained(problems, prompt_format, way.batch, args)
+    minutes = (time.perf_counter() - start) / 60
+    figures = " | ".join(f"{score:.0%}" for score in scores(policy, prompt_format, held_out))
+    print(f"| {name} | {minutes:.1f} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", type=Path)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rate", type=float, default=2e-4)
-    parser.add_argument("--every", type=int, default=sys.maxsize, help="steps between scores")
+    parser.add_argument("--model", default=plan.STUDENT_OF_MANY)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--seed", type=int, default=42)
     args = parser.parse_args()
     texts, held_out = split(read_problems(args.problems))
     opposites = [f"Opposite: {opposite}" for opposite in HELD_OUT.values() if opposite]
-    print("| Way | Steps | Minutes |", " | ".join([*HELD_OUT, "Mean", *opposites]), "|")
-    for way in args.ways:
-        measure(way, texts, held_out, args)
+    print("| Way | Minutes |", " | ".join([*HELD_OUT, "Mean", *opposites]), "|")
+    for name in args.ways:
+        measure(name, texts, held_out, args)
