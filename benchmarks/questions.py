@@ -3,7 +3,7 @@
     python -m benchmarks.questions questions/train.jsonl --ways all plain
 
 The file is the one that docs/figures.md names. Six of its questions are held out, and each way takes the same number
-of steps on the others.
+of steps on the others. The ways are matched in time, roughly, and not in how many texts they read.
 """
 
 import argparse
@@ -40,7 +40,7 @@ HELD_OUT = {
     "Are the two sentences about the same thing?": "Are the two sentences about different things?",
 }
 ROWS = 80  # Of each
-EASY_SHARE = cross.FIRST_PROBLEMS / plan.CROSSED_BUDGETS[plan.STUDENT_OF_MANY].rows_in_bf16
+EASY_SHARE = cross.FIRST_PROBLEMS / plan.CROSSED_BUDGET.rows_in_bf16
 JUDGE = JudgeSettings(spec="local:google/flan-t5-base", orders=2, cpu_bf16=True)
 
 
@@ -79,9 +79,9 @@ def judged(problems, own_questions):
     """With the judge's answers to the questions that crossing added."""
     added = [problem for problem in problems if problem.question.instructions not in own_questions]
     answers = finish(answers_to_all(open_judge(JUDGE), added))
-    changed = differing(answers, [problem.label for problem in added])
-    print(f"The judge changes {changed:.0%} of {len(added)} labels.", file=sys.stderr)
     labels = {problem.id: answer for problem, answer in zip(added, answers, strict=True) if answer is not None}
+    changed = fmean(labels.get(problem.id, problem.label) != problem.label for problem in added)
+    print(f"The judge changes {changed:.0%} of {len(added)} labels.", file=sys.stderr)
     return [problem.model_copy(update={"label": labels.get(problem.id, problem.label)}) for problem in problems]
 
 
@@ -111,6 +111,7 @@ def trained(problems, prompt_format, batch, args):
     rows = [{"prompt": prompt_format.prompt(p), "candidates": [reply_text(p.question, p.label)]} for p in problems]
     schedule = {"max_steps": args.steps, "warmup_steps": args.steps // 12, "learning_rate": plan.CROSSED_SIZES[-1].rate}
     settings = {"objective": "exact", "prompts_per_step": batch, "cpu_bf16": True, "token_budget": 4096}
+    settings["save_steps"] = args.steps
     with TemporaryDirectory() as folder:
         config = Config(
             model=args.model, output_dir=folder, seed=args.seed, **schedule, **settings, **plan.WHEN_CROSSED
@@ -127,7 +128,7 @@ def measure(name, texts, held_out, args):
     policy = trained(problems, prompt_format, way.batch, args)
     minutes = (time.perf_counter() - start) / 60
     figures = " | ".join(f"{score:.0%}" for score in scores(policy, prompt_format, held_out))
-    print(f"| {name} | {minutes:.1f} | {figures} |", flush=True)
+    print(f"| {name} | {len(problems)} | {minutes:.1f} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -140,6 +141,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     texts, held_out = split(read_problems(args.problems))
     opposites = [f"Opposite: {opposite}" for opposite in HELD_OUT.values() if opposite]
-    print("| Way | Minutes |", " | ".join([*HELD_OUT, "Mean", *opposites]), "|")
+    print("| Way | Problems | Minutes |", " | ".join([*HELD_OUT, "Mean", *opposites]), "|")
     for name in args.ways:
         measure(name, texts, held_out, args)
