@@ -3,6 +3,7 @@
 torch takes seconds to import, so it is imported only once those checks have passed.
 """
 
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from grpo.config import Config
 from grpo.errors import SetupError, TrainingError
@@ -19,7 +22,7 @@ from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.data import Data
 from launch.prepare.judges import ask_first_questions
-from launch.prepare.plan import loss_type, planned, planned_for_text, steps_ahead, student, suits_bf16
+from launch.prepare.plan import loss_type, planned, planned_for_text, steps_ahead, suits_bf16, with_student
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import fill_store
@@ -117,7 +120,8 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
     begun = (folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with).get("train", {})
     bf16 = (HAS_BF16 or has_gpu()) and suits_bf16(settings, task)
     bf16 = begun.get("cpu_bf16", False) if begun else bf16  # It may have changed machine.
-    settings = settings.unless_given(model=student(task, begun.get("model")))
+    memory = math.inf if has_gpu() else psutil.virtual_memory().total
+    settings, student = with_student(settings, task, begun.get("model"), memory)
     text = load_text(settings.train)
 
     def tokens_in(reply: str) -> int:
@@ -128,7 +132,7 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
     else:
         settings, words = planned(settings, task, tokens_in, bf16)
     k = settings.train.steps_ahead * settings.train.updates_per_round
-    return settings, [f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
+    return settings, [*student, f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
 
 
 def tell(*lines: str) -> None:

@@ -14,8 +14,9 @@ from problems.prepare.cross import ENOUGH
 from problems.prompt import written_replies
 from problems.record import answers_to, by_question
 
-STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STUDENT_OF_MANY = "HuggingFaceTB/SmolLM2-360M-Instruct"  # In the same time, it gets far more new questions right.
+SMALL, LARGE = "SmolLM2-135M", "SmolLM2-360M"  # In the same time, the second gets more new questions right.
+STUDENT, STUDENT_OF_MANY = f"HuggingFaceTB/{SMALL}-Instruct", f"HuggingFaceTB/{LARGE}-Instruct"
+ROOM_FOR_LARGE = 14e9  # Bytes of memory. A machine that is sold with 16 GB reports a little less.
 
 
 class Size(NamedTuple):
@@ -37,7 +38,7 @@ SIZES = (Size(1000, 4, 1e-4, 1), Size(4000, 8, 2e-4, 1), Size(math.inf, 16, 3e-4
 BUDGET = Budget(3, 10_000, 12_800)
 # Crossed problems share their texts, so a step needs more of them. Crossing's own rounds stand in for epochs.
 CROSSED_SIZES = (Size(12_000, 16, 2e-4, 1), Size(math.inf, 32, 2e-4, 1))
-CROSSED_BUDGETS = {STUDENT_OF_MANY: Budget(1, 6400, 12_800), STUDENT: Budget(1, 25_000, ENOUGH)}
+CROSSED_BUDGET, CROSSED_BUDGET_OF_SMALL = Budget(1, 6400, 12_800), Budget(1, 25_000, ENOUGH)
 # They are shuffled already, by their texts. A trained head would favour the words of the options that it knows.
 WHEN_CROSSED = {"shuffle_dataset": False, "freeze_embeddings": True}
 ROWS_AN_OPTION, MIN_STEPS = 150, 60  # A run has more epochs if it would see fewer.
@@ -52,19 +53,19 @@ def planned(
     """With values that suit these training problems for what the user has not set, and those in words."""
     given, config = settings.given, settings.train
     if task.crossed:
-        problems, sizes, tuned_for = task.crossed, CROSSED_SIZES, tuple(CROSSED_BUDGETS)
-        budget = CROSSED_BUDGETS.get(config.model, CROSSED_BUDGETS[STUDENT_OF_MANY])
+        problems, sizes, tuned_for = task.crossed, CROSSED_SIZES, (SMALL, LARGE)
+        budget = CROSSED_BUDGET_OF_SMALL if SMALL in config.model else CROSSED_BUDGET
         settings = settings.unless_given(**WHEN_CROSSED)
     else:
-        problems, sizes, tuned_for, budget = typed(task.train), SIZES, (STUDENT,), BUDGET
+        problems, sizes, tuned_for, budget = typed(task.train), SIZES, (SMALL,), BUDGET
 
-    size = next(size for size in sizes if len(problems) <= size.most_rows)
-    batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
     bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
+    affordable = budget.rows_in_bf16 if bf16 else budget.rows
+    size = next(size for size in sizes if min(len(problems), affordable) <= size.most_rows)
+    batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
     firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
     wanted = max(size.epochs * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
-    most = min(budget.epochs * len(problems), budget.rows_in_bf16 if bf16 else budget.rows)
-    steps = max(MIN_STEPS, min(wanted, most) // batch)
+    steps = max(MIN_STEPS, min(wanted, budget.epochs * len(problems), affordable) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
 
@@ -82,14 +83,21 @@ def planned(
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
-    if config.model == STUDENT_OF_MANY and "model" not in given:
-        words += f" As the file asks many questions, the student is {STUDENT_OF_MANY}."
     return settings, f"The plan: {words}{_caution(settings, *tuned_for)}"
 
 
-def student(task: TaskData, begun_with: str | None) -> str:
-    """For a run that names no model. One that has begun with the smaller goes on with it."""
-    return STUDENT_OF_MANY if task.crossed and begun_with != STUDENT else STUDENT
+def with_student(
+    settings: Settings, task: TaskData, begun_with: str | None, memory: float
+) -> tuple[Settings, list[str]]:
+    """Crossed problems get the larger student if none is named and it fits. Also returns that in words."""
+    if not task.crossed or "model" in settings.given or begun_with == STUDENT:
+        return settings, []
+    if memory < ROOM_FOR_LARGE and begun_with != STUDENT_OF_MANY:
+        lack = f"{LARGE} would get more new questions right, but needs a machine with {ROOM_FOR_LARGE / 1e9:.0f} GB"
+        return settings, [f"The student is {STUDENT}. {lack}."]
+    # Under the usual budget of tokens, long texts would take more memory than that.
+    settings = settings.unless_given(model=STUDENT_OF_MANY, token_budget=2048)
+    return settings, [f"As the file asks many questions, the student is {STUDENT_OF_MANY}."]
 
 
 def suits_bf16(settings: Settings, task: TaskData) -> bool:
@@ -116,10 +124,9 @@ def loss_type(settings: Settings) -> str:
 
 
 def _caution(settings: Settings, *tuned_for: str) -> str:
-    names = [model.partition("/")[2].removesuffix("-Instruct") for model in tuned_for]
-    if "learning_rate" in settings.given or any(name in settings.train.model for name in names):
+    if "learning_rate" in settings.given or any(name in settings.train.model for name in tuned_for):
         return ""
-    return f" That rate suits {' and '.join(names)}. A larger model wants a lower train.learning_rate."
+    return f" That rate suits {' and '.join(tuned_for)}. A larger model wants a lower train.learning_rate."
 
 
 # For free text
@@ -167,7 +174,7 @@ def planned_for_text(
     words += f" of {config.prompts_per_step} prompts with {config.num_generations} replies each"
     words += ", in bf16" if config.cpu_bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
-    return settings, f"The plan: {words}{_caution(settings, STUDENT)}"
+    return settings, f"The plan: {words}{_caution(settings, SMALL)}"
 
 
 def _schedule(settings: Settings, warm_up: str | None) -> dict[str, Any]:

@@ -73,8 +73,8 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
         raise SetupError(_explain(error, source, overrides)) from error
     _check_together(settings, source)
     settings._recipe, settings._given = recipe, frozenset(train)
-    if path == FOR_DATA and "train.model" not in overrides:  # The plan chooses it.
-        settings._given -= {"model"}
+    if path == FOR_DATA:  # The plan may change these two, unless the user has set them.
+        settings._given -= {key for key in ("model", "token_budget") if f"train.{key}" not in overrides}
     judged = any(task.reward.imitates_judge or task.reward.reviews for task in settings.all_tasks.values())
     if judged or (settings.anchor and settings.anchor.judge):  # An anchor's judge shares the cap of this one.
         return settings

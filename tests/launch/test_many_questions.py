@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from itertools import cycle, product
+from types import SimpleNamespace
 from urllib.request import Request, urlopen
 
 import pytest
@@ -111,8 +112,10 @@ def test_a_run_goes_once_through_its_crossed_problems_and_counts_only_those_that
 def plan(model_folder, tmp_path, monkeypatch):
     """The settings and the account of a run on these rows. A tiny tokenizer stands in for the student's."""
     monkeypatch.setattr("grpo.model.load.load_text", lambda config: load_text(replace(config, model=model_folder())))
+    monkeypatch.setattr("grpo.model.processes.has_gpu", lambda: False)
 
-    def prepared(rows, *given):
+    def prepared(rows, *given, memory=16e9):
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=memory))
         write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
         settings, _, account = prepare(load_settings(tmp_path / "many.jsonl", given, tmp_path / "run"))
         return settings.train, " ".join(account)
@@ -123,7 +126,8 @@ def plan(model_folder, tmp_path, monkeypatch):
 def test_many_questions_get_the_larger_student_unless_one_is_named(plan):
     config, account = plan(problems())
     assert config.model == STUDENT_OF_MANY and f"the student is {STUDENT_OF_MANY}" in account
-    assert "That rate suits" not in account
+    assert "That rate suits" not in account and config.token_budget == 2048
+    assert plan(problems(), "train.token_budget=4096")[0].token_budget == 4096
     for config, account in [
         plan(problems(11)),
         plan(problems(), "problems.cross=false"),
@@ -131,14 +135,19 @@ def test_many_questions_get_the_larger_student_unless_one_is_named(plan):
     ]:
         assert config.model == STUDENT and "the student is" not in account
     config, account = plan(problems(), "train.model=some/other")
-    assert config.model == "some/other" and "suits SmolLM2-360M and SmolLM2-135M" in account
+    assert config.model == "some/other" and "suits SmolLM2-135M and SmolLM2-360M" in account
+
+
+def test_a_machine_with_little_memory_keeps_the_smaller_student_and_is_told(plan):
+    config, account = plan(problems(), memory=8e9)
+    assert config.model == STUDENT and "needs a machine with 14 GB" in account
 
 
 @pytest.mark.parametrize("model", [STUDENT, STUDENT_OF_MANY])
 def test_a_run_that_has_begun_keeps_its_student_and_its_split(model, plan, monkeypatch):
     begun = {"train": {"model": model}, "split": 3}
     monkeypatch.setattr(RunFolder, "begun_with", begun)
-    assert plan(problems())[0].model == model
+    assert [plan(problems(), memory=memory)[0].model for memory in (8e9, 16e9)] == [model, model]
     begun["split"] = 2
     assert "whole questions" not in plan(problems())[1]
 
@@ -149,13 +158,20 @@ def test_a_settings_file_keeps_its_model_whatever_it_is_called(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "bf16", "steps"),
-    [(STUDENT_OF_MANY, True, 400), (STUDENT_OF_MANY, False, 200), (STUDENT, True, 1000), ("some/other", True, 400)],
+    ("model", "bf16", "steps", "batch"),
+    [
+        (STUDENT_OF_MANY, True, 400, 32),
+        (STUDENT_OF_MANY, False, 400, 16),
+        (STUDENT, True, 1000, 32),
+        ("copies/SmolLM2-135M-Instruct", True, 1000, 32),
+        ("some/other", True, 400, 32),
+    ],
 )
-def test_a_smaller_or_faster_student_sees_more_crossed_problems(model, bf16, steps, tmp_path):
+def test_a_smaller_or_faster_student_sees_more_crossed_problems(model, bf16, steps, batch, tmp_path):
     task = task_of(tmp_path, problems())
     settings = load_settings(tmp_path / "many.jsonl", [f"train.model={model}"])
-    assert planned(settings, replace(task, crossed=task.crossed[:1] * 40_000), len, bf16)[0].train.max_steps == steps
+    config = planned(settings, replace(task, crossed=task.crossed[:1] * 40_000), len, bf16)[0].train
+    assert (config.max_steps, config.prompts_per_step) == (steps, batch)
 
 
 @pytest.mark.parametrize("steps", [5, 20, 1000])
