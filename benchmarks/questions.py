@@ -40,7 +40,7 @@ HELD_OUT = {
     "Are the two sentences about the same thing?": "Are the two sentences about different things?",
 }
 ROWS = 80  # Of each
-EASY_SHARE = cross.FIRST_PROBLEMS / plan.CROSSED_BUDGET.rows_in_bf16
+EASY_SHARE = cross.FIRST_PROBLEMS / plan.CROSSED.most_rows_in_bf16
 JUDGE = JudgeSettings(spec="local:google/flan-t5-base", orders=2, cpu_bf16=True)
 
 
@@ -109,7 +109,7 @@ def imitation(completions, **_):
 
 def trained(problems, prompt_format, batch, args):
     rows = [{"prompt": prompt_format.prompt(p), "candidates": [reply_text(p.question, p.label)]} for p in problems]
-    schedule = {"max_steps": args.steps, "warmup_steps": args.steps // 12, "learning_rate": plan.CROSSED_SIZES[-1].rate}
+    schedule = {"max_steps": args.steps, "warmup_steps": args.steps // 12, "learning_rate": plan.CROSSED.sizes[-1].rate}
     settings = {"objective": "exact", "prompts_per_step": batch, "cpu_bf16": True, "token_budget": 4096}
     settings["save_steps"] = args.steps
     with TemporaryDirectory() as folder:

@@ -26,19 +26,18 @@ class Size(NamedTuple):
     epochs: int
 
 
-class Budget(NamedTuple):
-    """What two cores can read in about 40 minutes, which is more if they multiply in bf16."""
+class Rules(NamedTuple):
+    sizes: list[Size]
+    tuned_for: list[str]
+    most_epochs: int
+    most_rows: int  # What two cores can read in about 40 minutes
+    most_rows_in_bf16: int
 
-    epochs: int
-    rows: int
-    rows_in_bf16: int
 
-
-SIZES = (Size(1000, 4, 1e-4, 1), Size(4000, 8, 2e-4, 1), Size(math.inf, 16, 3e-4, 2))
-BUDGET = Budget(3, 10_000, 12_800)
+PLAIN = Rules([Size(1000, 4, 1e-4, 1), Size(4000, 8, 2e-4, 1), Size(math.inf, 16, 3e-4, 2)], [SMALL], 3, 10_000, 12_800)
 # Crossed problems share their texts, so a step needs more of them. Crossing's own rounds stand in for epochs.
-CROSSED_SIZES = (Size(12_000, 16, 2e-4, 1), Size(math.inf, 32, 2e-4, 1))
-CROSSED_BUDGET, CROSSED_BUDGET_OF_SMALL = Budget(1, 6400, 12_800), Budget(1, 25_000, ENOUGH)
+CROSSED = Rules([Size(12_000, 16, 2e-4, 1), Size(math.inf, 32, 2e-4, 1)], [SMALL, LARGE], 1, 6400, 12_800)
+CROSSED_FOR_SMALL = CROSSED._replace(most_rows=25_000, most_rows_in_bf16=ENOUGH)
 # They are shuffled already, by their texts. A trained head would favour the words of the options that it knows.
 WHEN_CROSSED = {"shuffle_dataset": False, "freeze_embeddings": True}
 ROWS_AN_OPTION, MIN_STEPS = 150, 60  # A run has more epochs if it would see fewer.
@@ -52,20 +51,18 @@ def planned(
 ) -> tuple[Settings, str]:
     """With values that suit these training problems for what the user has not set, and those in words."""
     given, config = settings.given, settings.train
+    problems, rules = task.crossed or typed(task.train), PLAIN
     if task.crossed:
-        problems, sizes, tuned_for = task.crossed, CROSSED_SIZES, (SMALL, LARGE)
-        budget = CROSSED_BUDGET_OF_SMALL if SMALL in config.model else CROSSED_BUDGET
+        rules = CROSSED_FOR_SMALL if SMALL in config.model else CROSSED
         settings = settings.unless_given(**WHEN_CROSSED)
-    else:
-        problems, sizes, tuned_for, budget = typed(task.train), SIZES, (SMALL,), BUDGET
 
     bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
-    affordable = budget.rows_in_bf16 if bf16 else budget.rows
-    size = next(size for size in sizes if min(len(problems), affordable) <= size.most_rows)
+    affordable = rules.most_rows_in_bf16 if bf16 else rules.most_rows
+    size = next(size for size in rules.sizes if min(len(problems), affordable) <= size.most_rows)
     batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
     firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
     wanted = max(size.epochs * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
-    steps = max(MIN_STEPS, min(wanted, budget.epochs * len(problems), affordable) // batch)
+    steps = max(MIN_STEPS, min(wanted, rules.most_epochs * len(problems), affordable) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
 
@@ -83,7 +80,7 @@ def planned(
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
-    return settings, f"The plan: {words}{_caution(settings, *tuned_for)}"
+    return settings, f"The plan: {words}{_caution(settings, rules.tuned_for)}"
 
 
 def with_student(
@@ -123,7 +120,7 @@ def loss_type(settings: Settings) -> str:
     return "cispo" if is_stale and not has_own_clip else settings.train.loss_type
 
 
-def _caution(settings: Settings, *tuned_for: str) -> str:
+def _caution(settings: Settings, tuned_for: list[str]) -> str:
     if "learning_rate" in settings.given or any(name in settings.train.model for name in tuned_for):
         return ""
     return f" That rate suits {' and '.join(tuned_for)}. A larger model wants a lower train.learning_rate."
@@ -174,7 +171,7 @@ def planned_for_text(
     words += f" of {config.prompts_per_step} prompts with {config.num_generations} replies each"
     words += ", in bf16" if config.cpu_bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
-    return settings, f"The plan: {words}{_caution(settings, SMALL)}"
+    return settings, f"The plan: {words}{_caution(settings, [SMALL])}"
 
 
 def _schedule(settings: Settings, warm_up: str | None) -> dict[str, Any]:
