@@ -12,8 +12,7 @@ from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.judges import ask_first_questions
 from launch.settings import settings_file
-from launch.settings.load import load_settings
-from problems.io.files import holds_problems
+from launch.settings.load import is_data, load_settings, parsed
 
 
 def run_modal(args: Namespace) -> int:
@@ -23,8 +22,8 @@ def run_modal(args: Namespace) -> int:
         raise SetupError("--out goes with --fetch. A run's folder on Modal is chosen by --name.")
     if not args.recipe:
         return _with_modal(args, None)
-    if holds_problems(Path(args.recipe)):
-        raise SetupError(f"{args.recipe} holds problems. Give a settings file that names it: `grpo init` writes one.")
+    if is_data(args.recipe, parsed(args.set)):
+        raise SetupError(f"{args.recipe} holds data. Give a settings file that names it: `grpo init` writes one.")
     settings = load_settings(args.recipe, args.set)
     data, model = load_data(settings), settings.train.model
     job = make_job(args.recipe, args.set, settings, args.name or settings_file(args.recipe).stem, args.gpu, args.hours)

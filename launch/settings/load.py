@@ -41,14 +41,10 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
     """`source` is a recipe, a settings file or a file of problems; or a table, if the overrides say how to read it."""
     source, overrides = str(source), parsed(overrides)
     recipe = source if is_recipe(source) else None
-    is_data = not recipe and not source.endswith(".toml")
-    if is_data and "table.state" not in overrides:
-        if holds_problems(Path(source)):
-            overrides = {"table.state": ()} | overrides
-        elif any(FREE_TEXT.match(key) for key in overrides):
-            overrides = {"free_text.warm_up": True} | overrides
-    if is_data and overrides.keys() & {"table.state", "free_text.warm_up"}:
-        path, overrides = FOR_DATA, {"problems.train": source} | overrides
+    if is_data(source, overrides):
+        is_typed = "table.state" in overrides or holds_problems(Path(source))
+        kind = {"table.state": ()} if is_typed else {"free_text.warm_up": True}
+        path, overrides = FOR_DATA, {"problems.train": source} | kind | overrides
     else:
         path = settings_file(source)
     tables = _read_tables(path)
@@ -79,6 +75,13 @@ def load_settings(source: str | Path, overrides: Overrides = (), out: str | Path
     if judged or (settings.anchor and settings.anchor.judge):  # An anchor's judge shares the cap of this one.
         return settings
     return settings.model_copy(update={"judge": None})
+
+
+def is_data(source: str, overridden: Iterable[str]) -> bool:
+    """Whether it is what to train on, and not settings: a file of problems, or a table that these keys describe."""
+    if is_recipe(source) or source.endswith(".toml"):
+        return False
+    return any(key == "table.state" or FREE_TEXT.match(key) for key in overridden) or holds_problems(Path(source))
 
 
 def keys_in(source: str) -> list[str]:

@@ -98,6 +98,8 @@ def test_a_dry_run_needs_no_account_and_shows_no_key(grpo, monkeypatch):
         ("modal quickstart --set=train.report_to=wandb", "WANDB_API_KEY first"),
         ("train mopd --set=problems.answers=absent.jsonl", "absent.jsonl"),
         (f"modal {RECIPES}/quickstart/test.jsonl --dry-run", "Give a settings file"),
+        ("modal table.csv --set=table.state=text --dry-run", "Give a settings file"),
+        ("modal table.csv --set=problems.prompt={text} --dry-run", "Give a settings file"),
         ("modal mopd --list", "give one of these"),
         ("modal", "give one of these"),
         ("modal mopd", "OPENROUTER_API_KEY first"),
