@@ -70,8 +70,10 @@ def _wait_for_scores(scorings: list[Scoring], state: State, processes: Processes
     """They may be paid for. But after a signal the launcher may soon kill us, and the weights matter more."""
     if wait(scorings, timeout=1).not_done:
         processes.say("Waiting for the scores of the steps ahead, so that the checkpoint can hold them.")
-    while not state.signals and wait(scorings, timeout=0.2).not_done:
-        pass
+    is_waiting, has_signal = True, False
+    while is_waiting and not has_signal:  # On any process, as a signal may reach only one.
+        reports = processes.gather((bool(wait(scorings, timeout=0.2).not_done), bool(state.signals)))
+        is_waiting, has_signal = map(any, zip(*reports, strict=True))
     wait(scorings, timeout=PATIENCE_AFTER_SIGNAL)
 
 

@@ -4,12 +4,15 @@ import asyncio
 import random
 import signal
 import threading
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from grpo import Config, RewardError, Task, Trainer
 from grpo.errors import SetupError
+from grpo.run.checkpoint import _wait_for_scores
 from grpo_kernels.score import plain_score
 from tests import tiny
 from tests.conftest import PROMPTS
@@ -179,6 +182,16 @@ def test_a_reward_that_hangs_ahead_does_not_keep_a_signal_from_saving(make_train
         trainer.train()
     rounds = torch.load(tmp_path / "run/checkpoints/step-000001/training.pt")["ahead"][""]
     assert [early["is_scored"] for early in rounds] == [True, False]
+
+
+def test_a_signal_to_another_process_ends_the_wait_for_scores_here_too(monkeypatch):
+    monkeypatch.setattr("grpo.run.checkpoint.PATIENCE_AFTER_SIGNAL", 0)
+    never, others = Future(), [(True, True), (False, False)]  # The other process's reports, from the last
+    processes = SimpleNamespace(say=print, gather=lambda own: [own, others.pop()])
+    (rescue := threading.Timer(30, never.set_result, [None])).start()
+    _wait_for_scores([never], SimpleNamespace(signals=[]), processes)
+    rescue.cancel()
+    assert not never.done() and not others
 
 
 def test_a_stream_keeps_the_rows_that_are_ahead(make_trainer, monkeypatch):
