@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from judge.types import Probabilities, Value, as_text
 from problems.parse import parse_reply
 from problems.plain import Item
-from problems.record import Problem
+from problems.record import Problem, grouped
 
 SHOWN_STATE = 300  # Characters
 FEW_LABELS = 20
@@ -80,8 +80,15 @@ def outcome_of(problem: Problem, generated: Generated | None, judged: Value | No
     answers = str(generated.text), reply.answer, reply.failure, problem.label, judged
     about = question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
     probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
-    asked, options = as_text(question.instructions)[:SHOWN_STATE], len(question.options())
+    asked, options = _shortened(as_text(question.instructions)), len(question.options())
     return Outcome(problem.id, *answers, *about, probability, tokens=generated.tokens, question=asked, options=options)
+
+
+def _shortened(question: str) -> str:
+    """Long questions often share their guidelines, so a hash keeps them apart."""
+    if len(question) <= SHOWN_STATE:
+        return question
+    return f"[{hashlib.sha256(question.encode(errors='replace')).hexdigest()[:6]}] {both_ends(question, SHOWN_STATE)}"
 
 
 def both_ends(text: str, width: int) -> str:
@@ -161,16 +168,19 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 def spearman(outcomes: Sequence[Outcome]) -> float | None:
     """The rank correlation of valid ratings with the truth. Questions have their own scales, so each has its own.
 
-    It is None if the answers, or the truths, are all the same.
+    A question that always gets the same answer counts as 0. If all do, there is no correlation to give.
     """
     from scipy.stats import spearmanr  # It is slow to import.
 
-    source, by_question = source_of(outcomes), defaultdict(list)
-    for outcome in outcomes:
-        if outcome.answer is not None and outcome.error(outcome.answer, source) is not None:
-            by_question[outcome.question].append((outcome.answer, outcome.truth(source)))
-    varied = [pairs for pairs in by_question.values() if all(len(set(side)) > 1 for side in zip(*pairs, strict=True))]
-    return fmean([spearmanr(pairs).statistic for pairs in varied], list(map(len, varied))) if varied else None
+    source, weighted, weight = source_of(outcomes), [], 0
+    rated = [row for row in outcomes if row.answer is not None and row.error(row.answer, source) is not None]
+    for rows in grouped(rated, lambda row: row.question).values():
+        answers, truths = [row.answer for row in rows], [row.truth(source) for row in rows]
+        if len(set(truths)) > 1:
+            weight += len(rows)
+            if len(set(answers)) > 1:
+                weighted.append(len(rows) * spearmanr(answers, truths).statistic)
+    return sum(weighted) / weight if weighted else None
 
 
 def goal_of(summary: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
+from evaluation.baselines import MIN_ROWS
 from evaluation.outcomes import Outcome, rate, set_hash, source_of, summarise
 from evaluation.probabilities import brier, calibration, ranked_probability_score
 from evaluation.unseen import apart
@@ -16,7 +17,6 @@ from problems.prompt import PromptFormat
 
 VERSION = 1
 MALFORMED = "(malformed)"
-MIN_ROWS = 10  # Questions that are asked less often are taken together, by their kind.
 
 
 def stored(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from evaluation.outcomes import ERROR, FORMAT_ONLY, goal_of, source_in, word_for
+from evaluation.outcomes import ERROR, FORMAT_ONLY, both_ends, goal_of, source_in, word_for
 from evaluation.render import BRACKETS, Block, Result, Table, in_words, points, rate_of, share, shown, table, unit_of
 from problems.record import listing
 
@@ -41,6 +41,7 @@ def _on_unseen(result: Result) -> Iterator[str]:
         rivals = standing["rivals"].items()
         beside = [f"{_relation(rival)} {_named(name, goal)} ({share(rival['score'], goal)})" for name, rival in rivals]
         where = f"On the {student['score_n']} rows whose questions training never asked"
+        where += ", going by the judge's answers" * (result["questions"]["source"] == "agreement")
         yield f"{where}, it is at {share(student['score'], goal)}, {' and '.join(beside)}."
 
 
@@ -176,10 +177,10 @@ def questions_table(result: Result) -> Table:
     """Seen and unseen questions apart, and then each unseen one."""
     if not (found := result.get("questions")):
         return []
-    parts = {"asked in training": found["seen"], "never asked": found["unseen"]}
-    parts |= {f"- {shown(question, 48)}": standing for question, standing in found["by_question"].items()}
+    parts = [("asked in training", found["seen"]), ("never asked", found["unseen"])]
+    parts += [(f"- {shown(both_ends(asked, 48))}", standing) for asked, standing in found["by_question"].items()]
     rows = []
-    for title, standing in parts.items():
+    for title, standing in parts:
         goal, rivals = standing["measure"], standing["rivals"]
         scores = [share(rivals[name]["score"], goal) if name in rivals else "" for name in ("judge", "commonest")]
         ahead = ", ".join(SHORT_NAMES[name] for name, rival in rivals.items() if _relation(rival) == "worse than")

@@ -31,6 +31,11 @@ def test_the_error_and_the_correlation_have_their_values():
     assert summarise(rated([2] * 100))["spearman"] is None
 
 
+def test_a_question_that_always_gets_one_answer_lowers_the_correlation():
+    stuck = [replace(row, question="Mood?") for row in rated([2] * 300, TRUTHS * 3)]
+    assert summarise(rated(TRUTHS) + stuck)["spearman"] == pytest.approx(0.25)
+
+
 def test_without_labels_the_error_is_from_the_judges_ratings():
     outcomes = [replace(row, label=None, judged=row.label) for row in rated([2] * 100)]
     assert summarise(outcomes)["mean_absolute_error"] == pytest.approx(1.2)
