@@ -110,8 +110,7 @@ def imitation(completions, **_):
 def trained(problems, prompt_format, batch, args):
     rows = [{"prompt": prompt_format.prompt(p), "candidates": [reply_text(p.question, p.label)]} for p in problems]
     schedule = {"max_steps": args.steps, "warmup_steps": args.steps // 12, "learning_rate": plan.CROSSED.sizes[-1].rate}
-    settings = {"objective": "exact", "prompts_per_step": batch, "cpu_bf16": True, "token_budget": 4096}
-    settings["save_steps"] = args.steps
+    settings = {"objective": "exact", "prompts_per_step": batch, "cpu_bf16": True, "save_steps": args.steps}
     with TemporaryDirectory() as folder:
         config = Config(
             model=args.model, output_dir=folder, seed=args.seed, **schedule, **settings, **plan.WHEN_CROSSED

@@ -93,7 +93,8 @@ class Cascade:
         found = {name: verdict.answers["answer"] for name, (verdict, _) in zip(questions, answers, strict=True)}
         answered_by = {name: who for name, (_, who) in zip(questions, answers, strict=True)}
         self._answered.update(answered_by.values())
-        return Verdict(found, self.name, sum(verdict.input_tokens for verdict, _ in answers), answered_by)
+        unseen = [name for name, (verdict, _) in zip(questions, answers, strict=True) if verdict.unseen]
+        return Verdict(found, self.name, sum(verdict.input_tokens for verdict, _ in answers), answered_by, unseen)
 
     async def _answer(self, state: State, question: Question) -> tuple[Verdict, str]:
         name = next((name for name, known in self._questions.items() if known == question), None)

@@ -182,6 +182,7 @@ def taught_answers(
     answers = {problem.id: problem.label for problem in problems if labels_first or teacher.knows(problem)}
     unknown = [problem for problem in problems if answers.get(problem.id) is None]
     if unknown and teacher.judge:
-        for problem, found in zip(unknown, judged_probabilities(teacher.judge, unknown, processes, what), strict=True):
+        judged = judged_probabilities(teacher.judge, unknown, processes, what, needs_some=len(unknown) == len(problems))
+        for problem, found in zip(unknown, judged, strict=True):
             answers[problem.id] = likeliest_answer(problem, found and teacher.corrected(problem, found))
     return [answers.get(problem.id) for problem in problems]

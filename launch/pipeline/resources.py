@@ -153,14 +153,14 @@ def _wording(settings: Settings, data: Data) -> PromptFormat:
 
 
 def judged_probabilities(
-    judge: Judge, problems: Sequence[Problem], processes: Processes, what: str
+    judge: Judge, problems: Sequence[Problem], processes: Processes, what: str, needs_some: bool = True
 ) -> list[Probabilities | None]:
     def ask(share: Sequence[Problem]) -> list[Probabilities | None]:
         return wait(probabilities_of_all(judge, share, hidden=not processes.is_main))
 
     processes.say(f"Asking the judge about {len(problems)} {what} problems.")
     answers = processes.map(ask, problems)
-    if all(answer is None for answer in answers):
+    if needs_some and all(answer is None for answer in answers):
         raise JudgeUnusable(f"the judge answered none of the {what} problems")
     return answers
 

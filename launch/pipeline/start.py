@@ -130,7 +130,7 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
     if settings.free_text:
         settings, words = planned_for_text(settings, task, tokens_in, bf16)
     else:
-        settings, words = planned(settings, task, tokens_in, bf16)
+        settings, words = planned(settings, task, tokens_in, bf16, begun.get("max_completion_length"))
     k = settings.train.steps_ahead * settings.train.updates_per_round
     return settings, [*student, f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
 

@@ -1,7 +1,9 @@
 """The problems, verifiers and tools of one run, as read from its files. Nothing here needs torch."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -137,12 +139,13 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
         unset = "--eval is not given" if table or free_text else "problems.eval is not set"
         notes.append(f"{unset}, so {len(held_out)} of the problems in {files.train} are held out.")
         if has_many and files.unseen:
-            train, held_out = _without_some_questions(typed(train), held_out, files.unseen, notes)
+            train, held_out = _without_some_questions(typed(train), held_out, files.unseen, data)
     elif files.train:
         train = _without_held_out(train, held_out, files.train, notes)
     for_development = distinct(read(development, shared=True))
     if not development and (spare := _development_size(settings, train)):
-        train, for_development = split_problems(train, spare, 0, data.lineage.split)
+        with suppress(ProblemError):  # Its families are too large to spare one, and a run can do without.
+            train, for_development = split_problems(train, spare, 0, data.lineage.split)
     tools, verifiers = [code.load(spec) for spec in files.tools], Verifiers(task.reward.verifiers)
     verifiers.check_tools([schema["function"]["name"] for schema in Tools(tools).schemas])
     notes += verifiers.leaks(files.prompt or "")
@@ -151,17 +154,24 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     for_development = without_trained(for_development, data.lineage, "development", notes)
     from_labels = table and settings.train.objective == "exact" and task.reward.teacher != "judge"
     is_crossed = has_many and files.cross and from_labels
-    more = crossed(typed(train), settings.train.seed, typed(held_out + for_development)) if is_crossed else []
+    more = _crossed(typed(train), settings.train.seed, typed(held_out + for_development)) if is_crossed else []
     return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools, more)
 
 
+def _crossed(train: list[Problem], seed: int, held_out: list[Problem]) -> list[Problem]:
+    """As many for any seed as for seed 0. Their number sets the steps, and seeds must differ in nothing else."""
+    count = len(crossed(train, 0, held_out))
+    return list(islice(cycle(crossed(train, seed, held_out)), count))
+
+
 def _without_some_questions(
-    train: list[Problem], held_out: list[Item], share: float, notes: list[str]
+    train: list[Problem], held_out: list[Item], share: float, data: Data
 ) -> tuple[list[Item], list[Item]]:
-    kept, scored = hold_out_questions(train, share)
+    kept, scored = hold_out_questions(train, share, data.lineage.was_asked)
     gone = {wording_of(problem.question) for problem in train} - {wording_of(problem.question) for problem in kept}
     left_out = f"So are {len(gone)} whole questions, with {len(train) - len(kept)} rows, to test it on new ones"
-    notes += [f"{left_out}. To train on every question, set problems.unseen=0."] * bool(gone)
+    if gone:
+        data.notes.append(f"{left_out}. To train on every question, set problems.unseen=0.")
     return [*kept], [*held_out, *scored]
 
 

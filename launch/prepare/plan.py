@@ -15,7 +15,7 @@ from problems.prompt import written_replies
 from problems.record import answers_to, by_question
 
 SMALL, LARGE = "SmolLM2-135M", "SmolLM2-360M"  # In the same time, the second gets more new questions right.
-STUDENT, STUDENT_OF_MANY = f"HuggingFaceTB/{SMALL}-Instruct", f"HuggingFaceTB/{LARGE}-Instruct"
+STUDENT_OF_MANY = f"HuggingFaceTB/{LARGE}-Instruct"
 ROOM_FOR_LARGE = 14e9  # Bytes of memory. A machine that is sold with 16 GB reports a little less.
 
 
@@ -39,7 +39,8 @@ PLAIN = Rules([Size(1000, 4, 1e-4, 1), Size(4000, 8, 2e-4, 1), Size(math.inf, 16
 CROSSED = Rules([Size(12_000, 16, 2e-4, 1), Size(math.inf, 32, 2e-4, 1)], [SMALL, LARGE], 1, 6400, 12_800)
 CROSSED_FOR_SMALL = CROSSED._replace(most_rows=25_000, most_rows_in_bf16=ENOUGH)
 # They are shuffled already, by their texts. A trained head would favour the words of the options that it knows.
-WHEN_CROSSED = {"shuffle_dataset": False, "freeze_embeddings": True}
+# Under the usual budget of tokens, the larger student would need more room than it is sure of.
+WHEN_CROSSED = {"shuffle_dataset": False, "freeze_embeddings": True, "token_budget": 2048}
 ROWS_AN_OPTION, MIN_STEPS = 150, 60  # A run has more epochs if it would see fewer.
 SAMPLED_RATE = 2e-5  # Sampled groups collapse at the rates above.
 STEPS_AHEAD = 4
@@ -47,9 +48,12 @@ FEWEST_ROWS_FOR_BF16 = 3000
 
 
 def planned(
-    settings: Settings, task: TaskData, tokens_in: Callable[[str], int], bf16: bool = False
+    settings: Settings, task: TaskData, tokens_in: Callable[[str], int], bf16: bool = False, length: int | None = None
 ) -> tuple[Settings, str]:
-    """With values that suit these training problems for what the user has not set, and those in words."""
+    """With values that suit these training problems for what the user has not set, and those in words.
+
+    A run that has begun keeps the `length` of reply under which it was first scored.
+    """
     given, config = settings.given, settings.train
     problems, rules = task.crossed or typed(task.train), PLAIN
     if task.crossed:
@@ -60,15 +64,17 @@ def planned(
     affordable = rules.most_rows_in_bf16 if bf16 else rules.most_rows
     size = next(size for size in rules.sizes if min(len(problems), affordable) <= size.most_rows)
     batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
-    firsts, fields = [alike[0] for alike in by_question(problems).values()], settings.reward.fields
-    wanted = max(size.epochs * len(problems), ROWS_AN_OPTION * sum(len(first.question.options()) for first in firsts))
+    options = sum(len(alike[0].question.options()) for alike in by_question(problems).values())
+    wanted = max(size.epochs * len(problems), ROWS_AN_OPTION * options)
     steps = max(MIN_STEPS, min(wanted, rules.most_epochs * len(problems), affordable) // batch)
     if given & {"max_steps", "num_train_epochs"}:
         steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
 
+    # A held-out question may have longer answers than any that is taught.
+    firsts, fields = [alike[0] for alike in by_question(typed(task.items)).values()], settings.reward.fields
     replies = {reply for first in firsts for reply in written_replies(first, answers_to(first.question), 0, fields)}
     longest = max(map(tokens_in, replies))
-    length = longest + (48 if fields else 2)  # The stop token, and room for a reason
+    length = length or longest + (48 if fields else 2)  # The stop token, and room for a reason
 
     plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
     plan["learning_rate"] = size.rate if config.objective in ("exact", "sft") else SAMPLED_RATE
@@ -87,13 +93,13 @@ def with_student(
     settings: Settings, task: TaskData, begun_with: str | None, memory: float
 ) -> tuple[Settings, list[str]]:
     """Crossed problems get the larger student if none is named and it fits. Also returns that in words."""
-    if not task.crossed or "model" in settings.given or begun_with == STUDENT:
+    usual = settings.train.model
+    if not task.crossed or "model" in settings.given or begun_with == usual:
         return settings, []
     if memory < ROOM_FOR_LARGE and begun_with != STUDENT_OF_MANY:
         lack = f"{LARGE} would get more new questions right, but needs a machine with {ROOM_FOR_LARGE / 1e9:.0f} GB"
-        return settings, [f"The student is {STUDENT}. {lack}."]
-    # Under the usual budget of tokens, long texts would take more memory than that.
-    settings = settings.unless_given(model=STUDENT_OF_MANY, token_budget=2048)
+        return settings, [f"The student is {usual}. {lack}."]
+    settings = settings.unless_given(model=STUDENT_OF_MANY)
     return settings, [f"As the file asks many questions, the student is {STUDENT_OF_MANY}."]
 
 

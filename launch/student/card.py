@@ -12,6 +12,7 @@ from grpo.errors import SetupError
 from grpo.run import migrate
 from grpo.run.files import read_json, write_json
 from judge.types import Question, as_text
+from problems.io.files import distinct
 from problems.io.importer import NAME
 from problems.io.questions import MAX_QUESTIONS
 from problems.prompt import LATEST_VERSION, PromptFormat
@@ -47,20 +48,25 @@ class Writing:
 
 def spec_for(problems: Sequence[Problem], columns: Sequence[str], parent: StudentSpec) -> StudentSpec:
     """Of a student of these problems. `columns` are their table's, and `parent` is of the model that it began as."""
-    groups = list(by_question(problems).values())
+    groups = list(by_question(distinct(problems)).values())
     if not 0 < len(groups) <= MAX_QUESTIONS:
         return StudentSpec(state=columns)
     new = [group[0] for group in groups if group[0].question not in parent.questions.values()]
     # If it goes on with any of its parent's questions, it keeps those that these rows lack too.
     kept = parent.questions if len(new) < len(groups) else {}
     questions = kept | {name: problem.question for name, problem in zip(_names(new, len(kept)), new, strict=True)}
-    keys = list(state) if isinstance(state := problems[0].state, dict) and len(state) > 1 else []
 
     enough = 1 if columns else min(COMMON, max(COMMON_IN_A_SMALL_SET, len(problems) // 5))  # A table's are its flags.
     common = [group[0].question for group in groups if len(group) >= enough]
     common += [parent.questions[name] for name in parent.public or ()]
     public = [name for name, question in questions.items() if question in common]
-    return StudentSpec(questions, columns or (parent.state if kept else keys), public=public)
+    return StudentSpec(questions, columns or (parent.state if kept else _keys_of(problems)), public=public)
+
+
+def _keys_of(problems: Sequence[Problem]) -> list[str]:
+    """Of the first state, if it has several and the others are of its kind. A mixed file has no columns of its own."""
+    first, *others = (list(problem.state) if isinstance(problem.state, dict) else [] for problem in problems)
+    return first if len(first) > 1 and all(set(keys) & set(first) for keys in others) else []
 
 
 def _names(problems: Sequence[Problem], earlier: int) -> list[str]:

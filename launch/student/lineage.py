@@ -17,6 +17,7 @@ from grpo.run.files import read_json, write_json
 from grpo.run.folder import RunFolder
 from judge.types import Question
 from launch.student.card import COMMON, StudentSpec, read_card, spec_of, trained_folder
+from problems.io.files import distinct
 from problems.io.rows import folded
 from problems.plain import Item, typed
 from problems.prepare.split import LATEST_SPLIT, offers_of, state_key
@@ -34,9 +35,12 @@ class Lineage:
     # How often each option of each question was offered, by a hash. It is empty if there is no record of that.
     asked: Mapping[str, int] = field(default_factory=dict)
 
-    def never_asked(self, question: Question) -> bool:
+    def was_asked(self, question: Question) -> bool:
         """Words such as "Which fits best?" make another question when all their options are new."""
-        return bool(self.asked) and self.asked.keys().isdisjoint(_offers(question))
+        return not self.asked.keys().isdisjoint(_offers(question))
+
+    def never_asked(self, question: Question) -> bool:
+        return bool(self.asked) and not self.was_asked(question)
 
     def has(self, item: Item) -> bool:
         return bool(self.states) and not self.states.isdisjoint(map(_hashed, [state_key(item), *_cells(item).values()]))
@@ -50,9 +54,10 @@ class Lineage:
         for cells in columns.values():
             if len(set(cells)) >= max(MIN_ROWS, TELLING * len(cells)):
                 texts += cells
-        asked = Counter(self.asked)
-        for alike in by_question(typed(items)).values():
+        asked = Counter[str]()
+        for alike in by_question(distinct(typed(items))).values():
             asked.update({key: len(alike) for key in _offers(alike[0].question)})
+        asked |= Counter(self.asked)  # The greater count, and not their sum, as these may be the same rows again
         # Many of these can come from one row, so none of them counts as common.
         asked |= Counter({key: 1 for problem in typed(crossed) for key in _offers(problem.question)})
         return replace(self, states=self.states | set(map(_hashed, texts)), asked=dict(asked))

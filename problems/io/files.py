@@ -96,8 +96,12 @@ def repeats(path: Path, numbered: Sequence[tuple[int, Item]]) -> list[str]:
 
 
 def distinct(items: Iterable[Listed]) -> list[Listed]:
-    """A problem that is listed twice would count twice, and narrow the intervals."""
-    return list({item.id: item for item in items}.values())
+    """A problem that is listed twice would count twice, and narrow the intervals. A copy with a label is kept."""
+    kept: dict[str, Listed] = {}
+    for item in items:
+        if item.label is not None or kept.get(item.id, item).label is None:
+            kept[item.id] = item
+    return list(kept.values())
 
 
 def _is_store(path: Path) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -91,10 +91,13 @@ def asks_many(problems: Sequence[Problem]) -> bool:
     return len({wording_of(problem.question) for problem in problems}) >= MANY_QUESTIONS
 
 
-def hold_out_questions(train: Sequence[Problem], share: float) -> tuple[list[Problem], list[Problem]]:
+def hold_out_questions(
+    train: Sequence[Problem], share: float, was_asked: Callable[[Question], bool] = lambda _: False
+) -> tuple[list[Problem], list[Problem]]:
     """Without that share of the questions, with at most twice that share of the rows. Also rows to score them on.
 
-    A row is not among those if its text is still trained on, under another question.
+    A row is not among those if its text is still trained on, under another question. A question stays in if the model
+    `was_asked` it in earlier training, as it would be no new one.
     """
     by_wording = grouped(train, lambda problem: wording_of(problem.question))
     # Where some questions have many rows, those with a few are mostly one question with a word filled in.
@@ -105,6 +108,7 @@ def hold_out_questions(train: Sequence[Problem], share: float) -> tuple[list[Pro
         if len(held) < max(1, round(share * len(candidates))) and len(by_wording[wording]) <= room:
             held.add(wording)
             room -= len(by_wording[wording])
+    held = {wording for wording in held if not any(was_asked(row.question) for row in by_wording[wording])}
     kept = [problem for problem in train if wording_of(problem.question) not in held]
     taught, scored = {tie for problem in kept for tie in ties(problem)}, list[Problem]()
     for wording in sorted(held):

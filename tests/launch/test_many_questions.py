@@ -13,24 +13,30 @@ from grpo import Config
 from grpo.model.load import load_text
 from grpo.run.folder import RunFolder
 from judge import Choice, Decision
+from judge.meter import Meter
 from judge.remote.server import make_app
-from judge.types import finish
+from judge.settings import JudgeSettings
+from judge.types import JudgeUnusable, finish
 from launch.cli import main
+from launch.deploy.cascade import Cascade
+from launch.pipeline.heldout import taught_answers
 from launch.pipeline.start import prepare
 from launch.prepare.costs import forecast
 from launch.prepare.data import read_data
-from launch.prepare.plan import STUDENT, STUDENT_OF_MANY, planned
+from launch.prepare.plan import STUDENT_OF_MANY, planned
 from launch.settings.load import load_settings
-from launch.student.card import StudentSpec, write_card
+from launch.student.card import StudentSpec, spec_for, write_card
 from launch.student.lineage import Lineage, export_lineage, read_lineage
 from launch.student.model import Student
 from problems import Problem, write_problems
+from problems.label import Teacher
 from problems.prepare.cross import crossed
 from problems.prepare.split import hold_out_questions
-from problems.prompt import PromptFormat
+from problems.prompt import PromptFormat, reply_text
 from tests import tiny
 from tests.services import serving
 
+STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COLOURS = ["red", "green", "blue", "grey"]
 
 
@@ -86,6 +92,56 @@ def test_a_question_with_most_of_the_rows_is_never_held_out():
         assert question.instructions in asked(hold_out_questions(rows + problems(12, 20), 0.15)[0])
 
 
+def test_a_second_run_holds_out_only_the_questions_that_its_model_never_met(tmp_path, monkeypatch):
+    first = task_of(tmp_path, problems())
+    for learnt in (first.train, problems()):
+        lineage = Lineage(asked=Lineage().after(learnt).asked)
+        monkeypatch.setattr("launch.prepare.data.read_lineage", lambda _, lineage=lineage: lineage)
+        assert asked(task_of(tmp_path, problems()).train) == asked(learnt)
+
+
+def test_a_file_of_a_few_large_families_trains_with_no_development_rows(tmp_path):
+    rows = [row.model_copy(update={"family": f"F{n % 5}"}) for n, row in enumerate(problems(2, 500))]
+    task = task_of(tmp_path, rows)
+    assert not task.development and len(task.train) + len(task.held_out) == 1000
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_copy_with_no_label_does_not_erase_a_held_out_label(order, tmp_path):
+    rows = problems(2) + [row.model_copy(update={"label": None}) for row in problems(2)]
+    held_out = task_of(tmp_path, rows[::order], "judge.spec=mock").held_out
+    assert held_out and all(row.label is not None for row in held_out)
+
+
+def test_a_run_goes_on_if_the_judge_fails_on_the_only_rows_that_have_no_label(monkeypatch):
+    async def fail(_, problems, hidden):
+        return [None] * len(problems)
+
+    monkeypatch.setattr("launch.pipeline.resources.probabilities_of_all", fail)
+    task, labelled = SimpleNamespace(teacher=Teacher(judge=object())), problems(1, 1)[0]
+    unlabelled = Problem(state="Too long", question=labelled.question)
+    processes = SimpleNamespace(say=print, map=lambda work, rows: work(rows), is_main=True)
+    assert taught_answers(task, [labelled, unlabelled], processes, "held-out", labels_first=True) == ["red", None]
+    with pytest.raises(JudgeUnusable, match="answered none"):
+        taught_answers(task, [unlabelled], processes, "held-out")
+
+
+def test_a_private_question_does_not_become_common_by_repeats_or_by_training_again():
+    private = [Problem(state=f"Note {row}", question=Decision(instructions="Does Ann owe us?")) for row in range(2)]
+    rows, lineage = problems(2) + private * 10, Lineage()
+    for _ in range(5):
+        lineage = lineage.after(rows)
+    assert set(lineage.asked.values()) == {25, 2}
+    spec = spec_for(rows, (), StudentSpec())
+    assert {spec.questions[name].instructions for name in spec.public} == asked(problems(2))
+
+
+def test_a_mixed_file_does_not_take_its_columns_from_its_first_row():
+    pair = Problem(state={"premise": "A", "hypothesis": "B"}, question=Decision(instructions="Does it follow?"))
+    assert spec_for([pair, *problems(2)], (), StudentSpec()).state == []
+    assert spec_for([pair], (), StudentSpec()).state == ["premise", "hypothesis"]
+
+
 def test_crossing_never_makes_a_held_out_question_and_what_it_makes_counts_as_asked():
     rows = problems()
     made = next(row for row in crossed(rows, 0) if row.question.instructions not in asked(rows))
@@ -135,7 +191,24 @@ def test_many_questions_get_the_larger_student_unless_one_is_named(plan):
     ]:
         assert config.model == STUDENT and "the student is" not in account
     config, account = plan(problems(), "train.model=some/other")
-    assert config.model == "some/other" and "suits SmolLM2-135M and SmolLM2-360M" in account
+    assert config.model == "some/other" and config.token_budget == 2048
+    assert "suits SmolLM2-135M and SmolLM2-360M" in account
+
+
+def test_seeds_get_one_plan_so_that_they_can_be_compared_as_seeds(plan):
+    words = ["".join(letters) for letters in product("abcd", repeat=3)]  # How often a text is asked about one is luck.
+    rows = [row.model_copy(update={"state": f"{row.state} {word}"}) for row, word in zip(problems(), cycle(words))]
+    assert len({len(crossed(rows, seed)) // 16 for seed in range(3)}) > 1
+    first, *others = [replace(plan(rows, f"train.seed={seed}")[0], seed=0) for seed in range(3)]
+    assert others == [first, first]
+
+
+def test_replies_have_room_for_the_answers_to_a_held_out_question(tmp_path):
+    task, long = task_of(tmp_path, problems()), "the customer wants a refund for a damaged item"
+    wanted = Problem(state="Hm", question=Choice(instructions="What for?", criteria={long: None, "no": None}))
+    settings = load_settings(tmp_path / "many.jsonl")
+    config = planned(settings, replace(task, held_out=[*task.held_out, wanted]), len)[0].train
+    assert config.max_completion_length == len(reply_text(wanted.question, long)) + 2
 
 
 def test_a_machine_with_little_memory_keeps_the_smaller_student_and_is_told(plan):
@@ -145,9 +218,10 @@ def test_a_machine_with_little_memory_keeps_the_smaller_student_and_is_told(plan
 
 @pytest.mark.parametrize("model", [STUDENT, STUDENT_OF_MANY])
 def test_a_run_that_has_begun_keeps_its_student_and_its_split(model, plan, monkeypatch):
-    begun = {"train": {"model": model}, "split": 3}
+    begun = {"train": {"model": model, "max_completion_length": 33}, "split": 3}
     monkeypatch.setattr(RunFolder, "begun_with", begun)
     assert [plan(problems(), memory=memory)[0].model for memory in (8e9, 16e9)] == [model, model]
+    assert plan(problems())[0].max_completion_length == 33
     begun["split"] = 2
     assert "whole questions" not in plan(problems())[1]
 
@@ -242,6 +316,14 @@ def test_predict_and_serve_tell_of_a_question_that_training_never_asked(run, grp
         with urlopen(request) as response:
             answers = json.load(response)["answers"]
     assert answers["new"]["unseen"] is True and "unseen" not in answers["old"]
+
+
+def test_a_cascade_tells_of_a_new_question_where_its_student_answers(run):
+    questions = {"sure": Decision(instructions="Heavy?"), "unsure": Decision(instructions="Light?")}
+    cascade = Cascade(str(run), questions, JudgeSettings(spec="mock"), Meter(), None)
+    cascade._thresholds = {"sure": 0, "unsure": 1}
+    found = finish(cascade.ask("Thing", questions))
+    assert found.answered_by == {"sure": "student", "unsure": "judge"} and found.unseen == ["sure"]
 
 
 def test_several_questions_of_one_text_read_it_once_and_get_the_same_answers(run, tmp_path):
