@@ -27,9 +27,11 @@ from grpo.model.load import load_text
 from grpo.run.folder import RunFolder
 from judge.log import Log
 from launch.export.ollama import write_for_ollama
+from launch.settings.load import parsed
 from problems import read_problems
 
 SLOTS, CONTEXT = 4, 3072  # Requests at once, and the tokens of each
+TIMEOUT = 1800  # Seconds. A reply that runs to its limit takes 20 minutes at two tokens a second.
 SMALL = {
     "train.model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "exact.max_steps": 20,
@@ -95,14 +97,15 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=12, help="problems to generate")
     parser.add_argument("--port", type=int, default=8089)
     parser.add_argument("--url", help="of a running server that has the model")
+    parser.add_argument("--set", action="append", default=[], metavar="TABLE.KEY=VALUE")
     args = parser.parse_args()
     weights = args.out.parent / f"{Path(args.model).name}.gguf"
     if not (args.url or weights.exists()):
         print(f"Converting {args.model} to {weights}.", file=sys.stderr)
         convert(args.model, weights)
     with nullcontext(args.url) if args.url else llama_server(weights, args.model, args.port) as url:
-        service = {"url": url, "concurrency": SLOTS, "timeout": 600, "input_price": 0, "output_price": 0}
+        service = {"url": url, "concurrency": SLOTS, "timeout": TIMEOUT, "input_price": 0, "output_price": 0}
         settings = {f"{table}.{key}": value for table in ("generate", "judge") for key, value in service.items()}
         settings |= {"generate.model": args.model, "generate.count": args.count, "judge.spec": f"chat:{args.model}"}
-        result = launch.train("mopd", SMALL | settings, out=args.out)
+        result = launch.train("mopd", SMALL | settings | parsed(args.set), out=args.out)
     print(result["verdict"], *counts(RunFolder(args.out)), sep="\n")
