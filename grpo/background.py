@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +13,17 @@ Result = TypeVar("Result")
 
 def submit(work: Coroutine[Any, Any, Result]) -> Future[Result]:
     return asyncio.run_coroutine_threadsafe(work, _event_loop())
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """What is submitted meanwhile starts at once. So which requests share a judge's batch is not left to timing."""
+    submitted = threading.Event()
+    try:
+        _event_loop().call_soon_threadsafe(submitted.wait)
+        yield
+    finally:
+        submitted.set()
 
 
 def call(work: Callable[[], Result], on_a_thread: bool) -> Future[Result]:

@@ -78,11 +78,13 @@ class Rewards:
         metrics: list[Logged] = []
 
         def start(names: list[str], **more: Any) -> dict[str, Call]:
-            calls = {}
+            def call(name: str) -> Call:
+                return self._start(self.funcs[name], self._arguments(groups, state, logged, extra) | more)
+
             # Coroutines start first, so that they wait on the network while the plain functions run.
-            for name in sorted(names, key=lambda name: not _is_async(self.funcs[name])):
-                calls[name] = self._start(self.funcs[name], self._arguments(groups, state, logged, extra) | more)
-            return {name: calls[name] for name in names}
+            with background.together():
+                started = {name: call(name) for name in names if _is_async(self.funcs[name])}
+            return {name: started.get(name) or call(name) for name in names}
 
         def finish(calls: dict[str, Call]) -> dict[str, list[float | None]]:
             try:

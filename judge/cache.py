@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from judge.batcher import without_stalling
+from judge.letters import is_review
 from judge.log import Log
 from judge.types import (
+    Crowded,
     Decision,
     Judge,
     JudgeDown,
@@ -69,7 +71,9 @@ class CachedJudge:
         self._recorded_judges: set[str] = set()
         # Requests in flight, and those that failed: one run gives one outcome for a request, so a replay can too.
         self._asked: dict[str, asyncio.Task[Verdict]] = {}
-        self._windows: dict[str, int] = {}  # By request
+        self._requests: set[str] = set()
+        self._windows: dict[str, int] = {}  # By request, for those that count towards the failure rate
+        self._topic: Any = None  # Of the latest new request
         self._failures = Counter[int]()  # By window
         self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
@@ -95,7 +99,7 @@ class CachedJudge:
     @property
     def asked(self) -> int:
         """How many distinct requests it has had."""
-        return len(self._windows)
+        return len(self._requests)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if not questions:
@@ -113,12 +117,21 @@ class CachedJudge:
 
     async def _request(self, state: State, questions: Questions, send: Send) -> Verdict:
         key = request_key(self.name, state, questions)
-        self._windows.setdefault(key, len(self._windows) // FAILURE_WINDOW)
+        if key not in self._requests:
+            self._count(key, state, questions)
         if key not in self._asked:
             self._asked[key] = asyncio.create_task(self._answer(key, state, questions, send))
             self._asked[key].add_done_callback(lambda task: self._settle(key, task))
         # Shielded, since a caller that gives up must not cancel the answer for which others wait.
         return await asyncio.shield(self._asked[key])
+
+    def _count(self, key: str, state: State, questions: Questions) -> None:
+        """A prompt that the judge cannot read fails with every reply, so only the first of its reviews counts."""
+        topic = (state.get("prompt"), *questions) if is_review(state) else key
+        if topic != self._topic:
+            self._windows[key] = len(self._windows) // FAILURE_WINDOW
+        self._requests.add(key)
+        self._topic = topic
 
     def recall(self, state: State, questions: Questions) -> Verdict | None:
         """The answer on file, if there is one. Nothing is asked."""
@@ -166,13 +179,13 @@ class CachedJudge:
             if self._check:
                 await without_stalling(partial(self._check, state, questions), state, questions)
             verdict = await self._ask_unless_down(self._judge, send)
+        except Crowded as error:  # It will be asked in parts, so it is no failure.
+            self._store(key, {"error": str(error), "crowded": True})
+            raise
         except JudgeError as error:
             self._store(key, {"error": str(error)} | ({"voids_answer": True} if key in self._offsets else {}))
-            self._failures[self._windows[key]] += 1
-            failed = self._failures[self._windows[key]]
-            if self._max_failure_rate < 1 and failed >= self._max_failure_rate * FAILURE_WINDOW:
-                share = f"{failed} of {FAILURE_WINDOW}"
-                self._stopped = JudgeUnusable(f"the judge failed {share} requests, lately: {error}")
+            if key in self._windows:
+                self._count_failure(self._windows[key], error)
             if self._stopped:
                 raise self._stopped from error
             raise
@@ -180,6 +193,12 @@ class CachedJudge:
         written = {} if verdict.text is None else {"text": verdict.text}
         self._store(key, {"model": verdict.model, "answers": verdict.answers, **written})
         return verdict
+
+    def _count_failure(self, window: int, error: JudgeError) -> None:
+        self._failures[window] += 1
+        if self._max_failure_rate < 1 and self._failures[window] >= self._max_failure_rate * FAILURE_WINDOW:
+            share = f"{self._failures[window]} of {FAILURE_WINDOW}"
+            self._stopped = JudgeUnusable(f"the judge failed {share} requests, lately: {error}")
 
     async def _ask_unless_down(self, judge: Judge, send: Send, tries: int = 2) -> Verdict:
         """A failure is the request's own only if the service answers another, and then fails this one again."""
@@ -212,7 +231,7 @@ class CachedJudge:
             return None
         record = self._log.read_at(self._offsets[key])
         if "error" in record:
-            raise JudgeError(record["error"])
+            raise (Crowded if record.get("crowded") else JudgeError)(record["error"])
         try:
             if self._check:
                 self._check(state, questions)
@@ -249,7 +268,7 @@ class CachedJudge:
                     self._offsets.pop(key, None)
                 if replaying and key in self._offsets and failed != ("error" in self._log.read_at(self._offsets[key])):
                     self._once_failed.add(key)
-                if not failed or (replaying and key not in self._offsets):
+                if not failed or (replaying and (key not in self._offsets or record.get("crowded"))):
                     self._offsets[key] = offset
             if not self._recorded_judges and not self._log.is_blank_or_torn():
                 raise JudgeUnusable(f"{self._log.path} is not a judge's cache. Choose another file.")

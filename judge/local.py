@@ -15,12 +15,12 @@ from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import cached_file, logging
 
-from judge import letters
+from judge import JudgeError, JudgeUnusable, Question, Verdict, letters
 from judge.batcher import Batcher, without_stalling
 from judge.inference import CPU, load_for_inference, next_logits, padded
 from judge.letters import LETTERS, PROMPT_VERSION, lettered_prompt
 from judge.thinking import spoken
-from judge.types import JudgeError, JudgeUnusable, Question, Questions, State, Verdict, all_of, as_text, validated
+from judge.types import Crowded, Questions, State, all_of, as_text, validated
 
 # With less of the next token's probability than this, the letters' order says nothing of what the model would answer.
 MIN_LETTER_MASS = 1e-3
@@ -66,8 +66,8 @@ class LocalJudge:
 
         async def by_letters(question: Question) -> dict[str, float]:
             orders = letters.rotations(state, question, self._orders)
-            prompts = (lettered_prompt(state, question, order) for order in orders)
-            rows = await without_stalling(lambda: list(map(self._encode, prompts)), state, {"asked": question})
+            encoded = (self._encode_lettered(state, question, order) for order in orders)
+            rows = await without_stalling(lambda: list(encoded), state, {"asked": question})
             lengths.extend(map(len, rows))
             logprobs = torch.stack(await all_of(map(self._batcher.submit, rows)))[:, : len(orders[0])]  # [B, K]
             if (mass := logprobs.exp().sum(1).max().item()) < MIN_LETTER_MASS:
@@ -104,6 +104,16 @@ class LocalJudge:
         """The single tokens that spell a letter, with or without a space before it."""
         spelt = (self._tokenizer(text, add_special_tokens=False)["input_ids"] for text in (letter, f" {letter}"))
         return sorted({ids[0] for ids in spelt if len(ids) == 1} - {self._tokenizer.unk_token_id})
+
+    def _encode_lettered(self, state: State, question: Question, order: list[str]) -> list[int]:
+        try:
+            return self._encode(lettered_prompt(state, question, order))
+        except JudgeError as error:
+            if len(order) < 4 or not letters.is_comparison(state):
+                raise
+            by_length = sorted(order, key=lambda key: len(letters.option_text(state, question, key)))
+            self._encode(lettered_prompt(state, question, by_length[-3:]))  # Halving a pool can leave three.
+            raise Crowded(str(error)) from error
 
     def _encode(self, prompt: str) -> list[int]:
         """Whatever the prompt spells, it holds none of the model's own control tokens."""

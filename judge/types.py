@@ -27,6 +27,10 @@ class JudgeError(Exception):
     unanswered = False  # Whether the service was out of reach or busy, and so may be down
 
 
+class Crowded(JudgeError):
+    """A comparison is too long for the judge, but one of fewer replies would fit."""
+
+
 class JudgeUnusable(Exception):
     """No request can succeed until the user changes something."""
 
@@ -106,7 +110,8 @@ class Judge(Protocol):
         """Raises JudgeError if this request has no answer, and JudgeUnusable if no request will."""
         ...
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        return None
 
 
 async def all_of(work: Iterable[Awaitable[Result]]) -> list[Result]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from judge.letters import REVIEW, fenced
 from judge.thinking import spoken
-from judge.types import Choice, Judge, JudgeError, Probabilities, all_of, as_text, key_of
+from judge.types import Choice, Crowded, Judge, JudgeError, Probabilities, all_of, as_text, key_of
 from problems.rewards.settings import Check
 from problems.verifiers.marking import Message, conversation, tool_calls
 
@@ -134,12 +134,18 @@ async def compare(judge: Judge, about: Subject, replies: Iterable[str], question
     async def ranked(pool: list[str]) -> dict[str, float]:
         if len(pool) < 2:
             return dict.fromkeys(pool, 1.0)
-        forward, backward = await all_of(map(chances, (pool, pool[::-1])))  # A liking for either end cancels.
+        try:
+            forward, backward = await all_of(map(chances, (pool, pool[::-1])))  # A liking for either end cancels.
+        except Crowded:  # A long prompt has left less room.
+            return await in_pools(pool, 2)
         both = {reply: _chosen_twice(forward[reply], backward[reply]) for reply in pool}
         return {reply: chance / max(both.values()) for reply, chance in both.items()}
 
-    pools = await all_of(ranked(distinct[start::count]) for start in range(count))
-    return {reply: score for pool in pools for reply, score in pool.items()}
+    async def in_pools(dealt: list[str], count: int) -> dict[str, float]:
+        pools = await all_of(ranked(dealt[start::count]) for start in range(count))
+        return {reply: score for pool in pools for reply, score in pool.items()}
+
+    return await in_pools(distinct, count)
 
 
 def _chosen_twice(forward: float, backward: float) -> float:

@@ -14,6 +14,7 @@ from judge.cache import request_key
 from judge.letters import lettered_prompt
 from judge.local import LocalJudge
 from judge.log import Log
+from problems.rewards.review import compare, subject
 from tests import families, tiny
 from tests.services import outcomes
 
@@ -57,6 +58,20 @@ def test_what_does_not_fit_is_refused_rather_than_cut(model_folder):
     judge = LocalJudge(model_folder("t5"), 1)
     with pytest.raises(JudgeError, match="reads at most 512"):
         ask(judge, "a" * 600)
+
+
+def test_a_comparison_that_a_long_prompt_crowds_is_asked_in_parts_and_replays(model_folder, tmp_path):
+    def compared(prompt, **settings):
+        judge = open_judge(JudgeSettings(cache=tmp_path / "cache", max_failure_rate=0.01, **settings))
+        return asyncio.run(compare(judge, subject(prompt), replies, "Best?"))
+
+    replies, spec = [f"{number:020}" for number in range(16)], f"local:{model_folder('t5')}"
+    assert list(compared("Hi", spec=spec).values()).count(1) == 1
+    scores = compared("a" * 330, spec=spec)
+    assert scores.keys() == set(replies) and list(scores.values()).count(1) == 4
+    assert compared("a" * 330, spec="replay") == scores
+    with pytest.raises(JudgeUnusable, match="reads at most 512"):  # Two replies would not fit either.
+        compared("a" * 440, spec=spec)
 
 
 @pytest.mark.parametrize("count", [27, 77, 255])

@@ -1,12 +1,14 @@
 import asyncio
 import json
 import math
+import time
+from contextlib import nullcontext
 
 import pytest
 
 from grpo.records import Group, Sample
 from grpo.rewards import Rewards
-from judge import JudgeError, Verdict
+from judge import JudgeError, JudgeUnusable, Verdict
 from judge.cache import CachedJudge
 from judge.letters import lettered_prompt, rotations
 from problems import Problem
@@ -272,6 +274,44 @@ def test_replies_that_do_not_fit_one_request_are_all_compared_in_pools(count, le
     state, asked = judge.requests[0]
     (order,) = rotations(state, asked["best"], 4)  # The second request is the other order, so the judge adds none.
     assert f"\nA. {asked['best'].criteria['r1']}\n" in lettered_prompt(state, asked["best"], order)
+
+
+@pytest.mark.parametrize(("unreadable", "stops"), [(19, False), (20, True)])
+def test_a_prompt_that_the_judge_cannot_read_is_one_failure_however_many_its_replies(unreadable, stops):
+    def review(state, _):
+        return None if int(state["prompt"]) < unreadable else {"true": 0.5, "false": 0.5}
+
+    judge = CachedJudge(Scripted(None, review), None, max_failure_rate=0.5)
+    rewards = TextRewards(judge, RewardSettings(checks=["Good?"]))
+
+    async def totals():
+        rows = [{"prompt": str(number), "judge_reference": None} for number in range(40)]
+        return await asyncio.gather(*(rewards.totals(row, list("abcdefgh")) for row in rows))
+
+    with pytest.raises(JudgeUnusable, match="20 of 40") if stops else nullcontext():
+        assert asyncio.run(totals()).count(None) == unreadable
+    assert judge.asked == 320
+
+
+def test_async_rewards_start_together_so_that_a_judges_batches_do_not_depend_on_timing():
+    class SlowToCopy(str):
+        def __deepcopy__(self, _):
+            time.sleep(0.02)
+            return self
+
+    async def first(**_):
+        events.append("first")
+        await asyncio.sleep(0)
+        events.append("batch")
+        return [0.0]
+
+    async def second(**_):
+        events.append("second")
+        return [0.0]
+
+    events = []
+    Rewards([first, second]).score([Group(0, SlowToCopy("Hi"), [Sample([], [], [], "Hello")], row={})])
+    assert events == ["first", "second", "batch"]
 
 
 def ranked(replies, judge, reference=None, **options):
