@@ -40,7 +40,6 @@ HELD_OUT = {
     "Are the two sentences about the same thing?": "Are the two sentences about different things?",
 }
 ROWS = 80  # Of each
-EASY_SHARE = cross.FIRST_PROBLEMS / plan.CROSSED.most_rows_in_bf16
 JUDGE = JudgeSettings(spec="local:google/flan-t5-base", orders=2, cpu_bf16=True)
 
 
@@ -69,9 +68,9 @@ def problems_of(way, texts, held_out, count, seed):
     """The first `count`. Their easy start is as large a share of them as in a whole run."""
     if not way.is_crossed:
         return texts[:count]
-    mixes = {"FIRST": cross.FIRST._replace(**way.mix), "LATER": cross.LATER._replace(**way.mix)}
-    with patch.multiple(cross, FIRST_PROBLEMS=EASY_SHARE * count, **mixes, **way.constants):
-        problems = cross.crossed(texts, seed, held_out)[:count]
+    mixes = {"EASY": cross.EASY._replace(**way.mix), "LATER": cross.LATER._replace(**way.mix)}
+    with patch.multiple(cross, **mixes, **way.constants):
+        problems = cross.crossed(texts, seed, held_out, count)[:count]
     return judged(problems, {text.question.instructions for text in texts}) if way.is_judged else problems
 
 

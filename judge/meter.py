@@ -36,10 +36,13 @@ class Usage:
 class Meter:
     """A running total. Kept in a file, it is shared by processes and survives a restart."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, part_of: "Meter | None" = None) -> None:
         self._log, self._usage = Log(path) if path else None, Usage()
+        self.capped = part_of or self  # The meter by which `max_cost` goes
 
     def record(self, usage: Usage) -> None:
+        if self.capped is not self:
+            self.capped.record(usage)
         if self._log is None:
             return self._usage.add(vars(usage))
         try:
@@ -68,7 +71,7 @@ class CostTracker:
         """Whether one more request fits under the cap, counting those in flight at the cost of a byte so far."""
         if self._cap is None:
             return True
-        spent = self._meter.total()
+        spent = self._meter.capped.total()
         if spent.cost >= self._cap:
             advice = "Raise max_cost to go on."
             raise JudgeUnusable(f"${spent.cost:.4f} is spent, which reaches the cap of ${self._cap:g}. {advice}")

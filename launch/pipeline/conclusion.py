@@ -3,7 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -23,8 +23,8 @@ from grpo.run.metrics import peak_memory
 from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
 from launch.pipeline import free_text
-from launch.pipeline.heldout import AT_ONCE, taught_answers
-from launch.pipeline.resources import Resources, wait
+from launch.pipeline.heldout import AT_ONCE
+from launch.pipeline.resources import Resources, taught_answers, wait
 from launch.student.model import answer_probabilities
 from problems.label import Teacher, likeliest_answer
 from problems.plain import typed
@@ -133,7 +133,8 @@ def _marked(run: Resources, policy: Policy, part: str) -> list[tuple[Probabiliti
     for task in run.typed_tasks:
         problems, spreads = typed(getattr(task.data, part)), list[Probabilities | None]()
         problems = random.Random(0).sample(problems, min(len(problems), MAX_ROWS))
-        truths = taught_answers(task, problems, run.processes, part.replace("_", "-"), labels_first=True)
+        labels_first = replace(task.teacher, uses_labels=True)
+        truths = taught_answers(labels_first, problems, run.processes, part.replace("_", "-"))
         with run.processes.progress(len(problems), "problem") as bar:
             for batch in (problems[start : start + size] for start in range(0, len(problems), size)):
                 spreads += run.processes.map(partial(answer_probabilities, policy, task.prompt_format), batch)

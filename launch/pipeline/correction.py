@@ -18,8 +18,8 @@ from problems.record import Problem, by_question
 
 def correct_teacher(run: Resources, task: RunTask) -> list[dict[str, Any]]:
     """Returns what was done, for each question that enough problems ask. A resumed run finds the same in its cache."""
-    reward, margin = (task.reward.guessing_bias(), 0.0) if run.bias_rule == 1 else (task.reward, bias.MARGIN)
-    if not task.teacher.judge or not reward.corrects_bias(task.config.objective):
+    always_guesses, margin = (True, 0.0) if run.bias_rule == 1 else (False, bias.MARGIN)
+    if not task.teacher.judge or not task.reward.corrects_bias(task.config.objective, always_guesses):
         return []
     reports = []
     for problems in by_question(typed(task.data.train)).values():
@@ -30,7 +30,7 @@ def correct_teacher(run: Resources, task: RunTask) -> list[dict[str, Any]]:
             way = "stated shares"
         elif len(labelled) >= LEAST["labelled rows"]:
             way, evidence = "labelled rows", labelled
-        elif not reward.guesses_bias:
+        elif not (task.reward.guesses_bias or always_guesses):
             continue
         if not unlabelled or len(evidence) < LEAST[way]:
             continue

@@ -17,13 +17,13 @@ from grpo.api import Trainer
 from grpo.errors import SetupError
 from grpo.run.files import replacing, same_weights
 from judge.types import Value, all_of
-from launch.pipeline.heldout import examine, mark, taught_answers
-from launch.pipeline.resources import Resources, judged_answers, wait
+from launch.pipeline.heldout import examine, mark
+from launch.pipeline.resources import Resources, taught_answers, wait
 from launch.pipeline.tasks import RunTask
 from launch.prepare.judges import read_certificate, standing
 from launch.settings.schema import AnchorSettings
 from launch.student import open_judge
-from problems.label import certain
+from problems.label import Teacher, certain
 from problems.plain import Item, typed
 from problems.record import Problem
 from problems.rewards.typed import closeness, imitation
@@ -121,7 +121,7 @@ class BestMatch(Watcher):
 
     def ask_truths(self) -> None:
         ask = partial(taught_answers, processes=self._processes, what="development")
-        self._targets = {task: ask(task, typed(task.data.development)) for task in self._tasks}
+        self._targets = {task: ask(task.teacher, typed(task.data.development)) for task in self._tasks}
 
     def _is_due(self, step: int, max_steps: int) -> bool:
         """Earlier than half way, the best is hardly ever found."""
@@ -211,7 +211,7 @@ class Anchor(Watcher):
         training = {_bare_name(model) for models in reported for model in models}
         if both := training.intersection(map(_bare_name, self._certificate["models"])):
             raise SetupError(f"anchor.judge is the judge that trains, as both are {min(both)}. It cannot check itself.")
-        self._truths = judged_answers(self._judge, typed(self._items), self._processes, "development")
+        self._truths = taught_answers(Teacher(self._judge), typed(self._items), self._processes, "development")
         wait(self._judge.close())
         if cause := other_version(self._certificate["models"], self._judge.models):
             raise SetupError(f"anchor.certificate: {cause}")

@@ -9,7 +9,7 @@ from typing import Any
 from evaluation import result
 from evaluation.exam import ChatEndpoint, Examinee, TypedEndpoint, take_exam
 from grpo.errors import SetupError
-from judge.meter import Meter, Usage
+from judge.meter import Meter
 from judge.remote.transport import key_variables
 from judge.settings import JudgeSettings
 from judge.types import finish
@@ -84,7 +84,7 @@ def evaluate(
     key_variables(addresses_of(judge_settings, endpoint))  # It refuses to send one key to two hosts.
 
     both, max_tokens = Meter(), max_tokens or MAX_TOKENS
-    meter, judge_meter = _Share(both), _Share(both)
+    meter, judge_meter = Meter(part_of=both), Meter(part_of=both)
     teacher = open_judge(judge_settings, judge_meter) if judge_settings else None
     examinee: Examinee
     if endpoint and model.startswith("chat:"):
@@ -100,26 +100,8 @@ def evaluate(
     if wrong:
         write_wrong(Path(wrong), outcomes, asked)
     how = result.scoring_settings(examinee.prompt_format, max_tokens, teacher.name if teacher else None)
-    rest = {"usage": asdict(meter.spent()), "judge_usage": asdict(judge_meter.spent()), "warnings": warnings}
+    rest = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total()), "warnings": warnings}
     return _as_stored(speed | rest | result.stored(model, asked, outcomes, how))
-
-
-class _Share(Meter):
-    """One service's spending. Its `total`, by which `max_cost` goes, is that of all the services together."""
-
-    def __init__(self, everyone: Meter) -> None:
-        super().__init__()
-        self._everyone = everyone
-
-    def record(self, usage: Usage) -> None:
-        super().record(usage)
-        self._everyone.record(usage)
-
-    def total(self) -> Usage:
-        return self._everyone.total()
-
-    def spent(self) -> Usage:
-        return super().total()
 
 
 def _without_trained(problems: list[Problem], model: str) -> tuple[list[Problem], list[str]]:
@@ -180,7 +162,7 @@ def _on_a_table(model: str, table: Path, given: dict[str, Any], include_trained:
 
 
 def _as_a_run_would(model: str, settings: Settings, data: Data, wrong: str | Path | None = None) -> dict[str, Any]:
-    settings, _ = fitted_to_table(settings, data)  # For the length of its replies
+    settings, _, _ = fitted_to_table(settings, data)  # For the length of its replies
     tell(*data.notes)
     from launch.pipeline.heldout import Exam
     from launch.pipeline.resources import opened

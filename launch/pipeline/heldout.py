@@ -21,11 +21,11 @@ from grpo.run import migrate
 from grpo.sampling.given import pair
 from judge.thinking import spoken
 from judge.types import Value, as_text
-from launch.pipeline.resources import Resources, judged_answers, judged_probabilities
+from launch.pipeline.resources import Resources, taught_answers
 from launch.pipeline.tasks import RunTask, given_row
 from launch.student.lineage import with_unseen
 from launch.student.model import generated
-from problems.label import likeliest_answer
+from problems.label import Teacher
 from problems.plain import Item, PlainRow, reference_in, typed
 from problems.prompt import PromptFormat
 from problems.record import Problem
@@ -171,18 +171,4 @@ def _as_free_text(task: RunTask, item: PlainRow, outcome: Outcome, scored: Sampl
 def teacher_answers(task: RunTask, items: Sequence[Item], processes: Processes, what: str) -> Answers:
     """The judge's own answers, if the task imitates it."""
     judge = task.teacher.judge
-    return judged_answers(judge, typed(items), processes, what) if judge else [None] * len(items)
-
-
-def taught_answers(
-    task: RunTask, problems: Sequence[Problem], processes: Processes, what: str, labels_first: bool = False
-) -> list[Value | None]:
-    """What each would be taught. With `labels_first`, a label counts even if only the judge teaches."""
-    teacher = task.teacher
-    answers = {problem.id: problem.label for problem in problems if labels_first or teacher.knows(problem)}
-    unknown = [problem for problem in problems if answers.get(problem.id) is None]
-    if unknown and teacher.judge:
-        judged = judged_probabilities(teacher.judge, unknown, processes, what, needs_some=len(unknown) == len(problems))
-        for problem, found in zip(unknown, judged, strict=True):
-            answers[problem.id] = likeliest_answer(problem, found and teacher.corrected(problem, found))
-    return [answers.get(problem.id) for problem in problems]
+    return taught_answers(Teacher(judge), typed(items), processes, what) if judge else [None] * len(items)

@@ -37,7 +37,7 @@ from launch.student.card import (
     write_card,
 )
 from launch.student.lineage import write_lineage
-from problems.label import likeliest_answer, probabilities_of_all
+from problems.label import Teacher, likeliest_answer, probabilities_of_all
 from problems.plain import typed
 from problems.prompt import PromptFormat, long_fixed_questions
 from problems.record import Problem
@@ -147,26 +147,32 @@ def _wording(settings: Settings, data: Data) -> PromptFormat:
     if card and card.get("typed", True):
         return prompt_format_of(card)
     if any(settings.objective_of(task) == "exact" for task in settings.all_tasks.values()):
-        is_crossed = bool(data.pooled("crossed"))  # Options come and go, so they are always listed.
-        return PromptFormat(3) if is_crossed else PromptFormat(2, (), long_fixed_questions(typed(data.pooled("train"))))
+        crosses = any(task.crosses for task in data.tasks.values())  # Options come and go, so they are always listed.
+        return PromptFormat(3) if crosses else PromptFormat(2, (), long_fixed_questions(typed(data.pooled("train"))))
     return PromptFormat(1)
 
 
 def judged_probabilities(
-    judge: Judge, problems: Sequence[Problem], processes: Processes, what: str, needs_some: bool = True
+    judge: Judge, problems: Sequence[Problem], processes: Processes, what: str
 ) -> list[Probabilities | None]:
     def ask(share: Sequence[Problem]) -> list[Probabilities | None]:
         return wait(probabilities_of_all(judge, share, hidden=not processes.is_main))
 
     processes.say(f"Asking the judge about {len(problems)} {what} problems.")
-    answers = processes.map(ask, problems)
-    if needs_some and all(answer is None for answer in answers):
-        raise JudgeUnusable(f"the judge answered none of the {what} problems")
-    return answers
+    return processes.map(ask, problems)
 
 
-def judged_answers(judge: Judge, problems: Sequence[Problem], processes: Processes, what: str) -> list[Value | None]:
-    return list(map(likeliest_answer, problems, judged_probabilities(judge, problems, processes, what)))
+def taught_answers(
+    teacher: Teacher, problems: Sequence[Problem], processes: Processes, what: str
+) -> list[Value | None]:
+    """Each one's label if the teacher goes by that, and else its judge's answer, as corrected."""
+    answers = {problem.id: problem.label for problem in problems if teacher.knows(problem)}
+    if teacher.judge and (unknown := [problem for problem in problems if problem.id not in answers]):
+        for problem, found in zip(unknown, judged_probabilities(teacher.judge, unknown, processes, what), strict=True):
+            answers[problem.id] = likeliest_answer(problem, found and teacher.corrected(problem, found))
+        if all(answer is None for answer in answers.values()):
+            raise JudgeUnusable(f"the judge answered none of the {what} problems")
+    return [answers.get(problem.id) for problem in problems]
 
 
 def wait(work: Coroutine[Any, Any, Result]) -> Result:

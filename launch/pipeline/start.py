@@ -20,14 +20,15 @@ from grpo.run.folder import RunFolder
 from launch.pipeline.report import check_folder
 from launch.prepare import costs
 from launch.prepare.checks import load_data
-from launch.prepare.data import Data
+from launch.prepare.data import Data, with_crossed
 from launch.prepare.judges import ask_first_questions
-from launch.prepare.plan import loss_type, planned, planned_for_text, steps_ahead, suits_bf16, with_student
+from launch.prepare.plan import loss_type, most_seen, planned, planned_for_text, steps_ahead, suits_bf16, with_student
 from launch.settings.load import Overrides, load_settings
 from launch.settings.schema import Settings
 from problems.prepare.generate import fill_store
 
 GUARDS: dict[str, Any] = {"trust_region": 0.15, "stop_on_collapse": True}  # `Config` has them off, as TRL has neither.
+CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def train(recipe: str | Path, overrides: Overrides = (), out: str | Path | None = None) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def prepare(settings: Settings) -> tuple[Settings, Data, list[str]]:
     if settings.table or settings.free_text:
         tell(f"Reading {settings.problems.train}.")
     data = load_data(settings)
-    settings, plan = fitted_to_table(with_defaults(settings), data)
+    settings, data, plan = fitted_to_table(with_defaults(settings), data)
     return settings, data, [*data.notes, *data.sizes(), *plan, *costs.forecast(settings, data)]
 
 
@@ -108,10 +109,10 @@ def with_defaults(settings: Settings) -> Settings:
     return settings.unless_given(**defaults)
 
 
-def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]]:
+def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, Data, list[str]]:
     """A run from a table takes its student, batch, steps and rate from its rows. Also returns those in words."""
     if not (settings.table or settings.free_text):
-        return settings, []
+        return settings, data, []
     from grpo.model.load import load_text
     from grpo.model.processes import has_gpu
     from grpo_kernels.linear import HAS_BF16
@@ -119,20 +120,27 @@ def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, list[str]
     task, folder = data.tasks[""], RunFolder(settings.train.output_dir)
     begun = (folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with).get("train", {})
     bf16 = (HAS_BF16 or has_gpu()) and suits_bf16(settings, task)
-    bf16 = begun.get("cpu_bf16", False) if begun else bf16  # It may have changed machine.
-    memory = math.inf if has_gpu() else psutil.virtual_memory().total
-    settings, student = with_student(settings, task, begun.get("model"), memory)
+    settings = settings.unless_given(cpu_bf16=begun.get("cpu_bf16", False) if begun else bf16)  # It may have moved.
+    settings, student = with_student(settings, task, begun.get("model"), math.inf if has_gpu() else _memory())
+    if task.crosses:
+        data = with_crossed(data, settings.train.seed, most_seen(settings, task))
     text = load_text(settings.train)
 
     def tokens_in(reply: str) -> int:
         return len(text.encode_reply(reply))
 
     if settings.free_text:
-        settings, words = planned_for_text(settings, task, tokens_in, bf16)
+        settings, words = planned_for_text(settings, task, tokens_in)
     else:
-        settings, words = planned(settings, task, tokens_in, bf16, begun.get("max_completion_length"))
+        settings, words = planned(settings, data.tasks[""], tokens_in, begun.get("max_completion_length"))
     k = settings.train.steps_ahead * settings.train.updates_per_round
-    return settings, [*student, f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
+    return settings, data, [*student, f"{words} The judge is kept {k} steps ahead of the updates." if k else words]
+
+
+def _memory() -> int:
+    """In bytes. Inside a container, the system still reports the whole machine's."""
+    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.is_file()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
 
 
 def tell(*lines: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,8 @@ class TaskData:
     development: list[Item]
     verifiers: Verifiers
     tools: list[Callable[..., Any]]
-    crossed: list[Problem] = field(default_factory=list)  # If there are any, they are trained on in place of `train`.
+    crosses: bool = False
+    crossed: list[Problem] = field(default_factory=list)  # What it then trains on in place of `train`, once planned
 
     @property
     def typed(self) -> bool:
@@ -89,7 +91,16 @@ def read_data(settings: Settings) -> Data:
     data = Data({}, [], {}, _starting_lineage(settings))
     for name in settings.all_tasks:
         data.tasks[name] = _read_task(name, settings, data)
-    return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs"), data.pooled("crossed")))
+    return replace(data, lineage=data.lineage.after(data.pooled("train", "answers", "pairs")))
+
+
+def with_crossed(data: Data, seed: int, seen: int) -> Data:
+    """For a run of one task, which will have `seen` about that many crossed problems when it ends."""
+    task = data.tasks[""]
+    cross = partial(crossed, typed(task.train), held_out=typed(task.held_out + task.development), seen=seen)
+    # As many as for seed 0. Their number sets the steps, and seeds must differ in nothing else.
+    made = list(islice(cycle(cross(seed)), len(cross(0))))
+    return replace(data, tasks={"": replace(task, crossed=made)}, lineage=data.lineage.after([], made))
 
 
 def _starting_lineage(settings: Settings) -> Lineage:
@@ -153,15 +164,8 @@ def _read_task(name: str, settings: Settings, data: Data) -> TaskData:
     held_out = without_trained(distinct(held_out), data.lineage, "held-out", notes)
     for_development = without_trained(for_development, data.lineage, "development", notes)
     from_labels = table and settings.train.objective == "exact" and task.reward.teacher != "judge"
-    is_crossed = has_many and files.cross and from_labels
-    more = _crossed(typed(train), settings.train.seed, typed(held_out + for_development)) if is_crossed else []
-    return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools, more)
-
-
-def _crossed(train: list[Problem], seed: int, held_out: list[Problem]) -> list[Problem]:
-    """As many for any seed as for seed 0. Their number sets the steps, and seeds must differ in nothing else."""
-    count = len(crossed(train, 0, held_out))
-    return list(islice(cycle(crossed(train, seed, held_out)), count))
+    crosses = bool(has_many and files.cross and from_labels)
+    return TaskData(train, held_out, answers, pairs, for_development, verifiers, tools, crosses)
 
 
 def _without_some_questions(
@@ -169,9 +173,10 @@ def _without_some_questions(
 ) -> tuple[list[Item], list[Item]]:
     kept, scored = hold_out_questions(train, share, data.lineage.was_asked)
     gone = {wording_of(problem.question) for problem in train} - {wording_of(problem.question) for problem in kept}
-    left_out = f"So are {len(gone)} whole questions, with {len(train) - len(kept)} rows, to test it on new ones"
+    rows = f"{len(scored)} of their {len(train) - len(kept)} other rows are scored too, and none is trained on"
     if gone:
-        data.notes.append(f"{left_out}. To train on every question, set problems.unseen=0.")
+        advice = "To train on every question, set problems.unseen=0"
+        data.notes.append(f"So are {len(gone)} whole questions, to test it on new ones: {rows}. {advice}.")
     return [*kept], [*held_out, *scored]
 
 

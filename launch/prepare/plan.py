@@ -30,13 +30,19 @@ class Rules(NamedTuple):
     sizes: list[Size]
     tuned_for: list[str]
     most_epochs: int
-    most_rows: int  # What two cores can read in about 40 minutes
+    most_rows: int  # What two cores can read in under an hour
     most_rows_in_bf16: int
+
+    def affordable(self, bf16: bool) -> int:
+        return self.most_rows_in_bf16 if bf16 else self.most_rows
+
+    def size(self, rows: int) -> Size:
+        return next(size for size in self.sizes if rows <= size.most_rows)
 
 
 PLAIN = Rules([Size(1000, 4, 1e-4, 1), Size(4000, 8, 2e-4, 1), Size(math.inf, 16, 3e-4, 2)], [SMALL], 3, 10_000, 12_800)
 # Crossed problems share their texts, so a step needs more of them. Crossing's own rounds stand in for epochs.
-CROSSED = Rules([Size(12_000, 16, 2e-4, 1), Size(math.inf, 32, 2e-4, 1)], [SMALL, LARGE], 1, 6400, 12_800)
+CROSSED = Rules([Size(12_000, 16, 2e-4, 1), Size(math.inf, 32, 2e-4, 1)], [SMALL, LARGE], 1, 8000, 12_800)
 CROSSED_FOR_SMALL = CROSSED._replace(most_rows=25_000, most_rows_in_bf16=ENOUGH)
 # They are shuffled already, by their texts. A trained head would favour the words of the options that it knows.
 # Under the usual budget of tokens, the larger student would need more room than it is sure of.
@@ -47,22 +53,34 @@ STEPS_AHEAD = 4
 FEWEST_ROWS_FOR_BF16 = 3000
 
 
+def _rules(settings: Settings, task: TaskData) -> Rules:
+    if not task.crosses:
+        return PLAIN
+    return CROSSED_FOR_SMALL if SMALL in settings.train.model else CROSSED
+
+
+def most_seen(settings: Settings, task: TaskData) -> int:
+    """How many problems the run would go through, if there were any number of them."""
+    config, rules = settings.train, _rules(settings, task)
+    affordable = rules.affordable(config.cpu_bf16)
+    batch = config.prompts_per_step if "prompts_per_step" in settings.given else rules.size(affordable).batch
+    return config.max_steps * batch if "max_steps" in settings.given and config.max_steps > 0 else affordable
+
+
 def planned(
-    settings: Settings, task: TaskData, tokens_in: Callable[[str], int], bf16: bool = False, length: int | None = None
+    settings: Settings, task: TaskData, tokens_in: Callable[[str], int], length: int | None = None
 ) -> tuple[Settings, str]:
     """With values that suit these training problems for what the user has not set, and those in words.
 
     A run that has begun keeps the `length` of reply under which it was first scored.
     """
     given, config = settings.given, settings.train
-    problems, rules = task.crossed or typed(task.train), PLAIN
-    if task.crossed:
-        rules = CROSSED_FOR_SMALL if SMALL in config.model else CROSSED
+    problems, rules = task.crossed or typed(task.train), _rules(settings, task)
+    if task.crosses:
         settings = settings.unless_given(**WHEN_CROSSED)
 
-    bf16 = config.cpu_bf16 if "cpu_bf16" in given else bf16
-    affordable = rules.most_rows_in_bf16 if bf16 else rules.most_rows
-    size = next(size for size in rules.sizes if min(len(problems), affordable) <= size.most_rows)
+    affordable = rules.affordable(config.cpu_bf16)
+    size = rules.size(min(len(problems), affordable))
     batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
     options = sum(len(alike[0].question.options()) for alike in by_question(problems).values())
     wanted = max(size.epochs * len(problems), ROWS_AN_OPTION * options)
@@ -76,13 +94,13 @@ def planned(
     longest = max(map(tokens_in, replies))
     length = length or longest + (48 if fields else 2)  # The stop token, and room for a reason
 
-    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps, "cpu_bf16": bf16}
+    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps}
     plan["learning_rate"] = size.rate if config.objective in ("exact", "sft") else SAMPLED_RATE
     plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
     settings = settings.unless_given(**plan)
     config = settings.train
     words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
-    words += ", in bf16" if bf16 else ""
+    words += ", in bf16" if config.cpu_bf16 else ""
     words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
@@ -94,7 +112,7 @@ def with_student(
 ) -> tuple[Settings, list[str]]:
     """Crossed problems get the larger student if none is named and it fits. Also returns that in words."""
     usual = settings.train.model
-    if not task.crossed or "model" in settings.given or begun_with == usual:
+    if not task.crosses or "model" in settings.given or begun_with == usual:
         return settings, []
     if memory < ROOM_FOR_LARGE and begun_with != STUDENT_OF_MANY:
         lack = f"{LARGE} would get more new questions right, but needs a machine with {ROOM_FOR_LARGE / 1e9:.0f} GB"
@@ -154,14 +172,12 @@ def warm_up_source(settings: Settings, task: TaskData) -> str | None:
     return JUDGE if settings.judge and can_write(settings.judge) else None
 
 
-def planned_for_text(
-    settings: Settings, task: TaskData, tokens_in: Callable[[str], int], bf16: bool = False
-) -> tuple[Settings, str]:
+def planned_for_text(settings: Settings, task: TaskData, tokens_in: Callable[[str], int]) -> tuple[Settings, str]:
     """Like `planned`."""
     given, reward, judge, source = settings.given, settings.reward, settings.judge, warm_up_source(settings, task)
     plan: dict[str, Any] = {"warmup_steps": 0.04, **_schedule(settings, source)}
     plan["num_generations"] = CHECKED if reward.asked or reward.rubric else COMPARED
-    plan |= {"max_completion_length": _reply_length(settings, task, tokens_in), "cpu_bf16": bf16}
+    plan["max_completion_length"] = _reply_length(settings, task, tokens_in)
     steps = WARM_UP_EPOCHS * len(task.answers or task.train) // settings.train.prompts_per_step
     plan["sft_steps"] = min(max(steps, FEWEST_WARM_UP_STEPS), MOST_WARM_UP_STEPS) if source else 0
     plan["sft_learning_rate"] = WARM_UP_RATE

@@ -33,7 +33,7 @@ MIN_OFFERS = 5  # Rows that must offer an option for it to be a category, and no
 
 DROPPED, BORROWED, RENAMED = 0.4, 0.25, 0.1  # How often a choice's options are changed in each way
 AS_CHOICE, MOST_WRONG = 0.4, 5  # How often words are offered as a choice, and how many beside the right one
-FIRST_PROBLEMS = 2400  # Or those of a quarter of the texts, if that is fewer
+EASY_SHARE, MOST_EASY = 3 / 16, 2400  # Of the problems that a run will see, those that come first and are easy
 ENOUGH, MOST_ROUNDS = 32_000, 3  # Until there are so many problems, every text gets another round of new ones.
 
 Variants = Iterator[tuple[Any, Any]]  # Each is a question and its label.
@@ -50,7 +50,7 @@ class Mix(NamedTuple):
 
 
 # Until a student can tell whether a word fits, negated questions would only cancel what the others teach.
-FIRST, LATER = Mix(0.8, 0.0, 1, 0.0), Mix(0.45, 0.75, 2, 0.35)
+EASY, LATER = Mix(0.8, 0.0, 1, 0.0), Mix(0.45, 0.75, 2, 0.35)
 
 
 class _Fit(NamedTuple):
@@ -58,16 +58,19 @@ class _Fit(NamedTuple):
     wrong: list[str]  # And what does not
 
 
-def crossed(problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] = ()) -> list[Problem]:
+def crossed(
+    problems: Sequence[Problem], seed: int, held_out: Sequence[Problem] = (), seen: int = ENOUGH
+) -> list[Problem]:
     """In a random order of texts, with each text's problems together, so that one pass can read it for them all.
 
-    None of them has the text of a `held_out` problem, or asks a question that only those do.
+    None of them has the text of a `held_out` problem, or asks a question that only those do. Only the first `seen` may
+    ever be trained on, so the easy start is a share of those. It takes at most a quarter of the texts.
     """
     rng, by_state, made = random.Random(seed), grouped(problems, state_key), list[Problem]()
-    crosser = _Crosser(problems, rng)
+    crosser, easy = _Crosser(problems, rng), min(EASY_SHARE * seen, MOST_EASY)
     for round_ in range(MOST_ROUNDS):
         for number, alike in enumerate(rng.sample(list(by_state.values()), len(by_state))):
-            mix = FIRST if round_ == 0 and len(made) < FIRST_PROBLEMS and number < len(by_state) / 4 else LATER
+            mix = EASY if round_ == 0 and len(made) < easy and number < len(by_state) / 4 else LATER
             made += [variant for problem in alike for variant in crosser.variants(problem, mix, len(alike) == 1)]
         if len(made) >= ENOUGH:
             break

@@ -83,8 +83,9 @@ def wording_of(question: Question) -> str:
 
 def offers_of(question: Question) -> list[tuple[str, str]]:
     """Its wording with each of its options. Training has asked a question if it has met any of these."""
-    wording = wording_of(question)
-    return [(wording, folded(option)) for option in question.options()]
+    wording, options = wording_of(question), question.options()
+    names = map(as_text, options.values()) if question.type == "score" else options  # Every scale has a level "0".
+    return [(wording, folded(name)) for name in names]
 
 
 def asks_many(problems: Sequence[Problem]) -> bool:

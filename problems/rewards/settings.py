@@ -127,18 +127,13 @@ class RewardSettings(Table):
     def guesses_bias(self) -> bool:
         return self._guesses_bias
 
-    def guessing_bias(self) -> "RewardSettings":
-        guessing = self.model_copy()
-        guessing._guesses_bias = True
-        return guessing
-
     def model_post_init(self, _: Any) -> None:
         # A guess can spoil a right judge, so it takes the user's own word. A stage's copy of the default is not that.
         self._guesses_bias = self.correct_bias is True
 
-    def corrects_bias(self, objective: str) -> bool:
+    def corrects_bias(self, objective: str, always_guesses: bool = False) -> bool:
         is_on = bool(objective == "exact" or self.shares) if self.correct_bias is None else self.correct_bias
-        return is_on and bool(self.shares or self.teacher == "both" or self.guesses_bias)
+        return is_on and bool(self.shares or self.teacher == "both" or self.guesses_bias or always_guesses)
 
     def shares_of(self, question: Question) -> dict[str, float] | None:
         """Summing to 1, if they were stated for a question with these options."""

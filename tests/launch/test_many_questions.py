@@ -12,17 +12,17 @@ import launch
 from grpo import Config
 from grpo.model.load import load_text
 from grpo.run.folder import RunFolder
-from judge import Choice, Decision
+from judge import Choice, Decision, Score
 from judge.meter import Meter
 from judge.remote.server import make_app
 from judge.settings import JudgeSettings
 from judge.types import JudgeUnusable, finish
 from launch.cli import main
 from launch.deploy.cascade import Cascade
-from launch.pipeline.heldout import taught_answers
+from launch.pipeline.resources import taught_answers
 from launch.pipeline.start import prepare
 from launch.prepare.costs import forecast
-from launch.prepare.data import read_data
+from launch.prepare.data import read_data, with_crossed
 from launch.prepare.plan import STUDENT_OF_MANY, planned
 from launch.settings.load import load_settings
 from launch.student.card import StudentSpec, spec_for, write_card
@@ -30,7 +30,7 @@ from launch.student.lineage import Lineage, export_lineage, read_lineage
 from launch.student.model import Student
 from problems import Problem, write_problems
 from problems.label import Teacher
-from problems.prepare.cross import crossed
+from problems.prepare.cross import ENOUGH, crossed
 from problems.prepare.split import hold_out_questions
 from problems.prompt import PromptFormat, reply_text
 from tests import tiny
@@ -57,7 +57,12 @@ def asked(rows):
 
 def task_of(tmp_path, rows, *settings):
     write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
-    return read_data(load_settings(tmp_path / "many.jsonl", settings, tmp_path / "run")).tasks[""]
+    return crossed_data(load_settings(tmp_path / "many.jsonl", settings, tmp_path / "run")).tasks[""]
+
+
+def crossed_data(settings):
+    data = read_data(settings)
+    return with_crossed(data, settings.train.seed, ENOUGH) if data.tasks[""].crosses else data
 
 
 @pytest.mark.parametrize("shared_texts", [False, True])
@@ -118,12 +123,12 @@ def test_a_run_goes_on_if_the_judge_fails_on_the_only_rows_that_have_no_label(mo
         return [None] * len(problems)
 
     monkeypatch.setattr("launch.pipeline.resources.probabilities_of_all", fail)
-    task, labelled = SimpleNamespace(teacher=Teacher(judge=object())), problems(1, 1)[0]
+    teacher, labelled = Teacher(judge=object(), uses_labels=True), problems(1, 1)[0]
     unlabelled = Problem(state="Too long", question=labelled.question)
     processes = SimpleNamespace(say=print, map=lambda work, rows: work(rows), is_main=True)
-    assert taught_answers(task, [labelled, unlabelled], processes, "held-out", labels_first=True) == ["red", None]
+    assert taught_answers(teacher, [labelled, unlabelled], processes, "held-out") == ["red", None]
     with pytest.raises(JudgeUnusable, match="answered none"):
-        taught_answers(task, [unlabelled], processes, "held-out")
+        taught_answers(teacher, [unlabelled], processes, "held-out")
 
 
 def test_a_private_question_does_not_become_common_by_repeats_or_by_training_again():
@@ -142,6 +147,12 @@ def test_a_mixed_file_does_not_take_its_columns_from_its_first_row():
     assert spec_for([pair], (), StudentSpec()).state == ["premise", "hypothesis"]
 
 
+def test_a_rating_on_another_scale_is_another_question():
+    taught, other = (Score(instructions="How urgent?", criteria=levels) for levels in (["1", "2"], ["now", "never"]))
+    lineage = Lineage().after([Problem(state="Help!", question=taught)])
+    assert lineage.was_asked(taught) and lineage.never_asked(other)
+
+
 def test_crossing_never_makes_a_held_out_question_and_what_it_makes_counts_as_asked():
     rows = problems()
     made = next(row for row in crossed(rows, 0) if row.question.instructions not in asked(rows))
@@ -154,7 +165,7 @@ def test_a_run_goes_once_through_its_crossed_problems_and_counts_only_those_that
     def prepared(rows):
         write_problems(tmp_path / "many.jsonl", rows, overwrite=True)
         settings = load_settings(tmp_path / "many.jsonl", [], tmp_path / "run")
-        data = read_data(settings)
+        data = crossed_data(settings)
         return data, planned(settings, data.tasks[""], len)[0].train
 
     data, config = prepared(problems())
@@ -169,6 +180,7 @@ def plan(model_folder, tmp_path, monkeypatch):
     """The settings and the account of a run on these rows. A tiny tokenizer stands in for the student's."""
     monkeypatch.setattr("grpo.model.load.load_text", lambda config: load_text(replace(config, model=model_folder())))
     monkeypatch.setattr("grpo.model.processes.has_gpu", lambda: False)
+    monkeypatch.setattr("launch.pipeline.start.CONTAINER_LIMITS", [tmp_path / "memory.max"])
 
     def prepared(rows, *given, memory=16e9):
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=memory))
@@ -216,6 +228,29 @@ def test_a_machine_with_little_memory_keeps_the_smaller_student_and_is_told(plan
     assert config.model == STUDENT and "needs a machine with 14 GB" in account
 
 
+@pytest.mark.parametrize(("limit", "model"), [(2**33, STUDENT), (2**34, STUDENT_OF_MANY), ("max", STUDENT_OF_MANY)])
+def test_a_container_has_only_the_memory_that_it_is_allowed(limit, model, plan, tmp_path):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    assert plan(problems(), memory=64e9)[0].model == model
+
+
+@pytest.mark.parametrize(
+    ("given", "easy"),
+    [
+        (["train.cpu_bf16=true"], 2400),
+        (["train.cpu_bf16=false"], 1500),
+        (["train.cpu_bf16=true", "train.max_steps=90"], 540),
+    ],
+)
+def test_the_easy_start_is_the_same_share_of_a_run_of_any_length(given, easy, plan, tmp_path):
+    plan(problems(rows=800))
+    settings, data, _ = prepare(load_settings(tmp_path / "many.jsonl", given, tmp_path / "run"))
+    negated = [" not " in row.question.instructions for row in data.tasks[""].crossed]
+    assert easy <= negated.index(True) < easy + 100
+    assert easy / (settings.train.max_steps * settings.train.prompts_per_step) == 3 / 16
+    assert data.lineage.was_asked(data.tasks[""].crossed[negated.index(True)].question)
+
+
 @pytest.mark.parametrize("model", [STUDENT, STUDENT_OF_MANY])
 def test_a_run_that_has_begun_keeps_its_student_and_its_split(model, plan, monkeypatch):
     begun = {"train": {"model": model, "max_completion_length": 33}, "split": 3}
@@ -235,7 +270,7 @@ def test_a_settings_file_keeps_its_model_whatever_it_is_called(tmp_path):
     ("model", "bf16", "steps", "batch"),
     [
         (STUDENT_OF_MANY, True, 400, 32),
-        (STUDENT_OF_MANY, False, 400, 16),
+        (STUDENT_OF_MANY, False, 500, 16),
         (STUDENT, True, 1000, 32),
         ("copies/SmolLM2-135M-Instruct", True, 1000, 32),
         ("some/other", True, 400, 32),
@@ -243,8 +278,8 @@ def test_a_settings_file_keeps_its_model_whatever_it_is_called(tmp_path):
 )
 def test_a_smaller_or_faster_student_sees_more_crossed_problems(model, bf16, steps, batch, tmp_path):
     task = task_of(tmp_path, problems())
-    settings = load_settings(tmp_path / "many.jsonl", [f"train.model={model}"])
-    config = planned(settings, replace(task, crossed=task.crossed[:1] * 40_000), len, bf16)[0].train
+    settings = load_settings(tmp_path / "many.jsonl", [f"train.model={model}", f"train.cpu_bf16={bf16}"])
+    config = planned(settings, replace(task, crossed=task.crossed[:1] * 40_000), len)[0].train
     assert (config.max_steps, config.prompts_per_step) == (steps, batch)
 
 
@@ -255,7 +290,7 @@ def test_the_forecast_counts_the_rows_that_crossed_steps_will_put_to_the_judge(s
     write_problems(tmp_path / "many.jsonl", rows)
     given = ["judge.spec=systemone:any", f"train.max_steps={steps}", "train.prompts_per_step=16"]
     settings = load_settings(tmp_path / "many.jsonl", given, tmp_path / "run")
-    data = read_data(settings)
+    data = crossed_data(settings)
     task = data.tasks[""]
     drawn = {row.id for row in task.crossed[: 16 * steps] if row.label is None}
     requests = len(drawn) + len(task.held_out) + len(task.development)

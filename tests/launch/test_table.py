@@ -117,6 +117,17 @@ def test_rows_with_and_without_labels_mix(labelled, settings, way, train, asked)
         assert target == 1 if number < labelled else 0.5 < target < 1 if way else target == pytest.approx(0.4)
 
 
+def test_a_judge_that_fails_on_the_rows_that_would_correct_it_is_left_uncorrected(train, asked, monkeypatch):
+    async def fail(_, problems, hidden):
+        return [None] * len(problems)
+
+    table("rows.csv", [(text, team * (n < 100)) for n, (text, team) in enumerate(cases(range(300)))])
+    monkeypatch.setattr("launch.pipeline.resources.probabilities_of_all", fail)
+    monkeypatch.setattr("launch.pipeline.heldout.teacher_answers", lambda _, items, *__: ["a"] * len(items))
+    assert train(*ASKING, "--label=team", "--judge=mock", "--options", "a", "b")[0] == 0
+    assert read("runs/rows/eval.json")["judge"]["corrections"] == []
+
+
 def test_a_run_from_when_the_default_was_to_guess_keeps_its_teacher(train, asked):
     def ways():
         assert train(*ASKING, "--label=team", "--judge=mock", settings=["reward.teacher=judge"])[0] == 0
