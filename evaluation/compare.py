@@ -113,6 +113,9 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float]:
 def check_marked_alike(base: Mapping[str, Any], other: Mapping[str, Any], by_judge: bool = False) -> None:
     if "code" in base and "code" in other and base["code"] != other["code"]:
         raise ProblemError("the code of a verifier, gate or tool was edited between the evaluations. Score both again.")
+    first, second = (sorted(set(each["settings"].get("accuracy", [])) - {""}) for each in (base, other))
+    if first != second:
+        raise ProblemError(f"the evaluations go by different verifiers, {first} and {second}. Score both models alike.")
     if by_judge and (judges := [each["settings"].get("judge") for each in (base, other)])[0] != judges[1]:
         raise ProblemError(f"with no labels, the runs can be compared only under one judge, and they have {judges}")
 

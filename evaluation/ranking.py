@@ -29,6 +29,12 @@ class Entry(NamedTuple):
     evaluation: Mapping[str, Any]  # As it is stored
     settings: Mapping[str, Any]  # Of its training, by dotted key and without the seed. Empty if they are unknown.
     is_own_exam: bool = False  # Whether its run made the evaluation, by those settings
+    seed: int | None = None
+
+    @property
+    def identity(self) -> str:
+        """Two trainings may well give the same replies."""
+        return repr([self.settings, self.seed, sorted(map(repr, self.evaluation["rows"]))])
 
 
 def by_settings(entries: Sequence[Entry]) -> list[list[Entry]]:

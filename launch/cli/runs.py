@@ -3,7 +3,6 @@
 import json
 import os
 from argparse import Namespace
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +109,8 @@ def run_compare(args: Namespace) -> None:
     base, *runs = entries = list(map(read_entry, (args.base, *args.new)))
     has_other_rows = base.settings and runs[0].settings and base.evaluation["set"] != runs[0].evaluation["set"]
     is_ranking = len(by_settings(runs)) > 1 or (has_other_rows and base.settings != runs[0].settings)
-    # Two models may well give the same replies, but never with the same probabilities.
-    rows = [sorted(entry.evaluation["rows"], key=itemgetter("id")) for entry in (entries if is_ranking else runs)]
-    if len(set(map(json.dumps, rows))) < len(rows):
+    compared = entries if is_ranking else runs
+    if len({entry.identity for entry in compared}) < len(compared):
         raise SetupError("one evaluation is given twice, which is no replication")
     if is_ranking:
         if args.judge:

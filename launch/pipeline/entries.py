@@ -31,7 +31,7 @@ def read_entry(path: Path) -> Entry:
         return Entry(str(path), found, {})
     scoring = {"scored with": {key: found["settings"].get(key) for key in ("max_tokens", "fields")}}
     settings = _settings_of(run) | {key: holder[place] for key, holder, place in leaves(scoring)}
-    return Entry(str(path), found, settings, is_own_exam=file.name == "eval-after.json")
+    return Entry(str(path), found, settings, file.name == "eval-after.json", run.begun_with["train"]["seed"])
 
 
 def _settings_of(run: RunFolder) -> dict[str, Any]:
@@ -47,4 +47,6 @@ def _settings_of(run: RunFolder) -> dict[str, Any]:
         tables["train"]["model"] = str(model.resolve())
     if "generate" in tables:
         del tables["problems"]["train"]
+    else:
+        tables["training_rows"] = stored.get("training_rows")  # A file may have been edited between two runs.
     return {key: holder[place] for key, holder, place in leaves(tables) if not _PLUMBING.fullmatch(key)}

@@ -19,15 +19,16 @@ QUESTION = {"type": "decision", "instructions": "Late?"}
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def write(name, right, rows=range(100), **train):
+    def write(name, right, rows=range(100), marking=(), training_rows="same", **train):
         """It is right on the rows below `right`."""
         problems = [Problem(state=f"Row {row}", question=QUESTION, label=row % 2 == 0) for row in rows]
         replies = [json.dumps({"decision": (row % 2 == 0) == (row < right)}) for row in rows]
         outcomes = [outcome_of(p, Generated(text, False), None, ()) for p, text in zip(problems, replies, strict=True)]
         (folder := RunFolder(name)).path.mkdir()
-        folder.write("eval-after", stored(name, problems, outcomes, {}))
+        folder.write("eval-after", stored(name, problems, outcomes, dict(marking)))
         config = asdict(Config(model="m", output_dir=name, **train))
-        folder.write("config", {"train": config, "identity": {}, "judge": {"spec": "mock", "cache": f"{name}/c"}})
+        judge = {"spec": "mock", "cache": f"{name}/c"}
+        folder.write("config", {"train": config, "identity": {}, "judge": judge, "training_rows": training_rows})
         folder.metrics.touch()
         return name
 
@@ -51,6 +52,26 @@ def test_runs_are_grouped_by_their_settings_and_ranked_on_the_rows_that_they_sha
 def test_seeds_of_one_training_are_still_held_against_the_baseline(run, grpo):
     names = run("old", 50), run("a", 90, learning_rate=0.1), run("b", 88, learning_rate=0.1, seed=2, save_steps=7)
     assert json.loads(grpo("compare", *names, "--json")[1])["verdict"] == "improved"
+
+
+def test_runs_on_a_file_that_was_edited_between_them_are_not_seeds(run, grpo):
+    names = run("old", 50, learning_rate=0.1), run("a", 60), run("b", 90, training_rows="mended", seed=2)
+    found = json.loads(grpo("compare", *names, "--json")[1])
+    assert [group["runs"] for group in found["groups"]] == [["b"], ["a"], ["old"]]
+    assert "training_rows" in found["differing"]
+
+
+def test_seeds_may_give_the_same_replies_but_a_copy_of_a_run_is_no_replication(run, grpo):
+    names = run("old", 50), run("a", 90), run("b", 90, seed=2)
+    assert json.loads(grpo("compare", *names, "--json")[1])["runs"] == [0.4, 0.4]
+    assert "given twice" in grpo("compare", "old", "a", run("copy", 90))[2]
+
+
+def test_runs_that_different_verifiers_marked_are_not_ranked(run, grpo):
+    strict = run("strict", 60, marking={"accuracy": ["exact"]}, learning_rate=0.1)
+    lenient = [run(name, 90, marking={"accuracy": ["maths"]}, max_steps=len(name)) for name in ("a", "bb")]
+    status, _, err = grpo("compare", strict, *lenient)
+    assert status == 2 and "different verifiers, ['exact'] and ['maths']" in err
 
 
 def test_runs_that_share_no_rows_are_refused(run, grpo):
