@@ -32,7 +32,8 @@ class Examinee(Protocol):
     async def probabilities(self, problem: Problem) -> Probabilities | None:
         return None
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        return None
 
 
 async def take_exam(

@@ -22,8 +22,7 @@ class Prompts:
         self.rows, self.is_shuffled = rows, shuffle
         # As in TRL, an epoch leaves out the rows that would not fill its last step.
         self.epoch_size = len(rows) - len(rows) % per_step or len(rows)
-        self._generator_states = [torch.Generator().manual_seed(seed).get_state()]
-        self._epoch, self._order = -1, list[int]()
+        self._generator, self._orders = torch.Generator().manual_seed(seed), list[torch.Tensor]()
 
     def at(self, position: int) -> Group:
         """A group that has no samples yet."""
@@ -35,14 +34,9 @@ class Prompts:
         epoch, offset = divmod(position, self.epoch_size)
         if not self.is_shuffled:
             return offset
-        # Each epoch's order follows from the generator's state as that epoch began, which is cheap to keep.
-        while epoch != self._epoch:
-            self._epoch = min(epoch, len(self._generator_states) - 1)
-            generator = torch.Generator().set_state(self._generator_states[self._epoch])
-            self._order = torch.randperm(len(self.rows), generator=generator).tolist()
-            if self._epoch + 1 == len(self._generator_states):
-                self._generator_states.append(generator.get_state())
-        return self._order[offset]
+        while len(self._orders) <= epoch:  # Each epoch's order follows from the one before, and is cheap to keep.
+            self._orders.append(torch.randperm(len(self.rows), generator=self._generator))
+        return int(self._orders[epoch][offset])
 
 
 class Stream:

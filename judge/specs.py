@@ -114,7 +114,7 @@ class GuidedJudge:
         await self._judge.close()
 
 
-class FunctionJudge:
+class FunctionJudge(Judge):
     """`file.py:name`: the user's function of a state and a question, which gives probabilities or one answer."""
 
     def __init__(self, spec: str, concurrency: int) -> None:
@@ -136,9 +136,6 @@ class FunctionJudge:
         answers = await all_of(self._answer(state, question) for question in questions.values())
         return Verdict(validated(questions, dict(zip(questions, answers, strict=True))), self.name)
 
-    async def close(self) -> None:
-        pass
-
     async def _answer(self, state: State, question: Question) -> Probabilities:
         try:
             async with self._slots:
@@ -152,7 +149,7 @@ class FunctionJudge:
             raise JudgeError(f"{self.name} raised {type(error).__name__}: {error}") from error
 
 
-class MockJudge:
+class MockJudge(Judge):
     """`mock`: arbitrary answers that never change, for dry runs. Training on them shows nothing about learning."""
 
     name, remote = "mock", False
@@ -162,9 +159,6 @@ class MockJudge:
             return Verdict({name: _arbitrary(state, question) for name, question in questions.items()}, "mock")
 
         return await without_stalling(verdict, state, questions)
-
-    async def close(self) -> None:
-        pass
 
 
 def _arbitrary(state: State, question: Question) -> Probabilities:

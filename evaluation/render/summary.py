@@ -4,17 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from evaluation.outcomes import ERROR, Outcome, both_ends, source_in
-from evaluation.render import (
-    BRACKETS,
-    Block,
-    Result,
-    Table,
-    laid_out,
-    rate_of,
-    share,
-    shown,
-    table,
-)
+from evaluation.render import BRACKETS, Block, Result, Table, laid_out, rate_of, share, shown, table
 from evaluation.render.verdict import TITLES, before_and_after, correlation, questions_table, standing_table, titles
 from evaluation.result import MALFORMED, answer_key, confidence, errors, outcomes_of
 from judge.letters import REVIEW

@@ -1,5 +1,6 @@
 """TRL's settings. docs/trl.md says what becomes of each."""
 
+import math
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
@@ -125,10 +126,7 @@ class GRPOConfig(TrainingArguments):
         # TRL refuses an update that would hold part of a group. We sample for several updates instead.
         self._is_stretched = self.steps_per_generation is None and bool(batch * accumulation % self.num_generations)
         if self.steps_per_generation is None:  # As many updates as it takes to use up whole groups
-            whole = (
-                n for n in range(1, self.num_generations + 1) if batch * accumulation * n % self.num_generations == 0
-            )
-            self.steps_per_generation = accumulation * next(whole)
+            self.steps_per_generation = math.lcm(batch * accumulation, self.num_generations) // batch
         self.generation_batch_size = batch * self.steps_per_generation
         self._settled = {field.name: getattr(self, field.name) for field in fields(self)}
 

@@ -228,8 +228,7 @@ class Pusher(TrainerCallback):
 def write_card(folder: Path, base: str, name: str, dataset: Any, tags: Any) -> None:
     tags = ["typed-grpo", "grpo", *([tags] if isinstance(tags, str) else tags or ())]
     is_public = bool(base) and not os.path.isdir(base)
-    data = ModelCardData(
-        base_model=base if is_public else None, datasets=dataset, tags=tags, library_name="transformers"
-    )
+    base_model = base if is_public else None
+    data = ModelCardData(base_model=base_model, datasets=dataset, tags=tags, library_name="transformers")
     text = f"This is {f'`{base}`' if is_public else 'a model'} after training by GRPO, with typed-grpo."
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n# {name}\n\n{text}\n").save(folder / "README.md")

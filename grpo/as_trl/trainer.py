@@ -338,6 +338,5 @@ class GRPOTrainer(Trainer):
         for number, row in enumerate(getattr(task.prompts, "rows", ()) if limit else ()):
             if (length := len(task.decoder.encode(row["prompt"], f"train_dataset[{number}]"))) > (limit or 0):
                 advice = "A prompt is never cut here: leave that setting out, or filter the rows."
-                raise SetupError(
-                    f"train_dataset[{number}] has {length} tokens, and max_prompt_length is {limit}. {advice}"
-                )
+                fault = f"train_dataset[{number}] has {length} tokens, and max_prompt_length is {limit}"
+                raise SetupError(f"{fault}. {advice}")

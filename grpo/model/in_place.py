@@ -37,9 +37,8 @@ def config_of(model: Any, options: Mapping[str, Any]) -> Any:
 def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) -> Any:
     """The same model, ready to train on the device, and inside a new adapter if one is asked for."""
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
-        raise SetupError(
-            f"model must be a causal language model from transformers or peft, not a {type(model).__name__}"
-        )
+        given = type(model).__name__
+        raise SetupError(f"model must be a causal language model from transformers or peft, not a {given}")
     if sum(map(bool, (peft_config, config.lora_r, _is_adapted(model)))) > 1:
         raise SetupError("give one adapter: a peft model, or peft_config, or lora_r")
     if config.load_in_4bit:

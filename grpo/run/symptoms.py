@@ -94,10 +94,8 @@ def _task_symptoms(recent: Steps, task: ActiveTask, groups: list[Group]) -> Iter
     for name, failure in list(task.rewards.early_failures.items()):
         yield name, f"{name} raised {failure}, so that reward may not have started early."
     for column in sorted(task.rewards.hidden_columns):
-        yield (
-            f"column {column}",
-            f'rewards get the trainer\'s own "{column}", and not the column. Rename that to use it.',
-        )
+        advice = "Rename that to use it."
+        yield f"column {column}", f'rewards get the trainer\'s own "{column}", and not the column. {advice}'
     unscored = [(group.index, sample) for group in groups for sample in group.samples if sample.reward is None]
     if rows := [row for row, sample in unscored if task.sampler.draws and sample.passes]:
         yield "no score", f"no reward scored {len(rows)} of the replies, first in row {rows[0]}, so they teach nothing."

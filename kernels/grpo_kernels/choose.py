@@ -4,7 +4,6 @@ The replies form a tree that forks where their tokens differ. At a fork, the mod
 tokens on offer, and between forks nothing is left to choose. So a reply is read only as far as its last fork.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -72,8 +71,8 @@ def choose(model: Any, prompts: Sequence[Ids], roots: Sequence[Fork], packed: bo
     while True:
         deeper = []
         for (row, fork, mass), logits in zip(level, head.logits(states).tolist(), strict=True):
-            shares = _softmax([logits[column[token]] for token in fork.ways])
-            for way, share in zip(fork.ways.values(), shares, strict=True):
+            on_offer = torch.tensor([logits[column[token]] for token in fork.ways], dtype=torch.float64)  # [ways]
+            for way, share in zip(fork.ways.values(), on_offer.softmax(0).tolist(), strict=True):
                 for number in way.replies:
                     found[row][number] = mass * share / len(way.replies)
                 if way.ways and mass * share >= NEGLIGIBLE:
@@ -114,10 +113,3 @@ def _read_packed(model: Any, trunks: list[list[int]]) -> tuple[Tensor, ReadOn]:
 
 def _tokens_at_forks(fork: Fork) -> set[int]:
     return set(fork.ways).union(*map(_tokens_at_forks, fork.ways.values()))
-
-
-def _softmax(logits: list[float]) -> list[float]:
-    top = max(logits, default=0.0)
-    weights = [math.exp(logit - top) for logit in logits]
-    total = sum(weights)
-    return [weight / total for weight in weights]

@@ -19,7 +19,6 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 from grpo_kernels.attention import NAME, Branches, Layout, attend, can_share_keys, implementation, seat
 from grpo_kernels.gpu import to_device
 from grpo_kernels.gpu.graphs import Tape, addresses, can_record
-from grpo_kernels.linear import inverse_rms
 from grpo_kernels.prefix import Prefix
 
 Tokens = list[int] | Tensor  # [B]. As a tensor they need not have reached the host.
@@ -215,7 +214,7 @@ class JoinedLines(StaticLines):
         sin = torch.cat([-sin[..., :half], sin[..., half:]], dim=-1)  # With the sign here, a rotation is a roll.
         for layer, cache in zip(self._layers, self._cache.layers, strict=True):
             original, attention = layer.original, layer.original.self_attn
-            projected = layer.queries_keys_values(_normed(hidden, original.input_layernorm))
+            projected = layer.queries_keys_values(original.input_layernorm(hidden))
             projected = projected.view(len(hidden), -1, 1, 2 * half)  # [B, H + 2K, 1, E]
             turned, values = projected[:, :-key_heads], projected[:, -key_heads:]  # Queries and keys turn by position.
             if config.model_type == "qwen3":
@@ -224,30 +223,21 @@ class JoinedLines(StaticLines):
             cache.update(turned[:, heads:], values)
             mixed, _ = attend(attention, turned[:, :heads], cache, scaling=attention.scaling)  # [B, 1, H, E]
             hidden = layer.output(mixed.flatten(1)).add_(hidden)
-            gate, up = layer.gate_up(_normed(hidden, original.post_attention_layernorm)).chunk(2, dim=1)
+            gate, up = layer.gate_up(original.post_attention_layernorm(hidden)).chunk(2, dim=1)
             hidden = layer.down(nn.functional.silu(gate).mul_(up)).add_(hidden)
         return body.norm(hidden)[:, None]
-
-
-def _normed(hidden: Tensor, norm: Any) -> Tensor:
-    return (hidden * inverse_rms(hidden, norm.variance_epsilon)).mul_(norm.weight)
 
 
 def can_join(model: Any) -> bool:
     """Only if its layers are transformers' own, with no adapter or hook, and have gradients to make room."""
     config, x86 = model.config, torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not (
-        x86
-        and torch.backends.mkldnn.is_available()
-        and config.model_type in _JOINABLE_MODELS
-        and can_share_keys(config)
-    ):
+    has_onednn = x86 and torch.backends.mkldnn.is_available()
+    if not (has_onednn and config.model_type in _JOINABLE_MODELS and can_share_keys(config)):
         return False
     body = model.base_model
     are_stock = all(map(_is_stock, [body, *body.layers.modules()]))
-    return (
-        are_stock and config.hidden_act == "silu" and all(weight.requires_grad for weight in body.layers.parameters())
-    )
+    are_trained = all(weight.requires_grad for weight in body.layers.parameters())
+    return are_stock and are_trained and config.hidden_act == "silu"
 
 
 def _is_stock(module: nn.Module) -> bool:

@@ -81,12 +81,8 @@ class Tree:
         """The hidden states [N, D] of the nodes that have been added since the last pass."""
         model, pieces = self._model, self._pieces
         ids, positions = to_device(self._unread, model.device).T[:, None]  # [1, N]
-        inputs = {
-            "input_ids": ids,
-            "position_ids": positions,
-            "cache": self._cache,
-            "use_cache": self._cache is not None,
-        }
+        caching = {"cache": self._cache, "use_cache": self._cache is not None}
+        inputs = {"input_ids": ids, "position_ids": positions, **caching}
         self._unread, self._pieces = [], []
         if block:
             with implementation(model.config, NAME):

@@ -68,9 +68,8 @@ def choose_paths(
             _add_recurrent_kernels(paths, model, trial, packages)
             _add_attention(paths, model, trial, attention)
             if sharded:
-                paths.packed_rows = can_pack(model.config) and paths.accepts(
-                    "packing", trial.fault(scorer=packed_score)
-                )
+                packs = can_pack(model.config)
+                paths.packed_rows = packs and paths.accepts("packing", trial.fault(scorer=packed_score))
             else:
                 _add_triton_head(paths, trial)
                 _add_graphs(paths, model, trial, replay_budget)

@@ -113,15 +113,23 @@ def _public_card(card: dict[str, Any], files: dict[str, Any]) -> dict[str, Any]:
     return card and card | {"questions": {name: card["questions"][name] for name in public}, "public": public}
 
 
-# For the model card: it asks a student its question with nothing but transformers.
-SCRIPT = """import json
-
-from transformers import AutoModelForCausalLM, AutoTokenizer
+# For the model card: it asks the model with nothing but transformers.
+SCRIPT = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
 FOLDER = "."  # This folder, or its name on the Hub
 tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), AutoModelForCausalLM.from_pretrained(FOLDER)
 
-# For each question, what comes before and after the text, exactly as in training
+
+def reply_to(messages):
+    options = dict(add_generation_prompt=True, return_dict=True, return_tensors="pt", **{options!r})
+    inputs = tokenizer.apply_chat_template(messages, sanitize_control_tokens=True, **options)
+    output = model.generate(**inputs, max_new_tokens={length!r}, do_sample=False, repetition_penalty=1.0)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+{use}"""
+
+ASKING = """# For each question, what comes before and after the text, exactly as in training
 PROMPTS = {{
 {prompts}
 }}
@@ -129,35 +137,27 @@ PROMPTS = {{
 
 def ask(text, question={first}):
     before, after = PROMPTS[question]
-    messages = [{{"role": "user", "content": (before + text.strip() + after).rstrip()}}]
-    options = dict(add_generation_prompt=True, return_dict=True, return_tensors="pt", **{options!r})
-    inputs = tokenizer.apply_chat_template(messages, sanitize_control_tokens=True, **options)
-    output = model.generate(**inputs, max_new_tokens={length!r}, do_sample=False, repetition_penalty=1.0)
-    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return reply_to([{{"role": "user", "content": (before + text.strip() + after).rstrip()}}])
 
 
 print(ask({example}))"""
 
-WRITER_SCRIPT = """from transformers import AutoModelForCausalLM, AutoTokenizer
-
-FOLDER = "."  # This folder, or its name on the Hub
-tokenizer, model = AutoTokenizer.from_pretrained(FOLDER), AutoModelForCausalLM.from_pretrained(FOLDER)
-
-# As in training. Put your own text in place of each COLUMN.
+WRITING = """# As in training. Put your own text in place of each COLUMN.
 messages = {messages!r}
-options = dict(add_generation_prompt=True, return_dict=True, return_tensors="pt", **{options!r})
-inputs = tokenizer.apply_chat_template(messages, sanitize_control_tokens=True, **options)
-output = model.generate(**inputs, max_new_tokens={length!r}, do_sample=False, repetition_penalty=1.0)
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+print(reply_to(messages))"""
 
 
 def usage_script(card: dict[str, Any], max_tokens: int) -> str | None:
     """None for a student that does not know its questions or its template."""
+
+    def script(use: str) -> str:
+        whole = SCRIPT.format(use=use, options=card["chat_template_kwargs"], length=max_tokens)
+        return whole.replace("`", r"\x60")  # Only the user's text has any, and there it could close the card's fence.
+
     if (writing := writing_of(card)) and writing.prompt and not writing.uses_tools:
         columns = {name: name.upper() for name in placeholders(writing.prompt)}
         messages = PlainRow.of(columns, writing.prompt, writing.system).prompt
-        script = WRITER_SCRIPT.format(messages=messages, options=card["chat_template_kwargs"], length=max_tokens)
-        return script.replace("`", r"\x60")
+        return script(WRITING.format(messages=messages))
     spec, prompt_format, lines = spec_of(card), prompt_format_of(card), []
     for name, question in spec.questions.items():
         before, _, after = prompt_format.prompt(Problem(state=MARK, question=question))[0]["content"].rpartition(MARK)
@@ -166,7 +166,5 @@ def usage_script(card: dict[str, Any], max_tokens: int) -> str | None:
         return None
     several = len(spec.state) > 1
     example = f"json.dumps({dict.fromkeys(spec.state, '...')!r}, ensure_ascii=False)" if several else '"Your text."'
-    values = {"prompts": "\n".join(lines), "first": repr(next(iter(spec.questions))), "example": example}
-    script = SCRIPT.format(**values, options=card["chat_template_kwargs"], length=max_tokens)
-    script = script.replace("`", r"\x60")  # Only the user's text has any, and there it could close the card's fence.
-    return script if several else script.removeprefix("import json\n\n")
+    asking = ASKING.format(prompts="\n".join(lines), first=repr(next(iter(spec.questions))), example=example)
+    return ("import json\n\n" if several else "") + script(asking)

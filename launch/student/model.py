@@ -162,9 +162,6 @@ class Student(Examinee):
     async def probabilities(self, problem: Problem) -> Probabilities | None:
         return await options_probabilities(self, problem)
 
-    async def close(self) -> None:
-        pass
-
 
 def generated(sample: Sample) -> Generated:
     text = separated(sample.text, sample.answer)

@@ -9,14 +9,14 @@ from grpo.records import Group, Prompt, Sample, samples_of
 from grpo.sampling.decoder import Decoder, SamplingOptions
 from judge.batcher import Batcher
 from judge.local import revision
-from judge.types import JudgeError, Questions, State, Verdict
+from judge.types import Judge, JudgeError, Questions, State, Verdict
 from launch.student.card import Writing, name_of, trained_folder
 from launch.student.model import load_student
 
 Request = tuple[Prompt, SamplingOptions]
 
 
-class Writer:
+class Writer(Judge):
     remote = False
 
     def __init__(self, model: str, writing: Writing) -> None:
@@ -44,6 +44,3 @@ class Writer:
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         raise JudgeError("This model writes free text, and answers no typed questions. Use POST /v1/chat/completions.")
-
-    async def close(self) -> None:
-        pass

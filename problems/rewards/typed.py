@@ -8,19 +8,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from judge.types import (
-    Decision,
-    Judge,
-    JudgeError,
-    JudgeUnusable,
-    Probabilities,
-    Question,
-    Value,
-    all_of,
-    as_text,
-    key_of,
-    likeliest,
-)
+from judge import Decision, Judge, JudgeError, JudgeUnusable, Question
+from judge.types import Probabilities, Value, all_of, as_text, key_of, likeliest
 from problems.label import Teacher
 from problems.parse import FAILURES, Reply, parse_reply
 from problems.record import Problem
