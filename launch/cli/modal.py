@@ -8,6 +8,7 @@ from pathlib import Path
 
 from grpo.errors import SetupError, TrainingError
 from launch.modal.job import Job, check_name, check_reach, make_job
+from launch.pipeline.start import fitted_to_table
 from launch.prepare import costs
 from launch.prepare.checks import load_data
 from launch.prepare.judges import ask_first_questions
@@ -28,8 +29,9 @@ def run_modal(args: Namespace) -> int:
     data, model = load_data(settings), settings.train.model
     job = make_job(args.recipe, args.set, settings, args.name or settings_file(args.recipe).stem, args.gpu, args.hours)
     check_reach(job, settings)
+    settings, data, plan = fitted_to_table(settings, data, remote=True)
     student = f"the folder {model}" if Path(model).is_dir() else f"{model}, from Hugging Face"
-    print(*job.description(), f"Student: {student}", *costs.forecast(settings, data), sep="\n", flush=True)
+    print(*job.description(), f"Student: {student}", *plan, *costs.forecast(settings, data), sep="\n", flush=True)
     if args.dry_run:
         return 0
     costs.require(job.secrets)

@@ -109,19 +109,22 @@ def with_defaults(settings: Settings) -> Settings:
     return settings.unless_given(**defaults)
 
 
-def fitted_to_table(settings: Settings, data: Data) -> tuple[Settings, Data, list[str]]:
-    """A run from a table takes its student, batch, steps and rate from its rows. Also returns those in words."""
+def fitted_to_table(settings: Settings, data: Data, remote: bool = False) -> tuple[Settings, Data, list[str]]:
+    """A run from a table takes its student, batch, steps and rate from its rows. Also returns those in words.
+
+    A `remote` run will have a GPU, whatever this machine has.
+    """
     if not (settings.table or settings.free_text):
         return settings, data, []
     from grpo.model.load import load_text
     from grpo.model.processes import has_gpu
     from grpo_kernels.linear import HAS_BF16
 
-    task, folder = data.tasks[""], RunFolder(settings.train.output_dir)
+    task, folder, on_gpu = data.tasks[""], RunFolder(settings.train.output_dir), remote or has_gpu()
     begun = (folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with).get("train", {})
-    bf16 = (HAS_BF16 or has_gpu()) and suits_bf16(settings, task)
+    bf16 = (HAS_BF16 or on_gpu) and suits_bf16(settings, task)
     settings = settings.unless_given(cpu_bf16=begun.get("cpu_bf16", False) if begun else bf16)  # It may have moved.
-    settings, student = with_student(settings, task, begun.get("model"), math.inf if has_gpu() else _memory())
+    settings, student = with_student(settings, task, begun.get("model"), math.inf if on_gpu else _memory())
     if task.crosses:
         data = with_crossed(data, settings.train.seed, most_seen(settings, task))
     text = load_text(settings.train)

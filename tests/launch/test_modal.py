@@ -81,6 +81,19 @@ def test_a_dry_run_needs_no_account_and_shows_no_key(grpo, monkeypatch):
     assert "$0.13, capped at $1.00" in out  # 200 prompts of 450 tokens at $0.15, and 1,200 problems of 160 at $0.60
 
 
+def test_the_cost_of_a_table_is_that_of_the_plan_that_a_gpu_would_get(grpo, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("grpo_kernels.linear.HAS_BF16", False)
+    monkeypatch.setattr("grpo.model.processes.has_gpu", lambda: False)
+    (tmp_path / "rows.csv").write_text("text\n" + "".join(f"Message {number}\n" for number in range(20_000)))
+    (tmp_path / "task.toml").write_text(
+        f'[train]\nmodel = "{model_folder()}"\n[problems]\ntrain = "rows.csv"\n[judge]\nspec = "chat:some/model"\n'
+        '[table]\nstate = "text"\nquestion = "Which team?"\noptions = ["billing", "shipping"]\n'
+    )
+    status, out, _ = grpo("modal", tmp_path / "task.toml", "--dry-run")
+    assert status == 0 and "The plan: 800 steps of 16 rows" in out
+    assert "roughly 28,200 requests" in out  # Two orders of the 12,800 that it draws, 1,000 held out and 300 more
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
