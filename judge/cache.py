@@ -4,9 +4,10 @@ import asyncio
 import hashlib
 import json
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from fractions import Fraction
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -71,10 +72,10 @@ class CachedJudge:
         self._recorded_judges: set[str] = set()
         # Requests in flight, and those that failed: one run gives one outcome for a request, so a replay can too.
         self._asked: dict[str, asyncio.Task[Verdict]] = {}
-        self._requests: set[str] = set()
-        self._windows: dict[str, int] = {}  # By request, for those that count towards the failure rate
-        self._topic: Any = None  # Of the latest new request
-        self._failures = Counter[int]()  # By window
+        self._bursts: dict[str, int] = {}  # By request, the number of the burst that it came in
+        self._burst_sizes: list[int] = []
+        self._topic: Any = None  # Of the burst that is still coming in
+        self._failures = defaultdict[int, Fraction](Fraction)  # By window
         self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
         self.tells_outages = False  # Whether to raise JudgeDown in one, in place of a failure for each request
@@ -99,7 +100,7 @@ class CachedJudge:
     @property
     def asked(self) -> int:
         """How many distinct requests it has had."""
-        return len(self._requests)
+        return len(self._bursts)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if not questions:
@@ -117,7 +118,7 @@ class CachedJudge:
 
     async def _request(self, state: State, questions: Questions, send: Send) -> Verdict:
         key = request_key(self.name, state, questions)
-        if key not in self._requests:
+        if key not in self._bursts:
             self._count(key, state, questions)
         if key not in self._asked:
             self._asked[key] = asyncio.create_task(self._answer(key, state, questions, send))
@@ -126,12 +127,12 @@ class CachedJudge:
         return await asyncio.shield(self._asked[key])
 
     def _count(self, key: str, state: State, questions: Questions) -> None:
-        """A prompt that the judge cannot read fails with every reply, so only the first of its reviews counts."""
+        """A prompt that the judge cannot read fails with every reply, so a burst of its reviews counts as one."""
         topic = (state.get("prompt"), *questions) if is_review(state) else key
         if topic != self._topic:
-            self._windows[key] = len(self._windows) // FAILURE_WINDOW
-        self._requests.add(key)
-        self._topic = topic
+            self._burst_sizes.append(0)
+        self._bursts[key], self._topic = len(self._burst_sizes) - 1, topic
+        self._burst_sizes[-1] += 1
 
     def recall(self, state: State, questions: Questions) -> Verdict | None:
         """The answer on file, if there is one. Nothing is asked."""
@@ -163,6 +164,7 @@ class CachedJudge:
             del self._asked[key]
 
     async def _answer(self, key: str, state: State, questions: Questions, send: Send) -> Verdict:
+        self._topic = None
         verdict = self._stored(key, state, questions) or await self._ask_live(key, state, questions, send)
         if verdict.model not in self.models:
             if self.models:
@@ -184,8 +186,7 @@ class CachedJudge:
             raise
         except JudgeError as error:
             self._store(key, {"error": str(error)} | ({"voids_answer": True} if key in self._offsets else {}))
-            if key in self._windows:
-                self._count_failure(self._windows[key], error)
+            self._count_failure(self._bursts[key], error)
             if self._stopped:
                 raise self._stopped from error
             raise
@@ -194,10 +195,11 @@ class CachedJudge:
         self._store(key, {"model": verdict.model, "answers": verdict.answers, **written})
         return verdict
 
-    def _count_failure(self, window: int, error: JudgeError) -> None:
-        self._failures[window] += 1
+    def _count_failure(self, burst: int, error: JudgeError) -> None:
+        window = burst // FAILURE_WINDOW
+        self._failures[window] += Fraction(1, self._burst_sizes[burst])
         if self._max_failure_rate < 1 and self._failures[window] >= self._max_failure_rate * FAILURE_WINDOW:
-            share = f"{self._failures[window]} of {FAILURE_WINDOW}"
+            share = f"{int(self._failures[window])} of {FAILURE_WINDOW}"
             self._stopped = JudgeUnusable(f"the judge failed {share} requests, lately: {error}")
 
     async def _ask_unless_down(self, judge: Judge, send: Send, tries: int = 2) -> Verdict:

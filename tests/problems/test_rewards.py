@@ -293,6 +293,24 @@ def test_a_prompt_that_the_judge_cannot_read_is_one_failure_however_many_its_rep
     assert judge.asked == 320
 
 
+@pytest.mark.parametrize(("failing", "prompts", "steps"), [("a", 200, 200), ("bcdefgh", 200, 23), ("abcdefgh", 1, 20)])
+def test_a_group_counts_by_the_share_of_its_replies_that_the_judge_fails_on(failing, prompts, steps):
+    def review(state, _):
+        return None if state["reply"][0] in failing else {"true": 0.5, "false": 0.5}
+
+    judge = CachedJudge(Scripted(None, review), None, max_failure_rate=0.5)
+    rewards = TextRewards(judge, RewardSettings(checks=["Good?"]))
+
+    async def train():
+        for step in range(200):
+            row = {"prompt": str(step % prompts), "judge_reference": None}
+            await rewards.totals(row, [f"{letter}{step}" for letter in "abcdefgh"])
+
+    with pytest.raises(JudgeUnusable, match="20 of 40") if steps < 200 else nullcontext():
+        asyncio.run(train())
+    assert judge.asked == 8 * steps
+
+
 def test_async_rewards_start_together_so_that_a_judges_batches_do_not_depend_on_timing():
     class SlowToCopy(str):
         def __deepcopy__(self, _):
