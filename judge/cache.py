@@ -7,14 +7,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from fractions import Fraction
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 from judge.batcher import without_stalling
-from judge.letters import is_review
+from judge.letters import is_comparison, is_review
 from judge.log import Log
 from judge.types import (
     Crowded,
@@ -51,6 +50,11 @@ def request_key(judge: str, state: State, questions: Questions) -> str:
     return hashlib.sha256(json.dumps([judge, state, asked], sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _weight(state: State) -> float:
+    """In the failure rate. A prompt that the judge cannot read fails with each reply, so a usual group weighs 1."""
+    return 1 / 2 if is_comparison(state) else 1 / 8 if is_review(state) else 1
+
+
 class CachedJudge:
     def __init__(
         self,
@@ -72,10 +76,8 @@ class CachedJudge:
         self._recorded_judges: set[str] = set()
         # Requests in flight, and those that failed: one run gives one outcome for a request, so a replay can too.
         self._asked: dict[str, asyncio.Task[Verdict]] = {}
-        self._bursts: dict[str, int] = {}  # By request, the number of the burst that it came in
-        self._burst_sizes: list[int] = []
-        self._topic: Any = None  # Of the burst that is still coming in
-        self._failures = defaultdict[int, Fraction](Fraction)  # By window
+        self._windows: dict[str, int] = {}  # By request
+        self._made, self._failures = 0.0, defaultdict[int, float](float)  # In `_weight`s. The second is by window.
         self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
         self.tells_outages = False  # Whether to raise JudgeDown in one, in place of a failure for each request
@@ -100,7 +102,7 @@ class CachedJudge:
     @property
     def asked(self) -> int:
         """How many distinct requests it has had."""
-        return len(self._bursts)
+        return len(self._windows)
 
     async def ask(self, state: State, questions: Questions) -> Verdict:
         if not questions:
@@ -118,21 +120,14 @@ class CachedJudge:
 
     async def _request(self, state: State, questions: Questions, send: Send) -> Verdict:
         key = request_key(self.name, state, questions)
-        if key not in self._bursts:
-            self._count(key, state, questions)
+        if key not in self._windows:
+            self._windows[key] = int(self._made // FAILURE_WINDOW)
+            self._made += _weight(state)
         if key not in self._asked:
             self._asked[key] = asyncio.create_task(self._answer(key, state, questions, send))
             self._asked[key].add_done_callback(lambda task: self._settle(key, task))
         # Shielded, since a caller that gives up must not cancel the answer for which others wait.
         return await asyncio.shield(self._asked[key])
-
-    def _count(self, key: str, state: State, questions: Questions) -> None:
-        """A prompt that the judge cannot read fails with every reply, so a burst of its reviews counts as one."""
-        topic = (state.get("prompt"), *questions) if is_review(state) else key
-        if topic != self._topic:
-            self._burst_sizes.append(0)
-        self._bursts[key], self._topic = len(self._burst_sizes) - 1, topic
-        self._burst_sizes[-1] += 1
 
     def recall(self, state: State, questions: Questions) -> Verdict | None:
         """The answer on file, if there is one. Nothing is asked."""
@@ -164,7 +159,6 @@ class CachedJudge:
             del self._asked[key]
 
     async def _answer(self, key: str, state: State, questions: Questions, send: Send) -> Verdict:
-        self._topic = None
         verdict = self._stored(key, state, questions) or await self._ask_live(key, state, questions, send)
         if verdict.model not in self.models:
             if self.models:
@@ -186,7 +180,7 @@ class CachedJudge:
             raise
         except JudgeError as error:
             self._store(key, {"error": str(error)} | ({"voids_answer": True} if key in self._offsets else {}))
-            self._count_failure(self._bursts[key], error)
+            self._count_failure(self._windows[key], _weight(state), error)
             if self._stopped:
                 raise self._stopped from error
             raise
@@ -195,12 +189,11 @@ class CachedJudge:
         self._store(key, {"model": verdict.model, "answers": verdict.answers, **written})
         return verdict
 
-    def _count_failure(self, burst: int, error: JudgeError) -> None:
-        window = burst // FAILURE_WINDOW
-        self._failures[window] += Fraction(1, self._burst_sizes[burst])
+    def _count_failure(self, window: int, weight: float, error: JudgeError) -> None:
+        self._failures[window] += weight
         if self._max_failure_rate < 1 and self._failures[window] >= self._max_failure_rate * FAILURE_WINDOW:
-            share = f"{int(self._failures[window])} of {FAILURE_WINDOW}"
-            self._stopped = JudgeUnusable(f"the judge failed {share} requests, lately: {error}")
+            share = self._failures[window] / FAILURE_WINDOW
+            self._stopped = JudgeUnusable(f"the judge failed on {share:.0%} of its recent requests, lately: {error}")
 
     async def _ask_unless_down(self, judge: Judge, send: Send, tries: int = 2) -> Verdict:
         """A failure is the request's own only if the service answers another, and then fails this one again."""

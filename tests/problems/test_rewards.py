@@ -277,7 +277,7 @@ def test_replies_that_do_not_fit_one_request_are_all_compared_in_pools(count, le
 
 
 @pytest.mark.parametrize(("unreadable", "stops"), [(19, False), (20, True)])
-def test_a_prompt_that_the_judge_cannot_read_is_one_failure_however_many_its_replies(unreadable, stops):
+def test_a_prompt_that_the_judge_cannot_read_is_one_failure_and_not_one_for_each_reply(unreadable, stops):
     def review(state, _):
         return None if int(state["prompt"]) < unreadable else {"true": 0.5, "false": 0.5}
 
@@ -288,7 +288,7 @@ def test_a_prompt_that_the_judge_cannot_read_is_one_failure_however_many_its_rep
         rows = [{"prompt": str(number), "judge_reference": None} for number in range(40)]
         return await asyncio.gather(*(rewards.totals(row, list("abcdefgh")) for row in rows))
 
-    with pytest.raises(JudgeUnusable, match="20 of 40") if stops else nullcontext():
+    with pytest.raises(JudgeUnusable, match="50% of its recent") if stops else nullcontext():
         assert asyncio.run(totals()).count(None) == unreadable
     assert judge.asked == 320
 
@@ -306,7 +306,7 @@ def test_a_group_counts_by_the_share_of_its_replies_that_the_judge_fails_on(fail
             row = {"prompt": str(step % prompts), "judge_reference": None}
             await rewards.totals(row, [f"{letter}{step}" for letter in "abcdefgh"])
 
-    with pytest.raises(JudgeUnusable, match="20 of 40") if steps < 200 else nullcontext():
+    with pytest.raises(JudgeUnusable, match="50% of its recent") if steps < 200 else nullcontext():
         asyncio.run(train())
     assert judge.asked == 8 * steps
 
