@@ -123,7 +123,8 @@ def fitted_to_table(settings: Settings, data: Data, remote: bool = False) -> tup
     task, folder, on_gpu = data.tasks[""], RunFolder(settings.train.output_dir), remote or has_gpu()
     begun = (folder.begun_with or folder.warm_up_stage.begun_with or folder.exact_stage.begun_with).get("train", {})
     bf16 = (HAS_BF16 or on_gpu) and suits_bf16(settings, task)
-    settings = settings.unless_given(cpu_bf16=begun.get("cpu_bf16", False) if begun else bf16)  # It may have moved.
+    # A run that has begun keeps its precision, even on another machine.
+    settings = settings.unless_given(cpu_bf16=begun.get("cpu_bf16", False) if begun else bf16)
     settings, student = with_student(settings, task, begun.get("model"), math.inf if on_gpu else _memory())
     if task.crosses:
         data = with_crossed(data, settings.train.seed, most_seen(settings, task))

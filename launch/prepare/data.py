@@ -95,7 +95,7 @@ def read_data(settings: Settings) -> Data:
 
 
 def with_crossed(data: Data, seed: int, seen: int) -> Data:
-    """For a run of one task, which will have `seen` about that many crossed problems when it ends."""
+    """For a run of one task. `seen` is about how many crossed problems it will go through."""
     task = data.tasks[""]
     cross = partial(crossed, typed(task.train), held_out=typed(task.held_out + task.development), seen=seen)
     # As many as for seed 0. Their number sets the steps, and seeds must differ in nothing else.
@@ -173,10 +173,10 @@ def _without_some_questions(
 ) -> tuple[list[Item], list[Item]]:
     kept, scored = hold_out_questions(train, share, data.lineage.was_asked)
     gone = {wording_of(problem.question) for problem in train} - {wording_of(problem.question) for problem in kept}
-    rows = f"{len(scored)} of their {len(train) - len(kept)} other rows are scored too, and none is trained on"
     if gone:
+        rows = f"That takes {len(train) - len(kept)} more rows out of training, and {len(scored)} of them are scored"
         advice = "To train on every question, set problems.unseen=0"
-        data.notes.append(f"So are {len(gone)} whole questions, to test it on new ones: {rows}. {advice}.")
+        data.notes.append(f"{len(gone)} whole questions are held out too, as a test of new ones. {rows}. {advice}.")
     return [*kept], [*held_out, *scored]
 
 
