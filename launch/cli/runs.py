@@ -16,7 +16,7 @@ from grpo.errors import SetupError
 from judge.meter import Usage
 from judge.types import finish
 from launch.cli.given import given_judge, judge_overrides, picked, result_file
-from launch.pipeline.entries import read_entry
+from launch.pipeline.entries import read_entries
 from launch.pipeline.evaluate import evaluate
 from launch.pipeline.report import read_run, write_report
 from launch.pipeline.start import dry_run, start, tell
@@ -106,7 +106,7 @@ def run_eval(args: Namespace) -> None:
 def run_compare(args: Namespace) -> None:
     if args.compare and not args.judge:
         raise SetupError("--compare is a question for a judge, so give --judge as well")
-    base, *runs = entries = list(map(read_entry, (args.base, *args.new)))
+    base, *runs = entries = read_entries([args.base, *args.new])
     has_other_rows = base.settings and runs[0].settings and base.evaluation["set"] != runs[0].evaluation["set"]
     is_ranking = len(by_settings(runs)) > 1 or (has_other_rows and base.settings != runs[0].settings)
     compared = entries if is_ranking else runs

@@ -11,14 +11,24 @@ from grpo.config import INCIDENTAL, Config
 from grpo.errors import SetupError
 from grpo.run.files import read_json
 from grpo.run.folder import RunFolder
+from judge.settings import Table
 from launch.settings.load import leaves
-from launch.settings.schema import Settings
+from launch.settings.schema import TABLES
 
 # What says how a service is reached and paid, or where its answers are kept, and not what is learnt
 _PLUMBING = re.compile(r".*\.(url|cache|concurrency|requests_per_second|timeout|retries|max_cost|\w+_price)")
 
 
-def read_entry(path: Path) -> Entry:
+def read_entries(paths: list[Path]) -> list[Entry]:
+    """A run that has no hash of its training rows is taken to have had those of the others, if they all agree."""
+    entries = list(map(_read_entry, paths))
+    if len(hashes := {entry.settings.get("training_rows") for entry in entries} - {None}) != 1:
+        return entries
+    rows = {"training_rows": hashes.pop()}
+    return [entry._replace(settings={**entry.settings, **rows}) if entry.settings else entry for entry in entries]
+
+
+def _read_entry(path: Path) -> Entry:
     file = path / "eval-after.json" if path.is_dir() else path
     found = read_json(file, result.VERSION)
     if "rows" not in found:
@@ -36,8 +46,8 @@ def read_entry(path: Path) -> Entry:
 
 def _settings_of(run: RunFolder) -> dict[str, Any]:
     stored = run.read("config")
-    tables = {name: stored[name] for name in Settings.model_fields if stored.get(name)}
-    train = asdict(Config(model="")) | stored["train"]  # With the default of any setting that is newer than the run
+    tables = {name: _with_defaults(name, stored[name]) for name in TABLES if stored.get(name)}
+    train = asdict(Config(model="")) | stored["train"]
     tables["train"] = {key: value for key, value in train.items() if key not in {*INCIDENTAL, "seed"}}
     # What a run has made for itself is in its own folder, and so differs between seeds only by name.
     for stage in (run.exact_stage, run.warm_up_stage):
@@ -50,3 +60,12 @@ def _settings_of(run: RunFolder) -> dict[str, Any]:
     else:
         tables["training_rows"] = stored.get("training_rows")  # A file may have been edited between two runs.
     return {key: holder[place] for key, holder, place in leaves(tables) if not _PLUMBING.fullmatch(key)}
+
+
+def _with_defaults(name: str, table: Any) -> Any:
+    """Of any setting that is newer than the run, here and in the tables of its tasks."""
+    if not isinstance(table, dict):
+        return table
+    kind = TABLES.get(name, dict)
+    defaults = kind.model_construct().model_dump(mode="json") if issubclass(kind, Table) else {}
+    return defaults | {key: _with_defaults(key, inner) for key, inner in table.items()}

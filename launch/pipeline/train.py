@@ -1,6 +1,7 @@
 """A whole run: warm up, examine, train, examine again, and give a verdict."""
 
 from dataclasses import asdict, replace
+from hashlib import sha256
 from typing import Any
 
 from evaluation.outcomes import set_hash
@@ -164,7 +165,8 @@ def _metadata(run: Resources, watcher: Watcher | None) -> dict[str, Any]:
     left_out: dict[str, Any] = {"train": True, "judge": {"extra_body"}, "generate": {"extra_body"}}
     left_out["free_text"] = {"second_judge": {"extra_body"}}
     rules = {"recipe": settings.recipe, "split": run.data.lineage.split, "bias_rule": run.bias_rule}
-    rules["training_rows"] = set_hash(run.data.pooled("train"))[:12]  # Unlike the trainer's hash, one for all seeds
+    rows = sorted(repr(item.record()) for item in run.data.pooled("train", "answers", "pairs"))
+    rules["training_rows"] = sha256(repr(rows).encode()).hexdigest()[:12]  # Unlike the trainer's, one for all seeds
     return settings.model_dump(mode="json", exclude=left_out) | rules | {"identity": identity, "code": run.code}
 
 

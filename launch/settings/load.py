@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +14,7 @@ from grpo.config import Config, check_objectives, check_task
 from grpo.errors import SetupError
 from grpo.run.folder import RunFolder
 from launch.settings import RECIPES, is_recipe, settings_file
-from launch.settings.schema import Settings, TaskSettings
+from launch.settings.schema import TABLES, Settings, TaskSettings
 from launch.student.card import CARD
 from problems.io import code
 from problems.io.files import holds_problems
@@ -111,7 +111,7 @@ def _read_tables(path: Path) -> dict[str, Any]:
         tables["exact"] = {"objective": "exact"}
     if tables.get("free_text") == {}:
         tables["free_text"] = {"warm_up": True}
-    for name in Settings.model_fields:
+    for name in TABLES:
         if not isinstance(tables.setdefault(name, {}), dict):
             raise SetupError(f"{path}: {name} must be a table, written [{name}]")
     _place_files(tables, path.parent)
@@ -121,7 +121,7 @@ def _read_tables(path: Path) -> dict[str, Any]:
 def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
         if "." not in key:
-            hint = "" if key in Settings.model_fields else _suggest(key)
+            hint = "" if key in TABLES else _suggest(key)
             raise SetupError(f"--set {key}: write TABLE.KEY=VALUE, as in train.max_steps=5.{hint}")
         _set_value(tables, key, value)
     # The file's held-out set, anchor and generator belong to the file's own problems.
@@ -265,9 +265,7 @@ def _explain(error: ValidationError, source: str, overridden: Iterable[str] = ()
 
 def _suggest(key: str) -> str:
     known = [f"train.{field.name}" for field in dataclasses.fields(Config)]
-    for table, field in Settings.model_fields.items():
-        kind = next(iter(get_args(field.annotation)), field.annotation)  # An optional table is `kind | None`.
-        known += [f"{table}.{name}" for name in getattr(kind, "model_fields", ())]
+    known += [f"{table}.{name}" for table, kind in TABLES.items() for name in getattr(kind, "model_fields", ())]
     if task := re.match(r"tasks\.[^.]+\.", key):
         known = [name for name in known if name.startswith(("problems.", "reward."))]
         return suggestion(key.removeprefix(task[0]), [*known, *TaskSettings.model_fields])
@@ -275,4 +273,4 @@ def _suggest(key: str) -> str:
     if key.startswith("reward.checks."):
         return suggestion(last, Check.model_fields)
     misplaced = [name for name in known if name.split(".")[1] == {"lr": "learning_rate"}.get(last, last)]
-    return f" Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, [*known, *Settings.model_fields])
+    return f" Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, [*known, *TABLES])

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
@@ -202,3 +202,7 @@ class Settings(Table):
     def all_tasks(self) -> dict[str, TaskSettings]:
         """A run that lists no tasks has one, with no name."""
         return self.tasks or {"": TaskSettings(problems=self.problems, reward=self.reward)}
+
+
+# The class of each table. One that may be left out is annotated `Class | None`.
+TABLES = {name: (*get_args(field.annotation), field.annotation)[0] for name, field in Settings.model_fields.items()}

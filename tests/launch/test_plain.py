@@ -9,6 +9,7 @@ import pytest
 
 from launch.modal.job import make_job
 from launch.pipeline.resources import opened
+from launch.pipeline.train import trainer_arguments
 from launch.prepare.checks import load_data
 from launch.settings.load import load_settings
 from tests import tiny
@@ -256,3 +257,16 @@ def test_the_gsm8k_recipe_runs_on_rows_of_that_form(plain, model_folder, grpo):
 def test_init_writes_settings_that_load_and_overwrites_nothing(flags, plain, grpo):
     assert grpo("init", *flags)[0] == 0 and load_settings("grpo.toml").train.max_steps > 0
     assert grpo("init", *flags)[0] == 2
+
+
+@pytest.mark.parametrize("file", ["rows.jsonl", "dev.jsonl"])
+def test_an_edit_to_any_column_that_is_trained_on_shows_in_the_runs_settings(plain, file):
+    def training_rows():
+        settings = load_settings("plain.toml", ["problems.answers=dev.jsonl"])
+        with opened(settings, load_data(settings)) as run:
+            return trainer_arguments(run, None)["metadata"]["training_rows"]
+
+    before = training_rows()
+    assert training_rows() == before
+    Path(file).write_text(Path(file).read_text().replace('"aa"', '"ab"', 1))
+    assert training_rows() != before

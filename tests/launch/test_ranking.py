@@ -59,6 +59,9 @@ def test_runs_on_a_file_that_was_edited_between_them_are_not_seeds(run, grpo):
     found = json.loads(grpo("compare", *names, "--json")[1])
     assert [group["runs"] for group in found["groups"]] == [["b"], ["a"], ["old"]]
     assert "training_rows" in found["differing"]
+    unrecorded = run("c", 88, training_rows=None, seed=3)
+    assert json.loads(grpo("compare", "old", "a", unrecorded, "--json")[1])["runs"] == [0.1, 0.38]
+    assert len(json.loads(grpo("compare", *names, unrecorded, "--json")[1])["groups"]) == 4
 
 
 def test_seeds_may_give_the_same_replies_but_a_copy_of_a_run_is_no_replication(run, grpo):

@@ -13,6 +13,7 @@ from grpo.run import migrate
 from grpo.run.folder import RunFolder
 from judge.thinking import spoken
 from launch.cli import main
+from launch.pipeline.entries import read_entries
 from launch.prepare.judges import standing
 from launch.student.lineage import Lineage, read_lineage
 from problems import read_problems
@@ -65,6 +66,12 @@ def approximately(scores):
 @pytest.mark.parametrize(("settings", "prefix"), [("typed.toml", ""), ("plain.toml", "plain-")])
 def test_an_interrupted_run_ends_as_the_release_ended_it(settings, prefix, capsys):
     resume(settings, prefix, capsys)
+
+
+def test_a_run_of_the_release_and_a_new_seed_of_it_are_compared_as_seeds():
+    assert main(["train", "typed.toml", "--out=today", "--set=train.seed=7", "--set=train.trust_region=0"]) == 0
+    then, now = read_entries([Path("finished"), Path("today")])
+    assert then.settings == now.settings and now.settings["training_rows"]
 
 
 @only_since_bac12d5
