@@ -66,6 +66,6 @@ def _with_defaults(name: str, table: Any) -> Any:
     """Of any setting that is newer than the run, here and in the tables of its tasks."""
     if not isinstance(table, dict):
         return table
-    kind = TABLES.get(name, dict)
+    kind: Any = TABLES.get(name, dict)
     defaults = kind.model_construct().model_dump(mode="json") if issubclass(kind, Table) else {}
     return defaults | {key: _with_defaults(key, inner) for key, inner in table.items()}
