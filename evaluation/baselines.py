@@ -20,6 +20,7 @@ EXPECTED = 3  # Times that the targets' shares would have an answer given, befor
 MIN_ROWS = 10  # For a question to be judged by itself. With fewer, one mistake decides too much.
 # After a rival's name, its answers where ratings go by their error. The median makes that least, and not the likeliest.
 MEDIAN = " by the median"
+NO_RIVALS: Mapping[str, Any] = {"measure": None, "rivals": {}}
 
 Taught = Sequence[tuple[Problem, Value]]  # Training problems, each with its teacher's answer
 Answers = Mapping[str, Value | None]  # By the id of a held-out outcome
@@ -71,6 +72,15 @@ def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers], source: s
             found[name] = score("score", theirs) | lead | {"unanswered": len(marked) - len(met)}
     student = score("score", [mark(row, row.answer) for row in marked])
     return {"measure": ERROR if by_error else source, "student": student, "rivals": found}
+
+
+def may_be_format(malformed_rate: float, standing: Mapping[str, Any]) -> bool:
+    """Whether a model that began mostly malformed has no sure lead on training's commonest answer.
+
+    Where options vary, the commonest among those on offer may beat any one answer, so `beyond_format` can miss this.
+    """
+    commonest = standing["rivals"].get("commonest")
+    return malformed_rate > 0.5 and commonest is not None and commonest["lead_interval"][0] <= 0
 
 
 def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:

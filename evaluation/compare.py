@@ -11,8 +11,10 @@ from dataclasses import replace
 from statistics import NormalDist, fmean, median_low, stdev
 from typing import Any
 
+from evaluation.baselines import NO_RIVALS, may_be_format
 from evaluation.outcomes import (
     ERROR,
+    FORMAT_ONLY,
     MEASURES,
     Measure,
     Outcome,
@@ -65,14 +67,14 @@ def compare(base: Mapping[str, Any], runs: Sequence[Mapping[str, Any]], gain: fl
     """`runs` are repeats of one training with different seeds. `gain` is one that the user would like to prove."""
     for run in runs:
         _check_alike(base, run)
-    before, afters = outcomes_of(base), [outcomes_of(run) for run in runs]
-    pairs, tasks = _paired(before, afters)
-    if (overall := _gain(pairs)) is None:
+    before = outcomes_of(base)
+    pairs, tasks = _paired(before, [outcomes_of(run) for run in runs])
+    if (overall := _gain(pairs, runs)) is None:
         if "free_text" not in base["settings"]:
             raise ProblemError("there is nothing to compare by: the problems have no labels, and no judge was asked")
         return {"measure": None, "n": len(pairs), "by_task": {}, "behaviours": _behaviours(pairs)}
-    by_run = [moved for after in afters if (moved := _gain(_paired(before, [after])[0]))]
-    by_task = {task: moved for task, part in tasks.items() if (moved := _gain(part, len(tasks)))}
+    by_run = [moved for run in runs if (moved := _gain(_paired(before, [outcomes_of(run)])[0], [run]))]
+    by_task = {task: moved for task, part in tasks.items() if (moved := _gain(part, runs, task, len(tasks)))}
     gains = [moved["difference"] for moved in by_run]
     floor = max(gains) - min(gains) if len(runs) > 1 else None
     all_improved = all(moved["verdict"] == "improved" for moved in by_run)
@@ -145,12 +147,16 @@ def _paired(before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]) -> t
     return pairs, {task: [sides for sides in pairs if sides[0].task == task] for task in tasks if len(tasks) > 1}
 
 
-def _gain(pairs: Pairs, claims: int = 1) -> dict[str, Any] | None:
-    goal = goal_of(summarise([sides[0] for sides in pairs]))
+def _gain(pairs: Pairs, runs: Sequence[Mapping[str, Any]], task: str = "", claims: int = 1) -> dict[str, Any] | None:
+    goal = goal_of(start := summarise([sides[0] for sides in pairs]))
     moved, beyond_format = _marks_change(goal, pairs, claims), _marks_change(goal, pairs, claims, beyond_format=True)
     if not moved or not beyond_format or moved["n"] < 2:
         return None
-    return {"verdict": word_for(goal, moved["interval"], beyond_format["interval"]), "measure": goal, **_tested(moved)}
+    word = word_for(goal, moved["interval"], beyond_format["interval"])
+    standings = (run.get("standings", {}).get(task, NO_RIVALS) for run in runs)  # Only a run has met its rivals.
+    if word == "improved" and all(may_be_format(start["malformed_rate"], standing) for standing in standings):
+        word = FORMAT_ONLY
+    return {"verdict": word, "measure": goal, **_tested(moved)}
 
 
 def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool = False) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from evaluation.baselines import NO_RIVALS, may_be_format
 from evaluation.outcomes import ERROR, FORMAT_ONLY, both_ends, goal_of, source_in, word_for
 from evaluation.render import BRACKETS, Block, Result, Table, in_words, points, rate_of, share, shown, table, unit_of
 from problems.record import listing
@@ -11,7 +12,6 @@ TITLES = {"accuracy": "accuracy", "agreement": "agreement with the judge", "malf
 RIVALS = {"judge": "the judge", "teacher": "the judge, corrected", "commonest": "the commonest training answer"}
 RIVALS["tfidf"] = "TF-IDF with logistic regression"
 SHORT_NAMES = {"judge": "its judge", "commonest": "the commonest answer", "tfidf": "TF-IDF"}
-NO_RIVALS: Result = {"measure": None, "rivals": {}}
 
 
 def verdict(result: Result, standing: Result = NO_RIVALS) -> str:
@@ -51,11 +51,7 @@ def _word(result: Result, standing: Result) -> str | None:
     if goal not in result["before"] or not (interval := result["difference"][f"{goal}_interval"]):
         return None
     word = word_for(goal, interval, result["difference"].get("beyond_format_interval", interval))
-    # Where options vary, training's commonest answer among those on offer may beat any one answer.
-    commonest, began_malformed = standing["rivals"].get("commonest"), result["before"]["malformed_rate"] > 0.5
-    if word == "improved" and began_malformed and commonest and commonest["lead_interval"][0] <= 0:
-        return FORMAT_ONLY
-    return word
+    return FORMAT_ONLY if word == "improved" and may_be_format(result["before"]["malformed_rate"], standing) else word
 
 
 def by_task(result: Result) -> list[tuple[str, Result, Result]]:

@@ -44,7 +44,7 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
     found = change(outcomes_of(first), after)
     standings, questions, never_given = run.processes.on_main(lambda: _standings(run, after, list(found["by_task"])))
     found["yardstick"] = {name: standings[name] for name in found["by_task"] or [""] if standings[name]["rivals"]}
-    found["questions"] = questions
+    found["standing"], found["questions"] = standings[""], questions
     objectives = " and ".join(dict.fromkeys(task.config.objective for task in run.tasks))
     stage = {"objective": objectives} | {key: found[key] for key in ("before", "after", "difference")}
     found["stages"] = [*_earlier_stages(Path(run.config.model), last["set"]), stage]

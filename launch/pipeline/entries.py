@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluation import result
+from evaluation.baselines import NO_RIVALS
 from evaluation.ranking import Entry
 from grpo.config import INCIDENTAL, Config
 from grpo.errors import SetupError
@@ -39,9 +40,12 @@ def _read_entry(path: Path) -> Entry:
     run = RunFolder(file.parent if file.name == "eval-after.json" else model.parent if model.name == "model" else model)
     if not run.begun_with:  # Any other model's config.json is Hugging Face's.
         return Entry(str(path), found, {})
+    if (is_own_exam := file.name == "eval-after.json") and run.has("eval"):
+        concluded = run.read("eval")
+        found["standings"] = {"": concluded.get("standing", NO_RIVALS)} | concluded["yardstick"]
     scoring = {"scored with": {key: found["settings"].get(key) for key in ("max_tokens", "fields")}}
     settings = _settings_of(run) | {key: holder[place] for key, holder, place in leaves(scoring)}
-    return Entry(str(path), found, settings, file.name == "eval-after.json", run.begun_with["train"]["seed"])
+    return Entry(str(path), found, settings, is_own_exam, run.begun_with["train"]["seed"])
 
 
 def _settings_of(run: RunFolder) -> dict[str, Any]:

@@ -2,15 +2,20 @@
 
 import json
 from dataclasses import asdict
+from itertools import combinations
 from pathlib import Path
 
 import pytest
 
-from evaluation.outcomes import Generated, outcome_of
+from evaluation.baselines import beside, cheap_answers
+from evaluation.compare import change
+from evaluation.outcomes import FORMAT_ONLY, Generated, outcome_of
+from evaluation.render.verdict import verdict
 from evaluation.result import stored
 from grpo import Config
 from grpo.run.folder import RunFolder
 from problems import Problem
+from problems.prompt import reply_text
 
 QUESTION = {"type": "decision", "instructions": "Late?"}
 
@@ -52,6 +57,23 @@ def test_runs_are_grouped_by_their_settings_and_ranked_on_the_rows_that_they_sha
 def test_seeds_of_one_training_are_still_held_against_the_baseline(run, grpo):
     names = run("old", 50), run("a", 90, learning_rate=0.1), run("b", 88, learning_rate=0.1, seed=2, save_steps=7)
     assert json.loads(grpo("compare", *names, "--json")[1])["verdict"] == "improved"
+
+
+def test_a_student_that_only_prefers_common_options_gets_the_verdict_that_its_run_gave(run, grpo):
+    """Each row offers two of ten teams, and the earlier one is right. No single answer is right on most rows."""
+    offers = list(combinations("abcdefghij", 2))
+    questions = [{"type": "choice", "instructions": "Team?", "criteria": dict.fromkeys(offer)} for offer in offers]
+    problems = [Problem(state="Hi", question=q, label=offer[0]) for q, offer in zip(questions, offers, strict=True)]
+    before = [outcome_of(problem, Generated("Hm", False), None, ()) for problem in problems]
+    after = [outcome_of(p, Generated(reply_text(p.question, p.label), False), None, ()) for p in problems]
+    rivals = cheap_answers([(p, p.label) for p in problems], {problem.id: problem for problem in problems})
+    folder, standing = RunFolder(run("priors", 0)), beside(after, rivals)
+    folder.write("eval-before", stored("old", problems, before, {}))
+    folder.write("eval-after", stored("new", problems, after, {}))
+    folder.write("eval", change(before, after) | {"standing": standing, "judge": {}})
+
+    assert verdict(change(before, after), standing).lower().startswith(FORMAT_ONLY)
+    assert json.loads(grpo("compare", "priors/eval-before.json", "priors", "--json")[1])["verdict"] == FORMAT_ONLY
 
 
 def test_runs_on_a_file_that_was_edited_between_them_are_not_seeds(run, grpo):
