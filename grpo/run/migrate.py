@@ -32,6 +32,7 @@ def result(stored: Stored) -> Stored:
     stage = {"objective": "an earlier run"} | {key: stored[key] for key in ("before", "after", "difference")}
     upgraded: Stored = {"stages": [stage], "yardstick": {}, "probabilities": None, "questions": None}
     upgraded |= counted(stored)
+    upgraded.setdefault("standing", upgraded["yardstick"].get("", {"measure": None, "rivals": {}}))
     by_task = {task: counted(change) for task, change in stored["by_task"].items()}
     return upgraded | {"by_task": by_task, "judge": {"corrections": []} | stored["judge"]}
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from evaluation import result
-from evaluation.baselines import NO_RIVALS
 from evaluation.ranking import Entry
 from grpo.config import INCIDENTAL, Config
 from grpo.errors import SetupError
@@ -42,7 +41,7 @@ def _read_entry(path: Path) -> Entry:
         return Entry(str(path), found, {})
     if (is_own_exam := file.name == "eval-after.json") and run.has("eval"):
         concluded = run.read("eval")
-        found["standings"] = {"": concluded.get("standing", NO_RIVALS)} | concluded["yardstick"]
+        found["standings"] = concluded["yardstick"] | {"": concluded["standing"]}
     scoring = {"scored with": {key: found["settings"].get(key) for key in ("max_tokens", "fields")}}
     settings = _settings_of(run) | {key: holder[place] for key, holder, place in leaves(scoring)}
     return Entry(str(path), found, settings, is_own_exam, run.begun_with["train"]["seed"])
