@@ -37,11 +37,11 @@ def _read_entry(path: Path) -> Entry:
         raise SetupError(f"{file}: {failed} requests failed, and would count against the model. Score it again.")
     model = Path(found.get("model", ""))  # `grpo eval` records it as it was given.
     run = RunFolder(file.parent if file.name == "eval-after.json" else model.parent if model.name == "model" else model)
-    if not run.begun_with:  # Any other model's config.json is Hugging Face's.
-        return Entry(str(path), found, {})
     if (is_own_exam := file.name == "eval-after.json") and run.has("eval"):
         concluded = run.read("eval")
         found["standings"] = concluded["yardstick"] | {"": concluded["standing"]}
+    if not run.begun_with:  # Any other model's config.json is Hugging Face's.
+        return Entry(str(path), found, {})
     scoring = {"scored with": {key: found["settings"].get(key) for key in ("max_tokens", "fields")}}
     settings = _settings_of(run) | {key: holder[place] for key, holder, place in leaves(scoring)}
     return Entry(str(path), found, settings, is_own_exam, run.begun_with["train"]["seed"])
