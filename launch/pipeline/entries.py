@@ -37,7 +37,7 @@ def _read_entry(path: Path) -> Entry:
         raise SetupError(f"{file}: {failed} requests failed, and would count against the model. Score it again.")
     model = Path(found.get("model", ""))  # `grpo eval` records it as it was given.
     run = RunFolder(file.parent if file.name == "eval-after.json" else model.parent if model.name == "model" else model)
-    if (is_own_exam := file.name == "eval-after.json") and run.has("eval"):
+    if (is_own_exam := file.name == "eval-after.json") and run.is_run and run.has("eval"):
         concluded = run.read("eval")
         found["standings"] = concluded["yardstick"] | {"": concluded["standing"]}
     if not run.begun_with:  # Any other model's config.json is Hugging Face's.

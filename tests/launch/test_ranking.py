@@ -74,6 +74,15 @@ def test_a_student_that_only_prefers_common_options_gets_the_verdict_that_its_ru
 
     assert verdict(change(before, after), standing).lower().startswith(FORMAT_ONLY)
     assert json.loads(grpo("compare", "priors/eval-before.json", "priors", "--json")[1])["verdict"] == FORMAT_ONLY
+    folder.metrics.unlink()
+    assert json.loads(grpo("compare", "priors/eval-before.json", "priors", "--json")[1])["verdict"] == FORMAT_ONLY
+
+
+def test_an_eval_json_outside_a_run_is_not_taken_for_a_runs_result(run, grpo):
+    for name, right in (("eval-before", 50), ("eval-after", 90), ("eval", 70)):
+        Path(run(name, right), "eval-after.json").rename(f"{name}.json")
+    found = json.loads(grpo("compare", "eval-before.json", "eval-after.json", "--json")[1])
+    assert found["difference"] == pytest.approx(0.4)
 
 
 def test_runs_on_a_file_that_was_edited_between_them_are_not_seeds(run, grpo):
