@@ -17,7 +17,7 @@ from grpo.model.load import token_budget, weights_dtype
 from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu.passes import MAX_WORK
 from grpo_kernels.gpu.weights import can_stay_narrow
-from grpo_kernels.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from grpo_kernels.head import GPU_CHUNK_LOGITS
 from grpo_kernels.prefix import MAX_SHARED_BRANCH
 
 PROGRAM = {"cpu": 0.55e9, "cuda": 0.8e9}  # Python and the libraries; or CUDA's context and kernels
@@ -176,11 +176,10 @@ def _update(sizes: Sizes, work: Work, config: Config, device: str, budget: int) 
     if config.activation_checkpointing:  # Each layer's input and cache, and all of one layer with its gradients
         kept = 4 * tokens * (sizes.layers * sizes.hidden + sizes.cache) + 2 * kept / sizes.layers
         remedy = "lower token_budget"
+    head = 0  # A CPU's chunks of logits are too small to count.
     if device == "cuda":  # A trained head's gradient is made whole, in bf16 and then in fp32.
         head = 2 * min(written * sizes.vocabulary, GPU_CHUNK_LOGITS)
         head += 0 if sizes.frozen else 6 * sizes.vocabulary * sizes.hidden
-    else:
-        head = 8 * min(written * sizes.vocabulary, CPU_CHUNK_LOGITS)
     # Graphs keep their activations and their casts of the weights, beside those of any pass that is not replayed.
     replays = device == "cuda" and config.bf16 and not config.activation_checkpointing and config.sharding != "full"
     replays &= work.length <= MAX_SHARED_BRANCH and tokens <= min(budget, MAX_WORK / (sizes.trained + sizes.frozen))

@@ -1,4 +1,10 @@
-"""The output head: from hidden states to the log-probabilities of chosen tokens, a chunk of tokens at a time."""
+"""The output head: from hidden states to the log-probabilities of chosen tokens.
+
+It goes through the vocabulary a *chunk* at a time, with all the tokens at once. So each weight is read once a pass,
+and its gradient is written once.
+
+More shapes:  C  chunks     W  a chunk's width
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +14,10 @@ from torch import Tensor
 
 from grpo_kernels.linear import linear, weight_gradient
 
-# Logits held at once. A CPU is quickest on chunks that the allocator can reuse; a GPU wants larger products.
-CPU_CHUNK_LOGITS = 3 * 2**21
+# Logits held at once. On a CPU they should stay in the cache from pass to pass; a GPU wants few and large products.
+CPU_CHUNK_LOGITS = 2**19
 GPU_CHUNK_LOGITS = 2**28
+MIN_WIDTH = 512
 IMPOSSIBLE = -1e30  # In place of a banned token's log-probability, as 0 * -inf is NaN
 
 
@@ -61,17 +68,13 @@ def token_logprobs(
 
 
 def read_logits(raw: Tensor, targets: Tensor, *shaping: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """From the layer's output [N, V], which it uses up, to log-probability, entropy and log-sum-exp, each [N]."""
+    """From the layer's output [N, W], which it uses up, to log-probability, entropy and log-sum-exp, each [N]."""
     logits = _shape_in_place(raw.float(), *shaping)
-    top = logits.amax(-1, keepdim=True)  # [N, 1]
-    chosen = logits.sub_(top).gather(-1, targets[:, None])[:, 0]
-    total, moment = torch.empty_like(chosen), torch.empty_like(chosen)  # [N]
-    size = len(raw) if raw.is_cuda else 8  # A few rows stay in a CPU's cache from pass to pass.
-    for rows in (slice(start, start + size) for start in range(0, len(raw), size)):
-        weights = logits[rows].exp()
-        total[rows] = weights.sum(-1)
-        moment[rows] = weights.mul_(logits[rows]).nansum(-1)
-    return chosen - total.log(), total.log() - moment / total, top[:, 0] + total.log()
+    chosen = logits.gather(-1, targets[:, None])[:, 0]
+    top = logits.clamp_(min=IMPOSSIBLE).amax(-1)  # [N]
+    weights = logits.sub_(top[:, None]).exp()
+    total, moment = weights.sum(-1), logits.mul_(weights).sum(-1)  # [N]
+    return chosen - top - total.log(), total.log() - moment / total, top + total.log()
 
 
 def logits_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, normalisers: Tensor, *shaping: Any) -> Tensor:
@@ -80,7 +83,8 @@ def logits_gradient(raw: Tensor, targets: Tensor, upstream: Tensor, normalisers:
     logits = _shape_in_place(raw.float(), *shaping)
     slope = 1 - (logits * (temperature / softcap)) ** 2 if softcap else None
     gradient = logits.sub_(normalisers[:, None]).exp_()
-    gradient[torch.arange(len(raw), device=raw.device), targets] -= 1
+    nearest = targets.clamp(0, raw.shape[1] - 1)  # A target may lie in another chunk.
+    gradient.scatter_add_(1, nearest[:, None], -(nearest == targets)[:, None].float())
     gradient *= upstream[:, None] * (-scale / temperature)
     return (gradient if slope is None else gradient.mul_(slope)).to(raw.dtype)
 
@@ -107,8 +111,13 @@ def _product_dtype(hidden: Tensor) -> torch.dtype:
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+    logits = GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS
+    width = max(MIN_WIDTH, logits // 2 ** (len(hidden) - 1).bit_length())  # A power of two, for the products' sake
+    return [slice(start, start + width) for start in range(0, len(weight), width)]
+
+
+def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:  # [N, W]
+    return linear(hidden, weight[chunk], None if bias is None else bias[chunk])
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -127,8 +136,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
         dtype = _product_dtype(hidden)
         ctx.weight, ctx.shaping, ctx.gradient = weight, shaping, steps[1]
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        read = [steps[0](linear(hidden[c], weight, bias), targets[c], *shaping) for c in _chunks(hidden, weight)]
-        logprobs, entropy, normalisers = (torch.cat([chunk[part] for chunk in read]) for part in range(3))  # [N]
+        chunks, read = _chunks(hidden, weight), []
+        for chunk in chunks:
+            raw = _raw_logits(hidden, weight, bias, chunk)
+            read += steps[0](raw, (targets - chunk.start).clamp(0, raw.shape[1] - 1), *shaping)
+        # Each chunk was read as if it were the whole vocabulary, and p(token) = p(chunk) * p(token | chunk).
+        within, entropies, totals = torch.stack(read).unflatten(0, (-1, 3)).unbind(1)  # [C, N]
+        of_chunks, normalisers = totals.log_softmax(0), totals.logsumexp(0)
+        logprobs = (of_chunks + within).gather(0, targets[None] // chunks[0].stop)[0]
+        entropy = (of_chunks.exp() * (entropies - of_chunks)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, targets, normalisers, entropy)
         ctx.set_materialize_grads(False)  # Most losses never use the entropy, whose gradient then costs nothing.
         return logprobs, entropy
@@ -137,18 +153,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normalisers, entropy = ctx.saved_tensors
         d_logprobs, d_entropy = torch.zeros_like(entropy) if grads[0] is None else grads[0], grads[1]
-        d_hidden, d_weight = torch.empty_like(hidden), None
-        d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        d_hidden, d_weights, d_biases = torch.zeros_like(hidden, dtype=torch.float32), [], []
         for chunk in _chunks(hidden, weight):
-            raw = linear(hidden[chunk], weight, bias)  # [N, V]
-            if d_entropy is not None:
-                more = entropy_gradient(raw, d_entropy[chunk], entropy[chunk], normalisers[chunk], *ctx.shaping)
-            d_raw = ctx.gradient(raw, targets[chunk], d_logprobs[chunk], normalisers[chunk], *ctx.shaping)
-            if d_entropy is not None:
+            raw = _raw_logits(hidden, weight, bias, chunk)
+            more = None if d_entropy is None else entropy_gradient(raw, d_entropy, entropy, normalisers, *ctx.shaping)
+            d_raw = ctx.gradient(raw, targets - chunk.start, d_logprobs, normalisers, *ctx.shaping)
+            if more is not None:
                 d_raw += more
-            d_hidden[chunk] = linear(d_raw, weight.T)
-            if d_bias is not None:
-                d_bias += d_raw.sum(0, dtype=torch.float32)
-            if ctx.needs_input_grad[1] and (part := weight_gradient(ctx.weight, d_raw, hidden[chunk])) is not None:
-                d_weight = part.float() if d_weight is None else d_weight.add_(part)
+            d_hidden += linear(d_raw, weight[chunk].T)
+            if ctx.needs_input_grad[1] and (part := weight_gradient(ctx.weight, d_raw, hidden, part=chunk)) is not None:
+                d_weights.append(part)
+            if ctx.needs_input_grad[2]:
+                d_biases.append(d_raw.sum(0, dtype=torch.float32))
+        d_weight, d_bias = (torch.cat(parts) if parts else None for parts in (d_weights, d_biases))
         return d_hidden, d_weight, d_bias, None, None, None

@@ -32,6 +32,7 @@ _RMS_NORMS = {"LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "SmolLM3RMSNorm"}
 
 def speed_up_layers(model: Any, bf16: bool = False) -> None:
     """For a model in fp32. Call it once any adapters are in place."""
+    torch.empty(LARGEST_KEPT - 2**16, dtype=torch.uint8)  # Once it has freed such a block, glibc keeps them for reuse.
     for module in model.modules():
         name = type(module).__name__
         if type(module) is nn.Linear:
@@ -78,18 +79,21 @@ def product(inputs: Tensor, weight: Tensor, bf16: bool = False) -> Tensor:
     return outputs.view(*inputs.shape[:-1], -1)
 
 
-def weight_gradient(weight: Tensor, d_outputs: Tensor, inputs: Tensor, bf16: bool = False) -> Tensor | None:
-    """What a backward pass should return for `weight`: None if it could be added to a `.grad` that is there."""
-    d_rows, rows = d_outputs.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1])
+def weight_gradient(
+    weight: Tensor, d_outputs: Tensor, inputs: Tensor, bf16: bool = False, part: slice = slice(None)
+) -> Tensor | None:
+    """What a backward pass should return for `weight[part]`: None if it could be added to a `.grad` that is there."""
+    d_rows, rows = d_outputs.reshape(-1, d_outputs.shape[-1]), inputs.reshape(-1, inputs.shape[-1])
     if not weight.is_leaf or weight.grad is None or weight.dtype != rows.dtype:
         return d_rows.T @ rows
+    gradient = weight.grad[part]
     if bf16 and len(rows) > THIN:
-        weight.grad += _rounded(d_rows).T @ _rounded(rows)
-    elif SLOW_MKL and len(rows) > THIN and weight.nbytes < LARGEST_KEPT:
+        gradient += _rounded(d_rows).T @ _rounded(rows)
+    elif SLOW_MKL and len(rows) > THIN and gradient.nbytes < LARGEST_KEPT:
         d_columns = d_rows.T[None].contiguous()[0]  # With a third dimension, torch transposes on all its threads.
-        weight.grad += _onednn(d_columns, rows.contiguous().T)
+        gradient += _onednn(d_columns, rows.contiguous().T)
     else:
-        weight.grad.addmm_(d_rows.T, rows)
+        gradient.addmm_(d_rows.T, rows)
     return None
 
 

@@ -184,7 +184,8 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_draws_from(tem
 @pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "bf16"])
 @pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 1.5)])
 def test_chunked_head_equals_the_whole(bias, scale, softcap, autocast, monkeypatch):
-    monkeypatch.setattr(head_module, "CPU_CHUNK_LOGITS", 3 * 50)
+    monkeypatch.setattr(head_module, "CPU_CHUNK_LOGITS", 0)
+    monkeypatch.setattr(head_module, "MIN_WIDTH", 16)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(11, 8), (50, 8), (50,)][: 2 + bias]]
     head, targets = Head(inputs[1], inputs[2] if bias else None, scale, softcap), torch.randint(50, (11,))
@@ -194,6 +195,21 @@ def test_chunked_head_equals_the_whole(bias, scale, softcap, autocast, monkeypat
     upstream = torch.randn(11)
     results = [(*pair, *torch.autograd.grad(pair[0], inputs, upstream)) for pair in (fast, plain)]
     assert max(tiny.relative_error(*pair) for pair in zip(*results, strict=True)) < (1e-2 if autocast else 1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, 1100])
+def test_the_head_adds_to_a_gradient_that_is_there_and_allows_chunks_of_banned_tokens(rows):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(rows, 128, requires_grad=True), (0.3 * torch.randn(2000, 128)).requires_grad_()
+    head = Head(weight, torch.zeros(2000).masked_fill(torch.arange(2000) < 700, -torch.inf))
+    targets, upstream = torch.randint(700, 2000, (rows,)), tuple(torch.randn(2, rows))
+    plain = plain_token_logprobs(head.logits(hidden), targets, 0.7)
+    expected = *plain, *torch.autograd.grad(plain, [hidden, weight], upstream)
+    weight.grad = gradient = torch.ones_like(weight)
+    fast = token_logprobs(hidden, head, targets, 0.7)
+    torch.autograd.backward(fast, upstream)
+    found = *fast, hidden.grad, gradient - 1
+    assert max(tiny.relative_error(*pair) for pair in zip(found, expected, strict=True)) < 1e-5
 
 
 @pytest.mark.parametrize("onednn", {False, hasattr(torch.ops.mkldnn, "_linear_pointwise")})
