@@ -22,7 +22,8 @@ from grpo_kernels.decode import OnEnd, Sampling, decode, plain_decode
 from grpo_kernels.gpu.graphs import has_hooks
 from grpo_kernels.gpu.passes import Passes
 from grpo_kernels.gpu.weights import Casts
-from grpo_kernels.lines import DecodeCache, JoinedLines, can_join
+from grpo_kernels.joined import JoinedLines, can_join
+from grpo_kernels.lines import DecodeCache
 from grpo_kernels.packed import packed_score, repays_packing
 from grpo_kernels.paths import Paths
 from grpo_kernels.prefix import PrefixCache

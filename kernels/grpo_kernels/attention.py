@@ -45,23 +45,29 @@ def seat(owners: Sequence[int], prefixes: int, width: int = 0) -> tuple[list[int
 class Layout:
     """What the layers of one pass have in common."""
 
-    seats: Tensor  # [B]
-    rows: Tensor  # [P * G]
+    seats: Tensor  # [B * K], for each key head of each row
+    rows: Tensor  # [P * K * G], likewise
     prefix_bias: Tensor  # [P, 1, 1, S], added to the scores
     row_bias: Tensor  # [H / K * T, U], likewise
 
     @classmethod
     def of(cls, config: Any, seats: Tensor, rows: Tensor, prefix_mask: Tensor, row_mask: Tensor) -> "Layout":
-        """`prefix_mask` [P, S] is false on padding, and `row_mask` [T, U] on the future."""
-        row_mask = row_mask.repeat(config.num_attention_heads // config.num_key_value_heads, 1)
+        """From what `seat` gives. `prefix_mask` [P, S] is false on padding, and `row_mask` [T, U] on the future."""
+        count, width = config.num_key_value_heads, len(rows) // len(prefix_mask)  # K, G
+        heads = torch.arange(count, device=seats.device)
+        seats = (seats[:, None] // width * count + heads) * width + seats[:, None] % width  # [B, K]
+        rows = rows.view(-1, 1, width) * count + heads[:, None]  # [P, K, G]
+        row_mask = row_mask.repeat(config.num_attention_heads // count, 1)
         # Finite, as rounded sizes leave prefixes that are all padding.
-        return cls(seats, rows, ~prefix_mask[:, None, None] * -1e30, ~row_mask * -1e30)
+        return cls(seats.flatten(), rows.flatten(), ~prefix_mask[:, None, None] * -1e30, ~row_mask * -1e30)
 
     def seated(self, tensor: Tensor) -> Tensor:  # [B, K, N, ...] -> [P, K, G * N, ...]
-        return tensor.index_select(0, self.rows).unflatten(0, (len(self.prefix_bias), -1)).transpose(1, 2).flatten(2, 3)
+        shape = len(self.prefix_bias), tensor.shape[1], -1, *tensor.shape[3:]
+        return tensor.flatten(0, 1).index_select(0, self.rows).view(shape)
 
     def unseated(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (-1, len(self.row_bias))).transpose(1, 2).flatten(0, 1).index_select(0, self.seats)
+        shape = -1, tensor.shape[1], len(self.row_bias), *tensor.shape[3:]
+        return tensor.reshape(-1, *shape[2:]).index_select(0, self.seats).view(shape)
 
 
 @dataclass(frozen=True)
@@ -113,12 +119,13 @@ def is_fused(tensor: Tensor) -> bool:
 
 def _mix(
     queries: Tensor, keys: Tensor, values: Tensor, prefix_keys: Tensor, prefix_values: Tensor, at: Layout, scale: float
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention's result, and the log of the denominator of each of its two parts."""
     private, private_total = _read(queries, keys, values, at.row_bias, scale)
     seated, seated_total = _read(at.seated(queries), prefix_keys, prefix_values, at.prefix_bias, scale)
     shared, shared_total = at.unseated(seated), at.unseated(seated_total)
-    total = torch.logaddexp(private_total, shared_total)
-    return torch.lerp(private, shared, (shared_total - total).exp()[..., None]), total
+    mixed = torch.lerp(private, shared, (shared_total - private_total).sigmoid()[..., None])
+    return mixed, private_total, shared_total
 
 
 def _read(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -140,8 +147,8 @@ def _in_fp32(left: Tensor, right: Tensor) -> Tensor:
 class _FusedMix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        mixed, total = _mix(*arguments)
-        ctx.save_for_backward(*arguments[:5], mixed, total)
+        mixed, *totals = _mix(*arguments)
+        ctx.save_for_backward(*arguments[:5], mixed, torch.logaddexp(*totals))
         ctx.layout, ctx.scale = arguments[5:]
         return mixed
 
@@ -154,7 +161,7 @@ class _FusedMix(torch.autograd.Function):
         d_queries, *d_private = _BACKWARD(*inputs, 0.0, False, attn_mask=at.row_bias, scale=ctx.scale)
         # An empty seat gets a denominator so large that it attends to nothing.
         empty = at.seats[at.rows] != torch.arange(len(at.rows))
-        empty = empty.view(len(prefix[0]), 1, -1).repeat_interleave(total.shape[2], 2)
+        empty = empty.view(*prefix[0].shape[:2], -1).repeat_interleave(total.shape[2], 2)
         totals = at.seated(total).masked_fill(empty, 1e30)
         inputs = at.seated(upstream), at.seated(queries), *prefix, at.seated(mixed), totals
         d_seated, *d_prefix = _BACKWARD(*inputs, 0.0, False, attn_mask=at.prefix_bias, scale=ctx.scale)

@@ -14,8 +14,9 @@ from grpo_kernels.attention import can_share_keys
 from grpo_kernels.gpu import flash, recurrent
 from grpo_kernels.gpu.graphs import can_record
 from grpo_kernels.gpu.passes import Passes, replaying_wins, time_passes
+from grpo_kernels.joined import JoinedLines, can_join
 from grpo_kernels.linear import gains_from_bf16, speed_up_layers
-from grpo_kernels.lines import JoinedLines, StaticLines, can_join, lines_for
+from grpo_kernels.lines import StaticLines, lines_for
 from grpo_kernels.packed import can_pack, packed_score
 from grpo_kernels.score import score
 from grpo_kernels.trial import BYTES, Bf16Trial, Probe, fp32_fault, rounding_fault

@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from grpo_kernels.decode import Sampling, decode, plain_decode
-from grpo_kernels.lines import ForkedLines, JoinedLines, can_join
+from grpo_kernels.joined import JoinedLines, can_join
+from grpo_kernels.lines import ForkedLines
 from grpo_kernels.paths import choose_paths
 from grpo_kernels.prefix import PrefixCache
 from grpo_kernels.trial import decoding

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo import Config
 from grpo.model import adapters
-from grpo_kernels import attention, linear, lines, trial
+from grpo_kernels import attention, joined, linear, trial
 from grpo_kernels.gpu.weights import keep_narrow
 from grpo_kernels.lines import StaticLines
 from grpo_kernels.paths import choose_paths
@@ -109,12 +109,13 @@ def test_a_cpu_multiplies_in_bf16_only_if_that_passes_the_trial(fault, make_trai
 
     assert not make_trainer(cpu_bf16=True, out="small").policy.paths.bf16_products
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 0)
-    rounded, joined = linear._rounded, lines._JoinedLinear.__call__
+    rounded, join = linear._rounded, joined._joined
     if fault == "products":
         monkeypatch.setattr(linear, "_rounded", lambda rows: 30 * rounded(rows))
     if fault == "decoding":
-        sign = {torch.bfloat16: -1, torch.float32: 1}
-        monkeypatch.setattr(lines._JoinedLinear, "__call__", lambda it, rows: joined(it, rows) * sign[it._weight.dtype])
+        monkeypatch.setattr(
+            joined, "_joined", lambda dtype, *layers: join(dtype, *layers[:: -1 if dtype == torch.bfloat16 else 1])
+        )
 
     tried, exact = make_trainer(cpu_bf16=True).policy, make_trainer(out="exact").policy
     assert tried.paths.bf16_products == (not fault)
