@@ -1,6 +1,7 @@
 """Loading a local judge's model, and reading the logits of the token that follows each of some prompts.
 
 Shapes:  B  prompts     P  openings that they share     S, T  tokens     V  the vocabulary
+         D  the hidden size     H  heads     E  a head's size
 """
 
 import logging
@@ -56,15 +57,33 @@ def _capability(device: torch.device) -> tuple[int, int]:
 
 def speed_up_layers(model: Any) -> None:
     """On a CPU. The results are those of the layers' own `forward`, to rounding."""
+    # glibc keeps as much free memory as twice the largest block, under 32 MB, that it has been given back. Otherwise
+    # it returns every layer's activations to the system, and the next layer pays for a page fault every 4 kB.
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
     for module in model.modules():
         if type(module) is NewGELUActivation:  # It spells the formula out, in eight passes over the activations.
             module.forward = partial(nn.functional.gelu, approximate="tanh")
         elif type(module) is nn.Linear and module.weight.dtype == torch.float32 and ONEDNN:
             module.forward = partial(_onednn_linear, module.weight, module.bias)  # type: ignore[method-assign]
+        elif type(module).__name__ == "T5LayerCrossAttention" and model.dtype == torch.float32:
+            module.EncDecAttention.forward = partial(_folded_attention, module.EncDecAttention)
 
 
 def _onednn_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), weight, bias, "none", [], "")
+
+
+def _folded_attention(module: Any, hidden: Tensor, **given: Any) -> tuple[Tensor, Any, Any]:
+    """T5's cross-attention. A lone query [B, 1, D] is carried back through the keys' weights, and meets the prompt's
+    states as they are. That spares their keys and values, which are a seventh of the work of reading a prompt."""
+    if hidden.shape[1] > 1 or given.get("cache") is not None:
+        return type(module).forward(module, hidden, **given)
+    heads = module.n_heads, -1
+    to_keys, to_values = module.k.weight.unflatten(0, heads), module.v.weight.unflatten(0, heads)  # [H, E, D]
+    states = given["key_value_states"][:, None]  # [B, 1, S, D]
+    queries = torch.einsum("bthe,hed->bthd", module.q(hidden).unflatten(2, heads), to_keys)
+    mixed = nn.functional.scaled_dot_product_attention(queries, states, states, given["mask"], scale=1)  # [B, 1, H, D]
+    return module.o(torch.einsum("bthd,hed->bthe", mixed, to_values).flatten(2)), None, None
 
 
 def padded(rows: Sequence[Ids], device: torch.device, side: str) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,17 @@ def test_a_text_is_read_once_where_the_model_allows_it(architecture, shares, mod
     assert (sum(read) < sum(map(len, rows)) * 0.6) == shares
 
 
+def test_a_t5_makes_keys_of_its_prompt_only_when_it_writes(model_folder):
+    plain = hf.AutoModelForSeq2SeqLM.from_pretrained(model_folder("t5"), use_kernels=False).eval()
+    fast, made = load_for_inference(hf.AutoModelForSeq2SeqLM, model_folder("t5"), CPU), []
+    fast.decoder.block[0].layer[1].EncDecAttention.k.register_forward_hook(lambda *_: made.append(1))
+    next_logits(fast, requests())
+    assert not made
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    written = [torch.stack(model.generate(torch.tensor(requests()[:1]), **options).logits) for model in (fast, plain)]
+    assert len(made) == 1 and tiny.relative_error(*written) < 1e-5
+
+
 def test_a_t5_with_a_head_of_its_own_keeps_it_and_loads_without_a_warning(tmp_path, caplog, monkeypatch):
     tiny.save_model(tmp_path, "t5")
     weights = load_file(tmp_path / "model.safetensors")
