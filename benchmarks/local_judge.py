@@ -1,7 +1,7 @@
 """`python -m benchmarks.local_judge --against FOLDER` times a local judge here and in another checkout of the project.
 
 Both are asked the quickstart's development problems, and a check on a right and a wrong reply to each of the
-development notes. They take turns, each in a fresh process with no cache. Loading the weights is not timed.
+development notes. They take turns, each time in a fresh process with no cache, and loading is not timed.
 """
 
 import argparse
@@ -13,7 +13,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
+
+from tqdm import trange
 
 ROOT = Path(__file__).parent.parent
 RECIPES, COUNT = ROOT / "launch/recipes", 40
@@ -45,21 +47,30 @@ async def measure(model: str, bf16: bool) -> dict[str, list[float]]:
     return found
 
 
+def take_turn(model: str, folder: Path, precision: str) -> dict[str, list[float]]:
+    command = [sys.executable, "-P", __file__, "--model", model, "--once", precision]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(folder)}))
+
+
+def describe(kind: str, turns: list[dict[str, list[float]]]) -> str:
+    seconds, accuracies = zip(*(turn[kind] for turn in turns), strict=True)
+    return f"{kind} {median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f}), {min(accuracies):.0%} right"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google/flan-t5-base")
     parser.add_argument("--against", type=Path, help="the other checkout")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each, of which the median is shown")
     parser.add_argument("--once", choices=["fp32", "bf16"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.once:
         print(json.dumps(asyncio.run(measure(args.model, args.once == "bf16"))))
         return
     contenders = [(args.against, "fp32")] * bool(args.against) + [(ROOT, "fp32"), (ROOT, "bf16")]
-    for folder, precision in contenders:
-        command = [sys.executable, "-P", __file__, "--model", args.model, "--once", precision]
-        found = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(folder)}))
-        figures = (f"{kind} {seconds:.1f} s, {accuracy:.0%} right" for kind, (seconds, accuracy) in found.items())
-        print(f"{folder} in {precision}: {'; '.join(figures)}")
+    rounds = [[take_turn(args.model, *each) for each in contenders] for _ in trange(args.rounds, unit="round")]
+    for (folder, precision), *turns in zip(contenders, *rounds, strict=True):
+        print(f"{folder} in {precision}: {describe('typed', turns)}; {describe('checks', turns)}")
 
 
 if __name__ == "__main__":

@@ -117,15 +117,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--also", type=int, nargs="*", metavar="N", help="the only other sizes to try")
     add("--only-ours", action="store_true", help="leave TRL out")
     add("--beside", metavar="COMMIT", help="also time this commit of ours")
-    add("--bf16", action="store_true", help="on a CPU, compute in bf16 on both sides")
+    add("--bf16", action="store_true", help="on a CPU, compute in bf16 on every side")
     add("--models", type=Path, metavar="FOLDER", help="keep warmed-up models here for the next time")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
     if min(args.steps, args.untimed, args.scale, args.micro_batch) < 1:
         parser.error("--steps, --untimed, --scale and --micro-batch must be at least 1")
-    if args.bf16 and args.beside:
-        parser.error("--beside compares in fp32, so leave --bf16 out")
     return args
 
 
