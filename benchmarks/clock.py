@@ -1,6 +1,7 @@
 """Timing a trainer from outside, by wrapping its methods."""
 
 import resource
+import signal
 import sys
 import time
 from collections import Counter
@@ -10,6 +11,9 @@ from functools import wraps
 import torch
 
 CUDA = torch.cuda.is_available()
+TURN = 0.2  # Seconds. A shared machine's speed changes many times within one step.
+
+_paused = 0.0  # Seconds
 
 
 class Finished(Exception):
@@ -19,7 +23,21 @@ class Finished(Exception):
 def now() -> float:
     if CUDA:
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return time.perf_counter() - _paused
+
+
+def pause_often(wait: Callable[[], None]) -> None:
+    """Interrupts the work after every `TURN` to call `wait`, whose time `now` leaves out."""
+
+    def pause(*_) -> None:
+        global _paused
+        start = time.perf_counter()
+        wait()
+        _paused += time.perf_counter() - start
+        signal.setitimer(signal.ITIMER_REAL, TURN)
+
+    signal.signal(signal.SIGALRM, pause)
+    signal.setitimer(signal.ITIMER_REAL, TURN)
 
 
 class Clock:

@@ -1,5 +1,7 @@
 """One trainer in a process of its own. It prints a line of JSON after each step, and waits for a line to go on.
 
+In short turns it also does so within a step, where its line is `null`.
+
 Of our package it needs only what was first released, so that it can time any commit.
 """
 
@@ -7,6 +9,7 @@ import json
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -15,7 +18,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.clock import CUDA, Clock, Finished, after
+from benchmarks.clock import CUDA, Clock, Finished, after, pause_often
 from benchmarks.workloads import SETTINGS, WORKLOADS, checksum, rows, tools
 
 
@@ -113,11 +116,17 @@ def main(job: dict) -> None:
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever else is printed stays out of the reports.
 
-    def report(step: dict) -> None:
-        print(json.dumps(step), file=channel)
-        if not sys.stdin.readline():
-            raise Finished
+    reporting = threading.Lock()  # A pause may fall in the middle of a step's report.
 
+    def report(step: dict | None) -> None:
+        if reporting.acquire(blocking=False):
+            print(json.dumps(step), file=channel)
+            if not sys.stdin.readline():
+                raise Finished
+            reporting.release()
+
+    if job.get("short_turns") and not CUDA:
+        pause_often(lambda: report(None))
     run_job(job, report)
 
 

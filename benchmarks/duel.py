@@ -1,4 +1,4 @@
-"""Trainers take turns, a step each, so that a change in the machine's speed falls on all alike."""
+"""Trainers take turns, of a step or less, so that a change in the machine's speed falls on all alike."""
 
 import json
 import os
@@ -20,8 +20,8 @@ class Failed(Exception):
     """A trainer's process ended, as it does when it runs out of memory."""
 
 
-def steps_of(job: dict) -> Iterator[dict]:
-    """Each step's figures. The trainer stands still between them. `job["code"]` names another checkout to run."""
+def steps_of(job: dict) -> Iterator[dict | None]:
+    """After each turn, the figures of a step that it ended. `job["code"]` names another checkout to run."""
     code = Path(job.get("code", ROOT))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [code, code / "kernels", ROOT]))}
     command = [sys.executable, "-P", "-m", "benchmarks.contenders", json.dumps(job)]
@@ -46,9 +46,16 @@ def duel(jobs: list[dict], steps: int, untimed: int = 1) -> list[list[dict]]:
     with ExitStack() as stack:
         trainers = [stack.enter_context(closing(steps_of(job))) for job in jobs]
         with ThreadPoolExecutor() as threads:  # While nothing is timed, all can run at once.
-            list(threads.map(lambda trainer: list(islice(trainer, untimed)), trainers))
-        rounds = [[next(trainer) for trainer in trainers] for _ in trange(steps, unit="round", leave=False)]
+            list(threads.map(lambda trainer: list(islice(filter(None, trainer), untimed)), trainers))
+        rounds = [a_step_of_each(trainers) for _ in trange(steps, unit="round", leave=False)]
     return [list(turns) for turns in zip(*rounds, strict=True)]
+
+
+def a_step_of_each(trainers: list[Iterator[dict | None]]) -> list[dict]:
+    steps: list = [None] * len(trainers)
+    while not all(steps):
+        steps = [step or next(trainer) for step, trainer in zip(steps, trainers, strict=True)]
+    return steps
 
 
 def check_out(commit: str, folder: Path) -> Path:

@@ -63,7 +63,9 @@ def against_trls_best(title: str, ours: dict, theirs: dict, start: int, also: li
 
 def beside_ourselves(ours: dict, earlier: Path | None, commit: str | None) -> str:
     """Prints our shares of what the machine can do, and any lead on that commit. Returns the attention that we used."""
-    steps, *others = duel([ours, ours | {"code": str(earlier)}] if earlier else [ours], ours["steps"], ours["untimed"])
+    jobs = [ours, ours | {"code": str(earlier)}] if earlier else [ours]
+    # Two commits differ by less than the machine's speed does from one step to the next.
+    steps, *others = duel([job | {"short_turns": bool(earlier)} for job in jobs], ours["steps"], ours["untimed"])
     describe("typed-grpo", steps)
     rate, bandwidth = elsewhere(limits)
     products = mean(steps, "operations") / mean(steps, "seconds") / rate
