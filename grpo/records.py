@@ -6,7 +6,9 @@ Samples, groups and batches never change. Each stage of a step returns new ones,
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -182,6 +184,16 @@ class State:
     log_history: list[dict[str, Any]] = field(default_factory=list)
     stop_reason: str | None = None
     signals: list[int] = field(default_factory=list)  # Those that this process has received, and put off
+    seconds_waited: float = 0.0  # For rewards, since the last step
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around all that holds up the loop until a reward has answered."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds_waited += time.perf_counter() - start
 
 
 def samples_of(groups: Sequence[Group]) -> list[Sample]:

@@ -70,7 +70,6 @@ class ActiveTask:
         self.rewards = Rewards(task.reward_funcs, task.gates, weights, timeout, config.normalizes_each_reward)
         self.prompts = (self._stream if is_stream(task.train_dataset) else self._list)(task.train_dataset, where)
         self.ahead: dict[int, Round] = {}  # By the position of its first prompt
-        self.seconds_waited = 0.0  # For rewards, in this step
 
         # What, besides its Config, makes a run the run it is
         self.identity: dict[str, Any] = {"train_dataset": self.prompts.fingerprint, "reward_funcs": self.rewards.names}
@@ -159,7 +158,8 @@ class ActiveTask:
         """Unless that is under way. An outage that it met may be over by now."""
         met_outage = early.scoring and early.scoring.done() and isinstance(early.scoring.exception(), RewardDown)
         if (share := self._processes.share(early.groups)) and (met_outage or not early.scoring):
-            early.scoring = self.rewards.begin(share, self._state_at(early, turn, state), in_background=True)
+            with state.waiting():  # For the plain functions
+                early.scoring = self.rewards.begin(share, self._state_at(early, turn, state), in_background=True)
 
     def _state_at(self, early: Round, turn: int, state: State) -> State:
         """What a reward may know of a step that is still to come. It is the same whenever the call is made."""
@@ -222,7 +222,7 @@ class ActiveTask:
             pause = min(2 * pause, LONGEST_PAUSE)
 
     def score_once(self, groups: list[Group], state: State) -> list[Group]:
-        early, start = self.ahead.get(groups[0].position), time.perf_counter()
+        early = self.ahead.get(groups[0].position)
 
         def score(share: Sequence[Group]) -> list[Group]:
             if not (early and early.scoring):
@@ -232,10 +232,8 @@ class ActiveTask:
 
         if early and self.sampler.draws:
             self.rewards.metrics.append(("staleness", state.global_step - early.step, 1))
-        try:
+        with state.waiting():
             return self._processes.map(lambda share: list(map(_detached, score(share))), groups)
-        finally:
-            self.seconds_waited += time.perf_counter() - start
 
     def _wait(self, pause: float, since: float, cause: Exception, state: State) -> None:
         """Raises once `reward_patience` has run out, or a signal has come. All processes decide alike."""
@@ -247,8 +245,8 @@ class ActiveTask:
             raise RewardError(f"gave up on a step after {waited:.0f} s: {cause}. {saved} {advice}") from cause.__cause__
         if pause == FIRST_PAUSE:
             processes.say(f"Warning: {cause}. Step {state.global_step + 1} waits for up to {patience:g} s.")
-        _sleep(seconds := min(pause, patience - waited), state)
-        self.seconds_waited += seconds
+        with state.waiting():
+            _sleep(min(pause, patience - waited), state)
 
 
 def _sleep(seconds: float, state: State) -> None:

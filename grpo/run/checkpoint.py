@@ -43,7 +43,8 @@ def save(
     """Writes the checkpoint `target`, and keeps the newest `limit` of its run. Every process must make the call."""
     processes, rows = policy.processes, target.with_name("optimizer.partial")
     coming = {task.name: task.rounds_from(state.prompts_drawn[task.name]).values() for task in tasks}
-    _wait_for_scores([early.scoring for early in chain(*coming.values()) if early.scoring], state, processes)
+    with state.waiting():
+        _wait_for_scores([early.scoring for early in chain(*coming.values()) if early.scoring], state, processes)
     ahead = {name: [_stored_round(early, processes) for early in rounds] for name, rounds in coming.items()}
     random_states = processes.gather(random_state())
     processes.on_main(lambda: _clear_leftovers(target.parent))

@@ -66,6 +66,7 @@ class Recorder:
     def __post_init__(self) -> None:
         self._step_at_last_round, self._warnings_told = self.state.global_step, len(self.state.warnings)
         self._groups: dict[str, list[Group]] = {}  # By task, those of the latest round of sampling
+        self._start_step()
 
     def continues(self) -> bool:
         state, every = self.state, self.config.save_steps
@@ -83,7 +84,8 @@ class Recorder:
         if any(is_due for *_, is_due in reports):
             self.save()
         self._step_at_last_round, self.drawn_before_round = state.global_step, dict(state.prompts_drawn)
-        self._start_step()
+        # Saving is no part of a step. But the scores that a checkpoint waited for are those of the coming steps.
+        self._clock = time.perf_counter() - state.seconds_waited
         goes_on = state.global_step < state.max_steps and not (self.signal or state.stop_reason or self.failure)
         if goes_on:
             self._call(self.watcher.step_begins)
@@ -113,7 +115,7 @@ class Recorder:
         metrics |= {"step": state.global_step, "grad_norm": finite(gradient_norm), "learning_rate": rate}
         metrics |= {"epoch": state.epoch, "num_tokens": state.num_input_tokens_seen}
         metrics["step_time"] = time.perf_counter() - self._clock
-        metrics["reward_wait"] = sum(task.seconds_waited for task in self.tasks) / metrics["step_time"]
+        metrics["reward_wait"] = state.seconds_waited / metrics["step_time"]
         state.log_history.append(metrics)
         for hook in filter(None, (self.on_step, self.watcher.step_ended)):
             state.stop_reason = self._call(hook, metrics) or state.stop_reason
@@ -156,9 +158,7 @@ class Recorder:
             self.failure = error
 
     def _start_step(self) -> None:
-        self._clock = time.perf_counter()
-        for task in self.tasks:
-            task.seconds_waited = 0.0
+        self._clock, self.state.seconds_waited = time.perf_counter(), 0.0
         self._batches: list[tuple[str, float, list[dict[str, float]]]] = []  # Task, loss, and `completion_figures`
 
     def _sampling_metrics(self, tasks: Sequence[ActiveTask]) -> Metrics:

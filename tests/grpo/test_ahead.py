@@ -194,6 +194,36 @@ def test_a_signal_to_another_process_ends_the_wait_for_scores_here_too(monkeypat
     assert not never.done() and not others
 
 
+@pytest.mark.parametrize("waiter", ["checkpoint", "plain reward"])
+def test_each_wait_for_a_reward_ahead_counts_in_the_step_that_follows_it(waiter, make_trainer, monkeypatch):
+    """On this clock an update takes 1, and the scores that are waited for before the second update take 3."""
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    def reward(completion_ids, trainer_state, **_):
+        clock.now += 3 * (waiter == "plain reward" and trainer_state.global_step == 2)
+        return tiny.low_ids(completion_ids)
+
+    def wait_for_scores(scorings, state, processes):
+        clock.now += 3 * (waiter == "checkpoint" and state.global_step == 1)
+        _wait_for_scores(scorings, state, processes)
+
+    def loss_func(logprobs, batch, clipped):
+        clock.now += 1
+        return clipped
+
+    def on_step(*_):
+        clock.now += 100
+
+    for module in ("records", "run.recorder"):
+        monkeypatch.setattr(f"grpo.{module}.time", clock)
+    monkeypatch.setattr("grpo.run.checkpoint._wait_for_scores", wait_for_scores)
+    settings = {"max_steps": 3, "steps_ahead": 1, "save_steps": 1, "prompts_per_step": 1}
+    trainer = make_trainer(reward, loss_func=loss_func, on_step=on_step, **settings)
+    trainer.train()
+    timings = [(step["step_time"], step["reward_wait"]) for step in trainer.state.log_history]
+    assert timings == [(1, 0), (4, 0.75), (1, 0)]
+
+
 def test_a_stream_keeps_the_rows_that_are_ahead(make_trainer, monkeypatch):
     monkeypatch.setattr("grpo.prompts.Stream.REMEMBERED", 2)
     rows = ({"prompt": str(number)} for number in range(100))
