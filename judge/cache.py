@@ -77,7 +77,8 @@ class CachedJudge:
         # Requests in flight, and those that failed: one run gives one outcome for a request, so a replay can too.
         self._asked: dict[str, asyncio.Task[Verdict]] = {}
         self._windows: dict[str, int] = {}  # By request
-        self._made, self._failures = 0.0, defaultdict[int, float](float)  # In `_weight`s. The second is by window.
+        self._made, self._failures = defaultdict[int, float](float), defaultdict[int, float](float)  # In `_weight`s
+        self._open_window = 0  # All before it are full.
         self._once_failed: set[str] = set()  # In a replay: requests with both a failure and an answer on file
         self._stopped: JudgeUnusable | None = None
         self.tells_outages = False  # Whether to raise JudgeDown in one, in place of a failure for each request
@@ -121,8 +122,10 @@ class CachedJudge:
     async def _request(self, state: State, questions: Questions, send: Send) -> Verdict:
         key = request_key(self.name, state, questions)
         if key not in self._windows:
-            self._windows[key] = int(self._made // FAILURE_WINDOW)
-            self._made += _weight(state)
+            while self._made[self._open_window] >= FAILURE_WINDOW:
+                self._open_window += 1
+            self._windows[key] = self._open_window
+            self._made[self._open_window] += _weight(state)
         if key not in self._asked:
             self._asked[key] = asyncio.create_task(self._answer(key, state, questions, send))
             self._asked[key].add_done_callback(lambda task: self._settle(key, task))
@@ -137,7 +140,10 @@ class CachedJudge:
 
     def forget_failures(self) -> None:
         """So that what has failed is asked again, as it would be after a restart."""
-        self._asked = {key: task for key, task in self._asked.items() if not (task.done() and task.exception())}
+        errors = {key: task.exception() for key, task in self._asked.items() if task.done()}
+        for key, error in errors.items():
+            if error and not isinstance(error, Crowded):
+                del self._asked[key]
         self._failures.clear()
 
     async def close(self, patience: float = 0.0) -> None:
@@ -175,7 +181,9 @@ class CachedJudge:
             if self._check:
                 await without_stalling(partial(self._check, state, questions), state, questions)
             verdict = await self._ask_unless_down(self._judge, send)
-        except Crowded as error:  # It will be asked in parts, so it is no failure.
+        except Crowded as error:  # It is neither a failure nor a success, so its parts take its place in the window.
+            self._made[self._windows[key]] -= _weight(state)
+            self._open_window = min(self._open_window, self._windows[key])
             self._store(key, {"error": str(error), "crowded": True})
             raise
         except JudgeError as error:

@@ -1,5 +1,6 @@
 """The append-only log, and the cache that is kept in it."""
 
+import asyncio
 import json
 import random
 import subprocess
@@ -10,7 +11,10 @@ import pytest
 from aiohttp import web
 
 from judge import Choice, JudgeError, JudgeUnusable, Verdict
+from judge.cache import CachedJudge
 from judge.log import Log
+from judge.specs import MockJudge
+from judge.types import Crowded
 from tests.services import outcomes, service, systemone
 
 TEAM = {"q": Choice(instructions="Which?", criteria={"a": None, "b": None})}
@@ -112,6 +116,31 @@ def test_another_kind_of_file_is_never_appended_to(content, message, tmp_path):
     with pytest.raises(JudgeUnusable, match=message):
         outcomes(["a"], TEAM, spec="mock", cache=tmp_path / "file")
     assert (tmp_path / "file").read_text() == content
+
+
+@pytest.mark.parametrize("at_once", [1, 2, 100])
+@pytest.mark.parametrize(("others", "stops_at"), [("F", 20), ("FA", 39), ("FAA", None)])
+def test_a_request_that_is_too_long_is_neither_a_failure_nor_a_success(others, stops_at, at_once):
+    """Each of the others, which Fails or is Answered, comes after some that are Crowded."""
+
+    class Picky(MockJudge):
+        async def ask(self, state, questions):
+            if error := {"C": Crowded, "F": JudgeError}.get(state[0]):
+                raise error("no")
+            return await super().ask(state, questions)
+
+    async def first_stop():
+        judge = CachedJudge(Picky(), None, max_failure_rate=0.5)
+        for number, kind in enumerate(others * 60, 1):
+            crowded = [f"C{number} {part}" for part in range(max(3, at_once))]
+            for start in range(0, len(crowded), at_once):
+                asked = (judge.ask(state, TEAM) for state in crowded[start : start + at_once])
+                await asyncio.gather(*asked, return_exceptions=True)
+            (outcome,) = await asyncio.gather(judge.ask(f"{kind}{number}", TEAM), return_exceptions=True)
+            if isinstance(outcome, JudgeUnusable):
+                return number
+
+    assert asyncio.run(first_stop()) == stops_at
 
 
 def test_a_stored_answer_that_no_longer_adds_up_is_asked_again(tmp_path):
