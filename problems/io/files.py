@@ -74,12 +74,19 @@ def validate_rows(
             faults.append(f"{path}, line {line}: {explain(error)}")
         if len(faults) > SHOWN_FAULTS and skipped is None:
             break
-    if records and skipped is not None:
+    if faults and (skipped is None or not records):
+        raise refusal(faults)
+    if not records:
+        raise ProblemError(f"{path} holds no problems")
+    if skipped is not None:
         skipped += [f"{fault} (skipped)" for fault in faults]
-    elif faults or not records:
-        shown = faults[:SHOWN_FAULTS] + ["There are more."] * (len(faults) > SHOWN_FAULTS)
-        raise ProblemError("\n".join(shown) or f"{path} holds no problems")
     return records
+
+
+def refusal(faults: Sequence[str], *closing: str) -> ProblemError:
+    """For a file with bad rows. It lists the first few, and says if that is not all."""
+    more = ["There are more."] * (len(faults) > SHOWN_FAULTS)
+    return ProblemError("\n".join([*faults[:SHOWN_FAULTS], *more, *closing]))
 
 
 def repeats(path: Path, numbered: Sequence[tuple[int, Item]]) -> list[str]:

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from tqdm import tqdm
 
 from judge.types import Question, State, as_text, key_of
-from problems.io.files import SHOWN_FAULTS, explain
+from problems.io.files import explain, refusal
 from problems.io.rows import Row, folded
 from problems.record import Problem, ProblemError, listing, suggestion
 
@@ -82,7 +82,7 @@ def import_rows(path: Path, rows: list[Row], how: Import, like: Import | None = 
             answers = _checked_answers(answers, kind, how, labelled)
     except ProblemError as error:  # A bad row may well be the cause.
         cause = [] if faults and len(answers) < 2 else [f"{path}: {error}"]
-        raise ProblemError("\n".join([*faults[:SHOWN_FAULTS], *cause])) from None
+        raise refusal(faults, *cause) from None
     if kind == "score":
         notes.append(f"The levels count from 0: {', '.join(f'{n} is {name}' for n, name in enumerate(answers))}")
     elif kind == "choice" and not is_listed:

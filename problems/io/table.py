@@ -69,14 +69,15 @@ def read_items(
 
     if template and not placeholders(template):
         raise ProblemError(f"the prompt template {template!r} has no {{column}}, so every prompt would be the same")
+    skipped = notes if skip_bad else None
     if str(source).startswith(HUB):
         records = (json.loads(json.dumps(row, default=str)) for row in load_data_set(str(source)))
-        found = validate_rows(source, enumerate(records, 1), make)
+        found = validate_rows(source, enumerate(records, 1), make, skipped)
     elif (template and source.suffix.lower() in set(SUFFIXES) - set(JSON_SUFFIXES)) or encoding or skip_bad:
         # The template's columns keep its spelling, and the others are in lower case.
         rows = read_table(source, placeholders(template or "{prompt}"), [] if notes is None else notes, encoding)
         values = ((row.line, ValueError(row.fault) if row.fault else row.by_name() | row.cells) for row in rows)
-        found = validate_rows(source, values, make, notes if skip_bad else None)
+        found = validate_rows(source, values, make, skipped)
     else:
         found = read_records(source, make, notes)
     items = [(line, item) for line, item in found if item]

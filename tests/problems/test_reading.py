@@ -4,6 +4,7 @@ import json
 import tracemalloc
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import datasets
 import openpyxl
@@ -259,6 +260,31 @@ def test_a_student_keeps_the_options_that_its_next_table_lacks(kind, labels, giv
     flags = {"table.state": "body", "table.label": "topic", "table.question": "Which?", "train.model": str(tmp_path)}
     train = read_data(load_settings(str(tmp_path / "t.csv"), flags | given, str(tmp_path / "run"))).pooled("train")
     assert train[0].question.criteria == criteria and {problem.label for problem in train} == read
+
+
+def import_one_good_row_more(path):
+    """One label makes no choice, so the bad rows may be the cause."""
+    path.write_text(path.read_text() + '{"body": "b", "topic": "y"}\n')
+    return import_table(path, [HOW])
+
+
+@pytest.mark.parametrize(("count", "ending"), [(20, []), (21, ["There are more."])])
+@pytest.mark.parametrize("read", [read_problems, import_one_good_row_more], ids=["problems", "table"])
+def test_every_reader_lists_the_first_bad_rows_and_says_if_there_are_more(read, count, ending, tmp_path):
+    (path := tmp_path / "t.jsonl").write_text('{"body": "a", "topic": "x", "n": NaN}\n' * count)
+    with pytest.raises(ProblemError) as refused:
+        read(path)
+    listed = [f"{path}, line {line}: NaN is not valid JSON" for line in range(1, 21)]
+    assert str(refused.value).splitlines() == listed + ending
+
+
+def test_bad_rows_of_a_data_set_can_be_skipped_as_those_of_a_file_can(tmp_path):
+    datasets.Dataset.from_dict({"body": ["a", ""]}).save_to_disk(tmp_path / "rows")
+    source, notes = Path(f"hf:{tmp_path}/rows"), []
+    with pytest.raises(ProblemError, match="line 2"):
+        read_items(source, notes, "{body}")
+    assert [item.state for _, item in read_items(source, notes, "{body}", skip_bad=True)] == ["a"]
+    assert len(notes) == 1 and notes[0].endswith("(skipped)")
 
 
 def test_writing_problems_keeps_permissions_links_and_neighbours(tmp_path):
