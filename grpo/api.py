@@ -36,6 +36,8 @@ from grpo.tasks import Task, find_task
 class Trainer:
     """Trains `config.model` on the prompts of `train_dataset`, or resumes doing so. docs/python.md has the rest."""
 
+    _first_step = 0  # From which `train_loss` is the mean
+
     def __init__(
         self,
         config: Config,
@@ -172,25 +174,29 @@ class Trainer:
             decoder.backend.sync(self.policy)
         return decoder.greedy(self.policy, prompts)
 
-    # `GRPOTrainer` has its own form of each of the next three.
+    # `GRPOTrainer` has its own form of each of the next two.
 
     def _evaluation_on(self, rows: Any, task: str | None = None) -> Evaluation:
         return self._plan.evaluation(rows, task)
 
     def _open(self) -> None:
         """All that writes to the folder or reads weights."""
-        self._run = Lifecycle(self._plan)
+        self._claim()
         self.state: Any = self._run.state
-        if self._run.weights:
-            self._warm_up = None
-        if self._run.weights and self._in_place:
-            in_place.restore(self._in_place, self._run.weights)
         wanted = self._listeners or self._evaluation
         self._load(self._run.weights, arguments_of(self.config, bool(self._evaluation)) if wanted else None)
 
-    def _summary(self, seconds: float, first_step: int = 0) -> dict[str, Any]:
-        """The last step's metrics, with the mean loss of all from `first_step` on."""
-        history = self._run.state.log_history[first_step:]
+    def _claim(self, resumes_anything: bool = False) -> None:
+        """Takes the folder, and goes on from any weights that it has."""
+        self._run = Lifecycle(self._plan, resumes_anything)
+        if self._run.weights:
+            self._warm_up = None
+            if self._in_place:
+                in_place.restore(self._in_place, self._run.weights)
+
+    def _summary(self, seconds: float) -> dict[str, Any]:
+        """The last step's metrics, with the mean loss."""
+        history = self._run.state.log_history[self._first_step :]
         losses = [step["loss"] for step in history if step["loss"] is not None]
         return (history[-1] if history else {}) | {"train_loss": fmean(losses or [0]), "train_runtime": seconds}
 

@@ -18,10 +18,10 @@ from grpo.as_trl import folder
 from grpo.as_trl.config import GRPOConfig
 from grpo.as_trl.settings import RUN, built_in, changed, translate, why_not_vllm
 from grpo.errors import SetupError
-from grpo.model import in_place
+from grpo.model import adapters, in_place
 from grpo.model.reward_model import as_functions
-from grpo.run.callbacks import STATE_FILE
-from grpo.run.lifecycle import Lifecycle
+from grpo.model.tokens import base_model_of, load_config, load_tokenizer
+from grpo.run.callbacks import STATE_FILE, Callbacks
 
 # The attributes of TRL's trainer. Our parts are built once, so a change to one is refused and never passed over.
 # It copies these first ones from its args.
@@ -62,6 +62,13 @@ class EachStep(transformers.TrainerCallback):
 
 class GRPOTrainer(Trainer):
     metrics_format = staticmethod(trainer_pt_utils.metrics_format)
+    # These read only `args` and `callback_handler`.
+    add_callback = transformers.Trainer.add_callback
+    remove_callback = transformers.Trainer.remove_callback
+    is_local_process_zero = transformers.Trainer.is_local_process_zero
+    is_world_process_zero = transformers.Trainer.is_world_process_zero
+
+    _callbacks: Callbacks  # Here there always are some.
 
     def __init__(
         self,
@@ -86,21 +93,21 @@ class GRPOTrainer(Trainer):
         self.args = args = args or GRPOConfig(f"{name.rpartition('/')[2]}-GRPO")
         if not isinstance(args, GRPOConfig):
             raise SetupError("args must be a GRPOConfig from grpo: change that import too")
-        adapter = peft_config or getattr(model, "active_peft_config", None)
+        adapter = peft_config or adapters.adapter_of(model)
         self._why_not_vllm = args.use_vllm and why_not_vllm(args, adapter, bool(rollout_func))
         config, refusals = translate(args, name, bool(self._why_not_vllm))
         as_translated = built_in(args)  # A callback's on_init_end may change them.
         options = {"trust_remote_code": args.trust_remote_code} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
         options = {key: value for key, value in options.items() if key not in ("torch_dtype", "attn_implementation")}
         options |= {"quantization_config": quantization_config} if quantization_config else {}
-        refusals += self._refusals(model, optimizers, eval_dataset, options, bool(peft_config))
+        refusals += self._refusals(model, name, optimizers, eval_dataset, options, bool(peft_config))
         if refusals or not config:
             raise SetupError("typed-grpo cannot honour these:\n" + "\n".join(f"- {refusal}" for refusal in refusals))
 
         self._hub = folder.Hub(args) if args.push_to_hub and args.should_save else None
         if isinstance(model, str | Path):
             model = in_place.load(name, config, peft_config, **options)
-            processing_class = processing_class or in_place.load_tokenizer(name, options)
+            processing_class = processing_class or load_tokenizer(name, base_model_of(name) or name, **options)
         funcs = as_functions(
             reward_funcs or [], config.chat_template_kwargs, args.trust_remote_code, reward_processing_classes
         )
@@ -140,24 +147,19 @@ class GRPOTrainer(Trainer):
 
     @property
     def control(self) -> Any:
-        assert self._callbacks
         return self._callbacks.control
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Afresh, unless it is told to resume. An earlier run in output_dir is moved aside."""
-        assert self._callbacks
         self._check_unchanged()
         self._check_best_can_be_saved()
         processes, output_dir = self._processes, Path(self.args.output_dir)
         if note := processes.on_main(lambda: folder.prepare(output_dir, resume_from_checkpoint, self._files)):
             processes.say(f"Note: {note}")
-        self._run = Lifecycle(self._plan, resumes_anything=True)
-        self._first_step = self._run.state.global_step
+        self._claim(resumes_anything=True)
+        self._first_step = self._run.state.global_step  # As in TRL, a resumed run reports on its own steps.
         self._optimizer.state.clear()
         self._callbacks.forget()
-        if self._run.weights:
-            self._warm_up = None
-            in_place.restore(self.model, self._run.weights)
         summary = super().train()
         steps, seconds = self.state.global_step - self._first_step, summary["train_runtime"]
         metrics = {name: summary[name] for name in ("train_runtime", "train_loss")} | {"epoch": self.state.epoch}
@@ -208,21 +210,8 @@ class GRPOTrainer(Trainer):
         name = model_name or output_dir.absolute().name
         self._write(["README.md"], partial(folder.write_card, output_dir, self.config.model, name, dataset_name, tags))
 
-    def add_callback(self, callback: Any) -> None:
-        self.callback_handler.add_callback(callback)
-
-    def remove_callback(self, callback: Any) -> None:
-        self.callback_handler.remove_callback(callback)
-
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        assert self._callbacks
         self._callbacks.record(logs)
-
-    def is_local_process_zero(self) -> bool:
-        return bool(self.state.is_local_process_zero)
-
-    def is_world_process_zero(self) -> bool:
-        return self._processes.is_main
 
     def _open(self) -> None:
         """Only `train` says whether to resume, so the folder is claimed there."""
@@ -238,7 +227,6 @@ class GRPOTrainer(Trainer):
         checkpoints, guard = folder.Checkpoints(self._processes), EachStep(self._check_unchanged)
         self._listeners = [*trackers, checkpoints, *self._listeners, *pushers, guard]
         self._load(None, args)
-        assert self._callbacks
         self.state, self.callback_handler = self._callbacks.state, self._callbacks.handler
         self._callbacks.log, self.optimizer = self.log, self._optimizer  # A subclass may have its own `log`.
         self._check_prompt_lengths()
@@ -247,10 +235,6 @@ class GRPOTrainer(Trainer):
         evaluation = self._plan.evaluation(rows, task, self.args.num_generations_eval)
         evaluation.is_also_greedy = False  # A reward that was written for TRL may count on whole groups.
         return evaluation
-
-    def _summary(self, seconds: float, first_step: int = 0) -> dict[str, Any]:
-        """As in TRL, a resumed run reports on the steps that it has made itself."""
-        return super()._summary(seconds, self._first_step)
 
     def _save(self, output_dir: Path) -> None:
         if self._processes.is_main:
@@ -293,7 +277,7 @@ class GRPOTrainer(Trainer):
                 raise SetupError(f"with metric_for_best_model, save_steps must be a multiple of {updates}: {cause}")
 
     def _refusals(
-        self, model: Any, optimizers: Any, eval_dataset: Any, options: Mapping[str, Any], is_adapted: bool
+        self, model: Any, name: str, optimizers: Any, eval_dataset: Any, options: Mapping[str, Any], is_adapted: bool
     ) -> Iterator[str]:
         if any(part is not None for part in optimizers):
             yield "optimizers (set optim and lr_scheduler_type)"
@@ -304,15 +288,15 @@ class GRPOTrainer(Trainer):
         for method in sorted(set(dir(type(self))) - set(dir(GRPOTrainer))):
             if is_step_of_trl(method) or method in FIXED:
                 yield f"your own {method}, which would never be called (give loss_func, advantage_func or rollout_func)"
-        source = Path(str(model) if isinstance(model, str | Path) else model.config.name_or_path).resolve()
+        source = Path(name).resolve()
         output_dir = Path(self.args.output_dir).resolve()
         is_from_trl = source.parent == output_dir and source.match("checkpoint-[0-9]*")
         if is_from_trl or (is_adapted and source.is_relative_to(output_dir / RUN)):
             yield "a model from a checkpoint in this output_dir, which would be moved (choose another)"
         if not isinstance(model, str | Path) and options.get("quantization_config"):
             yield "quantization_config, with a model that is already loaded"
-        config = in_place.config_of(model, options).get_text_config()
-        if self.args.router_aux_loss_coef is None and vars(config).get("router_aux_loss_coef"):
+        config = model.config if hasattr(model, "config") else load_config(base_model_of(name) or name, **options)
+        if self.args.router_aux_loss_coef is None and vars(config.get_text_config()).get("router_aux_loss_coef"):
             yield "the model's router_aux_loss_coef (set it to 0 in GRPOConfig to train without that loss)"
 
     def _notes(self) -> Iterator[str]:

@@ -155,6 +155,11 @@ def _text_name(name: str) -> str:
     return name.replace(f".{_NESTED}.", ".")
 
 
+def adapter_of(model: Any) -> Any:
+    """Its peft config, or None if it has no adapter."""
+    return getattr(model, "active_peft_config", None)
+
+
 def unwrap(model: Any) -> Any:
     """The transformers model, with any adapter's layers still in it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model

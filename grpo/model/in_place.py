@@ -1,7 +1,6 @@
 """Training a model that the caller has loaded, or an adapter that the caller has described."""
 
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 
 from grpo.config import Config
 from grpo.errors import SetupError
-from grpo.model import adapters, tokens
+from grpo.model import adapters
 from grpo.model.load import from_pretrained, seeded
 from grpo.model.processes import has_bf16_gpu
-from grpo.model.tokens import base_model_of, load_config, loading
+from grpo.model.tokens import base_model_of, loading
 from grpo_kernels.paths import without_hub_layers
 
 
@@ -25,21 +24,12 @@ def load(name: str, config: Config, peft_config: Any, **options: Any) -> Any:
         return adapters.load_adapter(model, name) if base else model
 
 
-def load_tokenizer(name: str, options: Mapping[str, Any]) -> Any:
-    return tokens.load_tokenizer(name, base_model_of(name) or name, **options)
-
-
-def config_of(model: Any, options: Mapping[str, Any]) -> Any:
-    """Of a loaded model, or of one by name."""
-    return model.config if hasattr(model, "config") else load_config(base_model_of(str(model)) or str(model), **options)
-
-
 def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) -> Any:
     """The same model, ready to train on the device, and inside a new adapter if one is asked for."""
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         given = type(model).__name__
         raise SetupError(f"model must be a causal language model from transformers or peft, not a {given}")
-    if sum(map(bool, (peft_config, config.lora_r, _is_adapted(model)))) > 1:
+    if sum(map(bool, (peft_config, config.lora_r, adapters.adapter_of(model)))) > 1:
         raise SetupError("give one adapter: a peft model, or peft_config, or lora_r")
     if config.load_in_4bit:
         raise SetupError("load_in_4bit cannot be used with model or peft_config: load the model in 4 bits yourself")
@@ -51,14 +41,14 @@ def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) ->
             model = get_peft_model(model, peft_config)
         elif config.lora_r:
             model = adapters.attach(model, config, None)
-    if _is_adapted(model):
+    if adapters.adapter_of(model):
         _check_adapter(adapters.made_ready(model))
     elif getattr(model, "is_quantized", False):
         raise SetupError("a quantised model is frozen, so it needs an adapter to train: give peft_config")
     if not any(weight.requires_grad for weight in model.parameters()):
         raise SetupError("every weight of the model is frozen. Load an adapter with is_trainable=True.")
     # 16 bits would round a small update away. On a GPU, `keep_narrow` will see to what is frozen in bf16.
-    spared = config.bf16 and has_bf16_gpu() and _is_adapted(model)
+    spared = config.bf16 and has_bf16_gpu() and adapters.adapter_of(model)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dtype == torch.float16 or (tensor.dtype == torch.bfloat16 and not spared):
             tensor.data = tensor.data.float()
@@ -71,7 +61,7 @@ def adopt(model: Any, config: Config, peft_config: Any, device: torch.device) ->
 def restore(model: Any, folder: Path) -> None:
     """Gives the model's trained weights the values that were saved there."""
     with loading(str(folder)):
-        if _is_adapted(model):
+        if adapters.adapter_of(model):
             return adapters.set_weights(model, str(folder))
         # Through its class, as the names in a file are not always those in memory.
         saved = type(model).from_pretrained(folder, dtype=torch.float32, use_kernels=False, trust_remote_code=False)
@@ -87,10 +77,6 @@ def fingerprint(model: Any) -> str:
         values = [] if "lora_A" in name else weight.data.flatten()[:8].tolist()
         digest.update(repr((name, tuple(weight.shape), weight.requires_grad, values)).encode())
     return digest.hexdigest()[:16]
-
-
-def _is_adapted(model: Any) -> bool:
-    return hasattr(model, "active_peft_config")
 
 
 def _check_adapter(model: Any) -> None:

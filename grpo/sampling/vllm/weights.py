@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from grpo.errors import SetupError
-from grpo.model import adapters
+from grpo.model.adapters import adapter_of, unwrap
 from grpo.model.policy import Policy
 
 AS_STARTED, TRAINED = "default", "trained"  # Bases. The first is what vLLM calls the weights that it starts with.
@@ -19,12 +19,12 @@ BEYOND_VLLM = """rank_pattern alpha_pattern modules_to_save trainable_token_indi
 
 def base_name(policy: Policy) -> str:
     """A resumed model's own name is its checkpoint's, which will be deleted."""
-    return str(adapters.unwrap(policy.model).config.name_or_path) if _adapter(policy) else policy.text.base_name
+    return str(unwrap(policy.model).config.name_or_path) if adapter_of(policy.model) else policy.text.base_name
 
 
 def base_of(policy: Policy) -> str:
     """What the server must hold beneath any adapter."""
-    if not _adapter(policy):
+    if not adapter_of(policy.model):
         return TRAINED
     if _is_in_4_bits(policy):
         return policy.own_base or f"{base_name(policy)} in 4 bits"
@@ -34,7 +34,7 @@ def base_of(policy: Policy) -> str:
 
 def lora_rank(policy: Policy) -> int:
     """0 if there is no adapter."""
-    if not (adapter := _adapter(policy)):
+    if not (adapter := adapter_of(policy.model)):
         return 0
     if cause := adapter_obstacle(adapter):
         raise SetupError(f"{cause}. Turn use_vllm off.")
@@ -52,7 +52,7 @@ def checksum(policy: Policy) -> str:
     """Of this process's trained weights. It reads them, as an optimiser's step, a restore or a hook leaves no mark."""
     parts = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in policy.weights().values())
     sums = torch.stack([part.detach().float().view(torch.int32).sum(dtype=torch.int32) for part in parts])
-    adapter = _adapter(policy)
+    adapter = adapter_of(policy.model)
     scale = adapter and (getattr(adapter, "lora_alpha", None), getattr(adapter, "use_rslora", None))
     return hashlib.sha256(repr((sums.tolist(), scale)).encode()).hexdigest()[:16]
 
@@ -61,7 +61,7 @@ def save_base(policy: Policy, folder: Path) -> None:
     """What lies beneath the adapter. The caller may have merged another into it, or PiSSA taken this one out."""
     if _is_in_4_bits(policy):
         return _save_rounded_base(policy, folder)
-    model = adapters.unwrap(policy.model)
+    model = unwrap(policy.model)
     weights = {
         name.replace(".base_layer.", "."): weight for name, weight in model.state_dict().items() if "lora_" not in name
     }
@@ -71,7 +71,7 @@ def save_base(policy: Policy, folder: Path) -> None:
 def _save_rounded_base(policy: Policy, folder: Path) -> None:
     """vLLM has no 4-bit bitsandbytes layers. Given the values that they stand for, it computes the same."""
     folder.mkdir()
-    for number, (name, weight) in enumerate(adapters.unwrap(policy.model).named_parameters()):
+    for number, (name, weight) in enumerate(unwrap(policy.model).named_parameters()):
         if "lora_" not in name:
             name = name.replace(".base_layer.", ".")
             if policy.text.is_part_of_a_model and name.startswith("model.") and "language_model" not in name:
@@ -90,7 +90,3 @@ def _unpacked(weight: Tensor) -> Tensor:
 
 def _is_in_4_bits(policy: Policy) -> bool:
     return getattr(policy.model, "is_loaded_in_4bit", False)
-
-
-def _adapter(policy: Policy) -> Any:
-    return getattr(policy.model, "active_peft_config", None)
