@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -48,5 +48,11 @@ def settle(future: Future[Result], work: Callable[[], Result]) -> None:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """There is only one, so that a client's connections outlive a step."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True, name="grpo-rewards").start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit):  # A user's coroutine may meet sys.exit(), which then stays its own error.
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True, name="grpo-rewards").start()
     return loop

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -205,20 +204,14 @@ class Rewards:
         return {key: [row.get(key) for row in merged] for key in keys} | keywords
 
     def _start(self, func: RewardFunc, arguments: dict[str, Any]) -> Call:
+        async def awaited() -> Any:  # Even a call with the wrong arguments must fail in its future.
+            return await func(**arguments)
+
         started = time.monotonic()
-
-        async def call_async() -> Any:
-            with _no_exit():
-                return await func(**arguments)
-
-        def call() -> Any:
-            with _no_exit():
-                return func(**arguments)
-
         if _is_async(func):
-            return background.submit(call_async()), started
+            return background.submit(awaited()), started
         # On this thread if possible, as in TRL: some verifiers use signals, which no other thread may.
-        future = background.call(call, on_a_thread=self._timeout is not None)
+        future = background.call(partial(func, **arguments), on_a_thread=self._timeout is not None)
         wait([future], self._timeout)
         return future, started
 
@@ -232,19 +225,12 @@ class Rewards:
                 return [None] * count
         try:
             result = future.result()
+        except SystemExit as error:  # From code that the reward runs. It would end the run without a word.
+            raise RewardError(f"the reward {name} called sys.exit({error.code!r})") from error
         except Exception as error:
             kind = RewardDown if getattr(error, "transient", False) else RewardError
             raise kind(f"the reward {name} raised {type(error).__name__}: {error}") from error
         return _checked(name, result, count)
-
-
-@contextmanager
-def _no_exit() -> Iterator[None]:
-    """A reward that runs other code may meet sys.exit(), which would end the run, or the loop, without a word."""
-    try:
-        yield
-    except SystemExit as error:
-        raise RuntimeError(f"it called sys.exit({error.code!r})") from error
 
 
 def _checked(name: str, result: Any, count: int) -> list[float | None]:

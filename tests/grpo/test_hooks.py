@@ -1,5 +1,6 @@
 """What a user's rewards, rollouts and hooks may do without harming the run."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -63,7 +64,10 @@ def test_a_reward_that_exits_is_reported(make_trainer):
     async def leaves(**_):
         sys.exit(0)
 
-    for reward in (leaves, lambda **_: sys.exit(0)):
+    async def leaves_in_a_task(**_):
+        await asyncio.gather(leaves())
+
+    for reward in (leaves, leaves_in_a_task, lambda **_: sys.exit(0)):
         with pytest.raises(RewardError, match=r"sys\.exit\(0\)"):
             make_trainer(reward).train()
 
