@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
@@ -13,9 +14,8 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
-from grpo.objectives.scaling import mean_scaled_advantages
 from grpo.records import Batch, Group, Sample
-from grpo.trainer import GRPO, grpo_loss, reward_table
+from grpo.trainer import GRPO, group_advantages, grpo_loss, reward_table
 
 AdvantageFunc = Callable[[Tensor, list[Group]], Any]
 LossFunc = Callable[..., Any]
@@ -41,7 +41,9 @@ class OpenGRPO(GRPO):
                     raise SetupError("with one ratio for a completion, only the mean of its tokens' values would count")
             return groups
         if self.config.scales_by_mean:
-            return _with_advantages(groups, mean_scaled_advantages(groups, self.config.scale_rewards == "shared"))
+            # Gates apply to the scaled rewards. Applied first, they would make saying nothing seem a great gain.
+            scaled = [scaled_by_mean(group, self.config.scale_rewards == "shared") for group in groups]
+            return _with_advantages(groups, group_advantages(reward_table(scaled), "none"))
         return super().advantages(groups)
 
     def teaches(self, group: Group) -> bool:
@@ -137,3 +139,42 @@ def sampler_weights(batch: Batch, config: Config) -> tuple[Tensor, Figures]:
         "sampling/importance_sampling_ratio/mean": weights,
         "sampling/frac_modified_importance_sampling_ratio": outside,
     }
+
+
+def scaled_by_mean(group: Group, shared: bool) -> Group:
+    """With each reward over the mean, so that a good reply teaches the more the rarer it is.
+
+    `scale_rewards="mean"` is MaxRL (arXiv:2602.02710):
+
+        A = r / mean(r) - 1
+
+    If a reward is 1 for success and 0 for failure, mean(r) estimates p, the chance of success on this prompt. GRPO's
+    gradient is about that of p, which fades as success gets rare. This is the gradient of log p, as in supervised
+    learning: every prompt with a success pulls equally hard, so an answer that has become rare comes back. A reply that
+    breaks a gate counts in the mean as a failure.
+
+    With "shared", the copies of a reply first divide its reward among them. If q is a reply's part of all that the
+    group's distinct replies earn, and p its part of the group's samples, that makes
+
+        A = q / p - 1
+
+    which is the gradient of the cross-entropy from q. So a reply gains nothing by being common, and the policy keeps
+    the variety that it needs to find a better one.
+    """
+    rewards = [sample.reward or 0.0 for sample in group.passing]
+    failure = min([0.0, *rewards])  # A mean that could be 0 or negative would be no scale.
+    if group.flat or max(rewards, default=failure) == failure:
+        return group
+    copies = Counter(map(_said, group.passing)) if shared else {}
+
+    def earned(sample: Sample) -> float:
+        return ((sample.reward or 0.0) - failure) / copies.get(_said(sample), 1)
+
+    mean = fmean([*map(earned, group.passing), *(0.0 for sample in group.samples if sample.violates)])
+    samples = [each if each.reward is None else replace(each, reward=earned(each) / mean) for each in group.samples]
+    return replace(group, samples=samples)
+
+
+def _said(sample: Sample) -> str:
+    """What makes two replies the same. Thoughts, and spaces at either end, do not set them apart."""
+    return repr(sample.messages) if sample.messages else sample.answer.strip()
