@@ -193,12 +193,11 @@ def _paths_for_shards(model: Any, config: Config, device: torch.device, bf16: bo
     """The trial needs a whole model on one device, so a miniature of the same architecture stands in."""
     with seeded(config.seed):
         miniature = _miniature(model, device)
-    if miniature:
-        paths = choose_paths(miniature, bf16, config.attn_implementation, sharded=True)
-        # Directly, as transformers would warn of flash-attention in a model that is on the host, in fp32.
-        model.config._attn_implementation = paths.attention
-    else:
-        paths = plain_paths(model, config.attn_implementation)
+    if not miniature:
+        return plain_paths(model, config.attn_implementation)
+    paths = choose_paths(miniature, bf16, config.attn_implementation, sharded=True)
+    # Directly, as transformers would warn of flash-attention in a model that is on the host, in fp32.
+    model.config._attn_implementation = paths.attention
     return paths
 
 

@@ -171,13 +171,9 @@ class Template:
         return self._after_the_question(add_generation_prompt=True)
 
     @cached_property
-    def after_an_answer(self) -> str:
-        return self._after_the_question(assistant_message(ANSWER)).partition(ANSWER)[2]
-
-    @cached_property
     def end_of_turn(self) -> str | None:
         """The special token that ends a reply, and no thought. It is often not the EOS token."""
-        after = self.special.findall(self.after_an_answer)
+        after = self.special.findall(self._after_the_question(assistant_message(ANSWER)).partition(ANSWER)[2])
         return next((token for token in after if token not in self._around_a_thought[1]), None)
 
     @cached_property
