@@ -8,7 +8,6 @@ import hashlib
 import json
 import random
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -81,7 +80,7 @@ class GenerateSettings(ServiceSettings):
 
 def fill_store(store: Path, order: GenerateSettings, tell: Callable[[str], None]) -> str | None:
     """`tell` gets the account of it, even after a failure. Returns why the store is still short, if it is."""
-    meter, notes = Meter(store.with_name(f"{store.name}.spend")), list[str]()
+    meter = Meter(store.with_name(f"{store.name}.spend"))
     service = Service(order.url or OPENROUTER, order, meter)
 
     async def top_up(generator: Generator) -> None:
@@ -95,9 +94,7 @@ def fill_store(store: Path, order: GenerateSettings, tell: Callable[[str], None]
     try:
         store.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{store}.replies.busy"):  # A second process waits, rather than pay for the same shortfall.
-            generator = Generator(store, order, service, notes)
-            for note in notes:
-                print(note, file=sys.stderr)
+            generator = Generator(store, order, service)
             finish(top_up(generator))
     except OSError as error:
         raise ProblemError(f"cannot use {store}: {error.strerror}") from error
@@ -106,7 +103,7 @@ def fill_store(store: Path, order: GenerateSettings, tell: Callable[[str], None]
 
 
 class Generator:
-    def __init__(self, store: Path, order: GenerateSettings, service: Service, notes: list[str]) -> None:
+    def __init__(self, store: Path, order: GenerateSettings, service: Service) -> None:
         self._order, self._chat = order, completions.Chat(service, order.model)
         wording = folded(order.task) + (order.question.model_dump_json() if order.question else "")
         self._task_id = hashlib.sha256(wording.encode()).hexdigest()[:16]
@@ -116,7 +113,7 @@ class Generator:
         self._rejected = Counter[str]()  # By cause, in this run
         self._requests = self._added = self._of_other_tasks = 0
         self.last_error: str | None = None
-        for problem in _stored(store, notes):
+        for problem in _stored(store):
             self._count(problem)
 
     async def top_up(self, report: Callable[[int], object]) -> None:
@@ -212,12 +209,12 @@ def _comparable(problem: Problem) -> str:
     return re.sub(r"[.,!?;:]+(?= |$)", "", folded(as_text(problem.state)))
 
 
-def _stored(store: Path, notes: list[str]) -> list[Problem]:
+def _stored(store: Path) -> list[Problem]:
     data = store.read_bytes() if store.exists() else b""
     # Nothing yet, or nothing but the torn first line of a killed run.
     if b"\n" not in data and OPENING.startswith(data[: len(OPENING)]) and not data.endswith(b"}"):
         return []
-    problems = read_problems(store, notes)
+    problems = read_problems(store)
     is_json_lines = data.removeprefix(b"\xef\xbb\xbf").startswith(b"{")
     if not is_json_lines or not any("generated" in problem.meta for problem in problems):
         raise ProblemError(f"{store} is not a store of generated problems. Choose another file.")

@@ -60,7 +60,7 @@ def test_chat_requests(url, sent, tmp_path):
         transport.Service(url, ServiceSettings(), Meter()),
         GenerateSettings(task="A", count=3, kinds=["choice", "score"], model="model"),
     )
-    asyncio.run(Generator(tmp_path / "store", order, service, []).top_up(lambda _: None))
+    asyncio.run(Generator(tmp_path / "store", order, service).top_up(lambda _: None))
     names = {body.get("response_format", {}).get("json_schema", {}).get("name") for body in sent}
     assert names == {None, "answers", "problems"}
     openai = TypeAdapter(CompletionCreateParamsNonStreaming)
