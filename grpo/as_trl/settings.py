@@ -13,7 +13,7 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.model.optimizer import check_optimizer
 from grpo.sampling.vllm import sampler
-from grpo.sampling.vllm.weights import adapter_obstacle
+from grpo.sampling.vllm.sync import adapter_obstacle
 
 RUN = "run"  # Our records are in this folder of output_dir, which leaves the rest of it to the script.
 EARLIER = "earlier"  # Files that were in the way go to numbered folders of this name.

@@ -17,8 +17,7 @@ from grpo.model.policy import Policy
 from grpo.sampling.backend import Backend, Noise, OnDraw, rows_of
 from grpo.sampling.vllm import serve
 from grpo.sampling.vllm.client import Client
-from grpo.sampling.vllm.sync import ADAPTER, checked_model, label_on, sync, wait_for
-from grpo.sampling.vllm.weights import base_name, checksum, lora_rank
+from grpo.sampling.vllm.sync import ADAPTER, base_name, checked_model, checksum, label_on, lora_rank, sync, wait_for
 from grpo_kernels.decode import Draw, Sampling
 
 
