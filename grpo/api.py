@@ -28,7 +28,7 @@ from grpo.run.lifecycle import Lifecycle
 from grpo.run.plan import Plan
 from grpo.run.recorder import Watcher
 from grpo.sampling.custom import RolloutFunc
-from grpo.sampling.environments import Factory
+from grpo.sampling.episodes import Factory
 from grpo.sampling.tools import ToolFunc
 from grpo.tasks import Task, find_task
 

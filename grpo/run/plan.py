@@ -25,9 +25,8 @@ from grpo.run.evaluation import Evaluation
 from grpo.run.folder import RunFolder
 from grpo.run.warm_up import WarmUp
 from grpo.sampling.custom import RolloutFunc, Rollouts
-from grpo.sampling.decoder import Decoder, SamplingOptions
-from grpo.sampling.environments import Environments, Factory, own_rewards, pools_of
-from grpo.sampling.episodes import make_decoder
+from grpo.sampling.decoder import SamplingOptions
+from grpo.sampling.episodes import Factory, make_decoder, own_rewards, pools_of
 from grpo.tasks import ActiveTask, Task, find_task
 
 
@@ -114,11 +113,7 @@ class Plan:
         return replace(task, reward_funcs=funcs + more), replace(config, reward_weights=weights)
 
     def _activate(self, task: Task, objective: Objective, where: str = "") -> ActiveTask:
-        options = SamplingOptions.of(objective.config)
-        if self.pools:
-            decoder: Decoder = Environments(self.text, options, task.tools, self.pools)
-        else:
-            decoder = make_decoder(self.text, options, task.tools)
+        decoder = make_decoder(self.text, SamplingOptions.of(objective.config), task.tools, self.pools)
         sampler = Rollouts(self._rollout_func, self._trainer, decoder) if self._rollout_func else decoder
         where = where or (f"tasks[{task.name!r}].train_dataset" if task.name else "train_dataset")
         return ActiveTask(task, objective, decoder, sampler, self.processes, where)
