@@ -7,7 +7,7 @@ from grpo.errors import SetupError
 from grpo.interfaces import Objective
 from grpo.objectives.cgpo import CRPG, CRRAFT
 from grpo.objectives.custom import Hooks, OpenGRPO
-from grpo.objectives.dpo import CODPO, DPO
+from grpo.objectives.dpo import DPO
 from grpo.objectives.exact import Exact
 from grpo.objectives.imitation import Imitation
 from grpo.objectives.split import MergedUpdates, SplitUpdates
@@ -18,7 +18,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "exact": Exact,
     "crpg": CRPG,
     "crraft": CRRAFT,
-    "codpo": CODPO,
+    "codpo": DPO,
     "dpo": DPO,
     "sft": Imitation,
 }

@@ -3,7 +3,7 @@
     rho(a) = log p(a) - log p_ref(a)
     loss   = -log sigmoid(beta * (rho(a+) - rho(a-))) - nll_weight * log p(a+) / |a+|
 
-Only CODPO has the second term.
+Only CODPO has the second term, and it always samples its pairs.
 """
 
 import math
@@ -25,10 +25,9 @@ class DPO(Objective):
 
     needs_reference = True
     needs_whole_groups = True
-    nll_weight = 0.0
 
     def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
-        return usual if rewarded else Pairs(lambda _: decoder)
+        return usual if rewarded or self.config.objective == "codpo" else Pairs(lambda _: decoder)
 
     def advantages(self, groups: list[Group]) -> list[Group]:
         return groups  # It learns from pairs instead.
@@ -50,25 +49,17 @@ class DPO(Objective):
         """Rows alternate between chosen and rejected."""
         assert batch.ref_logprobs is not None
         beta = self.config.beta or 0.1
+        nll_weight = self.config.codpo_nll_weight if self.config.objective == "codpo" else 0.0
         logps = logprobs.where(batch.mask, 0).sum(dim=1)  # [B]
         rewards = beta * (logps - batch.ref_logprobs.where(batch.mask, 0).sum(dim=1))  # [B]
         margins = rewards[0::2] - rewards[1::2]  # [B / 2]
         lengths = batch.mask[0::2].sum(dim=1).clamp(min=1)  # [B / 2]
-        loss = -torch.nn.functional.logsigmoid(margins) - self.nll_weight * logps[0::2] / lengths
+        loss = -torch.nn.functional.logsigmoid(margins) - nll_weight * logps[0::2] / lengths
 
         figures = {"rewards/margins": margins, "rewards/accuracies": margins > 0}
         for name, values in (("rewards", rewards), ("logps", logps)):
             figures |= {f"{name}/chosen": values[0::2], f"{name}/rejected": values[1::2]}
         return loss.sum(), {name: values.repeat_interleave(2)[:, None] for name, values in figures.items()}
-
-
-class CODPO(DPO):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.nll_weight = config.codpo_nll_weight
-
-    def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
-        return usual
 
 
 @torch.no_grad()
