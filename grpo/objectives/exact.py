@@ -19,13 +19,13 @@ import torch
 from torch import Tensor
 
 from grpo.config import Config
-from grpo.errors import SetupError, located
+from grpo.errors import SetupError
 from grpo.interfaces import Figures, Objective, OnSampled, Sampler
 from grpo.model.policy import Policy
-from grpo.model.tokens import Tokenization
 from grpo.objectives.dpo import with_reference
 from grpo.records import Batch, Group, Row, Sample
 from grpo.sampling.decoder import Decoder
+from grpo.sampling.given import demonstrations
 from grpo.trainer import grpo_loss
 
 # Only the likeliest replies are scored: as few as hold this much of the target, and at most so many. The others become
@@ -38,8 +38,8 @@ class Candidates(Sampler):
 
     draws = False
 
-    def __init__(self, text: Tokenization) -> None:
-        self._text = text
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
 
     def check(self, row: Row, where: str) -> None:
         replies = row.get("candidates")
@@ -47,7 +47,7 @@ class Candidates(Sampler):
             raise SetupError(f'{where}: the objective exact needs "candidates", a list of the replies to choose among')
         if len(set(replies)) < len(replies):
             raise SetupError(f'{where}: "candidates" lists a reply twice')
-        if not self._text.surely_fits(row["prompt"], max(map(len, map(str.encode, replies))) + 1):
+        if not self._decoder.text.surely_fits(row["prompt"], max(map(len, map(str.encode, replies))) + 1):
             self._samples(row, where)
 
     def fill(self, policy: Policy, groups: Sequence[Group], on_sampled: OnSampled) -> list[Group]:
@@ -58,15 +58,7 @@ class Candidates(Sampler):
 
     def _samples(self, row: Row, where: str) -> list[Sample]:
         """Each ends with the stop token, so that no reply is the opening of another and their probabilities add up."""
-        text, prompt, samples = self._text, row["prompt"], []
-        with located(where):
-            prompt_ids, closing = text.encode(prompt), text.closing_id(prompt)
-            for reply in row["candidates"]:
-                ids = [*text.encode_reply(reply, prompt), closing]
-                thought_length = text.template.thoughts.length(reply)
-                samples.append(Sample(prompt_ids, ids, [True] * len(ids), reply, thought_length=thought_length))
-        text.check_fits(len(prompt_ids), max(len(sample.ids) for sample in samples), where)
-        return samples
+        return demonstrations({**row, "candidates": list(row["candidates"])}, "candidates", where, self._decoder)
 
 
 class Exact(Objective):
@@ -80,7 +72,7 @@ class Exact(Objective):
     def sampler(self, usual: Sampler, decoder: Decoder, rewarded: bool) -> Sampler:
         if usual is not decoder or decoder.dialect:
             raise SetupError("the objective exact samples nothing, so it has no use for tools or a rollout_func")
-        return Candidates(decoder.text)
+        return Candidates(decoder)
 
     def advantages(self, groups: list[Group]) -> list[Group]:
         """Only q is known before the forward pass, so a sample holds that, and `loss` subtracts p_old."""
