@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -57,7 +57,10 @@ def save(
             torch.save({"optimizer": kept, "random": random_states, "ahead": ahead}, partial / "training.pt")
             if is_split(optimizer):
                 rows.replace(partial / "optimizer")
-            if policy.frozen and not (earlier and _link(earlier[-1] / "reference.pt", partial / "reference.pt")):
+            if policy.frozen and earlier:
+                with suppress(OSError):  # The reference never changes, so checkpoints share one file where they can.
+                    os.link(earlier[-1] / "reference.pt", partial / "reference.pt")
+            if policy.frozen and not (partial / "reference.pt").exists():
                 torch.save(policy.frozen.read_weights(policy.weights()), partial / "reference.pt")
             fields = {key: getattr(state, key) for key in SAVED_FIELDS}
             write_json(partial / "state.json", {"version": VERSION if is_split(optimizer) else 1} | fields)
@@ -199,12 +202,3 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except Exception as error:
         raise SetupError(f"{path} is damaged. Delete {path.parent} to resume from the checkpoint before it.") from error
-
-
-def _link(source: Path, target: Path) -> bool:
-    """The reference never changes, so checkpoints share one file where the file system allows it."""
-    try:
-        os.link(source, target)
-    except OSError:
-        return False
-    return True
