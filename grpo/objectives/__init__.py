@@ -6,11 +6,10 @@ from grpo.config import Config
 from grpo.errors import SetupError
 from grpo.interfaces import Objective
 from grpo.objectives.cgpo import CRPG, CRRAFT
-from grpo.objectives.custom import Hooks, OpenGRPO
+from grpo.objectives.custom import Hooks, MergedUpdates, OpenGRPO, SplitUpdates
 from grpo.objectives.dpo import DPO
 from grpo.objectives.exact import Exact
 from grpo.objectives.imitation import Imitation
-from grpo.objectives.split import MergedUpdates, SplitUpdates
 from grpo.trainer import GRPO
 
 OBJECTIVES: dict[str, type[Objective]] = {

@@ -1,4 +1,4 @@
-"""GRPO with more to it: an entropy bonus, MaxRL's advantages, the correction for vLLM, and the user's hooks."""
+"""GRPO with more to it: an entropy bonus, MaxRL, the correction for vLLM, hooks, and split or merged updates."""
 
 import inspect
 import math
@@ -14,7 +14,8 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
-from grpo.records import Batch, Group, Sample
+from grpo.model.policy import Policy
+from grpo.records import Batch, Group, Sample, samples_of, tokens_in_loss
 from grpo.trainer import GRPO, group_advantages, grpo_loss, reward_table
 
 AdvantageFunc = Callable[[Tensor, list[Group]], Any]
@@ -178,3 +179,52 @@ def scaled_by_mean(group: Group, shared: bool) -> Group:
 def _said(sample: Sample) -> str:
     """What makes two replies the same. Thoughts, and spaces at either end, do not set them apart."""
     return repr(sample.messages) if sample.messages else sample.answer.strip()
+
+
+# A round of sampling that is not one update, as with TRL's `steps_per_generation`
+
+
+class SplitUpdates(OpenGRPO):
+    """The completions are split at random among several updates. All but the first are off-policy, and may clip."""
+
+    @torch.no_grad()
+    def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
+        parts, count = self.config.parts, len(samples_of(groups))
+        # From the global generator, as in TRL. Checkpoints hold its state.
+        places = policy.processes.on_main(lambda: torch.randperm(count).argsort().tolist())
+        denominator, tokens = self.denominator(groups) / parts, tokens_in_loss(groups) / parts
+        batches = []
+        for part in range(parts):
+            is_in_part = [place // (count // parts) == part for place in places]
+            for batch in super().micro_batches(_only(groups, is_in_part), policy):
+                old = batch.old_logprobs
+                if part and old is None:  # By the turn of a later part, the weights that sampled will be gone.
+                    old, _ = policy.logprobs(batch.samples, self.config.temperature)
+                batches.append(replace(batch, part=part, old_logprobs=old, denominator=denominator, tokens=tokens))
+        return batches
+
+
+def _only(groups: list[Group], wanted: list[bool]) -> list[Group]:
+    """`wanted` has an entry for each sample of each group."""
+    entries = iter(wanted)
+    thinned = [replace(group, samples=[sample for sample in group.samples if next(entries)]) for group in groups]
+    return [group for group in thinned if group.samples]
+
+
+class MergedUpdates(OpenGRPO):
+    """One update is the mean of several rounds' losses, each with its own denominator and spread of rewards."""
+
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        return [group for one in self._rounds(groups) for group in OpenGRPO.advantages(self, one)]
+
+    def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
+        rounds = self._rounds(groups)
+        return [
+            replace(batch, denominator=batch.denominator * len(rounds), tokens=batch.tokens * len(rounds))
+            for one in rounds
+            for batch in OpenGRPO.micro_batches(self, one, policy)
+        ]
+
+    def _rounds(self, groups: list[Group]) -> list[list[Group]]:
+        size = round(self.config.prompts_per_step * self.config.updates_per_generation)
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
