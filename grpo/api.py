@@ -27,8 +27,8 @@ from grpo.run.evaluation import Evaluation
 from grpo.run.lifecycle import Lifecycle
 from grpo.run.plan import Plan
 from grpo.run.recorder import Watcher
-from grpo.sampling.custom import RolloutFunc
 from grpo.sampling.episodes import Factory
+from grpo.sampling.given import RolloutFunc
 from grpo.sampling.tools import ToolFunc
 from grpo.tasks import Task, find_task
 

@@ -24,9 +24,9 @@ from grpo.run.code import captured_values, code_fingerprint
 from grpo.run.evaluation import Evaluation
 from grpo.run.folder import RunFolder
 from grpo.run.warm_up import WarmUp
-from grpo.sampling.custom import RolloutFunc, Rollouts
 from grpo.sampling.decoder import SamplingOptions
 from grpo.sampling.episodes import Factory, make_decoder, own_rewards, pools_of
+from grpo.sampling.given import RolloutFunc, Rollouts
 from grpo.tasks import ActiveTask, Task, find_task
 
 
