@@ -194,7 +194,8 @@ class ActiveTask:
 
         def attempt(some: list[Group]) -> list[Group] | None:
             self.rewards.metrics = list(logged)  # What a failed attempt logged is dropped.
-            scored = self.score_once(some, state)
+            with state.waiting():
+                scored = self.score_once(some, state)
             return scored if any(sample.has_score for sample in samples_of(scored)) else None
 
         def with_later_prompts(tries: int) -> list[Group] | None:
@@ -232,8 +233,7 @@ class ActiveTask:
 
         if early and self.sampler.draws:
             self.rewards.metrics.append(("staleness", state.global_step - early.step, 1))
-        with state.waiting():
-            return self._processes.map(lambda share: list(map(_detached, score(share))), groups)
+        return self._processes.map(lambda share: list(map(_detached, score(share))), groups)
 
     def _wait(self, pause: float, since: float, cause: Exception, state: State) -> None:
         """Raises once `reward_patience` has run out, or a signal has come. All processes decide alike."""
