@@ -1,7 +1,8 @@
-"""GRPO with more to it: an entropy bonus, MaxRL's advantages, the correction for vLLM, and the user's hooks."""
+"""GRPO with more to it: an entropy bonus, MaxRL, the correction for vLLM, hooks, and split or merged updates."""
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
@@ -13,9 +14,9 @@ from torch import Tensor
 from grpo.config import Config
 from grpo.errors import SetupError, blaming
 from grpo.interfaces import Figures
-from grpo.objectives.scaling import mean_scaled_advantages
-from grpo.records import Batch, Group, Sample
-from grpo.trainer import GRPO, grpo_loss, reward_table
+from grpo.model.policy import Policy
+from grpo.records import Batch, Group, Sample, samples_of, tokens_in_loss
+from grpo.trainer import GRPO, group_advantages, grpo_loss, reward_table
 
 AdvantageFunc = Callable[[Tensor, list[Group]], Any]
 LossFunc = Callable[..., Any]
@@ -41,7 +42,9 @@ class OpenGRPO(GRPO):
                     raise SetupError("with one ratio for a completion, only the mean of its tokens' values would count")
             return groups
         if self.config.scales_by_mean:
-            return _with_advantages(groups, mean_scaled_advantages(groups, self.config.scale_rewards == "shared"))
+            # Gates apply to the scaled rewards. Applied first, they would make saying nothing seem a great gain.
+            scaled = [scaled_by_mean(group, self.config.scale_rewards == "shared") for group in groups]
+            return _with_advantages(groups, group_advantages(reward_table(scaled), "none"))
         return super().advantages(groups)
 
     def teaches(self, group: Group) -> bool:
@@ -137,3 +140,91 @@ def sampler_weights(batch: Batch, config: Config) -> tuple[Tensor, Figures]:
         "sampling/importance_sampling_ratio/mean": weights,
         "sampling/frac_modified_importance_sampling_ratio": outside,
     }
+
+
+def scaled_by_mean(group: Group, shared: bool) -> Group:
+    """With each reward over the mean, so that a good reply teaches the more the rarer it is.
+
+    `scale_rewards="mean"` is MaxRL (arXiv:2602.02710):
+
+        A = r / mean(r) - 1
+
+    If a reward is 1 for success and 0 for failure, mean(r) estimates p, the chance of success on this prompt. GRPO's
+    gradient is about that of p, which fades as success gets rare. This is the gradient of log p, as in supervised
+    learning: every prompt with a success pulls equally hard, so an answer that has become rare comes back. A reply that
+    breaks a gate counts in the mean as a failure.
+
+    With "shared", the copies of a reply first divide its reward among them. If q is a reply's part of all that the
+    group's distinct replies earn, and p its part of the group's samples, that makes
+
+        A = q / p - 1
+
+    which is the gradient of the cross-entropy from q. So a reply gains nothing by being common, and the policy keeps
+    the variety that it needs to find a better one.
+    """
+    rewards = [sample.reward or 0.0 for sample in group.passing]
+    failure = min([0.0, *rewards])  # A mean that could be 0 or negative would be no scale.
+    if group.flat or max(rewards, default=failure) == failure:
+        return group
+    copies = Counter(map(_said, group.passing)) if shared else {}
+
+    def earned(sample: Sample) -> float:
+        return ((sample.reward or 0.0) - failure) / copies.get(_said(sample), 1)
+
+    mean = fmean([*map(earned, group.passing), *(0.0 for sample in group.samples if sample.violates)])
+    samples = [each if each.reward is None else replace(each, reward=earned(each) / mean) for each in group.samples]
+    return replace(group, samples=samples)
+
+
+def _said(sample: Sample) -> str:
+    """What makes two replies the same. Thoughts, and spaces at either end, do not set them apart."""
+    return repr(sample.messages) if sample.messages else sample.answer.strip()
+
+
+# A round of sampling that is not one update, as with TRL's `steps_per_generation`
+
+
+class SplitUpdates(OpenGRPO):
+    """The completions are split at random among several updates. All but the first are off-policy, and may clip."""
+
+    @torch.no_grad()
+    def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
+        parts, count = self.config.parts, len(samples_of(groups))
+        # From the global generator, as in TRL. Checkpoints hold its state.
+        places = policy.processes.on_main(lambda: torch.randperm(count).argsort().tolist())
+        denominator, tokens = self.denominator(groups) / parts, tokens_in_loss(groups) / parts
+        batches = []
+        for part in range(parts):
+            is_in_part = [place // (count // parts) == part for place in places]
+            for batch in super().micro_batches(_only(groups, is_in_part), policy):
+                old = batch.old_logprobs
+                if part and old is None:  # By the turn of a later part, the weights that sampled will be gone.
+                    old, _ = policy.logprobs(batch.samples, self.config.temperature)
+                batches.append(replace(batch, part=part, old_logprobs=old, denominator=denominator, tokens=tokens))
+        return batches
+
+
+def _only(groups: list[Group], wanted: list[bool]) -> list[Group]:
+    """`wanted` has an entry for each sample of each group."""
+    entries = iter(wanted)
+    thinned = [replace(group, samples=[sample for sample in group.samples if next(entries)]) for group in groups]
+    return [group for group in thinned if group.samples]
+
+
+class MergedUpdates(OpenGRPO):
+    """One update is the mean of several rounds' losses, each with its own denominator and spread of rewards."""
+
+    def advantages(self, groups: list[Group]) -> list[Group]:
+        return [group for one in self._rounds(groups) for group in OpenGRPO.advantages(self, one)]
+
+    def micro_batches(self, groups: list[Group], policy: Policy) -> list[Batch]:
+        rounds = self._rounds(groups)
+        return [
+            replace(batch, denominator=batch.denominator * len(rounds), tokens=batch.tokens * len(rounds))
+            for one in rounds
+            for batch in OpenGRPO.micro_batches(self, one, policy)
+        ]
+
+    def _rounds(self, groups: list[Group]) -> list[list[Group]]:
+        size = round(self.config.prompts_per_step * self.config.updates_per_generation)
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
