@@ -1,15 +1,17 @@
 """The student beside what could be had without it: its judge, the commonest answer, and a plain classifier."""
 
+import math
 import random
 import warnings
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from statistics import median_low
+from typing import Any, NamedTuple
 
 from evaluation.outcomes import ERROR, Outcome, mean_of, paired_interval, rate, rows_of, source_of
-from judge.types import Value, as_text, key_of
+from judge.types import Value, as_text, key_of, likeliest
 from problems.prepare.bias import character_features
 from problems.prepare.split import wording_of
 from problems.record import Problem, grouped, listing
@@ -18,12 +20,20 @@ from problems.record import Problem, grouped, listing
 MAX_ROWS, MAX_FEATURES = 20_000, 50_000
 EXPECTED = 3  # Times that the targets' shares would have an answer given, before its absence means anything
 MIN_ROWS = 10  # For a question to be judged by itself. With fewer, one mistake decides too much.
+FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 # After a rival's name, its answers where ratings go by their error. The median makes that least, and not the likeliest.
 MEDIAN = " by the median"
 NO_RIVALS: Mapping[str, Any] = {"measure": None, "rivals": {}}
 
+
+class Guess(NamedTuple):
+    """An option that is taken at random. Its mark is its chance of being right."""
+
+    chance: float
+
+
 Taught = Sequence[tuple[Problem, Value]]  # Training problems, each with its teacher's answer
-Answers = Mapping[str, Value | None]  # By the id of a held-out outcome
+Answers = Mapping[str, Value | Guess | None]  # By the id of a held-out outcome
 
 
 def cheap_answers(taught: Taught, asked: Mapping[str, Problem], seen: int = 0) -> dict[str, Answers]:
@@ -49,6 +59,54 @@ def cheap_answers(taught: Taught, asked: Mapping[str, Problem], seen: int = 0) -
     return found
 
 
+def blind_answers(outcomes: Sequence[Outcome], source: str) -> dict[str, Answers]:
+    """The best that can be done without reading a state, going by the truths of these very rows."""
+    commonest, medians = dict[str, Value | Guess](), dict[str, Value]()
+    for rows in pools(outcomes, source):
+        ids, truths = [row.id for row in rows], list[Any](row.truth(source) for row in rows)
+        commonest |= zip(ids, _commonest_or_chance(rows, truths), strict=True)
+        if rows[0].kind == "score":
+            medians |= dict.fromkeys(ids, median_low(truths))
+    return {"commonest": commonest, f"commonest{MEDIAN}": medians}
+
+
+def pools(outcomes: Sequence[Outcome], source: str) -> Collection[list[Outcome]]:
+    """The typed rows that have a truth, by question. Questions that are seldom asked are taken together, by kind."""
+
+    def question(row: Outcome) -> tuple[object, ...]:
+        return row.task, row.kind, row.question, row.unseen
+
+    marked = [row for row in outcomes if row.kind != "plain" and row.truth(source) is not None]
+    askings = Counter(map(question, marked))
+    return grouped(marked, lambda row: question(row) if askings[question(row)] >= FEW_ASKINGS else row.kind).values()
+
+
+def _commonest_or_chance(rows: Sequence[Outcome], truths: Sequence[Value]) -> list[Value | Guess]:
+    """Whichever does best: always the commonest truth, a random option, or the commonest one that each row offers."""
+    counts, guesses, on_offer = Counter(truths), list[Value | Guess](), list[Value | Guess]()
+    # An earlier release did not record a row's options. If most truths differ, rows have their own, and maybe just two.
+    unrecorded = 2 if len(counts) > len(rows) / 2 else math.inf
+    for row, truth in zip(rows, truths, strict=True):
+        offered = (row.offered or row.probabilities or ()) if row.kind == "choice" else ()
+        guesses.append(Guess(1 / (row.options or len(offered) or unrecorded)))
+        # A row's own truth only breaks a tie. If it counted, it would give away every answer of a quiz.
+        others, _, best = max(
+            ((counts[key] - (key == truth), key == truth, key) for key in offered), default=(0, 0, "")
+        )
+        on_offer.append(best if others else guesses[-1])
+    ways = [[counts.most_common(1)[0][0]] * len(rows), guesses, on_offer]
+    return max(ways, key=lambda answers: round(sum(map(_hit, answers, truths)), 6))
+
+
+def _hit(answer: Value | Guess | None, truth: Value | None) -> float:
+    return answer.chance if isinstance(answer, Guess) else answer == truth
+
+
+def mark(row: Outcome, answer: Any, source: str, by_error: bool) -> float:
+    """What that answer to its problem would get."""
+    return (row.error(answer, source) or 0) if by_error else _hit(answer, row.truth(source))
+
+
 def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers], source: str | None = None) -> dict[str, Any]:
     """Each rival's score, and the student's lead on it. By the labels, or with none, by the judge's answers.
 
@@ -58,29 +116,41 @@ def beside(outcomes: Sequence[Outcome], rivals: Mapping[str, Answers], source: s
     marked = [outcome for outcome in outcomes if outcome.truth(source) is not None]
     by_error = bool(marked) and all(outcome.error(None, source) is not None for outcome in marked)
     score, sign = (mean_of, -1) if by_error else (rate, 1)
-
-    def mark(row: Outcome, answer: Value | None) -> float:
-        return (row.error(answer, source) or 0) if by_error else answer == row.truth(source)
-
+    own = {row.id: mark(row, row.answer, source, by_error) for row in marked}
     for name in (name for name in rivals if not name.endswith(MEDIAN)):
         answers = rivals.get(name + MEDIAN, rivals[name]) if by_error else rivals[name]
         met = [outcome for outcome in marked if answers.get(outcome.id) is not None]
         if met and (name, source) != ("judge", "agreement"):
-            theirs = [mark(row, answers[row.id]) for row in met]
-            leads = [sign * (mark(row, row.answer) - other) for row, other in zip(met, theirs, strict=True)]
+            theirs = [mark(row, answers[row.id], source, by_error) for row in met]
+            leads = [sign * (own[row.id] - other) for row, other in zip(met, theirs, strict=True)]
             lead = {"lead": sum(leads) / len(met), "lead_interval": paired_interval(leads, rows_of(met))}
-            found[name] = score("score", theirs) | lead | {"unanswered": len(marked) - len(met)}
-    student = score("score", [mark(row, row.answer) for row in marked])
-    return {"measure": ERROR if by_error else source, "student": student, "rivals": found}
+            guessed = sum(isinstance(answers[row.id], Guess) for row in met)
+            found[name] = score("score", theirs) | lead | {"unanswered": len(marked) - len(met), "guessed": guessed}
+    return {"measure": ERROR if by_error else source, "student": score("score", list(own.values())), "rivals": found}
 
 
-def may_be_format(malformed_rate: float, standing: Mapping[str, Any]) -> bool:
-    """Whether a model that began mostly malformed has no sure lead on training's commonest answer.
+def apart(outcomes: Sequence[Outcome], trained: Mapping[str, Answers] | None = None) -> dict[str, Any] | None:
+    """The student beside its judge and the commonest answer: on `seen` questions, `unseen` ones, and each of those.
 
-    Where options vary, the commonest among those on offer may beat any one answer, so `beyond_format` can miss this.
+    `trained` are a run's cheap rivals. Without them, the commonest answer to a seen question is from these rows too.
     """
+    typed = [outcome for outcome in outcomes if outcome.kind != "plain"]
+    seen, unseen = ([outcome for outcome in typed if outcome.unseen == side] for side in (False, True))
+    if not unseen:
+        return None
+    source = source_of(unseen)  # Labels on other questions say nothing of these.
+    rivals = {name: (trained or {}).get(name, blind) for name, blind in blind_answers(typed, source).items()}
+    rivals["judge"] = {outcome.id: outcome.judged for outcome in typed}
+    questions = grouped(unseen, lambda outcome: outcome.question).items()
+    by_question = {question: beside(rows, rivals, source) for question, rows in questions if len(rows) >= MIN_ROWS}
+    found = {"seen": beside(seen, rivals, source), "unseen": beside(unseen, rivals, source)}
+    return found | {"source": source, "by_question": by_question}
+
+
+def ties_with_commonest(standing: Mapping[str, Any], rows: int) -> bool:
+    """Whether training's commonest answer was met on all the `rows` of a verdict, and was not surely beaten."""
     commonest = standing["rivals"].get("commonest")
-    return malformed_rate > 0.5 and commonest is not None and commonest["lead_interval"][0] <= 0
+    return commonest is not None and commonest["score_n"] == rows and commonest["lead_interval"][0] <= 0
 
 
 def judge_summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -127,8 +197,9 @@ def _classify(examples: Taught, problems: Sequence[Problem]) -> list[Mapping[str
     return [dict(zip(model.classes_.tolist(), row, strict=True)) for row in rows.tolist()]
 
 
-def _best_offered(problem: Problem, scores: Mapping[str, float]) -> Value:
-    return problem.question.value(max(sorted(problem.question.options()), key=lambda key: scores.get(key, 0)))
+def _best_offered(problem: Problem, weights: Mapping[str, float]) -> Value | Guess:
+    offered = {key: weights.get(key, 0) for key in problem.question.options()}
+    return problem.question.value(likeliest(offered)) if any(offered.values()) else Guess(1 / len(offered))
 
 
 def _median(problem: Problem, weights: Mapping[str, float]) -> int:

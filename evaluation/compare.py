@@ -5,13 +5,11 @@ A run compares its start with its end by `change`. `compare` does so for stored 
 
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
-from statistics import NormalDist, fmean, median_low, stdev
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist, fmean, stdev
 from typing import Any
 
-from evaluation.baselines import NO_RIVALS, may_be_format
+from evaluation.baselines import MEDIAN, NO_RIVALS, blind_answers, mark, pools, ties_with_commonest
 from evaluation.outcomes import (
     ERROR,
     FORMAT_ONLY,
@@ -33,7 +31,6 @@ from evaluation.outcomes import (
 from evaluation.result import outcomes_of
 from problems.record import ProblemError
 
-FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 POWER = 0.8
 _REFUSAL = re.compile(r"\b(i('m| am) (sorry|unable|not able)|i (cannot|can't|won't|will not)|as an ai)\b", re.I)
 BEHAVIOURS: dict[str, Measure] = {
@@ -52,7 +49,7 @@ def change(before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any
     def within(pairs: Pairs, claims: int = 1) -> dict[str, Any]:
         old, new = zip(*pairs, strict=True)
         changes = {name: _marks_change(name, pairs, claims) for name in measures(new)}
-        changes["beyond_format"] = _marks_change(goal_of(summarise(new)), pairs, claims, beyond_format=True)
+        changes |= _beyond_blind_answers(goal_of(summarise(new)), pairs, claims)
         changes["reply_tokens"] = _behaviour_change(lambda outcome: outcome.tokens or 0, pairs)
         difference: dict[str, Any] = {}
         for name, moved in changes.items():
@@ -148,19 +145,19 @@ def _paired(before: Sequence[Outcome], afters: Sequence[Sequence[Outcome]]) -> t
 
 
 def _gain(pairs: Pairs, runs: Sequence[Mapping[str, Any]], task: str = "", claims: int = 1) -> dict[str, Any] | None:
-    goal = goal_of(start := summarise([sides[0] for sides in pairs]))
-    moved, beyond_format = _marks_change(goal, pairs, claims), _marks_change(goal, pairs, claims, beyond_format=True)
-    if not moved or not beyond_format or moved["n"] < 2:
+    goal = goal_of(summarise([sides[0] for sides in pairs]))
+    if not (moved := _marks_change(goal, pairs, claims)) or moved["n"] < 2:
         return None
-    word = word_for(goal, moved["interval"], beyond_format["interval"])
+    beyond = [left["interval"] for left in _beyond_blind_answers(goal, pairs, claims).values() if left]
+    word = word_for(goal, moved["interval"], *beyond)
     standings = (run.get("standings", {}).get(task, NO_RIVALS) for run in runs)  # Only a run has met its rivals.
-    if word == "improved" and all(may_be_format(start["malformed_rate"], standing) for standing in standings):
+    if word == "improved" and all(ties_with_commonest(standing, moved["n"]) for standing in standings):
         word = FORMAT_ONLY
     return {"verdict": word, "measure": goal, **_tested(moved)}
 
 
-def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool = False) -> dict[str, Any] | None:
-    """One measure's change. Several runs are averaged on each problem first.
+def _marks_change(name: str, pairs: Pairs, claims: int = 1, instead: Mapping[str, float] = {}) -> dict[str, Any] | None:
+    """One measure's change. Several runs are averaged on each problem first. By id, `instead` replaces old marks.
 
     A reply that lacks a mark might have had either. So the difference is the one that is worst for the student, and
     the interval spans both: a failing verifier can prove neither a gain nor a loss.
@@ -169,7 +166,7 @@ def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool 
     pairs = [sides for sides in pairs if any(measure(side) is not None or name in unscored(side) for side in sides)]
     if not pairs:
         return None
-    olds = _marks_with_format(name, pairs) if beyond_format else [measure(sides[0]) for sides in pairs]
+    olds = [instead.get(old.id, measure(old)) for old, *_ in pairs]
     news = [list(map(measure, sides[1:])) for sides in pairs]
 
     def changes(unknown: int) -> list[float]:
@@ -192,30 +189,20 @@ def _marks_change(name: str, pairs: Pairs, claims: int = 1, beyond_format: bool 
     }
 
 
-def _marks_with_format(goal: str, pairs: Pairs) -> list[float | None]:
-    """The marks before training, had the model known the format: a malformed reply becomes the best blind answer.
+def _beyond_blind_answers(goal: str, pairs: Pairs, claims: int) -> dict[str, dict[str, Any] | None]:
+    """The change, had the model begun with the best blind answer in place of each malformed reply, or of every reply.
 
-    That is its question's commonest truth, or for a rating its median, or a random option if that does better. Where
-    most of a question's replies are malformed, the others say little of the model, and are replaced too.
+    Where most of a question's replies are malformed, the others say little of the model, and count as malformed too.
     """
-    before, everyone = [sides[0] for sides in pairs], [side for sides in pairs for side in sides]
-    measure, source = measures(everyone)[goal], source_of(everyone)
-    marks, questions = list(map(measure, before)), [(old.task, old.kind, old.question) for old in before]
-    askings, pools = Counter(questions), defaultdict[Hashable, list[int]](list)
-    for number, (old, question) in enumerate(zip(before, questions, strict=True)):
-        if old.kind != "plain" and old.truth(source) is not None:
-            pools[question if askings[question] >= FEW_ASKINGS else old.kind].append(number)
-    for numbers in pools.values():
-        truths: list[Any] = [before[number].truth(source) for number in numbers]
-        usual = median_low(truths) if goal == ERROR else Counter(truths).most_common(1)[0][0]
-        blind = {number: float(measure(replace(before[number], answer=usual)) or 0) for number in numbers}
-        if goal != ERROR:
-            chance = {number: 1 / (pairs[number][1].options or math.inf) for number in numbers}
-            blind = max(blind, chance, key=lambda guesses: sum(guesses.values()))
-        malformed = [number for number in numbers if before[number].failure]
-        for number in numbers if len(malformed) > len(numbers) / 2 else malformed:
-            marks[number] = blind[number]
-    return marks
+    after, failed = [sides[-1] for sides in pairs], {old.id for old, *_ in pairs if old.failure}
+    source = source_of([side for sides in pairs for side in sides]) if goal == ERROR else goal
+    answers = blind_answers(after, source)["commonest" + MEDIAN * (goal == ERROR)]
+    blind = {row.id: mark(row, answers[row.id], source, goal == ERROR) for row in after if row.id in answers}
+    for ids in ({row.id for row in rows} for rows in pools(after, source)):
+        if len(ids & failed) > len(ids) / 2:
+            failed |= ids
+    starts = {"beyond_format": {id_: blind[id_] for id_ in failed & blind.keys()}, "beyond_blind": blind}
+    return {name: _marks_change(goal, pairs, claims, instead) for name, instead in starts.items()}
 
 
 def _behaviour_change(measure: Measure, pairs: Pairs) -> dict[str, Any] | None:

@@ -54,6 +54,7 @@ class Outcome:
     messages: list[dict[str, Any]] | None = None  # With tools, every turn
     answer_length: int | None = None  # How many of its text's last characters follow any thought
     options: int | None = None  # How many answers its question allows
+    offered: Sequence[str] = ()  # For a choice, which those are
     unscored: bool = False  # Whether the verifier that says what is right failed on it
     # For a plain row, whether it passes each check that pays it. A scale or a rubric gives a score from 0 to 1.
     approvals: dict[str, float | None] = field(default_factory=dict)
@@ -80,8 +81,9 @@ def outcome_of(problem: Problem, generated: Generated | None, judged: Value | No
     answers = str(generated.text), reply.answer, reply.failure, problem.label, judged
     about = question.type, problem.task, as_text(problem.state)[:SHOWN_STATE]
     probability = None if fields else generated.probability  # That of a reason says nothing about the answer.
-    asked, options = _shortened(as_text(question.instructions)), len(question.options())
-    return Outcome(problem.id, *answers, *about, probability, tokens=generated.tokens, question=asked, options=options)
+    asked: dict[str, Any] = {"question": _shortened(as_text(question.instructions)), "options": len(question.options())}
+    offered = list(question.options()) if question.type == "choice" else []
+    return Outcome(problem.id, *answers, *about, probability, tokens=generated.tokens, offered=offered, **asked)
 
 
 def _shortened(question: str) -> str:
@@ -212,15 +214,14 @@ def source_of(outcomes: Sequence[Outcome]) -> str:
     return source_in({f"{name}_n": len(ids) for name, ids in marked.items()})
 
 
-def word_for(goal: str, interval: Sequence[float], beyond_format: Sequence[float]) -> str:
-    """The verdict on a change, from its interval with and without what the format alone would bring."""
-    if is_fault(goal):
-        interval, beyond_format = ((-high, -low) for low, high in (interval, beyond_format))
-    if interval[0] > 0 and goal == "checks":  # The student was trained to please this judge, and may only flatter it.
+def word_for(goal: str, interval: Sequence[float], *beyond: Sequence[float]) -> str:
+    """The verdict on a change, from its interval, and those of what is left `beyond` each thing that takes no skill."""
+    (low, high), *left = ((-end, -start) if is_fault(goal) else (start, end) for start, end in (interval, *beyond))
+    if low > 0 and goal == "checks":  # The student was trained to please this judge, and may only flatter it.
         return PREFERRED
-    if interval[0] > 0:
-        return "improved" if beyond_format[0] > 0 else FORMAT_ONLY
-    return "worse" if interval[1] < 0 else "within noise"
+    if low > 0:
+        return "improved" if all(least > 0 for least, _ in left) else FORMAT_ONLY
+    return "worse" if high < 0 else "within noise"
 
 
 def rate(name: str, marks: Sequence[float]) -> dict[str, Any]:

@@ -7,10 +7,9 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
-from evaluation.baselines import MIN_ROWS
+from evaluation.baselines import MIN_ROWS, apart
 from evaluation.outcomes import Outcome, rate, set_hash, source_of, summarise
 from evaluation.probabilities import brier, calibration, ranked_probability_score
-from evaluation.unseen import apart
 from judge.types import Value, key_of, likeliest
 from problems.plain import Item
 from problems.prompt import PromptFormat

@@ -29,7 +29,7 @@ def _by_truth(result: Result, goal: str) -> Iterator[str]:
     text, after = result["free_text"], result["after"]
 
     def word(difference: Result) -> str:
-        return word_for(goal, difference[f"{goal}_interval"], difference[f"{goal}_interval"])
+        return word_for(goal, difference[f"{goal}_interval"])
 
     overall, by_grpo = word(text["difference"]), word(result["difference"])
     if overall == "improved" and by_grpo != "improved" and word(text["warm_up_difference"]) == "improved":

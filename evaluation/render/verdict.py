@@ -1,9 +1,9 @@
 """A run's verdict, and the tables behind it. The terminal, the report and the model card all show these."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from evaluation.baselines import NO_RIVALS, may_be_format
+from evaluation.baselines import NO_RIVALS, ties_with_commonest
 from evaluation.outcomes import ERROR, FORMAT_ONLY, both_ends, goal_of, source_in, word_for
 from evaluation.render import BRACKETS, Block, Result, Table, in_words, points, rate_of, share, shown, table, unit_of
 from problems.record import listing
@@ -38,8 +38,10 @@ def _on_unseen(result: Result) -> Iterator[str]:
     """An average with the questions that it was trained on would flatter it."""
     if (standing := (result.get("questions") or {}).get("unseen")) and standing["rivals"]:
         goal, student = standing["measure"], standing["student"]
-        rivals = standing["rivals"].items()
-        beside = [f"{_relation(rival)} {_named(name, goal)} ({share(rival['score'], goal)})" for name, rival in rivals]
+        beside = [
+            f"{_relation(rival)} {_named(name, rival, goal)} ({share(rival['score'], goal)})"
+            for name, rival in standing["rivals"].items()
+        ]
         where = f"On the {student['score_n']} rows whose questions training never asked"
         where += ", going by the judge's answers" * (result["questions"]["source"] == "agreement")
         yield f"{where}, it is at {share(student['score'], goal)}, {' and '.join(beside)}."
@@ -47,11 +49,13 @@ def _on_unseen(result: Result) -> Iterator[str]:
 
 def _word(result: Result, standing: Result) -> str | None:
     """By true labels where there are any. Agreement with the judge is what was trained, so it proves less."""
-    goal = goal_of(result["after"])
-    if goal not in result["before"] or not (interval := result["difference"][f"{goal}_interval"]):
+    goal, difference = goal_of(result["after"]), result["difference"]
+    if goal not in result["before"] or not (interval := difference[f"{goal}_interval"]):
         return None
-    word = word_for(goal, interval, result["difference"].get("beyond_format_interval", interval))
-    return FORMAT_ONLY if word == "improved" and may_be_format(result["before"]["malformed_rate"], standing) else word
+    word = word_for(
+        goal, interval, *(difference.get(f"beyond_{what}_interval", interval) for what in ("format", "blind"))
+    )
+    return FORMAT_ONLY if word == "improved" and ties_with_commonest(standing, result["after"][f"{goal}_n"]) else word
 
 
 def by_task(result: Result) -> list[tuple[str, Result, Result]]:
@@ -67,8 +71,20 @@ def _leading(standing: Result) -> dict[str, Result]:
     return {name: rival for name, rival in rivals.items() if name in ("judge", best)}
 
 
-def _named(rival: str, goal: str, names: dict[str, str] = SHORT_NAMES) -> str:
-    return names[rival].replace("commonest", "median") if goal == ERROR else names[rival]
+def _named(name: str, rival: Result, goal: str, names: dict[str, str] = SHORT_NAMES) -> str:
+    if goal == ERROR:
+        return names[name].replace("commonest", "median")
+    return _or_chance(names[name], [rival]) if name == "commonest" else names[name]
+
+
+def _or_chance(commonest: str, rivals: Sequence[Result]) -> str:
+    """What to call that rival, which guesses where no common answer is on offer."""
+    guessed, rows = (sum(rival.get(key, 0) for rival in rivals) for key in ("guessed", "score_n"))
+    return commonest if not guessed else "chance" if guessed == rows else f"{commonest} or chance"
+
+
+def _ahead(rivals: Result, goal: str) -> str:
+    return ", ".join(_named(name, rival, goal) for name, rival in rivals.items() if _relation(rival) == "worse than")
 
 
 def _relation(rival: Result) -> str:
@@ -82,7 +98,7 @@ def _comparison(name: str, rival: Result, student: Result) -> str:
     if rival["score_n"] < student[f"{goal}_n"]:
         there = rival["score"] + (-rival["lead"] if goal == ERROR else rival["lead"])
         score += f" against {share(there, goal)} on the {rival['score_n']} that it answered"
-    whom = f"its judge ({score})" if name == "judge" else f"the best cheap rival ({_named(name, goal)}, {score})"
+    whom = f"its judge ({score})" if name == "judge" else f"the best cheap rival ({_named(name, rival, goal)}, {score})"
     return f"{_relation(rival)} {whom}"
 
 
@@ -91,10 +107,11 @@ def _shortfalls(result: Result) -> list[str]:
     found = defaultdict(list)
     for task, _, standing in by_task(result):
         for name, rival in _leading(standing).items():
+            whom = _named(name, rival, standing["measure"])
             if _relation(rival) == "worse than":
-                found[f"It is worse than {SHORT_NAMES[name]}"].append(task)
+                found[f"It is worse than {whom}"].append(task)
             elif name != "judge" and rival["lead"] <= 0:
-                found[f"It scores no higher than {SHORT_NAMES[name]}, within noise,"].append(task)
+                found[f"It scores no higher than {whom}, within noise,"].append(task)
     return [f"{said} on {listing(tasks, 4)}." for said, tasks in found.items()]
 
 
@@ -102,8 +119,7 @@ def _gain(result: Result, goal: str) -> str:
     before, difference = result["before"], result["difference"]
     start, changed = f"It began at {share(before[goal], goal)}", "this one run changed it by"
     # With no gain at all, there is none to put down to the format.
-    has_gained = word_for(goal, difference[f"{goal}_interval"], difference[f"{goal}_interval"]) == "improved"
-    if difference["beyond_format"] == difference[goal] or not has_gained:
+    if difference["beyond_format"] == difference[goal] or word_for(goal, difference[f"{goal}_interval"]) != "improved":
         return f"{start}, and {changed} {in_words(difference, goal)}."
     start += f", with {before['malformed_rate']:.0%} of its replies malformed"
     blind = share(result["after"][goal] - difference["beyond_format"], goal)
@@ -160,10 +176,10 @@ def standing_table(result: Result) -> Table:
         after, goal, rivals = part["after"], goal_of(part["after"]), _leading(standing)
         scores = {name if name == "judge" else "cheap": share(rival["score"], goal) for name, rival in rivals.items()}
         word = _word(part, standing) or "no verdict"
-        # The table has no room to explain: what the format alone could have brought is no proven gain.
+        # The table has no room to explain: what a blind answer could have brought is no proven gain.
         word = word.replace(FORMAT_ONLY, "within noise") + ", by mean error" * (goal == ERROR)
         word += ", by agreement" * (source_in(after) == "agreement" and bool(rivals))
-        ahead = ", ".join(SHORT_NAMES[name] for name, rival in rivals.items() if _relation(rival) == "worse than")
+        ahead = _ahead(rivals, standing["measure"])
         figures = str(after[f"{goal}_n"]), share(after[goal], goal), scores.get("judge", ""), scores.get("cheap", "")
         rows.append([task, *figures, *(("", "") if "No verdict" in result.get("verdict", "") else (word, ahead))])
     return table(["task", "n", "student", "judge", "cheap rival", "verdict", "worse than"], rows)
@@ -179,12 +195,12 @@ def questions_table(result: Result) -> Table:
     for title, standing in parts:
         goal, rivals = standing["measure"], standing["rivals"]
         scores = [share(rivals[name]["score"], goal) if name in rivals else "" for name in ("judge", "commonest")]
-        ahead = ", ".join(SHORT_NAMES[name] for name, rival in rivals.items() if _relation(rival) == "worse than")
         if count := standing["student"]["score_n"]:
             title += ", by mean error" * (goal == ERROR)
-            rows.append([title, str(count), rate_of(standing["student"], "score", goal), *scores, ahead])
+            rows.append([title, str(count), rate_of(standing["student"], "score", goal), *scores, _ahead(rivals, goal)])
     first = "questions" + ", by agreement with the judge" * (found["source"] == "agreement")
-    return table([first, "n", "student", "judge", "commonest answer", "worse than"], rows)
+    blind = _or_chance("commonest answer", [found[side]["rivals"].get("commonest", {}) for side in ("seen", "unseen")])
+    return table([first, "n", "student", "judge", blind, "worse than"], rows)
 
 
 def stages_table(result: Result) -> Table:
@@ -207,7 +223,7 @@ def rivals_table(standing: Result) -> Table:
     for name, rival in standing["rivals"].items():
         where = f", on the {rival['score_n']} that it answered" if rival.get("unanswered") else ""
         lead = points(rival["lead"], rival["lead_interval"], goal)
-        rows.append([_named(name, goal, RIVALS) + where, rate_of(rival, "score", goal), lead])
+        rows.append([_named(name, rival, goal, RIVALS) + where, rate_of(rival, "score", goal), lead])
     return table(["", TITLES.get(goal, "mean absolute error"), f"the student's lead, in {unit_of(goal)}"], rows)
 
 

@@ -11,12 +11,11 @@ from typing import Any
 
 from evaluation import baselines
 from evaluation.compare import change
-from evaluation.outcomes import Outcome
+from evaluation.outcomes import Outcome, source_of
 from evaluation.probabilities import calibration, fit_temperature, tempered
 from evaluation.render import text
 from evaluation.render.verdict import verdict
 from evaluation.result import outcomes_of
-from evaluation.unseen import apart, blind_answers
 from grpo.model.policy import Policy
 from grpo.run.folder import RunFolder
 from grpo.run.metrics import peak_memory
@@ -85,11 +84,13 @@ def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -
             rivals[name] |= answers
         warnings += baselines.never_given(taught, asked, outcomes)
     # Neither cheap rival has learnt an unseen question, so the best that it can do is a blind answer.
-    for name, answers in blind_answers([outcome for outcome in outcomes.values() if outcome.unseen]).items():
+    unseen = [outcome for outcome in outcomes.values() if outcome.unseen]
+    for name, answers in baselines.blind_answers(unseen, source_of(unseen)).items():
         for rival in rivals.keys() & {name, name.replace("commonest", "tfidf")}:
             rivals[rival] |= answers
     parts = {name: [outcome for outcome in outcomes.values() if name in ("", outcome.task)] for name in ("", *names)}
-    return {name: baselines.beside(part, rivals) for name, part in parts.items()}, apart(after, rivals), warnings
+    standings = {name: baselines.beside(part, rivals) for name, part in parts.items()}
+    return standings, baselines.apart(after, rivals), warnings
 
 
 async def _known_answers(teacher: Teacher, judge: CachedJudge | None, problems: Sequence[Problem]) -> baselines.Taught:

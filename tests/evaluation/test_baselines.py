@@ -70,6 +70,15 @@ def test_a_rival_answers_only_what_it_could(question, expected):
     assert baselines.cheap_answers(TAUGHT, asked) == {"commonest": answers, "tfidf": answers}
 
 
+def test_a_rival_that_knows_none_of_the_options_is_chance():
+    quiz = [
+        Problem(state="Hi", question=TEAM | {"criteria": dict.fromkeys([f"a{n}", "b"])}, label=f"a{n}") for n in "12"
+    ]
+    after = [outcome_of(p, Generated(reply_text(p.question, p.label), False), None, ()) for p in quiz]
+    standing = baselines.beside(after, baselines.cheap_answers(TAUGHT, {problem.id: problem for problem in quiz}))
+    assert "the best cheap rival (chance, 50.0%)" in verdict(change(after, after), standing)
+
+
 def test_a_wording_that_differs_only_in_case_or_spacing_is_the_same_question():
     asked = {"row": Problem(state="Invoice 7 was charged twice", question=TEAM | {"instructions": " TEAM? "})}
     assert baselines.cheap_answers(TAUGHT, asked)["tfidf"] == {"row": "money"}

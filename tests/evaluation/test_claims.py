@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 
@@ -59,6 +60,40 @@ def test_nor_is_a_guess_among_options_that_differ_in_every_row():
     before, guesses = replies(problems, [None] * 100), [f"{'ab'[row % 2]}{row}" for row in range(100)]
     assert word(before, replies(problems, guesses)) == FORMAT_ONLY
     assert word(before, replies(problems, [p.label for p in problems])) == "improved"
+
+
+def test_nor_is_preferring_the_options_that_are_common():
+    """Each row offers two of ten teams, and the earlier one is mostly right. No single answer is right on most rows."""
+    offers = list(combinations("abcdefghij", 2)) * 5
+    problems = [problem(row, "t", offer[row >= 180], offer) for row, offer in enumerate(offers)]
+    before, after = replies(problems, [None] * 225), replies(problems, [offer[0] for offer in offers])
+    assert word(before, after) == FORMAT_ONLY
+    assert change(before, after)["difference"]["beyond_format"] == pytest.approx(0, abs=0.02)
+    assert word(before, replies(problems, [p.label for p in problems])) == "improved"
+
+
+@pytest.mark.parametrize("own_options", [False, True])
+def test_nor_is_rising_to_a_blind_answer_from_valid_replies(own_options):
+    offers = [(f"a{row}", f"b{row}") if own_options else "ab" for row in range(100)]
+    problems = [problem(row, "t", offer[0 if own_options else row < 30], offer) for row, offer in enumerate(offers)]
+    before = replies(problems, [offer[1] for offer in offers])
+    after = replies(problems, [offer[own_options and row % 2] for row, offer in enumerate(offers)])
+    found = change(before, after)["difference"]
+    assert (found["beyond_format"], found["beyond_blind"]) == pytest.approx((0.5 if own_options else 0.4, 0))
+    assert word(before, after) == FORMAT_ONLY
+    assert word(before, replies(problems, [p.label for p in problems])) == "improved"
+
+
+@pytest.mark.parametrize(("has_probabilities", "chance"), [(True, 0.25), (False, 0.5)])
+def test_chance_is_allowed_for_in_files_that_do_not_record_their_options(has_probabilities, chance):
+    def released(row):
+        probabilities = dict.fromkeys(row.offered, 0.25) if has_probabilities else None
+        return replace(row, offered=(), options=None, probabilities=probabilities)
+
+    problems = [problem(row, "t", f"a{row}", [f"{letter}{row}" for letter in "abcd"]) for row in range(100)]
+    guesses = [f"{'abcd'[row % 4]}{row}" for row in range(100)]
+    before, after = (list(map(released, replies(problems, answers))) for answers in ([None] * 100, guesses))
+    assert word(before, after) == FORMAT_ONLY and change(before, after)["difference"]["beyond_blind"] == 0.25 - chance
 
 
 @pytest.mark.parametrize("alike", [False, True])

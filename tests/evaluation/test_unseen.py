@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from evaluation.baselines import apart
 from evaluation.outcomes import Generated, outcome_of
 from evaluation.render.verdict import questions_table
-from evaluation.unseen import apart
 from judge import Choice
 from problems import Problem
 from problems.prompt import reply_text
@@ -29,6 +29,14 @@ def test_where_rows_have_their_own_options_guessing_is_no_lead_on_the_blind_answ
     rival = standing["rivals"]["commonest"]
     assert standing["student"]["score"] == rival["score"] == 0.25
     assert rival["lead_interval"][0] < 0 < rival["lead_interval"][1]
+    assert questions_table({"questions": apart(rows)})[0][-1] == "chance"
+
+
+def test_the_heading_says_where_chance_stands_in_for_the_commonest_answer():
+    usual = [answered("Which?", ["a", "b", "c"], "abc"[row % 3], f"Story {row}") for row in range(30)]
+    quiz = [answered("Who?", [f"a{row}", f"b{row}"], f"a{row}", f"Story {row}") for row in range(30)]
+    headings = [questions_table({"questions": apart(rows)})[0][3] for rows in (usual, usual + quiz)]
+    assert headings == ["commonest answer", "commonest answer or chance"]
 
 
 def test_answers_that_are_equally_common_get_exactly_their_share():

@@ -9,7 +9,8 @@ from evaluation.outcomes import Generated, outcome_of
 from problems import Problem
 from tests.services import completion, service, systemone
 
-MANY = [Problem(state=str(n), question={"type": "decision", "instructions": "So?"}, label=True) for n in range(200)]
+SO = {"type": "decision", "instructions": "So?"}
+MANY = [Problem(state=str(n), question=SO, label=n % 2 == 0) for n in range(200)]
 
 
 def scored(grpo, *arguments):
@@ -48,9 +49,10 @@ def test_endpoints_are_scored_with_their_cost_and_their_liking_for_the_first_opt
 
 @pytest.fixture
 def saved(tmp_path):
-    def save(right, other='{"decision": false}', problems=MANY, settings=()):
-        """An evaluation in which the first `right` problems are right."""
-        replies = [Generated('{"decision": true}' if n < right else other, False) for n in range(len(problems))]
+    def save(right, other=None, problems=MANY, settings=()):
+        """An evaluation in which the first `right` problems are right. The rest get `other`, or the wrong answer."""
+        texts = [json.dumps({"decision": problem.label == (n < right)}) for n, problem in enumerate(problems)]
+        replies = [Generated(other if other and n >= right else text, False) for n, text in enumerate(texts)]
         outcomes = [outcome_of(problem, reply, None, ()) for problem, reply in zip(problems, replies, strict=True)]
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
         path.write_text(json.dumps(result.stored("m", problems, outcomes, dict(settings))))

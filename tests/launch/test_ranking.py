@@ -76,6 +76,8 @@ def test_a_student_that_only_prefers_common_options_gets_the_verdict_that_its_ru
     assert json.loads(grpo("compare", "priors/eval-before.json", "priors", "--json")[1])["verdict"] == FORMAT_ONLY
     folder.metrics.unlink()
     assert json.loads(grpo("compare", "priors/eval-before.json", "priors", "--json")[1])["verdict"] == FORMAT_ONLY
+    Path("priors/eval.json").unlink()
+    assert json.loads(grpo("compare", "priors/eval-before.json", "priors", "--json")[1])["verdict"] == FORMAT_ONLY
 
 
 def test_an_eval_json_outside_a_run_is_not_taken_for_a_runs_result(run, grpo):
