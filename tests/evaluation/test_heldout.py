@@ -11,6 +11,7 @@ from evaluation.render.verdict import standing_table, verdict
 from problems import Problem
 
 YES, NO = '{"decision": true}', '{"decision": false}'
+RIGHT, WRONG = [YES, NO], [NO, YES]  # On two rows that are labelled true and false
 
 
 def outcomes(replies, labels, judged):
@@ -51,17 +52,23 @@ def test_a_malformed_reply_is_wrong_and_a_missing_label_or_verdict_is_left_out()
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "label", "words"),
+    ("before", "after", "labels", "words"),
     [
-        ([NO] * 20, [YES] * 20, True, "Improved: the student ends at 100.0% held-out accuracy.\nIt began at 0.0%"),
-        ([NO] * 20, [YES] * 20, False, "Worse"),  # Although agreement with the judge rose
-        ([NO] * 20, [YES] * 2 + [NO] * 18, True, "Within noise"),
-        ([NO] * 2, [YES] * 2, True, "Within noise"),
-        ([NO] * 20, [YES] * 20, None, "whether the answers are right is unknown"),
+        (
+            WRONG * 10,
+            RIGHT * 10,
+            [True, False],
+            "Improved: the student ends at 100.0% held-out accuracy.\nIt began at 0.0%",
+        ),
+        (WRONG * 10, RIGHT * 10, [False, True], "Worse"),  # Although agreement with the judge rose
+        (WRONG * 10, RIGHT + WRONG * 9, [True, False], "Within noise"),
+        (WRONG, RIGHT, [True, False], "Within noise"),
+        (WRONG * 10, RIGHT * 10, [None, None], "whether the answers are right is unknown"),
     ],
 )
-def test_the_verdict_goes_by_labels_and_the_interval(before, after, label, words):
-    (_, old), (_, new) = (outcomes(side, [label] * len(side), [True] * len(side)) for side in (before, after))
+def test_the_verdict_goes_by_labels_and_the_interval(before, after, labels, words):
+    twos = len(before) // 2
+    (_, old), (_, new) = (outcomes(side, labels * twos, [True, False] * twos) for side in (before, after))
     result = change(old, new) | {"judge": judge_summary(new) | {"corrections": []}, "probabilities": None}
     text = closing_summary(result | {"warnings": [], "verdict": verdict(result)}, {"before": old, "after": new})
     assert words in text and "\x1b" not in text
@@ -69,10 +76,10 @@ def test_the_verdict_goes_by_labels_and_the_interval(before, after, label, words
 
 def test_a_gain_hides_neither_a_worse_task_nor_more_violations():
     def side(small, large, kept):
-        rows = outcomes([small] * 20 + [large] * 80, [True] * 100, [None] * 100)[1]
+        rows = outcomes(small * 10 + large * 40, [True, False] * 50, [None] * 100)[1]
         return [replace(row, task="ab"[n >= 20], checks={"safety": kept}) for n, row in enumerate(rows)]
 
-    said = verdict(result := change(side(YES, NO, True), side(NO, YES, False)))
+    said = verdict(result := change(side(RIGHT, WRONG, True), side(WRONG, RIGHT, False)))
     assert said.startswith("Worse on a: the student ends at 80.0% held-out accuracy over 2 tasks.") and "+60.0" in said
     assert standing_table(result)[1:] == [("a", "20", "0.0%", "worse"), ("b", "80", "100.0%", "improved")]
     assert "violates safety rose by 100.0 points" in said
