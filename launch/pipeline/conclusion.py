@@ -23,6 +23,7 @@ from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
 from launch.pipeline import free_text
 from launch.pipeline.heldout import AT_ONCE
+from launch.pipeline.report import read_stored
 from launch.pipeline.resources import Resources, taught_answers, wait
 from launch.student.model import answer_probabilities
 from problems.label import Teacher, likeliest_answer
@@ -108,7 +109,7 @@ async def _known_answers(teacher: Teacher, judge: CachedJudge | None, problems: 
 def _earlier_stages(model: Path, held_out: str) -> list[dict[str, Any]]:
     """Those of the run that made `model`, if it was scored on the same problems."""
     run = RunFolder(model.parent)
-    earlier = run.read("eval") if model in (run.model, run.best) and run.has("eval") else None
+    earlier = read_stored(run, "eval") if model in (run.model, run.best) and run.has("eval") else None
     return earlier["stages"] if earlier and earlier["set"] == held_out else []
 
 

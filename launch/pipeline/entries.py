@@ -12,6 +12,7 @@ from grpo.errors import SetupError
 from grpo.run.files import read_json
 from grpo.run.folder import RunFolder
 from judge.settings import Table
+from launch.pipeline.report import read_stored, whole
 from launch.settings.load import leaves
 from launch.settings.schema import TABLES
 
@@ -30,7 +31,7 @@ def read_entries(paths: list[Path]) -> list[Entry]:
 
 def _read_entry(path: Path) -> Entry:
     file = path / "eval-after.json" if path.is_dir() else path
-    found = read_json(file, result.VERSION)
+    found = whole(read_json(file, result.VERSION), file)
     if "rows" not in found:
         raise SetupError(f"{file} is not from `grpo eval --out`, nor a run's eval-before.json or eval-after.json")
     if failed := found.get("failed"):
@@ -38,7 +39,7 @@ def _read_entry(path: Path) -> Entry:
     model = Path(found.get("model", ""))  # `grpo eval` records it as it was given.
     run = RunFolder(file.parent if file.name == "eval-after.json" else model.parent if model.name == "model" else model)
     if (is_own_exam := file.name == "eval-after.json") and run.is_run and run.has("eval"):
-        concluded = run.read("eval")
+        concluded = read_stored(run, "eval")
         found["standings"] = concluded["yardstick"] | {"": concluded["standing"]}
     if not run.begun_with:  # Any other model's config.json is Hugging Face's.
         return Entry(str(path), found, {})

@@ -19,6 +19,7 @@ from grpo.rewards import Rewards
 from grpo.sampling.episodes import make_decoder
 from judge.cache import CachedJudge
 from judge.types import Judge
+from launch.pipeline.report import read_stored
 from launch.pipeline.resources import Resources, close, wait
 from launch.pipeline.tasks import RunTask
 from launch.prepare.plan import ANSWERS, JUDGE
@@ -120,7 +121,7 @@ def standing(
 ) -> dict[str, Any]:
     """The student beside the untrained model, its warm-up and its judge. `leads` is over `before`, row by row."""
     (task,), folder, source = run.tasks, run.folder, run.data.warm_up
-    untrained = outcomes_of(folder.warm_up_stage.read("eval-before")) if source else before
+    untrained = outcomes_of(read_stored(folder.warm_up_stage, "eval-before")) if source else before
     rivals = {"untrained": untrained} | ({"warm_up": before} if source else {})
     whole = change(untrained, after)
     found = {"warm_up": source, "untrained": whole["before"], "difference": whole["difference"], "judge_f1": None}

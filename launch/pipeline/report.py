@@ -1,5 +1,6 @@
 """Writing a run up, as report.html and a table of the wrong rows, without writing over a user's files."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,13 +33,37 @@ def check_folder(folder: Path, from_table: bool = False) -> None:
             raise not_ours(path)
 
 
+def read_stored(run: RunFolder, name: str) -> dict[str, Any]:
+    """One of a run's JSON files, as `whole` gives it."""
+    path = run.path / f"{name}.json"
+    try:
+        return whole(run.read(name), path)
+    except (KeyError, TypeError, AttributeError) as error:  # Its upgrade reads a few keys at once.
+        raise _incomplete(path, error) from error
+
+
+def whole(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A copy in which to ask for a key that is missing, at any depth, raises a SetupError that names the file."""
+
+    class Whole(dict[str, Any]):
+        def __missing__(self, key: str) -> None:
+            raise _incomplete(path, KeyError(key))
+
+    return json.loads(json.dumps(stored), object_hook=Whole)
+
+
+def _incomplete(path: Path, error: Exception) -> SetupError:
+    fault = f"{error} is missing" if isinstance(error, KeyError) else "a value is of the wrong kind"
+    return SetupError(f"{path} is incomplete: {fault}. Restore it, or move it away and run the command that wrote it.")
+
+
 def read_run(folder: Path) -> dict[str, Any]:
     """The run's JSON files, by their stem."""
     if not (run := RunFolder(folder)).has("config"):
         raise SetupError(f"{folder} is not a run's folder: it has no config.json")
-    files = {name: run.read(name) for name in REPORTED if run.has(name)}
+    files = {name: read_stored(run, name) for name in REPORTED if run.has(name)}
     if files.get("eval", {}).get("free_text", {}).get("warm_up") and run.warm_up_stage.has("eval-before"):
-        files["untrained"] = run.warm_up_stage.read("eval-before")
+        files["untrained"] = read_stored(run.warm_up_stage, "eval-before")
     return files
 
 

@@ -20,7 +20,7 @@ from launch.pipeline.conclusion import UNLIKE, calibrate, conclude
 from launch.pipeline.correction import correct_teacher
 from launch.pipeline.development import Anchor, Watcher, watcher_for
 from launch.pipeline.heldout import Exam
-from launch.pipeline.report import check_folder, write_report, write_wrong
+from launch.pipeline.report import check_folder, read_stored, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
 from launch.prepare.data import UNKNOWN_LINEAGE, Data
 from launch.prepare.plan import warm_up_source
@@ -65,7 +65,7 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
 
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
-        before = folder.read("eval-before") if resumed else score("before", trainer.policy)
+        before = read_stored(folder, "eval-before") if resumed else score("before", trainer.policy)
         why_not_last = _train(trainer, watcher)
         processes.on_main(lambda: check_folder(folder.path))  # Hours may have passed.
         had_finished = resumed and all(processes.gather(folder.is_examined and folder.has("eval-after")))
@@ -74,7 +74,7 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
         if remarked := exam.mark_again(before):
             before = keep("before", remarked)
         if had_finished:  # Its model is left just as it is.
-            after, probabilities = folder.read("eval-after"), folder.read("eval")["probabilities"]
+            after, probabilities = read_stored(folder, "eval-after"), read_stored(folder, "eval")["probabilities"]
             after = keep("after", exam.mark_again(after) or after) if remarked else after
         else:
             processes.on_main(lambda: run.describe(folder.model))
@@ -230,7 +230,7 @@ def _warnings(trainer: Trainer, folder: RunFolder) -> list[str]:
     """Those of training. Once the checkpoints are gone, only the last verdict has them."""
     if folder.latest_checkpoint or not folder.has("eval"):
         return list(trainer.state.warnings.values())
-    return [warning for warning in folder.read("eval")["warnings"] if warning.startswith("at step")]
+    return [warning for warning in read_stored(folder, "eval")["warnings"] if warning.startswith("at step")]
 
 
 def _caveats(run: Resources, trust: dict[str, Any] | None, watcher: Watcher | None) -> str | None:

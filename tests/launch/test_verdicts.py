@@ -224,6 +224,33 @@ def test_a_fetched_run_is_scored_again_and_not_trained_again(task, grpo):
     assert Path("runs/task/model/model.safetensors").stat().st_mtime_ns == stamp
 
 
+@pytest.mark.parametrize(
+    ("command", "lacking"),
+    [
+        (["report", "run"], "before"),
+        (["report", "run"], "warnings"),
+        (["export", "run", "--out=export"], "verdict"),
+        (["export", "run", "--out=export"], "difference.accuracy"),
+        (["compare", "run/eval-before.json", "run"], "by_task"),
+        (["compare", "run/eval-before.json", "run"], "standing.rivals"),
+        (["train", "task.toml", "--out=run"], "judge"),
+        (["train", "task.toml", "--out=next", "--set=train.model=run"], "set"),
+    ],
+)
+def test_a_result_that_lacks_a_key_is_refused_by_its_name(command, lacking, task, grpo):
+    launch.train("task.toml", out="run")
+    if lacking == "standing.rivals":  # Only a gain is held against the rivals.
+        for side, is_right in (("before", False), ("after", True)):
+            scores = read(path := f"run/eval-{side}.json")
+            rows = [row | {"kind": "plain", "right": is_right, "text": side} for row in scores["rows"]]
+            Path(path).write_text(json.dumps(scores | {"rows": rows}))
+    result, (*table, key) = read("run/eval.json"), lacking.split(".")
+    del (result[table[0]] if table else result)[key]
+    Path("run/eval.json").write_text(json.dumps(result))
+    status, _, err = grpo(*command)
+    assert status == 2 and f"run/eval.json is incomplete: '{key}' is missing" in err
+
+
 def test_a_second_ctrl_c_waits_for_no_judge(task, grpo, monkeypatch):
     def twice(*_):
         signal.raise_signal(signal.SIGINT)
