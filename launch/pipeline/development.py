@@ -97,7 +97,7 @@ class Watcher:
         if self.record["best"] == trainer.state.global_step:
             with replacing(self._run.folder.best) as unfinished:
                 trainer.save_model(unfinished)
-                self._run.describe(unfinished)
+                self._run.describe(unfinished, self._run.lineage_at(trainer, self.record["best"]))
         self._run.folder.write(self.name, self.record)
 
     def _publish_best(self) -> bool:

@@ -41,7 +41,7 @@ class Exam:
     """A run's held-out problems. The judge is asked about them at once, so that its failure costs no training."""
 
     def __init__(self, run: Resources) -> None:
-        self._run = run
+        self._run, self.lineage = run, run.data.lineage  # Which questions are unseen goes by this.
         self._judged = {
             task: teacher_answers(task, task.data.held_out, run.processes, "held-out") for task in run.tasks
         }
@@ -78,7 +78,7 @@ class Exam:
         if truths := [task.truth for task in tasks if not task.data.typed]:
             how["accuracy"] = truths
         items = run.data.pooled("held_out")
-        stored = result.stored(name, items, with_unseen(outcomes, items, run.data.lineage), how)
+        stored = result.stored(name, items, with_unseen(outcomes, items, self.lineage), how)
         return stored | ({"code": run.code} if run.code else {})
 
 

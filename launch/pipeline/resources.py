@@ -1,5 +1,6 @@
 """What a run's settings open: its processes, its judge and its tasks, once each."""
 
+import math
 import sys
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import transformers
 
 from grpo import background
+from grpo.api import Trainer
 from grpo.config import Config
 from grpo.errors import Impatient, SetupError
 from grpo.model.load import load_policy, load_text
@@ -36,7 +38,7 @@ from launch.student.card import (
     spec_of,
     write_card,
 )
-from launch.student.lineage import write_lineage
+from launch.student.lineage import Lineage, read_lineage, write_lineage
 from problems.label import Teacher, likeliest_answer, probabilities_of_all
 from problems.plain import typed
 from problems.prompt import PromptFormat, long_fixed_questions
@@ -94,12 +96,22 @@ class Resources:
         config = replace(self.config, model=str(model or self.config.model))
         return load_policy(config, load_text(config) if model else self.text, self.processes)
 
-    def describe(self, model: Path, temperature: float = 1.0) -> None:
+    def lineage_at(self, trainer: Trainer, step: int) -> Lineage:
+        """That of the model of this step, which may never have drawn a rare question."""
+        drawn = self.data.pooled("answers")
+        for task, active in zip(self.tasks, trainer._tasks, strict=True):
+            config, rows = active.config, task.data.crossed or task.data.train
+            # As if every redraw had been made, since a question that may have been drawn must not pass for a new one.
+            count = math.ceil(step / config.updates_per_round) * config.prompts_per_step * (1 + config.max_redraws)
+            drawn += rows if task.data.pairs else [rows[active.prompts.at(at).index] for at in range(count)]
+        return self.data.lineage.asking_only(typed(drawn), read_lineage(self.config.model))
+
+    def describe(self, model: Path, lineage: Lineage, temperature: float = 1.0) -> None:
         """Writes what travels with the run's weights."""
         prompt_format = next((task.prompt_format for task in self.typed_tasks), None)
         spec = replace(self.student, temperature=temperature)
         write_card(model, self.config, prompt_format, spec, None if prompt_format else self._writing())
-        write_lineage(model, self.data.lineage)
+        write_lineage(model, lineage)
 
     def _writing(self) -> Writing:
         """Tasks may each have their own template, and then the model has none."""

@@ -68,6 +68,9 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
         before = read_stored(folder, "eval-before") if resumed else score("before", trainer.policy)
         why_not_last = _train(trainer, watcher)
         processes.on_main(lambda: check_folder(folder.path))  # Hours may have passed.
+        step = watcher.record["best"] if watcher and why_not_last else trainer.state.global_step
+        exam.lineage = lineage = run.lineage_at(trainer, step)
+        processes.on_main(lambda: write_lineage(folder.path, lineage))
         had_finished = resumed and all(processes.gather(folder.is_examined and folder.has("eval-after")))
 
         # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not.
@@ -77,11 +80,11 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
             after, probabilities = read_stored(folder, "eval-after"), read_stored(folder, "eval")["probabilities"]
             after = keep("after", exam.mark_again(after) or after) if remarked else after
         else:
-            processes.on_main(lambda: run.describe(folder.model))
+            processes.on_main(lambda: run.describe(folder.model, lineage))
             policy = run.load_policy(folder.model) if why_not_last else trainer.policy
             after = score("after", policy)
             if probabilities := calibrate(run, policy):
-                processes.on_main(lambda: run.describe(folder.model, probabilities["temperature"]))
+                processes.on_main(lambda: run.describe(folder.model, lineage, probabilities["temperature"]))
         if not (had_finished and folder.wrong.exists()):  # The user may have been making notes in it.
             processes.on_main(lambda: write_wrong(folder.wrong, outcomes_of(after), typed(data.pooled("held_out"))))
         result = conclude(run, before, after, _warnings(trainer, folder)) | {"probabilities": probabilities}

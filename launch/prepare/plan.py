@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from grpo.config import obstacle_to_steps_ahead
+from grpo.config import Config, obstacle_to_steps_ahead
 from judge.specs import can_write, default_url
 from judge.types import as_text
 from launch.prepare.data import TaskData
@@ -36,9 +36,6 @@ class Rules(NamedTuple):
     def affordable(self, bf16: bool) -> int:
         return self.most_rows_in_bf16 if bf16 else self.most_rows
 
-    def size(self, rows: int) -> Size:
-        return next(size for size in self.sizes if rows <= size.most_rows)
-
 
 PLAIN = Rules([Size(1000, 4, 1e-4, 1), Size(4000, 8, 2e-4, 1), Size(math.inf, 16, 3e-4, 2)], [SMALL], 3, 10_000, 12_800)
 # Crossed problems share their texts, so a step needs more of them. Crossing's own rounds stand in for epochs.
@@ -61,10 +58,21 @@ def _rules(settings: Settings, task: TaskData) -> Rules:
 
 def most_seen(settings: Settings, task: TaskData) -> int:
     """How many problems the run would go through, if there were any number of them."""
-    config, rules = settings.train, _rules(settings, task)
+    steps, batch, _ = _extent(settings, task, _rules(settings, task).affordable(settings.train.cpu_bf16))
+    return steps * batch
+
+
+def _extent(settings: Settings, task: TaskData, problems: int, options: int = 0) -> tuple[int, int, float]:
+    """The steps, batch and rate for so many problems, whose questions have so many options in all."""
+    given, config, rules = settings.given, settings.train, _rules(settings, task)
     affordable = rules.affordable(config.cpu_bf16)
-    batch = config.prompts_per_step if "prompts_per_step" in settings.given else rules.size(affordable).batch
-    return config.max_steps * batch if "max_steps" in settings.given and config.max_steps > 0 else affordable
+    size = next(size for size in rules.sizes if min(problems, affordable) <= size.most_rows)
+    batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
+    wanted = max(size.epochs * problems, ROWS_AN_OPTION * options)
+    steps = max(MIN_STEPS, min(wanted, rules.most_epochs * problems, affordable) // batch)
+    if given & {"max_steps", "num_train_epochs"}:
+        steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * problems / batch)
+    return steps, batch, size.rate if config.objective in ("exact", "sft") else SAMPLED_RATE
 
 
 def planned(
@@ -74,19 +82,11 @@ def planned(
 
     A run that has begun keeps the `length` of reply under which it was first scored.
     """
-    given, config = settings.given, settings.train
     problems, rules = task.crossed or typed(task.train), _rules(settings, task)
     if task.crosses:
         settings = settings.unless_given(**WHEN_CROSSED)
-
-    affordable = rules.affordable(config.cpu_bf16)
-    size = rules.size(min(len(problems), affordable))
-    batch = config.prompts_per_step if "prompts_per_step" in given else size.batch
     options = sum(len(alike[0].question.options()) for alike in by_question(problems).values())
-    wanted = max(size.epochs * len(problems), ROWS_AN_OPTION * options)
-    steps = max(MIN_STEPS, min(wanted, rules.most_epochs * len(problems), affordable) // batch)
-    if given & {"max_steps", "num_train_epochs"}:
-        steps = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * len(problems) / batch)
+    steps, batch, rate = _extent(settings, task, len(problems), options)
 
     # A held-out question may have longer answers than any that is taught.
     firsts, fields = [alike[0] for alike in by_question(typed(task.items)).values()], settings.reward.fields
@@ -94,14 +94,11 @@ def planned(
     longest = max(map(tokens_in, replies))
     length = length or longest + (48 if fields else 2)  # The stop token, and room for a reason
 
-    plan: dict[str, Any] = {"prompts_per_step": batch, "max_steps": steps}
-    plan["learning_rate"] = size.rate if config.objective in ("exact", "sft") else SAMPLED_RATE
-    plan |= {"warmup_steps": min(steps // 12, 30), "max_completion_length": length}
-    settings = settings.unless_given(**plan)
+    plan = {"prompts_per_step": batch, "max_steps": steps, "learning_rate": rate}
+    settings = settings.unless_given(**plan, warmup_steps=min(steps // 12, 30), max_completion_length=length)
     config = settings.train
     words = f"{config.max_steps} steps of {batch} rows ({config.max_steps * batch / len(problems):.1f} epochs)"
-    words += ", in bf16" if config.cpu_bf16 else ""
-    words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
+    words += _pace(config)
     if config.max_completion_length <= longest:
         words += f" That cuts some off: raise train.max_completion_length above {longest}."
     return settings, f"The plan: {words}{_caution(settings, rules.tuned_for)}"
@@ -142,6 +139,11 @@ def loss_type(settings: Settings) -> str:
     is_stale = settings.train.steps_ahead and "grpo" in map(settings.objective_of, settings.all_tasks.values())
     has_own_clip = settings.given & {"epsilon", "epsilon_high", "importance_sampling_level"}
     return "cispo" if is_stale and not has_own_clip else settings.train.loss_type
+
+
+def _pace(config: Config) -> str:
+    replies = f"with replies of up to {config.max_completion_length} tokens"
+    return f"{', in bf16' * config.cpu_bf16}, at a rate of {config.learning_rate:g}, {replies}."
 
 
 def _caution(settings: Settings, tuned_for: list[str]) -> str:
@@ -191,9 +193,7 @@ def planned_for_text(settings: Settings, task: TaskData, tokens_in: Callable[[st
     words = f"a warm-up of {config.sft_steps} steps on {source}, and then " if source else "no warm-up, and "
     words += f"{config.max_steps} steps" if config.max_steps > 0 else f"{config.num_train_epochs:g} epochs"
     words += f" of {config.prompts_per_step} prompts with {config.num_generations} replies each"
-    words += ", in bf16" if config.cpu_bf16 else ""
-    words += f", at a rate of {config.learning_rate:g}, with replies of up to {config.max_completion_length} tokens."
-    return settings, f"The plan: {words}{_caution(settings, [SMALL])}"
+    return settings, f"The plan: {words}{_pace(config)}{_caution(settings, [SMALL])}"
 
 
 def _schedule(settings: Settings, warm_up: str | None) -> dict[str, Any]:

@@ -62,6 +62,11 @@ class Lineage:
         asked |= Counter({key: 1 for problem in typed(crossed) for key in _offers(problem.question)})
         return replace(self, states=self.states | set(map(_hashed, texts)), asked=dict(asked))
 
+    def asking_only(self, drawn: Iterable[Problem], parent: "Lineage") -> "Lineage":
+        """Without the questions that neither these problems nor the parent's training asked."""
+        met = {key for alike in by_question(drawn).values() for key in _offers(alike[0].question)} | set(parent.asked)
+        return replace(self, asked={key: count for key, count in self.asked.items() if key in met})
+
 
 def with_unseen(outcomes: Sequence[Outcome], items: Sequence[Item], lineage: Lineage) -> list[Outcome]:
     """Marked where training never asked the item's question."""

@@ -311,7 +311,7 @@ def test_an_earlier_students_rare_questions_stay_out_of_its_export(tmp_path, mon
 def run(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("many")
     write_problems(folder / "many.jsonl", problems())
-    settings = [f"--set=train.{setting}" for setting in (f"model={model_folder()}", "max_steps=2")]
+    settings = [f"--set=train.{setting}" for setting in (f"model={model_folder()}", "max_steps=48")]
     assert main(["train", str(folder / "many.jsonl"), f"--out={folder}/run", *settings]) == 0
     return folder / "run"
 
@@ -325,6 +325,23 @@ def test_a_run_and_an_evaluation_report_seen_and_unseen_apart(run):
             assert standing["rivals"]["commonest"]["score"] == (0.6 if "part" in question else 0.28)
     assert "On the 50 rows whose questions training never asked" in found["verdict"]
     assert "never asked" in (run / "report.html").read_text()
+
+
+def test_a_question_that_was_never_drawn_is_unseen_until_a_later_run_draws_it(model_folder, tmp_path):
+    rows, unshuffled = problems(3, 10), {"train.shuffle_dataset": False, "train.prompts_per_step": 5}
+    write_problems(tmp_path / "test.jsonl", [row.model_copy(update={"state": f"New {row.state}"}) for row in rows])
+
+    def unseen(name, model, training, steps):
+        write_problems(tmp_path / f"{name}.jsonl", training)
+        given = {"train.model": model, "train.max_steps": steps, "problems.eval": tmp_path / "test.jsonl"}
+        found = launch.train(tmp_path / f"{name}.jsonl", given | unshuffled, tmp_path / name)["questions"]
+        for folder in (tmp_path / name, tmp_path / name / "model"):
+            lineage = read_lineage(str(folder))
+            assert asked(row for row in rows if lineage.never_asked(row.question)) == found["by_question"].keys()
+        return list(found["by_question"])
+
+    assert unseen("first", model_folder(), rows, 2) == ["Is this a part 1?", "Colour 2?"]
+    assert unseen("second", str(tmp_path / "first"), rows[::-1], 1) == ["Is this a part 1?"]
 
 
 def test_a_run_on_crossed_problems_leaves_the_output_head_as_it_was(run, model_folder):
