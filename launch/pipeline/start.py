@@ -74,7 +74,7 @@ def start(settings: Settings) -> dict[str, Any]:
         tell(*data.notes)
     if settings.exact:
         tell(f"First, exact groups, in {folder.exact_stage}.")
-        train_and_examine(settings.exact_stage(), data, folder)
+        train_and_examine(exact_stage(settings), data, folder)
         tell("Now sampled groups.")
         settings = settings.sampled_stage()
     if settings.free_text:
@@ -92,7 +92,7 @@ def dry_run(settings: Settings) -> Iterator[str]:
 
     folder = RunFolder(settings.train.output_dir)
     if settings.exact:
-        check_run(settings.exact_stage(), data, folder)
+        check_run(exact_stage(settings), data, folder)
         settings = settings.sampled_stage() if folder.exact_stage.model.is_dir() else settings
     if settings.free_text and folder.warm_up_stage.model.is_dir():
         settings, data = settings.after_warm_up(), replace(data, tasks={"": replace(data.tasks[""], answers=[])})
@@ -102,11 +102,21 @@ def dry_run(settings: Settings) -> Iterator[str]:
 def with_defaults(settings: Settings) -> Settings:
     """With what `grpo train` turns on and `Config` does not, unless it is set. A run that has begun keeps its own."""
     samples = any(settings.objective_of(task) not in ("exact", "sft") for task in settings.all_tasks.values())
-    defaults: dict[str, Any] = {"steps_ahead": steps_ahead(settings)} | (GUARDS if samples else {})
+    defaults: dict[str, Any] = {"steps_ahead": steps_ahead(settings) if settings.table else 0} | (
+        GUARDS if samples else {}
+    )
     defaults["loss_type"] = loss_type(settings)
     if begun := RunFolder(settings.train.output_dir).begun_with:
         defaults = {key: getattr(Config(**begun["train"]), key) for key in (*defaults, *GUARDS)}
     return settings.unless_given(**defaults)
+
+
+def exact_stage(settings: Settings) -> Settings:
+    """The first of two stages. It keeps a service ahead, unless [exact] says otherwise or it began otherwise."""
+    stage = settings.exact_stage()
+    begun = RunFolder(stage.train.output_dir).begun_with
+    ahead = Config(**begun["train"]).steps_ahead if begun else steps_ahead(stage)
+    return stage.with_train(steps_ahead=settings.exact.get("steps_ahead", ahead))
 
 
 def fitted_to_table(settings: Settings, data: Data, remote: bool = False) -> tuple[Settings, Data, list[str]]:

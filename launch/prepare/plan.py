@@ -127,10 +127,9 @@ def suits_bf16(settings: Settings, task: TaskData) -> bool:
 
 
 def steps_ahead(settings: Settings) -> int:
-    """For a run from a table that would otherwise wait for a service. Exact groups cannot go stale, so it is free."""
+    """For a run that would otherwise wait for a service. Exact groups cannot go stale, so it is free."""
     config, judge = settings.train, settings.judge
-    lists_answers = settings.table and not settings.free_text and config.objective == "exact"
-    waits = lists_answers and judge and default_url(judge.spec)  # Only a judge over HTTP has one.
+    waits = config.objective == "exact" and judge and default_url(judge.spec)  # Only a judge over HTTP has one.
     return STEPS_AHEAD if waits and not obstacle_to_steps_ahead(config) else 0
 
 

@@ -153,10 +153,12 @@ class Settings(Table):
         service = self.anchor.model_dump(include={"url", "input_price", "output_price"})
         return JudgeSettings(spec=self.anchor.judge, max_cost=cap, cache=cache, **service)
 
+    def with_train(self, **changes: Any) -> "Settings":
+        return self.model_copy(update={"train": replace(self.train, **changes)})
+
     def unless_given(self, **train: Any) -> "Settings":
         """With these values in [train], wherever the user has set none."""
-        changes = {key: value for key, value in train.items() if key not in self.given}
-        return self.model_copy(update={"train": replace(self.train, **changes)})
+        return self.with_train(**{key: value for key, value in train.items() if key not in self.given})
 
     def exact_stage(self) -> "Settings":
         """The first of two stages."""
@@ -175,20 +177,17 @@ class Settings(Table):
     def _first_stage(self, folder: RunFolder, changes: dict[str, Any], **tables: Any) -> "Settings":
         """It drops the settings of [train] that only a sampled objective reads."""
         defaults = {key: getattr(Config(model=""), key) for key in (*USED_BY, *FOR_SAMPLING)}
-        config = replace(replace(self.train, **defaults | changes), output_dir=str(folder))
-        return self.model_copy(update={"train": config, "anchor": None, **tables})
+        stage = self.with_train(**defaults | changes | {"output_dir": str(folder)})
+        return stage.model_copy(update={"anchor": None, **tables})
 
     def after_warm_up(self) -> "Settings":
-        model = RunFolder(self.train.output_dir).warm_up_stage.model.resolve()
-        return self.model_copy(update={"train": replace(self.train, model=str(model))})
+        return self.with_train(model=str(RunFolder(self.train.output_dir).warm_up_stage.model.resolve()))
 
     def sampled_stage(self) -> "Settings":
         """The one after exact groups, which starts from their model and so needs no warm-up."""
         model = RunFolder(self.train.output_dir).exact_stage.model.resolve()
-        sft_steps = self.train.sft_steps if "sft_steps" in self.given else 0
-        config = replace(self.train, model=str(model), sft_steps=sft_steps)
         reward = self.reward.model_copy(update={"correct_bias": self.reward.correct_bias is not False})
-        return self.model_copy(update={"train": config, "reward": reward})
+        return self.with_train(model=str(model)).unless_given(sft_steps=0).model_copy(update={"reward": reward})
 
     def with_problems(self, train: Path) -> "Settings":
         return self.model_copy(update={"problems": self.problems.model_copy(update={"train": train})})

@@ -11,7 +11,7 @@ from grpo.run.folder import RunFolder
 from judge.specs import MockJudge
 from judge.types import Verdict
 from launch.pipeline import development
-from launch.pipeline.start import prepare
+from launch.pipeline.start import exact_stage, prepare
 from launch.pipeline.train import train_and_examine
 from launch.prepare.checks import load_data
 from launch.prepare.plan import planned
@@ -82,6 +82,20 @@ def test_a_service_is_kept_ahead_by_default_which_changes_no_weight(train):
 
     with service(systemone) as (url, _):
         assert weights("ahead") == weights("waiting", "train.steps_ahead=0")
+
+
+@pytest.mark.parametrize(
+    ("given", "begun", "ahead"),
+    [
+        ([], {}, 4),
+        (["judge.spec=local:some/model"], {}, 0),
+        (["exact.steps_ahead=1"], {}, 1),
+        ([], {"train": {"model": "m"}}, 0),
+    ],
+)
+def test_a_first_stage_keeps_only_a_service_ahead(given, begun, ahead, monkeypatch):
+    monkeypatch.setattr(RunFolder, "begun_with", begun)
+    assert exact_stage(load_settings("mopd", given)).train.steps_ahead == ahead
 
 
 def test_a_judges_bias_is_taken_out_and_reported(train, asked):
