@@ -22,15 +22,13 @@ from problems.record import Problem
 
 class Examinee(Protocol):
     prompt_format: PromptFormat = PromptFormat()
+    judge: Judge | None = None  # The same model, if it can give each option's probability
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         """Greedy, and None where a request failed. `reverse` lists a choice's options the other way round."""
 
     async def samples(self, problems: Sequence[Problem], count: int) -> list[list[Generated]]:
         return [[] for _ in problems]
-
-    async def probabilities(self, problem: Problem) -> Probabilities | None:
-        return None
 
     async def close(self) -> None:
         return None
@@ -60,9 +58,14 @@ async def _probe(examinee: Examinee, problems: list[Problem], outcomes: list[Out
     def answer(problem: Problem, reply: Generated | None) -> Value | None:
         return outcome_of(problem, reply, None, examinee.prompt_format.fields).answer
 
+    async def probabilities(problem: Problem) -> Probabilities | None:
+        with suppress(JudgeError):
+            return await reference_answer(examinee.judge, problem) if examinee.judge else None
+        return None
+
     choices = [problem for problem in problems if problem.question.type == "choice"]
     turned = dict(zip([choice.id for choice in choices], await examinee.replies(choices, reverse=True), strict=True))
-    spreads = await all_of(map(examinee.probabilities, problems))
+    spreads = await all_of(map(probabilities, problems))
     samples = await examinee.samples(problems, count) if count else [[]] * len(problems)
     probed = []
     for problem, outcome, spread, sampled in zip(problems, outcomes, spreads, samples, strict=True):
@@ -71,12 +74,6 @@ async def _probe(examinee: Examinee, problems: list[Problem], outcomes: list[Out
         answers = [answer(problem, reply) for reply in sampled]
         probed.append(replace(outcome, probabilities=spread, flipped=flipped, sampled=answers))
     return probed
-
-
-async def options_probabilities(judge: Any, problem: Problem) -> Probabilities | None:
-    with suppress(JudgeError):
-        return await reference_answer(judge, problem)
-    return None
 
 
 def reversed_options(problem: Problem) -> Problem:
@@ -115,15 +112,12 @@ class TypedEndpoint(Examinee):
     """Its reply is its likeliest option, so it is never malformed, and it cannot be sampled."""
 
     def __init__(self, settings: JudgeSettings, meter: Meter) -> None:
-        self._judge = open_judge(settings, meter)
+        self.judge: Judge = open_judge(settings, meter)
 
     async def replies(self, problems: Sequence[Problem], reverse: bool = False) -> list[Generated | None]:
         asked = [reversed_options(problem) if reverse else problem for problem in problems]
-        answers = zip(asked, await answers_to_all(self._judge, asked), strict=True)
+        answers = zip(asked, await answers_to_all(self.judge, asked), strict=True)
         return [None if answer is None else Generated(reply_text(p.question, answer), False) for p, answer in answers]
 
-    async def probabilities(self, problem: Problem) -> Probabilities | None:
-        return await options_probabilities(self._judge, problem)
-
     async def close(self) -> None:
-        await self._judge.close()
+        await self.judge.close()

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from launch.deploy.predict import predict
 from launch.pipeline.start import tell
 from launch.student.card import StudentSpec, read_card, trained_folder, writing_of
 from problems.record import listing
+
+Serve = Callable[[Judge], Awaitable[None]]
 
 
 def run_predict(args: Namespace) -> None:
@@ -92,20 +94,14 @@ def run_serve(args: Namespace) -> None:
     else:
         spec = StudentSpec({"answer": question} if question else {}, args.state or ())
 
-    async def serve() -> None:
-        async with _cascade(model, spec, target, args) if args.fallback else _alone(model) as judge:
-            app = make_app(judge, key, spec.questions, partial(state_in_message, spec.state), args.host)
-            try:
-                await _listen(app, judge.name, args.host, args.port)
-            finally:
-                if isinstance(judge, Cascade):
-                    tell(*_account(judge.account()))
+    async def serve(judge: Judge) -> None:
+        app = make_app(judge, key, spec.questions, partial(state_in_message, spec.state), args.host)
+        await _listen(app, judge.name, args.host, args.port)
 
-    asyncio.run(serve())
+    asyncio.run(_with_fallback(serve, model, spec, target, args) if args.fallback else _alone(serve, model))
 
 
-@asynccontextmanager
-async def _alone(model: str) -> AsyncIterator[Judge]:
+async def _alone(serve: Serve, model: str) -> None:
     judge: Judge
     if model == "mock":
         judge = MockJudge()
@@ -118,11 +114,10 @@ async def _alone(model: str) -> AsyncIterator[Judge]:
 
         judge = Student(model)
     await judge.ask("Ready.", {"first": Decision(instructions="Ready?")})  # The weights load now, while nobody waits.
-    yield judge
+    await serve(judge)
 
 
-@asynccontextmanager
-async def _cascade(model: str, spec: StudentSpec, target: float, args: Namespace) -> AsyncIterator[Judge]:
+async def _with_fallback(serve: Serve, model: str, spec: StudentSpec, target: float, args: Namespace) -> None:
     run = run_of(model)
     if not args.calibration and not (run and (run / "held-out.jsonl").is_file()):
         raise SetupError("--fallback needs --calibration, a table of rows like those to come. They need no labels.")
@@ -133,7 +128,10 @@ async def _cascade(model: str, spec: StudentSpec, target: float, args: Namespace
     cascade = Cascade(model, spec.questions, settings, Meter(), args.escalated)
     try:
         tell(*thresholds_summary(await cascade.calibrate(sample, target), target, str(source)))
-        yield cascade
+        try:
+            await serve(cascade)
+        finally:
+            tell(*_account(cascade.account()))
     finally:
         await cascade.close()
 

@@ -38,14 +38,24 @@ def student_spec(model: str, question: Question | None, state: Sequence[str] | N
     return replace(spec, questions={"answer": question} if question else spec.questions, state=state or spec.state)
 
 
+def every_row(table: Path, columns: Sequence[str], notes: list[str], encoding: str | None) -> Iterator[Row]:
+    """Empty ones too. A broken one stops the job, as the output must match the table row for row."""
+    for row in read_table(table, columns, notes, encoding, every_row=True):
+        if row.fault:
+            raise ProblemError(f"{table}, line {row.line}: {row.fault}")
+        yield row
+
+
+def header_of(table: Path, encoding: str | None) -> Sequence[str]:
+    return next((row.names for row in read_table(table, [], [], encoding, every_row=True)), ())
+
+
 def states_in(
     table: Path, columns: Sequence[str], notes: list[str], encoding: str | None
 ) -> Iterator[tuple[Row, State | None]]:
     """Every row, with None as the state of one that is empty."""
-    for row in read_table(table, columns or _likely_column(table, encoding), notes, encoding, every_row=True):
-        if row.fault:
-            raise ProblemError(f"{table}, line {row.line}: {row.fault}")
-        yield row, state_of(row.cells)
+    rows = every_row(table, columns or _likely_column(table, encoding), notes, encoding)
+    return ((row, state_of(row.cells)) for row in rows)
 
 
 def _likely_column(table: Path, encoding: str | None) -> list[str]:
@@ -54,8 +64,7 @@ def _likely_column(table: Path, encoding: str | None) -> list[str]:
             rows = read_table(table, [name], [], encoding, every_row=True)
             if any(row.cells.get(name) is not None for row in islice(rows, 100)):
                 return [name]
-    first = next(read_table(table, [], [], encoding, every_row=True), None)
-    if len(names := [name for name in (first.names if first else ()) if name.strip()]) != 1:
+    if len(names := [name for name in header_of(table, encoding) if name.strip()]) != 1:
         raise SetupError(f"give --state, the column of {table} to ask about. Its columns: {listing(names)}")
     return names
 

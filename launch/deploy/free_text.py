@@ -2,12 +2,11 @@
 
 import json
 import random
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +16,12 @@ from grpo.errors import SetupError
 from grpo.records import Prompt, Sample
 from judge.remote.handler import Rejected, RequestHandler, read_body
 from judge.remote.server import ChatRequest, chat_response, text_of
-from launch.deploy.output import CHUNK, Output
-from launch.deploy.progress import progress_at, scratch_files
+from launch.deploy import every_row, header_of
+from launch.deploy.output import Output
 from launch.student.card import Writing
 from problems.io.rows import Row
 from problems.io.strict_json import decode_json
-from problems.io.table import read_table
 from problems.plain import PlainRow, placeholders, tidied
-from problems.record import ProblemError
 
 if TYPE_CHECKING:
     from launch.student.writer import Writer
@@ -46,33 +43,21 @@ def write_replies(model: str, writing: Writing, table: Path, output: Output, enc
 
     from launch.student.writer import Writer  # Only now torch, so that a mistake is reported at once.
 
-    writer, (scratch, _) = Writer(model, writing), scratch_files(output.path)
+    writer = Writer(model, writing)
 
     def compute(prompts: list[Any]) -> list[bytes]:
-        requests = [(prompt, writer.greedy) for prompt in prompts]
-        fits = [not writer.fault_in(request) for request in requests]
-        samples = iter(writer.replies([request for request, fit in zip(requests, fits, strict=True) if fit]))
+        fits = [not writer.fault_in((prompt, writer.greedy)) for prompt in prompts]
+        samples = iter(writer.replies([(prompt, writer.greedy) for prompt in compress(prompts, fits)]))
         return [_packed(next(samples) if fit else None) for fit in fits]
 
-    def rows() -> Iterator[tuple[Row, list[str | None]]]:
-        coming = _prompts(table, writing, [], encoding)
-        while chunk := list(islice(coming, CHUNK)):
-            found = map(json.loads, progress.kept("reply", [prompt for _, prompt in chunk if prompt], compute))
-            for row, prompt in chunk:
-                reply, fault = next(found) if prompt else (None, "empty")
-                counts[fault] += 1
-                yield row, [reply]
-            bar.update(len(chunk))
+    def replies(prompts: list[Any]) -> Iterator[list[str | None]]:
+        for reply, fault in map(json.loads, output.progress.kept("reply", prompts, compute)):
+            counts[fault] += 1
+            yield [reply]
 
-    started = time.perf_counter()
-    with (
-        progress_at(scratch, [writer.revision, writing.max_tokens]) as progress,
-        writer.policy.processes.progress(output.rows, "row") as bar,
-    ):
-        output.write(rows())
-    scratch.unlink()
-    result = output.account(progress, time.perf_counter() - started)
-    return result | {fault: counts[fault] for fault in ("empty", "too_long", "cut_off")}
+    with output.resuming([writer.revision, writing.max_tokens]):
+        result = output.write(_prompts(table, writing, [], encoding), replies, writer.policy.processes)
+    return result | {"too_long": counts["too_long"], "cut_off": counts["cut_off"]}
 
 
 def _packed(sample: Sample | None) -> bytes:
@@ -84,21 +69,18 @@ def _packed(sample: Sample | None) -> bytes:
 
 def _prompts(table: Path, writing: Writing, notes: list[str], encoding: str | None) -> Iterator[tuple[Row, Any]]:
     """Every row, with None as the prompt of one that lacks a value for it."""
-    columns = placeholders(writing.prompt) if writing.prompt else [_prompts_column(table, encoding)]
-    for row in read_table(table, columns, notes, encoding, every_row=True):
-        if row.fault:
-            raise ProblemError(f"{table}, line {row.line}: {row.fault}")
+    if writing.prompt:
+        columns = placeholders(writing.prompt)
+    else:
+        header = header_of(table, encoding)
+        columns = ["messages" if "messages" in header and "prompt" not in header else "prompt"]
+    for row in every_row(table, columns, notes, encoding):
         try:
             plain = _filled(row.cells, writing)
         except ValueError:
             yield row, None
         else:  # Only outside [free_text] does text go to a model bare.
             yield row, (plain.as_chat() if writing.marking else plain).prompt
-
-
-def _prompts_column(table: Path, encoding: str | None) -> str:
-    first = next(read_table(table, [], [], encoding, every_row=True), None)
-    return "messages" if first and "messages" in first.names and "prompt" not in first.names else "prompt"
 
 
 def _filled(columns: dict[str, Any], writing: Writing) -> PlainRow:

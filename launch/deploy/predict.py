@@ -1,13 +1,11 @@
 """Labelling a table with a student."""
 
 import re
-import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +19,10 @@ from judge.types import Probabilities, Question, Questions, Score, State, as_tex
 from launch.deploy import states_in, student_spec
 from launch.deploy.cascade import Answer, Cascade, calibration_sample, checked_target, draw, run_of, sample_size
 from launch.deploy.free_text import check_usable, write_replies
-from launch.deploy.output import CHUNK, Output
-from launch.deploy.progress import Progress, is_scratch, progress_at, scratch_files
+from launch.deploy.output import Output, Progress
 from launch.settings.load import Overrides, settings_from_flags
 from launch.student.card import StudentSpec, read_card, writing_of
 from problems.io.files import check_output, explain
-from problems.io.rows import Row
 from problems.record import Problem
 
 if TYPE_CHECKING:
@@ -69,17 +65,16 @@ def predict(
     added = _columns(spec.questions, probabilities, bool(fallback))
     output.survey((row for row, _ in states_in(table, spec.state, notes, encoding)), added, notes)
 
-    answers_file, spending_file = scratch_files(out)
     cascade = None
     if fallback:
         source, kept = Path(calibration or table), Path(escalated or out.with_suffix(".escalated.jsonl"))
         cache = Path(cache or (run_of(model) or out.parent) / "judge.jsonl")
         check_output(out, [source, cache])
-        check_output(cache, [answers_file, spending_file])
+        check_output(cache, [output.answers_file, output.spending_file])
         check_output(kept, [table, out, source, cache])
         sample = _sample(source, table, output.rows, model, spec, target, encoding)
         settings = settings_from_flags(JudgeSettings, {"spec": fallback, "url": url, "cache": cache}, overrides)
-        cascade = Cascade(model, spec.questions, settings, Meter(spending_file), kept)
+        cascade = Cascade(model, spec.questions, settings, Meter(output.spending_file), kept)
         cascade.judge.tells_outages = True  # So that one stops the job, which can resume
 
     from launch.pipeline.resources import close, wait  # Only now torch, so that a mistake is reported at once.
@@ -88,38 +83,25 @@ def predict(
     student, counts = cascade.student if cascade else Student(model), Counter[str]()
     described = TypeAdapter(StudentSpec).dump_python(spec, mode="json", exclude={"public"})
 
-    cells = partial(_cells, spec.questions, probabilities, bool(cascade))
+    def label(states: list[State]) -> Iterator[list[Any]]:
+        by_question = []
+        for name, found in _answers(student, output.progress, spec.questions, states):
+            counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
+            by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
+        return map(partial(_cells, spec.questions, probabilities, bool(cascade)), zip(*by_question, strict=True))
 
-    def labelled(progress: Progress, advance: Callable[[int], Any]) -> Iterator[tuple[Row, list[Any]]]:
-        rows, blank = states_in(table, spec.state, [], encoding), [Answer()] * len(spec.questions)
-        while chunk := list(islice(rows, CHUNK)):
-            states, by_question = [state for _, state in chunk if state is not None], []
-            counts["empty"] += len(chunk) - len(states)
-            for name, found in _answers(student, progress, spec.questions, states):
-                counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
-                by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
-            by_row = zip(*by_question, strict=True)
-            yield from ((row, cells(blank if state is None else next(by_row))) for row, state in chunk)
-            advance(len(chunk))
-
-    with progress_at(answers_file, [student.revision, described]) as progress:
+    with output.resuming([student.revision, described]):
         try:
-            thresholds, started = wait(cascade.calibrate(sample, target)) if cascade else {}, time.perf_counter()
-            with student.policy.processes.progress(output.rows, "row") as bar:
-                output.write(labelled(progress, bar.update))
+            thresholds = wait(cascade.calibrate(sample, target)) if cascade else {}
+            result = output.write(states_in(table, spec.state, [], encoding), label, student.policy.processes)
         finally:
             if cascade:
                 close(cascade.judge)
-
-    result = output.account(progress, time.perf_counter() - started)
-    result |= {"empty": counts["empty"], "too_long": counts["too_long"]}
-    result["unseen"] = any(map(student.lineage.never_asked, spec.questions.values()))
-    if cascade:
-        found = {"target": target, "calibrated_on": str(source), "thresholds": thresholds, "escalated_to": str(kept)}
-        result["cascade"] = found | cascade.account(progress.distinct)
-    for path in filter(is_scratch, (spending_file, answers_file)):
-        path.unlink()
-    return result
+        if cascade:
+            about = {"target": target, "calibrated_on": str(source), "escalated_to": str(kept)}
+            result["cascade"] = about | {"thresholds": thresholds} | cascade.account(result["distinct"])
+    is_unseen = any(map(student.lineage.never_asked, spec.questions.values()))
+    return result | {"too_long": counts["too_long"], "unseen": is_unseen}
 
 
 def _sample(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from evaluation.exam import Examinee, options_probabilities
+from evaluation.exam import Examinee
 from evaluation.outcomes import Generated
 from evaluation.probabilities import tempered
 from grpo.config import Config
@@ -114,10 +114,8 @@ class Student(Examinee):
         if writing_of(card):
             raise SetupError(f"{model} was trained on plain prompts, and answers no typed problems")
         self.name, self.folder, self.spec = name_of(model), trained_folder(model), spec_of(card)
-        self.lineage = read_lineage(model)
-        self.prompt_format = (
-            prompt_format_of(card) if fields is None else replace(prompt_format_of(card), fields=fields)
-        )
+        self.judge, self.lineage, trained = self, read_lineage(model), prompt_format_of(card)
+        self.prompt_format = trained if fields is None else replace(trained, fields=fields)
         self.policy, self._options = load_student(model, max_tokens)
         self._batcher = Batcher(self.answers, lambda problem: len(as_text(problem.state)))
 
@@ -158,9 +156,6 @@ class Student(Examinee):
         groups = [Group(n, self.prompt_format.prompt(problem), [], position=n) for n, problem in enumerate(problems)]
         groups = Decoder(self.policy.text, replace(self._options, num_generations=count)).fill(self.policy, groups)
         return [list(map(generated, group.samples)) for group in groups]
-
-    async def probabilities(self, problem: Problem) -> Probabilities | None:
-        return await options_probabilities(self, problem)
 
 
 def generated(sample: Sample) -> Generated:

@@ -16,7 +16,6 @@ import pytest
 from pyarrow import parquet
 
 import launch
-from launch.deploy import predict as predicting
 from launch.deploy.output import Output
 from launch.student.model import Student
 from problems import read_problems
@@ -78,7 +77,7 @@ def test_workbooks_and_parquet_keep_their_types(sorter):
 def test_it_resumes_where_it_was_stopped(sorter, computed, monkeypatch):
     write("in.csv", [("text",), *((message(n % 25),) for n in range(40))])
     launch.predict(sorter, "in.csv", "whole.csv")
-    monkeypatch.setattr(predicting, "CHUNK", 10)
+    monkeypatch.setattr("launch.deploy.output.CHUNK", 10)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         cells = Output._cells
         patch.setattr(Output, "_cells", lambda self, row: cells(self, row) if row.line < 15 else interrupt())
