@@ -22,7 +22,7 @@ from grpo.run.metrics import peak_memory
 from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
 from launch.pipeline import free_text
-from launch.pipeline.heldout import AT_ONCE
+from launch.pipeline.heldout import in_batches
 from launch.pipeline.report import read_stored
 from launch.pipeline.resources import Resources, taught_answers, wait
 from launch.student.model import answer_probabilities
@@ -131,16 +131,13 @@ def calibrate(run: Resources, policy: Policy) -> dict[str, Any] | None:
 
 def _marked(run: Resources, policy: Policy, part: str) -> list[tuple[Probabilities, str]]:
     """The student's probabilities, each with the key of the row's label, or else of what it would be taught."""
-    marked, size = [], 2 * AT_ONCE[policy.device.type] * run.processes.count
+    marked = []
     for task in run.typed_tasks:
-        problems, spreads = typed(getattr(task.data, part)), list[Probabilities | None]()
+        problems = typed(getattr(task.data, part))
         problems = random.Random(0).sample(problems, min(len(problems), MAX_ROWS))
         labels_first = replace(task.teacher, uses_labels=True)
         truths = taught_answers(labels_first, problems, run.processes, part.replace("_", "-"))
-        with run.processes.progress(len(problems), "problem") as bar:
-            for batch in (problems[start : start + size] for start in range(0, len(problems), size)):
-                spreads += run.processes.map(partial(answer_probabilities, policy, task.prompt_format), batch)
-                bar.update(len(batch))
+        spreads = in_batches(policy, partial(answer_probabilities, policy, task.prompt_format), problems)
         rows = zip(spreads, truths, strict=True)
         marked += [(spread, key_of(truth)) for spread, truth in rows if spread and truth is not None]
     return marked

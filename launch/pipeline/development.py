@@ -22,7 +22,6 @@ from launch.pipeline.resources import Resources, taught_answers, wait
 from launch.pipeline.tasks import RunTask
 from launch.prepare.judges import read_certificate, standing
 from launch.settings.schema import AnchorSettings
-from launch.student import open_judge
 from problems.label import Teacher, certain
 from problems.plain import Item, typed
 from problems.record import Problem
@@ -191,11 +190,9 @@ class Anchor(Watcher):
         self._truths: Sequence[Value | None] = [item.label for item in self._items]
         self._judge, self._youden = None, (1.0, 0.0)
         self.record["instrument"] = "labels" if typed(self._items) else "a verifier"
-        if (judge := run.settings.second_judge(run.folder)) and settings.certificate:
-            self._judge, self._certificate = open_judge(judge, run.meter), read_certificate(settings.certificate)
-            status, words = standing(settings.certificate, self._judge.name, typed(self._items))
-            if run.judge and self._judge.name == run.judge.name:
-                raise SetupError("anchor.judge is the judge that trains, so it cannot check that judge")
+        if settings.certificate and (judge := run.open_second_judge()):
+            self._judge, self._certificate = judge, read_certificate(settings.certificate)
+            status, words = standing(settings.certificate, judge.name, typed(self._items))
             if status != "certified":
                 raise SetupError(f"anchor.certificate: {words}")
             if self._certificate["tolerance"] and "score" in self._certificate["kinds"]:
@@ -212,7 +209,7 @@ class Anchor(Watcher):
         if both := training.intersection(map(_bare_name, self._certificate["models"])):
             raise SetupError(f"anchor.judge is the judge that trains, as both are {min(both)}. It cannot check itself.")
         self._truths = taught_answers(Teacher(self._judge), typed(self._items), self._processes, "development")
-        wait(self._judge.close())
+        wait(self._judge.close())  # A local one's memory is needed for training.
         if cause := other_version(self._certificate["models"], self._judge.models):
             raise SetupError(f"anchor.certificate: {cause}")
 

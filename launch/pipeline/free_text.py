@@ -1,7 +1,6 @@
 """What a run on free text does ahead of GRPO, and after it: the judge's trial, the warm-up's rows, and the pairs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -20,10 +19,9 @@ from grpo.sampling.episodes import make_decoder
 from judge.cache import CachedJudge
 from judge.types import Judge
 from launch.pipeline.report import read_stored
-from launch.pipeline.resources import Resources, close, wait
+from launch.pipeline.resources import Resources, wait
 from launch.pipeline.tasks import RunTask
 from launch.prepare.plan import ANSWERS, JUDGE
-from launch.student import open_judge
 from problems.label import ask_each
 from problems.plain import Item, PlainRow, plain, right_replies
 from problems.rewards.review import reply_text, request_text
@@ -134,9 +132,9 @@ def standing(
         return run.processes.on_main(lambda: {name: wait(ask(old)) for name, old in rivals.items()})
 
     first, second = paired(run.judge, "the judge") if run.judge else {}, {}
-    with second_judge(run) as judge:
+    if judge := run.open_second_judge():
         try:
-            second = paired(judge, "the second judge") if judge else {}
+            second = paired(judge, "the second judge")
         except SetupError as error:  # It is no reason to lose the verdict.
             warnings.append(f"the second judge gave no opinion: {error}. Run this again to ask it.")
     for key, by_rival in (("preferences", first), ("second_preferences", second)):
@@ -145,16 +143,3 @@ def standing(
         replies = _written(run, run.judge, labelled, "held-out")
         found["judge_f1"] = fmean(map(token_f1, replies, (row.truth for row in labelled)))
     return found | {"leads": [pair.judged for pair in first["warm_up" if source else "untrained"]]}
-
-
-@contextmanager
-def second_judge(run: Resources) -> Iterator[Judge | None]:
-    settings = run.settings.second_judge(run.folder)
-    judge = open_judge(settings, run.meter) if settings else None
-    try:
-        if judge and run.judge and judge.name.removesuffix(" bf16") == run.judge.name.removesuffix(" bf16"):
-            raise SetupError("the second judge is the judge that trains, so its opinion would not be independent")
-        yield judge
-    finally:
-        if judge:
-            close(judge)

@@ -4,7 +4,7 @@ A reply is marked from its stored `Outcome` alone. So one from before training c
 same verifiers, and a verifier that has changed in between cannot pass for a gain.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from grpo.run import migrate
 from grpo.sampling.given import pair
 from judge.thinking import spoken
 from judge.types import Value, as_text
-from launch.pipeline.resources import Resources, taught_answers
+from launch.pipeline.resources import Resources, Result, taught_answers
 from launch.pipeline.tasks import RunTask, given_row
 from launch.student.lineage import with_unseen
 from launch.student.model import generated
@@ -93,13 +93,18 @@ def examine(task: RunTask, policy: Policy, items: Sequence[Item], judged: Answer
 
     task.decoder.backend.sync(policy)
     by_length = sorted(range(len(items)), key=lambda number: len(as_text(items[number].state)))
-    outcomes, size = dict[int, Outcome](), AT_ONCE[policy.device.type] * policy.processes.count
-    with policy.processes.progress(len(items), "problem") as bar:
-        for start in range(0, len(items), size):
-            numbers = by_length[start : start + size]
-            outcomes |= zip(numbers, policy.processes.map(work, numbers), strict=True)
-            bar.update(len(numbers))
+    outcomes = dict(zip(by_length, in_batches(policy, work, by_length), strict=True))
     return [outcomes[number] for number in range(len(items))]
+
+
+def in_batches(policy: Policy, work: Callable[[Sequence[Any]], list[Result]], items: Sequence[Any]) -> list[Result]:
+    """`Processes.map`, a batch at a time, under a progress bar."""
+    results, size = list[Result](), AT_ONCE[policy.device.type] * policy.processes.count
+    with policy.processes.progress(len(items), "problem") as bar:
+        for batch in (items[start : start + size] for start in range(0, len(items), size)):
+            results += policy.processes.map(work, batch)
+            bar.update(len(batch))
+    return results
 
 
 @torch.no_grad()

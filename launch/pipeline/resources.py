@@ -3,8 +3,8 @@
 import math
 import sys
 from collections.abc import Coroutine, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,32 +12,21 @@ import transformers
 
 from grpo import background
 from grpo.api import Trainer
-from grpo.config import Config
 from grpo.errors import Impatient, SetupError
 from grpo.model.load import load_policy, load_text
 from grpo.model.policy import Policy
 from grpo.model.processes import Processes
-from grpo.model.tokens import Tokenization
 from grpo.run.folder import RunFolder
 from judge.cache import CachedJudge
 from judge.meter import Meter
-from judge.settings import Table
+from judge.settings import JudgeSettings, Table
 from judge.types import Judge, JudgeUnusable, Probabilities, Value
 from launch.pipeline.tasks import RunTask
 from launch.prepare.data import Data
 from launch.prepare.judges import check_certificate
 from launch.settings.schema import Settings
 from launch.student import open_judge
-from launch.student.card import (
-    MARKING,
-    StudentSpec,
-    Writing,
-    prompt_format_of,
-    read_card,
-    spec_for,
-    spec_of,
-    write_card,
-)
+from launch.student.card import MARKING, Writing, prompt_format_of, read_card, spec_for, spec_of, write_card
 from launch.student.lineage import Lineage, read_lineage, write_lineage
 from problems.label import Teacher, likeliest_answer, probabilities_of_all
 from problems.plain import typed
@@ -49,42 +38,44 @@ CLOSING_PATIENCE = 10.0  # Seconds for which requests in flight may still reach 
 BIAS_RULE = 2  # Version 1 guessed a judge's bias by default, and corrected it by labels on any evidence.
 
 
-@dataclass(frozen=True)
 class Resources:
-    settings: Settings
-    data: Data
-    text: Tokenization
-    processes: Processes
-    judge: CachedJudge | None
-    meter: Meter
-    tasks: list[RunTask]
-    student: StudentSpec
+    def __init__(self, settings: Settings, data: Data, accounts: RunFolder | None, closing: ExitStack) -> None:
+        """The judge's answers and the spending are kept in the folder `accounts`, if there is one."""
+        self.settings, self.data, self.config = settings, data, (config := settings.train)
+        self.folder, self.meter = RunFolder(config.output_dir), Meter(accounts.spending if accounts else None)
+        self.processes = Processes(config.ddp_timeout, config.report_to, config.output_dir)
+        self.text = load_text(config)
+        self._closing = closing
+        if judge := self._open(settings.training_judge(accounts)):
+            judge.tells_outages = True
+        self.judge = judge
 
-    @property
-    def config(self) -> Config:
-        return self.settings.train
+        wording = _wording(settings, data)
+        ready = [name for name, task in data.tasks.items() if task.train]  # Others' problems are still to be generated.
+        self.tasks = [RunTask(name, settings, data.tasks[name], self.text, judge, wording) for name in ready]
+        for warning in filter(None, [task.check_lengths(data.place) for task in self.tasks]):
+            self.processes.say(warning)
+        self.typed_tasks = [task for task in self.tasks if task.data.typed]
+        self.prompt_version = wording.version if self.typed_tasks else 1
+        # Hashes of the files of the user's tools and verifiers, by name
+        self.code = {name: fingerprint for task in self.tasks for name, fingerprint in task.code.items()}
+        # The version of the rule by which a judge is corrected. A run keeps the teacher that it began with.
+        self.bias_rule: int = self.folder.begun_with.get("bias_rule", BIAS_RULE)
+        columns, parent = settings.table.state if settings.table else (), spec_of(read_card(config.model))
+        self._student = spec_for(typed(data.pooled("train")), columns, parent)
 
-    @property
-    def folder(self) -> RunFolder:
-        return RunFolder(self.config.output_dir)
+    def open_second_judge(self) -> CachedJudge | None:
+        """The anchor's, or that of free text."""
+        judge = self._open(self.settings.second_judge(self.folder))
+        if judge and self.judge and judge.name.removesuffix(" bf16") == self.judge.name.removesuffix(" bf16"):
+            which = "the second judge" if self.settings.free_text else "anchor.judge"
+            raise SetupError(f"{which} is the judge that trains, so its opinion would not be independent")
+        return judge
 
-    @property
-    def typed_tasks(self) -> list[RunTask]:
-        return [task for task in self.tasks if task.data.typed]
-
-    @property
-    def prompt_version(self) -> int:
-        return next((task.prompt_format.version for task in self.typed_tasks), 1)
-
-    @property
-    def code(self) -> dict[str, str]:
-        """Hashes of the files of the user's tools and verifiers, by name."""
-        return {name: fingerprint for task in self.tasks for name, fingerprint in task.code.items()}
-
-    @property
-    def bias_rule(self) -> int:
-        """The version of the rule by which a judge is corrected. A run keeps the teacher that it began with."""
-        return int(self.folder.begun_with.get("bias_rule", BIAS_RULE))
+    def _open(self, settings: JudgeSettings | None) -> CachedJudge | None:
+        if judge := open_judge(settings, self.meter) if settings else None:
+            self._closing.callback(close, judge)
+        return judge
 
     def check_certificate(self) -> dict[str, Any] | None:
         if self.settings.free_text and self.settings.judge and not self.settings.judge.require_certificate:
@@ -109,7 +100,7 @@ class Resources:
     def describe(self, model: Path, lineage: Lineage, temperature: float = 1.0) -> None:
         """Writes what travels with the run's weights."""
         prompt_format = next((task.prompt_format for task in self.typed_tasks), None)
-        spec = replace(self.student, temperature=temperature)
+        spec = replace(self._student, temperature=temperature)
         write_card(model, self.config, prompt_format, spec, None if prompt_format else self._writing())
         write_lineage(model, lineage)
 
@@ -125,27 +116,9 @@ class Resources:
 
 @contextmanager
 def opened(settings: Settings, data: Data, accounts: RunFolder | None = None) -> Iterator[Resources]:
-    """The judge's answers and the spending are kept in the folder `accounts`, if there is one."""
     transformers.logging.disable_progress_bar()
-    config, meter, judge = settings.train, Meter(accounts.spending if accounts else None), None
-    processes, text = Processes(config.ddp_timeout, config.report_to, config.output_dir), load_text(config)
-    if judge_settings := settings.training_judge(accounts):
-        judge = open_judge(judge_settings, meter)
-        judge.tells_outages = True
-    try:
-        tasks, prompt_format = [], _wording(settings, data)
-        for name, task_data in data.tasks.items():
-            if task_data.train:  # Otherwise its problems are still to be generated.
-                given = settings.all_tasks[name]
-                tasks.append(RunTask(name, given, task_data, config, text, judge, prompt_format, settings.free_text))
-        for warning in filter(None, [task.check_lengths(data.place) for task in tasks]):
-            processes.say(warning)
-        columns, parent = settings.table.state if settings.table else (), spec_of(read_card(config.model))
-        student = spec_for(typed(data.pooled("train")), columns, parent)
-        yield Resources(settings, data, text, processes, judge, meter, tasks, student)
-    finally:
-        if judge:
-            close(judge)
+    with ExitStack() as closing:
+        yield Resources(settings, data, accounts, closing)
 
 
 def close(judge: CachedJudge) -> None:

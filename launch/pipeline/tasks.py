@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from grpo.config import Config
 from grpo.model.tokens import Tokenization
 from grpo.records import Prompt, Rows, Sample
 from grpo.rewards import RewardFunc, Rewards
@@ -15,7 +14,7 @@ from grpo.tasks import Task
 from judge.thinking import separated
 from judge.types import Judge, Value
 from launch.prepare.data import TaskData
-from launch.settings.schema import FreeTextSettings, TaskSettings
+from launch.settings.schema import Settings
 from problems.io import code
 from problems.label import Teacher
 from problems.plain import Item, reference_in, typed
@@ -32,20 +31,13 @@ class RunTask:
     """Its items are all typed problems or all plain rows. Only the former use `prompt_format` and `teacher`."""
 
     def __init__(
-        self,
-        name: str,
-        settings: TaskSettings,
-        data: TaskData,
-        config: Config,
-        text: Tokenization,
-        judge: Judge | None,
-        prompt_format: PromptFormat,
-        free_text: FreeTextSettings | None = None,
+        self, name: str, run: Settings, data: TaskData, text: Tokenization, judge: Judge | None, wording: PromptFormat
     ) -> None:
+        settings, free_text = run.all_tasks[name], run.free_text
         self.name, self.settings, self.reward, self.data, self.judge = name, settings, settings.reward, data, judge
-        self.config = config = replace(config, **settings.train)
+        self.config = config = replace(run.train, **settings.train)
         self.decoder = make_decoder(text, SamplingOptions.of(config), data.tools)
-        self.prompt_format = replace(prompt_format, fields=self.reward.fields)
+        self.prompt_format = replace(wording, fields=self.reward.fields)
         self.judged = data.typed and judge is not None and self.reward.imitates_judge  # Whether it imitates a judge
         uses_labels = self.reward.teacher != "judge" or config.objective == "sft"
         self.teacher = Teacher(judge if self.judged else None, uses_labels)

@@ -1,5 +1,6 @@
 """A whole run: warm up, examine, train, examine again, and give a verdict."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from hashlib import sha256
 from typing import Any
@@ -91,8 +92,10 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
 
     result["judge"] |= {"certificate": trust, "corrections": corrections}
     verdict = result["verdict"] if remarked or before.get("code") == after.get("code") else UNLIKE
-    caveats = processes.on_main(lambda: _caveats(run, trust, watcher))
-    result["verdict"] = "\n".join(filter(None, (verdict, _why_short(trainer.state, watcher), why_not_last, caveats)))
+    state, caveats = trainer.state, processes.on_main(lambda: _caveats(run, trust, watcher))
+    if state.global_step < state.max_steps and not (watcher and watcher.record["stop"]):  # An anchor gives its reason.
+        verdict += f"\nThe run stopped at step {state.global_step} of {state.max_steps}, as the model had collapsed."
+    result["verdict"] = "\n".join(filter(None, (verdict, why_not_last, caveats)))
     processes.on_main(lambda: folder.write("eval", result))
     processes.on_main(lambda: write_report(folder.path))
     return processes.on_main(lambda: folder.read("eval"))
@@ -104,7 +107,8 @@ def try_and_warm_up(settings: Settings, data: Data) -> tuple[Settings, Data]:
     source = warm_up_source(settings, task)
     if source and folder.has_begun and not folder.warm_up_stage.has_begun:
         source = None  # It began with no warm-up. If that was not for want of rows, it will prove to be another run.
-    with opened(settings, data, folder) as run, free_text.second_judge(run):  # A wrong name should fail now.
+    with opened(settings, data, folder) as run:
+        run.open_second_judge()  # A wrong name should fail now.
         is_due = run.processes.on_main(lambda: not folder.has_begun_a_stage)
         if is_due and run.judge and run.judge.name != "mock" and settings.free_text and settings.free_text.trial:
             Plan(**trainer_arguments(run, None)).check()  # A run that cannot start should cost no judging.
@@ -138,8 +142,9 @@ def build_trainer(run: Resources, watcher: Watcher | None = None) -> Trainer:
             metrics |= {f"judge/{name}": value for name, value in asdict(usage).items() if name != "seconds"}
             metrics["judge/mean_latency"] = usage.seconds / usage.requests
         for task in run.tasks:
-            _watch_malformed(trainer, task.name)
-            _watch_judge(trainer, task.name)
+            where = f"at step {trainer.state.global_step}" + (f", in the task {task.name}" if task.name else "")
+            for symptom, message in _symptoms(trainer.state, task.name):
+                trainer.state.warnings.setdefault(f"{task.name} {symptom}".strip(), f"{where}, {message}")
         try:
             return watcher.on_step(trainer, metrics) if watcher else None
         except SetupError as error:  # The trainer logs and saves this step before it passes that on.
@@ -195,38 +200,26 @@ def _train(trainer: Trainer, watcher: Watcher | None) -> str | None:
     return watcher.conclude(trainer) if watcher else None
 
 
-def _why_short(state: State, watcher: Watcher | None) -> str | None:
-    """An anchor that stops a run gives its own reason."""
-    if state.global_step < state.max_steps and not (watcher and watcher.record["stop"]):
-        return f"The run stopped at step {state.global_step} of {state.max_steps}, as the model had collapsed."
-    return None
-
-
 def _resumable(error: Exception, trainer: Trainer) -> JudgeUnusable:
     step = trainer.state.global_step
     saved = f"\nThe run is saved at step {step}. Once that is mended, run it again to resume." if step else ""
     return JudgeUnusable(f"{error}{saved}")
 
 
-def _watch_malformed(trainer: Trainer, task: str) -> None:
-    recent = [of_task(step, task) for step in trainer.state.log_history[-PATIENCE:]]
+def _symptoms(state: State, task: str) -> Iterator[tuple[str, str]]:
+    """Each has a name, under which a run warns of it once."""
+    recent = [of_task(step, task) for step in state.log_history[-PATIENCE:]]
     # Waiting is of no use if the run is about to end.
-    if len(recent) == min(PATIENCE, trainer.state.max_steps) and all(step.get("malformed") == 1 for step in recent):
+    if len(recent) == min(PATIENCE, state.max_steps) and all(step.get("malformed") == 1 for step in recent):
         usual = max(FAILURES, key=lambda failure: recent[-1][f"malformed/{failure}"])
         fault = f"every reply is malformed (mostly {usual}), so there is no good one to learn from"
         advice = "Raise train.sft_steps or train.max_completion_length, or lower train.learning_rate."
-        _warn_once(trainer, task, "malformed", f"{fault}. {advice}")
-
-
-def _watch_judge(trainer: Trainer, task: str) -> None:
-    if share := of_task(trainer.state.log_history[-1], task).get("judge/failed"):
-        message = f"the judge failed on {share:.0%} of what it was asked. judge/failed has every step's share."
-        _warn_once(trainer, task, "judge failed", message)
-
-
-def _warn_once(trainer: Trainer, task: str, symptom: str, message: str) -> None:
-    where = f"at step {trainer.state.global_step}" + (f", in the task {task}" if task else "")
-    trainer.state.warnings.setdefault(f"{task} {symptom}".strip(), f"{where}, {message}")
+        yield "malformed", f"{fault}. {advice}"
+    if share := recent[-1].get("judge/failed"):
+        yield (
+            "judge failed",
+            f"the judge failed on {share:.0%} of what it was asked. judge/failed has every step's share.",
+        )
 
 
 def _warnings(trainer: Trainer, folder: RunFolder) -> list[str]:
