@@ -84,11 +84,8 @@ def preference(pairs: Sequence[Pair]) -> dict[str, Any]:
     return {"settled_by": counts, **share("wins", [pair.lead for pair in pairs]), **judged}
 
 
-async def compare_by_judge(judge: Judge, question: str, base: Any, runs: Sequence[Any]) -> list[dict[str, Any]]:
-    """Each stored evaluation's `preference` over `base`. It closes the judge."""
-    rewards, olds = TextRewards(judge, RewardSettings(compare=question, comparison=1)), outcomes_of(base)
-    try:
-        by_id = ({new.id: new for new in outcomes_of(run)} for run in runs)
-        return [preference(await preferences(rewards, olds, [news[old.id] for old in olds])) for news in by_id]
-    finally:
-        await judge.close()
+async def compare_by_judge(judge: Judge, question: str | None, base: Any, runs: Sequence[Any]) -> list[dict[str, Any]]:
+    """Each stored evaluation's `preference` over `base`."""
+    rewards = TextRewards(judge, RewardSettings(compare=question or RewardSettings().compare, comparison=1))
+    olds, by_id = outcomes_of(base), ({new.id: new for new in outcomes_of(run)} for run in runs)
+    return [preference(await preferences(rewards, olds, [news[old.id] for old in olds])) for news in by_id]

@@ -1,16 +1,20 @@
 """Flags that several commands have, as the values that they stand for."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import SetupError
 from grpo.run.files import read_json, write_json
+from judge.cache import CachedJudge
+from judge.meter import Meter
 from judge.settings import JudgeSettings
-from judge.types import Question, as_text
+from judge.types import Question, Result, as_text, finish
 from launch.settings.load import parsed, settings_from_flags
+from launch.student import open_judge
 from problems.io.files import explain, holds_problems, read_labelled
 from problems.io.importer import is_yes_or_no, make_question, split_names, state_of
 from problems.io.questions import read_options
@@ -64,6 +68,21 @@ def given_judge(args: Namespace, spec: str, **settings: Any) -> JudgeSettings:
     """The judge of this `spec`, by the flags of its connection. `settings` give way only to --set."""
     flags = {"spec": spec, "url": args.url, "cache": args.cache, **settings}
     return settings_from_flags(JudgeSettings, flags, judge_overrides(args))
+
+
+def with_judge(args: Namespace, work: Callable[[CachedJudge], Awaitable[Result]], **settings: Any) -> Result:
+    """Does that work with the --judge, and says what it cost."""
+    judge = open_judge(given_judge(args, args.judge, **settings), meter := Meter())
+
+    async def work_and_close() -> Result:
+        try:
+            return await work(judge)
+        finally:
+            await judge.close()
+            if meter.total().requests:
+                print(meter.total(), file=sys.stderr)
+
+    return finish(work_and_close())
 
 
 def judge_overrides(args: Namespace) -> dict[str, Any]:

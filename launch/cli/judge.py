@@ -1,27 +1,21 @@
 """`grpo judge ask`, `certify`, `correct` and `audit`."""
 
-import asyncio
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from evaluation.render.summary import audit_summary, certificate_summary
 from evaluation.trust.certify import audit, certify_judge, certify_recorded, correct
 from grpo.errors import SetupError
 from grpo.run import logs
-from judge.cache import CachedJudge, NotRecorded
-from judge.meter import Meter
+from judge.cache import NotRecorded
 from judge.types import Judge, JudgeError, likeliest
-from launch.cli.given import given_judge, result_file
+from launch.cli.given import result_file, with_judge
 from launch.prepare.judges import read_certificate
-from launch.student import open_judge
 from problems.io.files import read_problems
 from problems.label import ask_each, reference_answer
-
-Result = TypeVar("Result")
 
 
 def run_ask(args: Namespace) -> int:
@@ -38,7 +32,7 @@ def run_ask(args: Namespace) -> int:
                 line = {"answer": problem.question.value(likeliest(found)), "probabilities": found}
             print(json.dumps({"id": problem.id, **line}), flush=True)
 
-    _with_judge(args, print_answers, max_failure_rate=1)  # Every problem gets its line, however many fail.
+    with_judge(args, print_answers, max_failure_rate=1)  # Every problem gets its line, however many fail.
     if errors:
         print(f"{len(errors)} of {len(problems)} problems got no answer: {errors[0]}", file=sys.stderr)
     return 2 if any(isinstance(error, NotRecorded) for error in errors) else int(len(errors) == len(problems))
@@ -51,7 +45,7 @@ def run_certify(args: Namespace) -> None:
         raise SetupError("--url and --cache go with --judge")
     with result_file(args.out, {"status", "bar", "classes"}) as found:
         if args.judge:
-            found |= _with_judge(args, lambda judge: certify_judge(judge, args.file, args.bar, args.tolerance))
+            found |= with_judge(args, lambda judge: certify_judge(judge, args.file, args.bar, args.tolerance))
         else:
             found |= certify_recorded(args.file, args.bar, args.tolerance)
     print(json.dumps(found) if args.json else certificate_summary(found))
@@ -68,20 +62,5 @@ def run_audit(args: Namespace) -> None:
     path = args.run_folder / "completions.jsonl"
     if not path.is_file():
         raise SetupError(f"there is no {path}. Give the folder of a run that had train.log_completions on.")
-    found = _with_judge(args, lambda judge: audit(judge, logs.read(path), args.verifier, args.sample))
+    found = with_judge(args, lambda judge: audit(judge, logs.read(path), args.verifier, args.sample))
     print(json.dumps(found) if args.json else audit_summary(found))
-
-
-def _with_judge(args: Namespace, work: Callable[[CachedJudge], Awaitable[Result]], **settings: Any) -> Result:
-    meter = Meter()
-    judge = open_judge(given_judge(args, args.judge, **settings), meter)
-
-    async def work_and_close() -> Result:
-        try:
-            return await work(judge)
-        finally:
-            await judge.close()
-            if meter.total().requests:
-                print(meter.total(), file=sys.stderr)
-
-    return asyncio.run(work_and_close())

@@ -14,20 +14,17 @@ from evaluation.render.summary import closing_summary, evaluation_summary
 from evaluation.text import compare_by_judge
 from grpo.errors import SetupError
 from judge.meter import Usage
-from judge.types import finish
-from launch.cli.given import given_judge, judge_overrides, picked, result_file
+from launch.cli.given import judge_overrides, picked, result_file, with_judge
 from launch.pipeline.entries import read_entries
 from launch.pipeline.evaluate import evaluate
 from launch.pipeline.report import read_run, write_report
 from launch.pipeline.start import dry_run, start, tell
 from launch.settings import RECIPES
 from launch.settings.load import FREE_TEXT, keys_in, load_settings, parsed
-from launch.student import open_judge
 from problems.io.files import holds_problems
 from problems.io.formats import HUB
 from problems.io.importer import renames
 from problems.io.table import SUFFIXES
-from problems.rewards.settings import RewardSettings
 
 
 def run_train(args: Namespace) -> None:
@@ -126,8 +123,7 @@ def run_compare(args: Namespace) -> None:
     if args.judge:
         if "free_text" not in old["settings"]:
             raise SetupError("--judge chooses between replies of free text, which these evaluations do not hold")
-        judge = open_judge(given_judge(args, args.judge))
-        found["preferences"] = finish(compare_by_judge(judge, args.compare or RewardSettings().compare, old, news))
+        found["preferences"] = with_judge(args, lambda judge: compare_by_judge(judge, args.compare, old, news))
     print(json.dumps(found) if args.json else comparison_summary(found))
 
 
