@@ -1,6 +1,5 @@
 """Before training: asking the judge about some training problems, and taking its bias out of the teacher."""
 
-import random
 from collections import Counter
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from judge.types import Probabilities, as_text, key_of, likeliest
 from launch.pipeline.resources import Resources, judged_probabilities
 from launch.pipeline.tasks import RunTask
-from launch.prepare.costs import CORRECTION_SAMPLE, LEAST
+from launch.prepare.costs import LEAST, evidence_of_bias
 from problems.label import FLOOR
 from problems.plain import typed
 from problems.prepare import bias
@@ -23,19 +22,9 @@ def correct_teacher(run: Resources, task: RunTask) -> list[dict[str, Any]]:
         return []
     reports = []
     for problems in by_question(typed(task.data.train)).values():
-        labelled = [problem for problem in problems if task.teacher.knows(problem)]
-        unlabelled = [problem for problem in problems if not task.teacher.knows(problem)]
-        way, evidence = "similar texts", unlabelled
-        if task.reward.shares_of(problems[0].question):
-            way = "stated shares"
-        elif len(labelled) >= LEAST["labelled rows"]:
-            way, evidence = "labelled rows", labelled
-        elif not (task.reward.guesses_bias or always_guesses):
+        way, sample = evidence_of_bias(problems, task.reward, task.teacher, always_guesses)
+        if not sample:
             continue
-        if not unlabelled or len(evidence) < LEAST[way]:
-            continue
-        # Not the run's seed: runs that are to be compared have one teacher.
-        sample = random.Random(0).sample(evidence, min(len(evidence), CORRECTION_SAMPLE))
         answers = judged_probabilities(task.teacher.judge, sample, run.processes, "training")
         answered = [(problem, answer) for problem, answer in zip(sample, answers, strict=True) if answer]
         if len(answered) >= LEAST[way]:

@@ -58,7 +58,8 @@ def evaluate(
     if path.suffix == ".toml" or is_recipe(str(problems)):
         if url or judge or judge_url or cache or samples or fields or max_tokens or include_trained:
             raise SetupError("with a recipe or settings file, only --set, --out, --wrong and --json apply")
-        return _on_a_recipe(model, path, overrides, wrong)
+        settings = load_settings(path, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
+        return _as_a_run_would(model, settings, stored_data(settings), wrong)
     if not judge and (judge_url or cache):
         raise SetupError("--judge-url and --cache go with --judge")
     if writing_of(read_card(model)) or any(map(FREE_TEXT.match, parsed(overrides))):
@@ -75,9 +76,9 @@ def evaluate(
         raise SetupError(f"{model} writes no text, so --samples and --fields do not apply")
     if overrides and not judge and not is_endpoint:
         tell("Warning: with a file of problems, --set is only for --judge or an endpoint, so it does nothing here.")
-    asked, warnings = _read(path, bool(judge)), list[str]()
-    if not include_trained:
-        asked, warnings = _without_trained(asked, model)
+    lineage = read_lineage(model)
+    left_out = Lineage() if include_trained else lineage
+    asked = _read(path, bool(judge), left_out)
     judge_flags, endpoint_flags = {"spec": judge, "url": judge_url, "cache": cache}, {"spec": model, "url": url}
     judge_settings = settings_from_flags(JudgeSettings, judge_flags, overrides) if judge else None
     endpoint = settings_from_flags(JudgeSettings, endpoint_flags, overrides) if is_endpoint else None
@@ -96,48 +97,34 @@ def evaluate(
 
         examinee = Student(model, fields, max_tokens)
     outcomes, speed = finish(take_exam(examinee, model, asked, teacher, samples))
-    outcomes = with_unseen(outcomes, asked, read_lineage(model))
+    outcomes = with_unseen(outcomes, asked, lineage)
     if wrong:
         write_wrong(Path(wrong), outcomes, asked)
     how = result.scoring_settings(examinee.prompt_format, max_tokens, teacher.name if teacher else None)
-    rest = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total()), "warnings": warnings}
-    return _as_stored(speed | rest | result.stored(model, asked, outcomes, how))
+    rest = {"usage": asdict(meter.total()), "judge_usage": asdict(judge_meter.total())}
+    return _as_stored(speed | rest | result.stored(model, asked, outcomes, how), left_out)
 
 
-def _without_trained(problems: list[Problem], model: str) -> tuple[list[Problem], list[str]]:
-    """Also what the result must say if that cannot be known."""
-    lineage, notes = read_lineage(model), list[str]()
-    try:
-        kept = without_trained(problems, lineage, "given", notes)
-    except ProblemError as error:
-        raise ProblemError(f"{error}. {ALL_THE_SAME}") from None
-    tell(*notes, *[ALL_THE_SAME] * (len(kept) < len(problems)))
-    return kept, _warnings(lineage)
+def _as_stored(found: dict[str, Any], lineage: Lineage) -> dict[str, Any]:
+    """With lists for tuples, as a file gives it back, and a warning if what the model was trained on is unknown."""
+    warnings = [] if lineage.known else [f"{UNKNOWN_LINEAGE.format('of these')}."]
+    return json.loads(json.dumps(found)) | {"warnings": warnings}
 
 
-def _warnings(lineage: Lineage) -> list[str]:
-    return [] if lineage.known else [f"{UNKNOWN_LINEAGE.format('of these')}."]
-
-
-def _as_stored(found: dict[str, Any]) -> dict[str, Any]:
-    """With lists for tuples, as a file gives it back."""
-    return dict(json.loads(json.dumps(found)))
-
-
-def _read(path: Path, has_judge: bool) -> list[Problem]:
-    numbered = read_items(path)
+def _read(path: Path, has_judge: bool, left_out: Lineage) -> list[Problem]:
+    numbered, notes = read_items(path), list[str]()
     repeats(path, numbered)
     problems = typed(distinct(item for _, item in numbered))
     if not problems:
         raise SetupError(f"{path} has plain rows. Give --prompt, or the settings file that names their verifiers.")
     if not has_judge and all(problem.label is None for problem in problems):
         raise SetupError(f"{path} has no labels, so give a --judge to measure agreement with")
-    return problems
-
-
-def _on_a_recipe(model: str, recipe: Path, overrides: Overrides, wrong: str | Path | None) -> dict[str, Any]:
-    settings = load_settings(recipe, parsed(overrides) | {"train.model": str(trained_folder(model) or model)})
-    return _as_a_run_would(model, settings, stored_data(settings), wrong)
+    try:
+        kept = without_trained(problems, left_out, "given", notes)
+    except ProblemError as error:
+        raise ProblemError(f"{error}. {ALL_THE_SAME}") from None
+    tell(*notes, *[ALL_THE_SAME] * (len(kept) < len(problems)))
+    return kept
 
 
 def _on_a_table(model: str, table: Path, given: dict[str, Any], include_trained: bool) -> dict[str, Any]:
@@ -169,7 +156,7 @@ def _as_a_run_would(model: str, settings: Settings, data: Data, wrong: str | Pat
 
     with opened(settings, data) as run:
         policy = run.load_policy()  # First, as a model that cannot load should cost no judging.
-        found = Exam(run).take(policy, model) | {"warnings": _warnings(data.lineage)}
+        found = Exam(run).take(policy, model)
     if wrong:
         write_wrong(Path(wrong), result.outcomes_of(found), typed(data.pooled("held_out")))
-    return _as_stored(found)
+    return _as_stored(found, data.lineage)

@@ -10,14 +10,15 @@ from evaluation.outcomes import MEASURES
 from grpo.errors import SetupError
 from grpo.model.policy import Policy
 from grpo.objectives.dpo import preference
-from grpo.records import Group, Sample
+from grpo.records import Group
 from launch.pipeline.heldout import Answers, teacher_answers, unmarked, with_marks
 from launch.pipeline.resources import Resources
 from launch.pipeline.tasks import RunTask
 from problems.plain import Item, PlainRow
 
 PROMPTS_AT_ONCE = 16
-FOLLOWS = 0.7  # The correlation within groups at which a reward is said to follow something
+FOLLOWS = 0.7  # The correlation within groups at which a reward is said to follow one of these
+SHORTCUTS = {"length": lambda sample: sample.length, "the number of tool calls": lambda sample: len(sample.tool_faults)}
 
 
 def select(run: Resources, task: RunTask, low: float, high: float) -> tuple[list[Item], str]:
@@ -78,10 +79,7 @@ def _shortcuts(groups: Sequence[Group]) -> Iterator[str]:
     def centred(value: Any) -> list[float]:
         return [value(sample) - fmean(map(value, samples)) for samples in scored for sample in samples]
 
-    def calls(sample: Sample) -> int:
-        return len(sample.tool_faults)
-
-    for name, value in (("length", lambda sample: sample.length), ("the number of tool calls", calls)):
+    for name, value in SHORTCUTS.items():
         try:
             found = correlation(centred(lambda sample: sample.reward), centred(value))
         except StatisticsError:  # One of the two never varies.

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import random
 from dataclasses import replace
 from statistics import fmean
 from urllib.parse import urlsplit
@@ -20,6 +21,7 @@ from judge.specs import briefing, default_url
 from launch.prepare.data import HELD_OUT_SHARE, Data, TaskData
 from launch.prepare.plan import JUDGE, warm_up_source
 from launch.settings.schema import Settings
+from problems.label import Teacher
 from problems.plain import reference_in, typed
 from problems.prepare.generate import BATCH
 from problems.prepare.split import state_key
@@ -139,17 +141,30 @@ def _rows_drawn(task: TaskData, groups: float) -> float:
 
 def _asked_about(task: TaskData, reward: RewardSettings, config: Config, drawn: float) -> float:
     """How many training and development problems go to the judge, if that share of the former is `drawn`."""
-    count = float(sum(reward.teacher == "judge" or item.label is None for item in task.development))
+    teacher = Teacher(uses_labels=reward.teacher != "judge")
+    count = float(sum(not teacher.knows(problem) for problem in typed(task.development)))
     for problems in by_question(typed(task.train)).values():
-        unlabelled = sum(reward.teacher == "judge" or problem.label is None for problem in problems)
-        count += drawn * unlabelled
-        if unlabelled and reward.corrects_bias(config.objective):
-            labelled = 0 if reward.shares else len(problems) - unlabelled
-            if labelled >= LEAST["labelled rows"]:
-                count += min(labelled, CORRECTION_SAMPLE)
-            elif unlabelled >= LEAST["stated shares" if reward.shares else "similar texts"]:
-                count += min(unlabelled, CORRECTION_SAMPLE) * (1 - drawn)
+        count += drawn * sum(not teacher.knows(problem) for problem in problems)
+        if reward.corrects_bias(config.objective):
+            way, sample = evidence_of_bias(problems, reward, teacher)
+            count += len(sample) * (1 if way == "labelled rows" else 1 - drawn)
     return count
+
+
+def evidence_of_bias(
+    problems: list[Problem], reward: RewardSettings, teacher: Teacher, always_guesses: bool = False
+) -> tuple[str, list[Problem]]:
+    """The way to correct a judge on one question, and which of its problems to ask about: none if there is no way."""
+    labelled = [problem for problem in problems if teacher.knows(problem)]
+    unlabelled = [problem for problem in problems if not teacher.knows(problem)]
+    if reward.shares_of(problems[0].question):
+        way, evidence = "stated shares", unlabelled
+    elif len(labelled) >= LEAST["labelled rows"]:
+        way, evidence = "labelled rows", labelled
+    else:
+        way, evidence = "similar texts", unlabelled if reward.guesses_bias or always_guesses else []
+    size = min(len(evidence), CORRECTION_SAMPLE) if unlabelled and len(evidence) >= LEAST[way] else 0
+    return way, random.Random(0).sample(evidence, size)  # Not the run's seed: runs to be compared have one teacher.
 
 
 def _asking(judge: JudgeSettings, problem: Problem) -> tuple[float, float, float]:
