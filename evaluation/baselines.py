@@ -94,7 +94,7 @@ def _commonest_or_chance(rows: Sequence[Outcome], truths: Sequence[Value]) -> li
             ((counts[key] - (key == truth), key == truth, key) for key in offered), default=(0, 0, "")
         )
         on_offer.append(best if others else guesses[-1])
-    ways = [[counts.most_common(1)[0][0]] * len(rows), guesses, on_offer]
+    ways: list[list[Value | Guess]] = [[counts.most_common(1)[0][0]] * len(rows), guesses, on_offer]
     return max(ways, key=lambda answers: round(sum(map(_hit, answers, truths)), 6))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from evaluation.render.summary import audit_summary, certificate_summary
-from evaluation.trust.certify import audit, certify_judge, certify_recorded, correct
+from evaluation.trust.certificate import audit, certify_judge, certify_recorded, correct
 from grpo.errors import SetupError
 from grpo.run import logs
 from judge.cache import NotRecorded

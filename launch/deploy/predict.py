@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 SAMPLED_SHARE = 0.25  # Of a table, at most, unless the target needs more. The judge is paid for each such row.
 ARROW_TYPES = {"choice": "string", "decision": "bool", "score": "int64"}
+Cell = tuple[str, Any]  # Its column's type in Arrow, and its value
 
 
 def predict(
@@ -62,7 +63,8 @@ def predict(
     if prompt:
         raise SetupError(f"{model} answers typed questions, so it takes --state and not --prompt")
     output, notes = Output(table, out, force), list[str]()
-    added = _columns(spec.questions, probabilities, bool(fallback))
+    cells = partial(_cells, spec.questions, probabilities, bool(fallback))
+    added = {name: kind for name, (kind, _) in cells([Answer()] * len(spec.questions)).items()}
     output.survey((row for row, _ in states_in(table, spec.state, notes, encoding)), added, notes)
 
     cascade = None
@@ -88,7 +90,7 @@ def predict(
         for name, found in _answers(student, output.progress, spec.questions, states):
             counts["too_long"] += 0 if cascade else found.count(None)  # A cascade gives those to the judge.
             by_question.append(wait(cascade.review(name, states, found)) if cascade else list(map(Answer, found)))
-        return map(partial(_cells, spec.questions, probabilities, bool(cascade)), zip(*by_question, strict=True))
+        return ([cell for _, cell in cells(answers).values()] for answers in zip(*by_question, strict=True))
 
     with output.resuming([student.revision, described]):
         try:
@@ -141,28 +143,20 @@ def _checked(question: Any) -> Question | None:
         raise SetupError(f"question: {explain(error)}") from error
 
 
-def _columns(questions: Questions, every_option: bool, cascade: bool) -> dict[str, str]:
-    """Each new column's type, by its name."""
-    columns = []
-    for name, question in questions.items():
-        of = f"_{name}" if len(questions) > 1 else ""
-        columns += [(f"answer{of}", ARROW_TYPES[question.type]), (f"probability{of}", "double")]
+def _cells(questions: Questions, every_option: bool, cascade: bool, answers: Sequence[Answer]) -> dict[str, Cell]:
+    """One row's new ones, by their columns' names."""
+    cells: dict[str, Cell] = {}
+    for (name, question), (found, by) in zip(questions.items(), answers, strict=True):
+        of, best = f"_{name}" if len(questions) > 1 else "", likeliest(found) if found else ""
+        cells[f"answer{of}"] = ARROW_TYPES[question.type], found and question.value(best)
+        cells[f"probability{of}"] = "double", found and round(found[best], 6)
         if question.type == "score":
-            columns += [(f"answer_level{of}", "int64" if isinstance(_scale(question)[0], int) else "string")]
-        columns += [(f"answered_by{of}", "string")] * cascade
-        columns += [(f"probability{of}:{key}", "double") for key in question.options()] * every_option
-    return dict(columns)
-
-
-def _cells(questions: Questions, every_option: bool, cascade: bool, answers: Sequence[Answer]) -> list[Any]:
-    """One row's, for those columns."""
-    cells: list[Any] = []
-    for question, (found, by) in zip(questions.values(), answers, strict=True):
-        rounded = {key: round(found[key], 6) if found else None for key in question.options()}
-        cells += [question.value(likeliest(found)), rounded[likeliest(found)]] if found else [None, None]
-        if question.type == "score":
-            cells += [_scale(question)[int(likeliest(found))] if found else None]
-        cells += [by] * cascade + list(rounded.values()) * every_option
+            scale = _scale(question)
+            cells[f"answer_level{of}"] = "int64" if isinstance(scale[0], int) else "string", found and scale[int(best)]
+        if cascade:
+            cells[f"answered_by{of}"] = "string", by
+        for key in question.options() if every_option else ():
+            cells[f"probability{of}:{key}"] = "double", found and round(found[key], 6)
     return cells
 
 

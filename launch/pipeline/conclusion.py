@@ -71,7 +71,8 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
 def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -> tuple[dict[str, Any], Any, list[str]]:
     """The student beside its rivals: by task, with all under "", and on unseen questions. Also what it never says."""
     outcomes = {outcome.id: outcome for outcome in after if outcome.kind != "plain"}
-    rivals, warnings = defaultdict(dict, judge={id_: outcome.judged for id_, outcome in outcomes.items()}), []
+    rivals, warnings = defaultdict[str, dict[str, Any]](dict), []
+    rivals["judge"] = {id_: outcome.judged for id_, outcome in outcomes.items()}
     for task in run.typed_tasks:
         run.processes.say(f"Fitting a plain classifier to the same targets{task.name and f', for {task.name}'}.")
         judge, steps = run.judge if task.judged else None, task.config.max_steps

@@ -123,7 +123,8 @@ def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         if "." not in key:
             hint = "" if key in TABLES else _suggest(key)
             raise SetupError(f"--set {key}: write TABLE.KEY=VALUE, as in train.max_steps=5.{hint}")
-        _set_value(tables, key, value)
+        table, is_path = _table_at(tables, key), PATHS.fullmatch(key) and not isinstance(value, list)
+        table[_place_in(table, key.rpartition(".")[2], key)] = Path(str(value)).expanduser() if is_path else value
     # The file's held-out set, anchor and generator belong to the file's own problems.
     for key in overrides:
         if key.endswith("problems.train") and f"{key.removesuffix('train')}eval" not in overrides:
@@ -158,12 +159,6 @@ def _parse_value(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         return {"True": True, "False": False}.get(text, text)  # Text needs no quotes.
-
-
-def _set_value(tables: dict[str, Any], key: str, value: Any) -> None:
-    table, last = _table_at(tables, key), key.rpartition(".")[2]
-    is_path = PATHS.fullmatch(key) and not isinstance(value, list)
-    table[_place_in(table, last, key)] = Path(str(value)).expanduser() if is_path else value
 
 
 def _table_at(tables: dict[str, Any], key: str) -> Any:

@@ -8,8 +8,7 @@ from evaluation.outcomes import paired_interval, wilson
 from evaluation.probabilities import brier, calibration, ranked_probability_score
 from evaluation.result import pass_at_k
 from evaluation.trust.anchor import look
-from evaluation.trust.certificate import Mark, certify, youden
-from evaluation.trust.certify import corrected_rate
+from evaluation.trust.certificate import Mark, certify, corrected_rate, youden
 
 N, LOOKS, LABELS = 300, 10, 150
 

@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from launch.deploy.cascade import Answer
-from launch.deploy.predict import _cells, _columns
+from launch.deploy.predict import _cells
 from problems.io.importer import make_question
 from problems.io.writers import write_table
 
@@ -51,6 +51,6 @@ def test_a_small_decimal_has_no_exponent(tmp_path):
 )
 def test_a_rating_comes_back_as_the_table_wrote_it(levels, meanings, expected, kind):
     questions = {"answer": make_question("score", "How good?", levels, meanings)}
-    assert _columns(questions, False, False) == {"answer": "int64", "probability": "double", "answer_level": kind}
-    assert _cells(questions, False, False, [Answer({"0": 0.7, "1": 0.2, "2": 0.1})]) == [0, 0.7, expected]
-    assert _cells(questions, False, False, [Answer()]) == [None, None, None]
+    answered, blank = (_cells(questions, False, False, [Answer(p)]) for p in ({"0": 0.7, "1": 0.2, "2": 0.1}, None))
+    assert answered == {"answer": ("int64", 0), "probability": ("double", 0.7), "answer_level": (kind, expected)}
+    assert blank == {"answer": ("int64", None), "probability": ("double", None), "answer_level": (kind, None)}
