@@ -88,12 +88,10 @@ def _commonest_or_chance(rows: Sequence[Outcome], truths: Sequence[Value]) -> li
     unrecorded = 2 if len(counts) > len(rows) / 2 else math.inf
     for row, truth in zip(rows, truths, strict=True):
         offered = (row.offered or row.probabilities or ()) if row.kind == "choice" else ()
-        guesses.append(Guess(1 / (row.options or len(offered) or unrecorded)))
+        guesses.append(guess := Guess(1 / (row.options or len(offered) or unrecorded)))
         # A row's own truth only breaks a tie. If it counted, it would give away every answer of a quiz.
-        others, _, best = max(
-            ((counts[key] - (key == truth), key == truth, key) for key in offered), default=(0, 0, "")
-        )
-        on_offer.append(best if others else guesses[-1])
+        others = {key: counts[key] - (key == truth) for key in offered}
+        on_offer.append(max(others, key=lambda key: (others[key], key == truth)) if any(others.values()) else guess)
     ways: list[list[Value | Guess]] = [[counts.most_common(1)[0][0]] * len(rows), guesses, on_offer]
     return max(ways, key=lambda answers: round(sum(map(_hit, answers, truths)), 6))
 
