@@ -11,19 +11,19 @@ from typing import Any
 
 from evaluation import baselines
 from evaluation.compare import change
-from evaluation.outcomes import Outcome
+from evaluation.outcomes import Outcome, source_of
 from evaluation.probabilities import calibration, fit_temperature, tempered
 from evaluation.render import text
 from evaluation.render.verdict import verdict
 from evaluation.result import outcomes_of
-from evaluation.unseen import apart, blind_answers
 from grpo.model.policy import Policy
 from grpo.run.folder import RunFolder
 from grpo.run.metrics import peak_memory
 from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
 from launch.pipeline import free_text
-from launch.pipeline.heldout import AT_ONCE
+from launch.pipeline.heldout import in_batches
+from launch.pipeline.report import read_stored
 from launch.pipeline.resources import Resources, taught_answers, wait
 from launch.student.model import answer_probabilities
 from problems.label import Teacher, likeliest_answer
@@ -71,7 +71,8 @@ def conclude(run: Resources, first: dict[str, Any], last: dict[str, Any], warnin
 def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -> tuple[dict[str, Any], Any, list[str]]:
     """The student beside its rivals: by task, with all under "", and on unseen questions. Also what it never says."""
     outcomes = {outcome.id: outcome for outcome in after if outcome.kind != "plain"}
-    rivals, warnings = defaultdict(dict, judge={id_: outcome.judged for id_, outcome in outcomes.items()}), []
+    rivals, warnings = defaultdict[str, dict[str, Any]](dict), []
+    rivals["judge"] = {id_: outcome.judged for id_, outcome in outcomes.items()}
     for task in run.typed_tasks:
         run.processes.say(f"Fitting a plain classifier to the same targets{task.name and f', for {task.name}'}.")
         judge, steps = run.judge if task.judged else None, task.config.max_steps
@@ -85,11 +86,13 @@ def _standings(run: Resources, after: Sequence[Outcome], names: Sequence[str]) -
             rivals[name] |= answers
         warnings += baselines.never_given(taught, asked, outcomes)
     # Neither cheap rival has learnt an unseen question, so the best that it can do is a blind answer.
-    for name, answers in blind_answers([outcome for outcome in outcomes.values() if outcome.unseen]).items():
+    unseen = [outcome for outcome in outcomes.values() if outcome.unseen]
+    for name, answers in baselines.blind_answers(unseen, source_of(unseen)).items():
         for rival in rivals.keys() & {name, name.replace("commonest", "tfidf")}:
             rivals[rival] |= answers
     parts = {name: [outcome for outcome in outcomes.values() if name in ("", outcome.task)] for name in ("", *names)}
-    return {name: baselines.beside(part, rivals) for name, part in parts.items()}, apart(after, rivals), warnings
+    standings = {name: baselines.beside(part, rivals) for name, part in parts.items()}
+    return standings, baselines.apart(after, rivals), warnings
 
 
 async def _known_answers(teacher: Teacher, judge: CachedJudge | None, problems: Sequence[Problem]) -> baselines.Taught:
@@ -107,7 +110,7 @@ async def _known_answers(teacher: Teacher, judge: CachedJudge | None, problems: 
 def _earlier_stages(model: Path, held_out: str) -> list[dict[str, Any]]:
     """Those of the run that made `model`, if it was scored on the same problems."""
     run = RunFolder(model.parent)
-    earlier = run.read("eval") if model in (run.model, run.best) and run.has("eval") else None
+    earlier = read_stored(run, "eval") if model in (run.model, run.best) and run.has("eval") else None
     return earlier["stages"] if earlier and earlier["set"] == held_out else []
 
 
@@ -129,16 +132,13 @@ def calibrate(run: Resources, policy: Policy) -> dict[str, Any] | None:
 
 def _marked(run: Resources, policy: Policy, part: str) -> list[tuple[Probabilities, str]]:
     """The student's probabilities, each with the key of the row's label, or else of what it would be taught."""
-    marked, size = [], 2 * AT_ONCE[policy.device.type] * run.processes.count
+    marked = []
     for task in run.typed_tasks:
-        problems, spreads = typed(getattr(task.data, part)), list[Probabilities | None]()
+        problems = typed(getattr(task.data, part))
         problems = random.Random(0).sample(problems, min(len(problems), MAX_ROWS))
         labels_first = replace(task.teacher, uses_labels=True)
         truths = taught_answers(labels_first, problems, run.processes, part.replace("_", "-"))
-        with run.processes.progress(len(problems), "problem") as bar:
-            for batch in (problems[start : start + size] for start in range(0, len(problems), size)):
-                spreads += run.processes.map(partial(answer_probabilities, policy, task.prompt_format), batch)
-                bar.update(len(batch))
+        spreads = in_batches(policy, partial(answer_probabilities, policy, task.prompt_format), problems)
         rows = zip(spreads, truths, strict=True)
         marked += [(spread, key_of(truth)) for spread, truth in rows if spread and truth is not None]
     return marked

@@ -1,5 +1,6 @@
 """A whole run: warm up, examine, train, examine again, and give a verdict."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from hashlib import sha256
 from typing import Any
@@ -20,7 +21,7 @@ from launch.pipeline.conclusion import UNLIKE, calibrate, conclude
 from launch.pipeline.correction import correct_teacher
 from launch.pipeline.development import Anchor, Watcher, watcher_for
 from launch.pipeline.heldout import Exam
-from launch.pipeline.report import check_folder, write_report, write_wrong
+from launch.pipeline.report import check_folder, read_stored, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
 from launch.prepare.data import UNKNOWN_LINEAGE, Data
 from launch.prepare.plan import warm_up_source
@@ -65,31 +66,36 @@ def train_and_examine(settings: Settings, data: Data, accounts: RunFolder) -> di
 
         trainer.warm_up()
         resumed = trainer.state.global_step > 0
-        before = folder.read("eval-before") if resumed else score("before", trainer.policy)
+        before = read_stored(folder, "eval-before") if resumed else score("before", trainer.policy)
         why_not_last = _train(trainer, watcher)
         processes.on_main(lambda: check_folder(folder.path))  # Hours may have passed.
+        step = watcher.record["best"] if watcher and why_not_last else trainer.state.global_step
+        exam.lineage = lineage = run.lineage_at(trainer, step)
+        processes.on_main(lambda: write_lineage(folder.path, lineage))
         had_finished = resumed and all(processes.gather(folder.is_examined and folder.has("eval-after")))
 
         # Replies are kept once they are made, for a tool may answer otherwise by now. Marks are not.
         if remarked := exam.mark_again(before):
             before = keep("before", remarked)
         if had_finished:  # Its model is left just as it is.
-            after, probabilities = folder.read("eval-after"), folder.read("eval")["probabilities"]
+            after, probabilities = read_stored(folder, "eval-after"), read_stored(folder, "eval")["probabilities"]
             after = keep("after", exam.mark_again(after) or after) if remarked else after
         else:
-            processes.on_main(lambda: run.describe(folder.model))
+            processes.on_main(lambda: run.describe(folder.model, lineage))
             policy = run.load_policy(folder.model) if why_not_last else trainer.policy
             after = score("after", policy)
             if probabilities := calibrate(run, policy):
-                processes.on_main(lambda: run.describe(folder.model, probabilities["temperature"]))
+                processes.on_main(lambda: run.describe(folder.model, lineage, probabilities["temperature"]))
         if not (had_finished and folder.wrong.exists()):  # The user may have been making notes in it.
             processes.on_main(lambda: write_wrong(folder.wrong, outcomes_of(after), typed(data.pooled("held_out"))))
         result = conclude(run, before, after, _warnings(trainer, folder)) | {"probabilities": probabilities}
 
     result["judge"] |= {"certificate": trust, "corrections": corrections}
     verdict = result["verdict"] if remarked or before.get("code") == after.get("code") else UNLIKE
-    caveats = processes.on_main(lambda: _caveats(run, trust, watcher))
-    result["verdict"] = "\n".join(filter(None, (verdict, _why_short(trainer.state, watcher), why_not_last, caveats)))
+    state, caveats = trainer.state, processes.on_main(lambda: _caveats(run, trust, watcher))
+    if state.global_step < state.max_steps and not (watcher and watcher.record["stop"]):  # An anchor gives its reason.
+        verdict += f"\nThe run stopped at step {state.global_step} of {state.max_steps}, as the model had collapsed."
+    result["verdict"] = "\n".join(filter(None, (verdict, why_not_last, caveats)))
     processes.on_main(lambda: folder.write("eval", result))
     processes.on_main(lambda: write_report(folder.path))
     return processes.on_main(lambda: folder.read("eval"))
@@ -101,7 +107,8 @@ def try_and_warm_up(settings: Settings, data: Data) -> tuple[Settings, Data]:
     source = warm_up_source(settings, task)
     if source and folder.has_begun and not folder.warm_up_stage.has_begun:
         source = None  # It began with no warm-up. If that was not for want of rows, it will prove to be another run.
-    with opened(settings, data, folder) as run, free_text.second_judge(run):  # A wrong name should fail now.
+    with opened(settings, data, folder) as run:
+        run.open_second_judge()  # A wrong name should fail now.
         is_due = run.processes.on_main(lambda: not folder.has_begun_a_stage)
         if is_due and run.judge and run.judge.name != "mock" and settings.free_text and settings.free_text.trial:
             Plan(**trainer_arguments(run, None)).check()  # A run that cannot start should cost no judging.
@@ -135,8 +142,9 @@ def build_trainer(run: Resources, watcher: Watcher | None = None) -> Trainer:
             metrics |= {f"judge/{name}": value for name, value in asdict(usage).items() if name != "seconds"}
             metrics["judge/mean_latency"] = usage.seconds / usage.requests
         for task in run.tasks:
-            _watch_malformed(trainer, task.name)
-            _watch_judge(trainer, task.name)
+            where = f"at step {trainer.state.global_step}" + (f", in the task {task.name}" if task.name else "")
+            for symptom, message in _symptoms(trainer.state, task.name):
+                trainer.state.warnings.setdefault(f"{task.name} {symptom}".strip(), f"{where}, {message}")
         try:
             return watcher.on_step(trainer, metrics) if watcher else None
         except SetupError as error:  # The trainer logs and saves this step before it passes that on.
@@ -192,45 +200,33 @@ def _train(trainer: Trainer, watcher: Watcher | None) -> str | None:
     return watcher.conclude(trainer) if watcher else None
 
 
-def _why_short(state: State, watcher: Watcher | None) -> str | None:
-    """An anchor that stops a run gives its own reason."""
-    if state.global_step < state.max_steps and not (watcher and watcher.record["stop"]):
-        return f"The run stopped at step {state.global_step} of {state.max_steps}, as the model had collapsed."
-    return None
-
-
 def _resumable(error: Exception, trainer: Trainer) -> JudgeUnusable:
     step = trainer.state.global_step
     saved = f"\nThe run is saved at step {step}. Once that is mended, run it again to resume." if step else ""
     return JudgeUnusable(f"{error}{saved}")
 
 
-def _watch_malformed(trainer: Trainer, task: str) -> None:
-    recent = [of_task(step, task) for step in trainer.state.log_history[-PATIENCE:]]
+def _symptoms(state: State, task: str) -> Iterator[tuple[str, str]]:
+    """Each has a name, under which a run warns of it once."""
+    recent = [of_task(step, task) for step in state.log_history[-PATIENCE:]]
     # Waiting is of no use if the run is about to end.
-    if len(recent) == min(PATIENCE, trainer.state.max_steps) and all(step.get("malformed") == 1 for step in recent):
+    if len(recent) == min(PATIENCE, state.max_steps) and all(step.get("malformed") == 1 for step in recent):
         usual = max(FAILURES, key=lambda failure: recent[-1][f"malformed/{failure}"])
         fault = f"every reply is malformed (mostly {usual}), so there is no good one to learn from"
         advice = "Raise train.sft_steps or train.max_completion_length, or lower train.learning_rate."
-        _warn_once(trainer, task, "malformed", f"{fault}. {advice}")
-
-
-def _watch_judge(trainer: Trainer, task: str) -> None:
-    if share := of_task(trainer.state.log_history[-1], task).get("judge/failed"):
-        message = f"the judge failed on {share:.0%} of what it was asked. judge/failed has every step's share."
-        _warn_once(trainer, task, "judge failed", message)
-
-
-def _warn_once(trainer: Trainer, task: str, symptom: str, message: str) -> None:
-    where = f"at step {trainer.state.global_step}" + (f", in the task {task}" if task else "")
-    trainer.state.warnings.setdefault(f"{task} {symptom}".strip(), f"{where}, {message}")
+        yield "malformed", f"{fault}. {advice}"
+    if share := recent[-1].get("judge/failed"):
+        yield (
+            "judge failed",
+            f"the judge failed on {share:.0%} of what it was asked. judge/failed has every step's share.",
+        )
 
 
 def _warnings(trainer: Trainer, folder: RunFolder) -> list[str]:
     """Those of training. Once the checkpoints are gone, only the last verdict has them."""
     if folder.latest_checkpoint or not folder.has("eval"):
         return list(trainer.state.warnings.values())
-    return [warning for warning in folder.read("eval")["warnings"] if warning.startswith("at step")]
+    return [warning for warning in read_stored(folder, "eval")["warnings"] if warning.startswith("at step")]
 
 
 def _caveats(run: Resources, trust: dict[str, Any] | None, watcher: Watcher | None) -> str | None:
