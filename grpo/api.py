@@ -84,7 +84,7 @@ class Trainer:
             rollout_func=rollout_func,
             trainer=self,
         )
-        self._tasks, self._processes, self._warm_up = plan.tasks, plan.processes, plan.warm_up
+        self.active_tasks, self._processes, self._warm_up = plan.tasks, plan.processes, plan.warm_up
         self._evaluation = None if eval_dataset is None else self._evaluation_on(eval_dataset)
         self._on_step, self._listeners = partial(on_step, self) if on_step else None, list(callbacks)
         # What TRL's reward and rollout functions expect to find
@@ -123,14 +123,14 @@ class Trainer:
             raise SetupError("some weights have been unfrozen since the trainer was made. Make another trainer.")
         start = time.perf_counter()
         self.warm_up()
-        if not self.policy.frozen and any(task.objective.needs_reference for task in self._tasks):
+        if not self.policy.frozen and any(task.objective.needs_reference for task in self.active_tasks):
             self.policy.frozen = self.policy.frozen_copy()
-        callbacks, steps_per_epoch = self._callbacks, max(task.steps_per_epoch for task in self._tasks)
+        callbacks, steps_per_epoch = self._callbacks, max(task.steps_per_epoch for task in self.active_tasks)
         with (
             callbacks.training(self._run.state, self._run.checkpoint, steps_per_epoch) if callbacks else nullcontext(),
             self._run.recording(self.policy, self._optimizer, self._on_step, callbacks or Watcher()) as run,
         ):
-            trainer.train(self._tasks, self.policy, self._optimizer, run, self.config)
+            trainer.train(self.active_tasks, self.policy, self._optimizer, run, self.config)
         summary = self._summary(time.perf_counter() - start)
         if callbacks:
             callbacks.log({name: summary[name] for name in ("train_runtime", "train_loss")})
@@ -140,7 +140,9 @@ class Trainer:
     def warm_up(self) -> None:
         """Imitate `sft_dataset` for a few steps, once. GRPO can only reinforce what the model sometimes does."""
         if self._warm_up:
-            for task in self._tasks:  # No checkpoint would keep the warm-up, were the server to fail at the first step.
+            for (
+                task
+            ) in self.active_tasks:  # No checkpoint would keep the warm-up, were the server to fail at the first step.
                 if task.sampler.draws:
                     task.decoder.backend.check_server(self.policy)
             self._warm_up.teach(self.policy)
@@ -169,7 +171,7 @@ class Trainer:
         """The policy's greedy reply to each prompt. Unless the model is sharded, it needs no other process."""
         if isinstance(prompts, str):
             raise SetupError("generate takes a list of prompts")
-        decoder = find_task(self._tasks, task).decoder
+        decoder = find_task(self.active_tasks, task).decoder
         if splits_model(self.config):
             decoder.backend.sync(self.policy)
         return decoder.greedy(self.policy, prompts)

@@ -34,7 +34,6 @@ LAYERS = {
         "render trust ranking",
         "compare text",
         "exam result",
-        "unseen",
         "baselines",
         "outcomes probabilities",
     ],

@@ -127,7 +127,7 @@ class GRPOTrainer(Trainer):
             callbacks=callbacks or (),
             **ours,
         )
-        task = self._tasks[0]
+        task = self.active_tasks[0]
         self.reward_func_names = list(task.rewards.names)
         self.reward_funcs = [task.rewards.funcs[name] for name in task.rewards.names]
         self.reward_weights = torch.tensor(task.config.reward_weights or [1.0] * len(self.reward_funcs))
@@ -268,7 +268,7 @@ class GRPOTrainer(Trainer):
 
     def _check_best_can_be_saved(self) -> None:
         """A checkpoint waits until its generation is used up, and then has other weights than were evaluated."""
-        args, state, max_steps = self.args, self.state, self._tasks[0].max_steps
+        args, state, max_steps = self.args, self.state, self.active_tasks[0].max_steps
         if args.metric_for_best_model and args.eval_strategy == args.save_strategy == "steps":
             state.compute_steps(args, max_steps)
             both, updates = math.lcm(int(state.eval_steps), int(state.save_steps)), self.config.updates_per_round
@@ -318,7 +318,7 @@ class GRPOTrainer(Trainer):
 
     def _check_prompt_lengths(self) -> None:
         """TRL used to cut a longer prompt, which changes the task."""
-        limit, task = self.args.max_prompt_length, self._tasks[0]
+        limit, task = self.args.max_prompt_length, self.active_tasks[0]
         for number, row in enumerate(getattr(task.prompts, "rows", ()) if limit else ()):
             if (length := len(task.decoder.encode(row["prompt"], f"train_dataset[{number}]"))) > (limit or 0):
                 advice = "A prompt is never cut here: leave that setting out, or filter the rows."

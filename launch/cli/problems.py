@@ -16,7 +16,7 @@ from launch.prepare.checks import stored_data
 from launch.prepare.data import Data
 from launch.settings.load import load_settings, parsed, settings_from_flags
 from launch.settings.schema import Settings
-from problems.io.files import SHOWN_FAULTS, check_output, repeats, write_problems, write_together
+from problems.io.files import check_output, refusal, repeats, write_problems, write_together
 from problems.io.importer import renames
 from problems.io.questions import abridged, import_table, imports
 from problems.io.table import read_items
@@ -36,7 +36,7 @@ def run_import(args: Namespace) -> None:
     result = import_table(args.table, asked)
     if result.faults and (not args.skip_bad or not result.problems):
         advice = f"Nothing was written. Fix the bad rows ({len(result.faults)} in all), or pass --skip-bad."
-        raise ProblemError("\n".join([*result.faults[:SHOWN_FAULTS], advice]))
+        raise refusal(result.faults, advice)
     write_problems(args.out, result.problems, args.force)
     tell(*abridged(result.notes), *(f"{fault} (skipped)" for fault in result.faults))
     print(f"{args.out}: {describe(result.problems)}")

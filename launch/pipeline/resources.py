@@ -90,7 +90,7 @@ class Resources:
     def lineage_at(self, trainer: Trainer, step: int) -> Lineage:
         """That of the model of this step, which may never have drawn a rare question."""
         drawn = self.data.pooled("answers")
-        for task, active in zip(self.tasks, trainer._tasks, strict=True):
+        for task, active in zip(self.tasks, trainer.active_tasks, strict=True):
             config, rows = active.config, task.data.crossed or task.data.train
             # As if every redraw had been made, since a question that may have been drawn must not pass for a new one.
             count = math.ceil(step / config.updates_per_round) * config.prompts_per_step * (1 + config.max_redraws)

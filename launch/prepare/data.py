@@ -15,7 +15,7 @@ from launch.settings.schema import FreeTextSettings, Settings, TableSettings
 from launch.student.card import read_card, spec_of
 from launch.student.lineage import Lineage, read_lineage
 from problems.io import code
-from problems.io.files import SHOWN_FAULTS, Listed, distinct, holds_problems, repeats
+from problems.io.files import Listed, distinct, holds_problems, refusal, repeats
 from problems.io.importer import UNLABELLED, Import, Imported
 from problems.io.questions import abridged, import_table
 from problems.io.rows import MissingColumn, folded
@@ -240,8 +240,7 @@ def _read_tables(
     def read(path: Path, hows: list[Import], like: Imported | None = None) -> Imported:
         found = import_table(path, hows, like)
         if found.faults and (not table.skip_bad or not found.problems):
-            advice = f"Fix the bad rows ({len(found.faults)} in all), or pass --skip-bad."
-            raise ProblemError("\n".join([*found.faults[:SHOWN_FAULTS], advice]))
+            raise refusal(found.faults, f"Fix the bad rows ({len(found.faults)} in all), or pass --skip-bad.")
         others = [note for note in found.notes if not note.endswith(UNLABELLED)]
         if len(others) < len(found.notes):
             data.notes.append(f"{path}: {len(found.notes) - len(others)} rows have no label.")

@@ -104,7 +104,7 @@ def test_episodes_with_tools(folder, make_trainer):
 
     rows = [{"prompt": [{"role": "user", "content": "Order 1?"}]}]
     trainer = make_trainer(model=folder, rows=rows, tools=[look_up], max_completion_length=80, lora_r=2, max_steps=1)
-    (task,) = trainer._tasks
+    (task,) = trainer.active_tasks
     # A random model makes no calls, so its turns are cut short by many stop tokens, and each is read as one.
     task.decoder.dialect.stop_ids = frozenset(range(0, tiny.VOCAB, 3))
     task.decoder.dialect.read = lambda text: ("", [Call("look_up", {"order": 1})])

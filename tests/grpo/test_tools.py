@@ -244,7 +244,7 @@ def test_values_keep_their_types_and_a_broken_call_is_no_answer(name, tmp_path):
 def test_a_call_that_is_only_drafted_in_a_thought_is_not_run(name, make_trainer, monkeypatch, tmp_path):
     model = families.save(tmp_path / "model", name)
     trainer = make_trainer(rows=[{"prompt": ASK}], tools=[add], model=model, max_completion_length=900)
-    text, dialect = trainer.policy.text, trainer._tasks[0].decoder.dialect
+    text, dialect = trainer.policy.text, trainer.active_tasks[0].decoder.dialect
 
     def turn(a, thought=""):
         return dialect.encode_calls(assistant_message("", [Call("add", {"a": a})]) | {"reasoning_content": thought})
