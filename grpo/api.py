@@ -140,9 +140,8 @@ class Trainer:
     def warm_up(self) -> None:
         """Imitate `sft_dataset` for a few steps, once. GRPO can only reinforce what the model sometimes does."""
         if self._warm_up:
-            for (
-                task
-            ) in self.active_tasks:  # No checkpoint would keep the warm-up, were the server to fail at the first step.
+            # No checkpoint would keep the warm-up, were the server to fail at the first step.
+            for task in self.active_tasks:
                 if task.sampler.draws:
                     task.decoder.backend.check_server(self.policy)
             self._warm_up.teach(self.policy)
