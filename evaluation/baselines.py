@@ -20,7 +20,6 @@ from problems.record import Problem, grouped, listing
 MAX_ROWS, MAX_FEATURES = 20_000, 50_000
 EXPECTED = 3  # Times that the targets' shares would have an answer given, before its absence means anything
 MIN_ROWS = 10  # For a question to be judged by itself. With fewer, one mistake decides too much.
-FEW_ASKINGS = 3  # The commonest answer to a question that is asked less often is little but the truth itself.
 # After a rival's name, its answers where ratings go by their error. The median makes that least, and not the likeliest.
 MEDIAN = " by the median"
 NO_RIVALS: Mapping[str, Any] = {"measure": None, "rivals": {}}
@@ -71,29 +70,39 @@ def blind_answers(outcomes: Sequence[Outcome], source: str) -> dict[str, Answers
 
 
 def pools(outcomes: Sequence[Outcome], source: str) -> Collection[list[Outcome]]:
-    """The typed rows that have a truth, by question. Questions that are seldom asked are taken together, by kind."""
+    """The typed rows that have a truth, by question. Those that are seldom asked are taken together, by kind, as the
+    commonest of a few truths is little but the truth itself."""
 
     def question(row: Outcome) -> tuple[object, ...]:
         return row.task, row.kind, row.question, row.unseen
 
     marked = [row for row in outcomes if row.kind != "plain" and row.truth(source) is not None]
     askings = Counter(map(question, marked))
-    return grouped(marked, lambda row: question(row) if askings[question(row)] >= FEW_ASKINGS else row.kind).values()
+    return grouped(marked, lambda row: question(row) if askings[question(row)] >= MIN_ROWS else row.kind).values()
 
 
 def _commonest_or_chance(rows: Sequence[Outcome], truths: Sequence[Value]) -> list[Value | Guess]:
-    """Whichever does best: always the commonest truth, a random option, or the commonest one that each row offers."""
-    counts, guesses, on_offer = Counter(truths), list[Value | Guess](), list[Value | Guess]()
+    """Whichever does best: always the commonest truth, a random option, or the commonest in a question's other rows."""
+    counts, guesses, by_others = Counter(truths), list[Value | Guess](), list[Value | Guess]()
+    by_question = Counter((row.question, truth) for row, truth in zip(rows, truths, strict=True))
+    askings = Counter(row.question for row in rows)
     # An earlier release did not record a row's options. If most truths differ, rows have their own, and maybe just two.
     unrecorded = 2 if len(counts) > len(rows) / 2 else math.inf
     for row, truth in zip(rows, truths, strict=True):
-        offered = (row.offered or row.probabilities or ()) if row.kind == "choice" else ()
-        guesses.append(guess := Guess(1 / (row.options or len(offered) or unrecorded)))
-        # A row's own truth only breaks a tie. If it counted, it would give away every answer of a quiz.
-        others = {key: counts[key] - (key == truth) for key in offered}
-        on_offer.append(max(others, key=lambda key: (others[key], key == truth)) if any(others.values()) else guess)
-    ways: list[list[Value | Guess]] = [[counts.most_common(1)[0][0]] * len(rows), guesses, on_offer]
+        recorded = (row.offered or row.probabilities or ()) if row.kind == "choice" else ()
+        guesses.append(guess := Guess(1 / (row.options or len(recorded) or unrecorded)))
+        offered: Collection[Value] = recorded if row.kind == "choice" else counts
+        seen = {key: by_question[row.question, key] if askings[row.question] > 1 else counts[key] for key in offered}
+        others = {key: count - (key == truth) for key, count in seen.items()}  # Its own truth would give it away.
+        by_others.append(_commonest_of(others, truth) if any(others.values()) else guess)
+    ways: list[list[Value | Guess]] = [[counts.most_common(1)[0][0]] * len(rows), guesses, by_others]
     return max(ways, key=lambda answers: round(sum(map(_hit, answers, truths)), 6))
+
+
+def _commonest_of(counts: Mapping[Value, int], truth: Value) -> Value | Guess:
+    most = max(counts.values())
+    tied = [key for key, count in counts.items() if count == most]
+    return Guess((truth in tied) / len(tied)) if tied[1:] else tied[0]
 
 
 def _hit(answer: Value | Guess | None, truth: Value | None) -> float:

@@ -118,13 +118,16 @@ def _shortfalls(result: Result) -> list[str]:
 def _gain(result: Result, goal: str) -> str:
     before, difference = result["before"], result["difference"]
     start, changed = f"It began at {share(before[goal], goal)}", "this one run changed it by"
-    # With no gain at all, there is none to put down to the format.
-    if difference["beyond_format"] == difference[goal] or word_for(goal, difference[f"{goal}_interval"]) != "improved":
+    lead = difference.get("beyond_blind_interval")
+    has_format, is_blind = difference["beyond_format"] != difference[goal], lead and word_for(goal, lead) != "improved"
+    # With no gain at all, there is none to put down to the format or to a blind answer.
+    if word_for(goal, difference[f"{goal}_interval"]) != "improved" or not (has_format or is_blind):
         return f"{start}, and {changed} {in_words(difference, goal)}."
-    start += f", with {before['malformed_rate']:.0%} of its replies malformed"
-    blind = share(result["after"][goal] - difference["beyond_format"], goal)
-    beyond = f"Beyond that, {changed} {in_words(difference, goal, 'beyond_format')}"
-    return f"{start}. The format and the best blind guess would give {blind}. {beyond}."
+    start += f", with {before['malformed_rate']:.0%} of its replies malformed" * has_format
+    cause = "The format and the best blind guess" if has_format else "The best blind guess"
+    name = "beyond_blind" if is_blind else "beyond_format"
+    blind = share(result["after"][goal] - difference[name], goal)
+    return f"{start}. {cause} would give {blind}. Beyond that, {changed} {in_words(difference, goal, name)}."
 
 
 def _doubts(after: Result) -> Iterator[str]:

@@ -23,8 +23,8 @@ from judge.cache import CachedJudge
 from judge.types import Probabilities, Value, key_of, likeliest
 from launch.pipeline import free_text
 from launch.pipeline.heldout import in_batches
-from launch.pipeline.report import read_stored
 from launch.pipeline.resources import Resources, taught_answers, wait
+from launch.prepare.stored import read_stored
 from launch.student.model import answer_probabilities
 from problems.label import Teacher, likeliest_answer
 from problems.plain import typed

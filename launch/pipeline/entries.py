@@ -12,7 +12,7 @@ from grpo.errors import SetupError
 from grpo.run.files import read_json
 from grpo.run.folder import RunFolder
 from judge.settings import Table
-from launch.pipeline.report import read_stored, whole
+from launch.prepare.stored import read_stored, whole
 from launch.settings.load import leaves
 from launch.settings.schema import TABLES
 

@@ -18,10 +18,10 @@ from grpo.rewards import Rewards
 from grpo.sampling.episodes import make_decoder
 from judge.cache import CachedJudge
 from judge.types import Judge
-from launch.pipeline.report import read_stored
 from launch.pipeline.resources import Resources, wait
 from launch.pipeline.tasks import RunTask
 from launch.prepare.plan import ANSWERS, JUDGE
+from launch.prepare.stored import read_stored
 from problems.label import ask_each
 from problems.plain import Item, PlainRow, plain, right_replies
 from problems.rewards.review import reply_text, request_text

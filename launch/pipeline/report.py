@@ -1,6 +1,5 @@
 """Writing a run up, as report.html and a table of the wrong rows, without writing over a user's files."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from grpo.errors import SetupError
 from grpo.run import logs
 from grpo.run.files import replacing
 from grpo.run.folder import MARKS, VERSIONED, RunFolder, check_ours, has_mark, not_ours
+from launch.prepare.stored import read_stored
 from problems.io.writers import write_table
 from problems.record import Problem
 
@@ -31,30 +31,6 @@ def check_folder(folder: Path, from_table: bool = False) -> None:
     for path in (run.judge_cache, run.anchor_cache, run.spending, run.generated, folder / "trial.json"):
         if path.is_file() and path.stat().st_size and not has_mark(path.resolve(), VERSIONED):
             raise not_ours(path)
-
-
-def read_stored(run: RunFolder, name: str) -> dict[str, Any]:
-    """One of a run's JSON files, as `whole` gives it."""
-    path = run.path / f"{name}.json"
-    try:
-        return whole(run.read(name), path)
-    except (KeyError, TypeError, AttributeError) as error:  # Its upgrade reads a few keys at once.
-        raise _incomplete(path, error) from error
-
-
-def whole(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A copy in which to ask for a key that is missing, at any depth, raises a SetupError that names the file."""
-
-    class Whole(dict[str, Any]):
-        def __missing__(self, key: str) -> None:
-            raise _incomplete(path, KeyError(key))
-
-    return json.loads(json.dumps(stored), object_hook=Whole)
-
-
-def _incomplete(path: Path, error: Exception) -> SetupError:
-    fault = f"{error} is missing" if isinstance(error, KeyError) else "a value is of the wrong kind"
-    return SetupError(f"{path} is incomplete: {fault}. Restore it, or move it away and run the command that wrote it.")
 
 
 def read_run(folder: Path) -> dict[str, Any]:

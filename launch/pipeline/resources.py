@@ -89,11 +89,13 @@ class Resources:
 
     def lineage_at(self, trainer: Trainer, step: int) -> Lineage:
         """That of the model of this step, which may never have drawn a rare question."""
-        drawn = self.data.pooled("answers")
+        drawn, state = self.data.pooled("answers"), trainer.state
         for task, active in zip(self.tasks, trainer.active_tasks, strict=True):
             config, rows = active.config, task.data.crossed or task.data.train
             # As if every redraw had been made, since a question that may have been drawn must not pass for a new one.
-            count = math.ceil(step / config.updates_per_round) * config.prompts_per_step * (1 + config.max_redraws)
+            a_round = config.prompts_per_step * (1 + config.max_redraws)
+            by_then, by_now = (a_round * math.ceil(at / config.updates_per_round) for at in (step, state.global_step))
+            count = by_then + max(0, state.prompts_drawn[active.name] - by_now)  # Some took the place of unscored ones.
             drawn += rows if task.data.pairs else [rows[active.prompts.at(at).index] for at in range(count)]
         return self.data.lineage.asking_only(typed(drawn), read_lineage(self.config.model))
 

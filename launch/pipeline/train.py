@@ -21,10 +21,11 @@ from launch.pipeline.conclusion import UNLIKE, calibrate, conclude
 from launch.pipeline.correction import correct_teacher
 from launch.pipeline.development import Anchor, Watcher, watcher_for
 from launch.pipeline.heldout import Exam
-from launch.pipeline.report import check_folder, read_stored, write_report, write_wrong
+from launch.pipeline.report import check_folder, write_report, write_wrong
 from launch.pipeline.resources import Resources, opened
 from launch.prepare.data import UNKNOWN_LINEAGE, Data
 from launch.prepare.plan import warm_up_source
+from launch.prepare.stored import read_stored
 from launch.settings.load import leaves
 from launch.settings.schema import Settings
 from launch.student.lineage import write_lineage

@@ -81,7 +81,26 @@ def test_nor_is_rising_to_a_blind_answer_from_valid_replies(own_options):
     found = change(before, after)["difference"]
     assert (found["beyond_format"], found["beyond_blind"]) == pytest.approx((0.5 if own_options else 0.4, 0))
     assert word(before, after) == FORMAT_ONLY
+    assert f"The best blind guess would give {50 if own_options else 70}.0%." in verdict(change(before, after))
     assert word(before, replies(problems, [p.label for p in problems])) == "improved"
+
+
+def blind_score(problems):
+    difference = change(replies(problems, [None] * len(problems)), replies(problems, [p.label for p in problems]))
+    return 1 - difference["difference"]["beyond_blind"]
+
+
+@pytest.mark.parametrize(("askings", "classes", "options"), [(3, 2, 2), (9, 2, 2), (900, 400, 4), (900, 450, 2)])
+def test_on_random_labels_the_best_blind_answer_is_chance(askings, classes, options):
+    rng = random.Random(0)
+    offers = [list(map(str, rng.sample(range(classes), options))) for _ in range(900)]
+    problems = [problem(row, f"t{row // askings}", rng.choice(offer), offer) for row, offer in enumerate(offers)]
+    assert blind_score([p.model_copy(update={"task": "t"}) for p in problems]) == pytest.approx(1 / options, abs=0.04)
+
+
+def test_the_usual_answer_of_each_rare_question_is_a_blind_one():
+    problems = [problem(row, f"t{row // 3}", "xyz"[row // 3 % 3]) for row in range(90)]
+    assert blind_score([p.model_copy(update={"task": "t"}) for p in problems]) == 1
 
 
 @pytest.mark.parametrize(("has_probabilities", "chance"), [(True, 0.25), (False, 0.5)])

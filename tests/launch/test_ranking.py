@@ -61,9 +61,9 @@ def test_seeds_of_one_training_are_still_held_against_the_baseline(run, grpo):
 
 def test_a_student_that_only_prefers_common_options_gets_the_verdict_that_its_run_gave(run, grpo):
     """Each row offers two of ten teams, and the earlier one is right. No single answer is right on most rows."""
-    offers = list(combinations("abcdefghij", 2))
+    offers = list(combinations("abcdefghij", 2)) * 2
     questions = [{"type": "choice", "instructions": "Team?", "criteria": dict.fromkeys(offer)} for offer in offers]
-    problems = [Problem(state="Hi", question=q, label=offer[0]) for q, offer in zip(questions, offers, strict=True)]
+    problems = [Problem(state=f"Hi {n}", question=question, label=offers[n][0]) for n, question in enumerate(questions)]
     before = [outcome_of(problem, Generated("Hm", False), None, ()) for problem in problems]
     after = [outcome_of(p, Generated(reply_text(p.question, p.label), False), None, ()) for p in problems]
     rivals = cheap_answers([(p, p.label) for p in problems], {problem.id: problem for problem in problems})

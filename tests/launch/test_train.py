@@ -140,6 +140,9 @@ def test_two_processes_train_alike_beside_a_users_own_judge_py(objective, task, 
     assert done.returncode == 0 and done.stdout.count("No verdict") == 1, done.stderr
     grpo("train", "task.toml", "--out=alone", *settings)
     assert tiny.relative_error(weights(task / "runs/task"), weights(task / "alone")) < 1e-6
+    if objective == "exact":  # What one process reads back must reach the other.
+        again = subprocess.run(done.args, capture_output=True, text=True)
+        assert again.returncode == 0 and again.stdout.count("No verdict") == 1, again.stderr
 
 
 @pytest.mark.parametrize(

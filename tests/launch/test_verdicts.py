@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import shutil
 import signal
 from pathlib import Path
@@ -11,11 +12,14 @@ import torch
 from aiohttp import web
 
 import launch
+from evaluation.result import outcomes_of
 from evaluation.trust.certificate import Mark, certify
 from grpo import tasks
+from grpo.run.folder import RunFolder
 from judge.cache import CachedJudge
 from judge.remote import transport
 from launch.prepare.checks import load_data
+from launch.prepare.stored import read_stored
 from launch.settings import recipe_names
 from launch.settings.load import load_settings
 from launch.student.lineage import Lineage
@@ -249,6 +253,16 @@ def test_a_result_that_lacks_a_key_is_refused_by_its_name(command, lacking, task
     Path("run/eval.json").write_text(json.dumps(result))
     status, _, err = grpo(*command)
     assert status == 2 and f"run/eval.json is incomplete: '{key}' is missing" in err
+
+
+def test_stored_rows_can_go_to_another_process_and_a_damaged_one_is_refused(task, grpo):
+    launch.train("task.toml", out="run")
+    scores, outcomes = read("run/eval-after.json"), outcomes_of(read_stored(RunFolder("run"), "eval-after"))
+    assert pickle.loads(pickle.dumps(outcomes)) == outcomes_of(scores)
+    del scores["rows"][0]["text"]
+    Path("run/eval-after.json").write_text(json.dumps(scores))
+    status, _, err = grpo("compare", "run/eval-before.json", "run")
+    assert status == 2 and "eval-after.json is incomplete" in err
 
 
 def test_a_second_ctrl_c_waits_for_no_judge(task, grpo, monkeypatch):
