@@ -79,7 +79,7 @@ def test_imports_go_downward_inside_a_folder_too(package):
 def test_the_source_does_not_grow():
     """The aim is 23,000 lines. Until that is reached, lower these limits as the source shrinks."""
     files = [path for package in MAY_IMPORT for path in folder_of(package).rglob("*.py")]
-    assert sum(len(path.read_text().splitlines()) for path in files) <= 29_841 and len(files) <= 231
+    assert sum(len(path.read_text().splitlines()) for path in files) <= 29_791 and len(files) <= 225
 
 
 def test_no_folder_has_more_than_15_files():
