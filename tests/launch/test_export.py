@@ -163,7 +163,7 @@ def test_an_export_holds_neither_a_row_nor_its_hash(task, grpo, monkeypatch):
     assert grpo("train", "task.toml", "--out=next", settings=["train.max_steps=1", "train.model=run"])[0] == 0
     shutil.copytree("run", "old")  # Whose card does not say which questions are public, and whose verdict quotes one
     edit("old/model/student.json", lambda card: card.pop("public"))
-    edit("old/eval-before.json", lambda found: found["rows"].append({"question": "Mr 0's gout?"}))
+    edit("old/eval-before.json", lambda found: found["rows"].append(found["rows"][0] | {"question": "Mr 0's gout?"}))
     edit(
         "old/eval.json",
         lambda found: found["warnings"].append(f"it never says no to {rows[0].question.instructions!r}"),
